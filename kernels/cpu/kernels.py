@@ -1,0 +1,117 @@
+"""Hands operations to the C++ module, one at a time or as a recorded program."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cpu._native import (
+    PANEL_COLUMNS,
+    Epilogue,
+    Processor,
+    Program,
+    instruction_sets,
+)
+from lockstep.kernels.interface import Batch, Kernels, Matrix, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+
+_HALF_PANEL = PANEL_COLUMNS // 2
+_WIDEST_REGISTER_FLOATS = 16
+
+
+class CpuKernels(Kernels):
+    """For one calling thread at a time."""
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        instruction_set = instruction_set or instruction_sets()[0]
+        self.description = f"C++ {instruction_set}, {threads} thread{'s' * (threads > 1)}"
+        self._processor = Processor(instruction_set, threads)
+        self._recording: Program | None = None
+
+    def pack(self, parts: Sequence[Tensor]) -> Matrix:
+        heights = [len(part) for part in parts]
+        columns = torch.arange(sum(heights)).split_with_sizes(heights)
+        panels = -(-sum(heights) // PANEL_COLUMNS)
+        return Matrix(self._scatter(parts, columns, panels), sum(heights))
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        rows = torch.arange(len(gate))
+        columns = rows // _HALF_PANEL * PANEL_COLUMNS + rows % _HALF_PANEL
+        panels = -(-len(gate) // _HALF_PANEL)
+        return Matrix(
+            self._scatter([gate, up], [columns, columns + _HALF_PANEL], panels), len(gate)
+        )
+
+    def _scatter(self, parts: Sequence[Tensor], columns: Sequence[Tensor], panels: int) -> Tensor:
+        packed = torch.empty(panels, parts[0].shape[1], PANEL_COLUMNS, dtype=parts[0].dtype)
+        packed[-1:] = 0  # the only panel that can have unused columns
+        for part, part_columns in zip(parts, columns, strict=True):
+            self._processor.pack(part, part_columns, packed)
+        return packed
+
+    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+        padded_size = heads.size + -heads.size % _WIDEST_REGISTER_FLOATS
+        return (heads.key_values, 2, BLOCK_TOKENS, padded_size)
+
+    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
+        with self._program() as program:
+            program.embed(tokens, table.data, first_token, table.outputs, out)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        with self._program() as program:
+            program.rms_norm(x, gain, epsilon, out)
+
+    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        with self._program() as program:
+            program.linear(x, weights.data, Epilogue.store, out)
+
+    def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        with self._program() as program:
+            program.linear(x, weights.data, Epilogue.add, out)
+
+    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        with self._program() as program:
+            program.linear(x, weights.data, Epilogue.gated_silu, out)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+    ) -> None:
+        with self._program() as program:
+            program.rope_and_cache(qkv, rotations, heads, batch, cache)
+
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        with self._program() as program:
+            program.attend(qkv, heads, batch, cache, out)
+
+    def penalise(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+    ) -> None:
+        with self._program() as program:
+            program.penalise(logits, seats, positions, table)
+
+    def sample(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+    ) -> None:
+        with self._program() as program:
+            program.sample(logits, seats, positions, table, out)
+
+    def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
+        with self._program() as program:
+            program.log_sum_exp(logits, out)
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._recording = program = self._processor.program()
+        try:
+            operations()
+        finally:
+            self._recording = None
+        return program.run
+
+    @contextmanager
+    def _program(self) -> Iterator[Program]:
+        """The program being recorded, or else one that runs at once."""
+        program = self._recording or self._processor.program()
+        yield program
+        if program is not self._recording:
+            program.run()

@@ -1,0 +1,199 @@
+// Paged causal attention with a running softmax.
+//
+// A query meets its keys in tiles of 64 placed by absolute position. A key that it may not see
+// gets a weight of exactly zero, which changes no sum, so a query's result is the same whether it
+// is decoded alone or prefilled among others.
+
+constexpr int kKeyTile = 64;
+constexpr int kBlocksInTile = kKeyTile / kBlockTokens;
+constexpr int kQueryTile = 6;
+constexpr int kSpan = kAccumulators / kQueryTile;  // registers of sums for each query
+constexpr int kQueriesInTask = 48;                 // they share each key tile while it is in L1
+
+// sums[q][v] += factors[q][step] * load(address(step, v)), one step after another.
+template <int kQueries, int kVectors, class Address>
+inline void accumulate(Floats (&sums)[kQueries][kVectors], const float* factors, int64_t stride,
+                       int64_t steps, const Address& address) {
+  for (int64_t step = 0; step < steps; ++step) {
+    Floats vectors[kVectors];
+    LOCKSTEP_UNROLL
+    for (int v = 0; v < kVectors; ++v) vectors[v] = load(address(step, v));
+    LOCKSTEP_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      const Floats factor = splat(factors[q * stride + step]);
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(factor, vectors[v], sums[q][v]);
+    }
+  }
+}
+
+// Consecutive tokens of one sequence.
+struct TokenRun { int64_t first, count; };
+
+// The queries of one run that read one KV head, ordered by token and then by head.
+template <class Stored>
+class AttentionTask {
+ public:
+  AttentionTask(Heads heads, Batch batch, Cache cache, TokenRun run, int64_t kv_head)
+      : cache_(cache), run_(run), kv_head_(kv_head), size_(heads.size), padded_(cache.padded_size),
+        first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
+        heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
+        count_(run.count * heads_), first_position_(batch.positions[run.first]),
+        blocks_(batch.block_tables[batch.seats[run.first]]),
+        queries_(scratch_floats(count_ * (2 * padded_ + kStrands + 1))),
+        blends_(queries_ + count_ * padded_), totals_(blends_ + count_ * padded_),
+        peaks_(totals_ + count_ * kStrands) {}
+
+  void run(Input qkv, Output out) {
+    const float scale = 1.0f / std::sqrt(static_cast<float>(size_));
+    for (int64_t query = 0; query < count_; ++query) {
+      const float* source = head_of(qkv, query);
+      for (int64_t i = 0; i < size_; ++i) queries_[query * padded_ + i] = source[i] * scale;
+    }
+    std::fill(blends_, peaks_, 0.0f);
+    std::fill_n(peaks_, count_, -kInfinity);
+
+    for (int64_t start = 0; start <= position_of(count_ - 1); start += kKeyTile) {
+      for (int64_t query = 0; query < count_; query += kQueryTile) {
+        with_count<kQueryTile>(std::min<int64_t>(kQueryTile, count_ - query),
+                               [&](auto queries) { visit<queries()>(query, start); });
+      }
+    }
+
+    for (int64_t query = 0; query < count_; ++query) {
+      const float total = fold_strands(totals_ + query * kStrands);
+      float* target = head_of(out, query);
+      for (int64_t i = 0; i < size_; ++i) target[i] = blends_[query * padded_ + i] / total;
+    }
+  }
+
+ private:
+  int64_t position_of(int64_t query) const { return first_position_ + query / heads_; }
+
+  template <class T>
+  T* head_of(Rows<T> rows, int64_t query) const {
+    return rows[run_.first + query / heads_] + (first_head_ + query % heads_) * size_;
+  }
+
+  template <int kQueries>
+  void visit(int64_t first_query, int64_t start) {
+    const int64_t keys = std::min<int64_t>(kKeyTile, position_of(first_query + kQueries - 1) + 1 - start);
+    if (keys <= 0) return;
+    // Past the sequence's end its last block stands in; those scores are masked.
+    int64_t blocks[kBlocksInTile];
+    for (int64_t i = 0; i < kBlocksInTile; ++i) {
+      blocks[i] = blocks_[start / kBlockTokens + std::min(i, (keys - 1) / kBlockTokens)];
+    }
+    alignas(64) float weights[kQueries][kKeyTile];
+    float decays[kQueries];
+    score<kQueries>(first_query, blocks, weights);
+    for (int q = 0; q < kQueries; ++q) {
+      decays[q] = soften(first_query + q, position_of(first_query + q) + 1 - start, weights[q]);
+    }
+    int64_t column = 0;
+    for (; column + kSpan * kLanes <= padded_; column += kSpan * kLanes) {
+      blend<kQueries, kSpan>(first_query, column, blocks, keys, weights, decays);
+    }
+    for (; column < padded_; column += kLanes) {
+      blend<kQueries, 1>(first_query, column, blocks, keys, weights, decays);
+    }
+  }
+
+  template <int kQueries>
+  void score(int64_t first_query, const int64_t* blocks, float (*scores)[kKeyTile]) const {
+    for (int first_key = 0; first_key < kKeyTile; first_key += kSpan * kLanes) {
+      const Stored* keys[kSpan];
+      for (int v = 0; v < kSpan; ++v) {
+        const int key = first_key + v * kLanes;
+        keys[v] = cache_.keys<Stored>(blocks[key / kBlockTokens], kv_head_) + key % kBlockTokens;
+      }
+      Floats sums[kQueries][kSpan] = {};
+      accumulate(sums, queries_ + first_query * padded_, padded_, size_, [&](int64_t i, int v) {
+        const Stored* line = keys[v] + i * kBlockTokens;
+        __builtin_prefetch(line + kBlockTokens * padded_, 0, 2);  // the block's values
+        return line;
+      });
+      LOCKSTEP_UNROLL
+      for (int q = 0; q < kQueries; ++q) {
+        LOCKSTEP_UNROLL
+        for (int v = 0; v < kSpan; ++v) store(scores[q] + first_key + v * kLanes, sums[q][v]);
+      }
+    }
+  }
+
+  // Turns scores into weights relative to the highest score so far, and returns the factor by
+  // which that shrinks all earlier weights.
+  float soften(int64_t query, int64_t visible_keys, float* scores) {
+    Floats highest = splat(peaks_[query]);
+    for (int key = 0; key < kKeyTile; key += kLanes) {
+      const auto visible = lane_numbers() < static_cast<float>(visible_keys - key);
+      const Floats masked = visible ? load(scores + key) : splat(-kInfinity);
+      store(scores + key, masked);
+      highest = max(highest, masked);
+    }
+    const float peak = largest_lane(highest);
+    const Floats decay = exp(splat(peaks_[query] - peak));
+    peaks_[query] = peak;
+    for (int strand = 0; strand < kStrands; strand += kLanes) {
+      Floats total = load(totals_ + query * kStrands + strand) * decay;
+      LOCKSTEP_UNROLL
+      for (int first_key = 0; first_key < kKeyTile; first_key += kStrands) {
+        const Floats weights = exp(load(scores + first_key + strand) - peak);
+        store(scores + first_key + strand, weights);
+        total += weights;
+      }
+      store(totals_ + query * kStrands + strand, total);
+    }
+    return decay[0];
+  }
+
+  template <int kQueries, int kVectors>
+  void blend(int64_t first_query, int64_t column, const int64_t* blocks, int64_t keys,
+             const float (*weights)[kKeyTile], const float* decays) {
+    float* const blends = blends_ + first_query * padded_ + column;
+    Floats sums[kQueries][kVectors];
+    LOCKSTEP_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
+    }
+    for (int64_t first_key = 0; first_key < keys; first_key += kBlockTokens) {
+      const Stored* values = cache_.values<Stored>(blocks[first_key / kBlockTokens], kv_head_) + column;
+      accumulate(sums, &weights[0][first_key], kKeyTile, std::min<int64_t>(kBlockTokens, keys - first_key),
+                 [&](int64_t key, int v) { return values + key * padded_ + v * kLanes; });
+    }
+    LOCKSTEP_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      LOCKSTEP_UNROLL
+      for (int v = 0; v < kVectors; ++v) store(blends + q * padded_ + v * kLanes, sums[q][v]);
+    }
+  }
+
+  const Cache cache_;
+  const TokenRun run_;
+  const int64_t kv_head_, size_, padded_, first_head_, heads_, count_, first_position_;
+  const int32_t* const blocks_;
+  float* const queries_;  // [count][padded], scaled
+  float* const blends_;   // [count][padded], values summed by weight
+  float* const totals_;   // [count][16], weights summed
+  float* const peaks_;    // [count], the highest score so far
+};
+
+void attend(ThreadPool& pool, Input qkv, Heads heads, Batch batch, Cache cache, Output out) {
+  const int64_t longest_run = ceil_div(kQueriesInTask, heads.group_size);
+  std::vector<TokenRun> runs;
+  for (int64_t token = 0; token < qkv.count; ++token) {
+    const bool continues = token > 0 && batch.seats[token] == batch.seats[token - 1];
+    if (continues && runs.back().count < longest_run) {
+      ++runs.back().count;
+    } else {
+      runs.push_back({token, 1});
+    }
+  }
+  const int64_t run_count = runs.size();
+  with_element(cache.element, [&](auto stored) {
+    pool.for_each(cache.heads * run_count, [&](int64_t task) {
+      AttentionTask<decltype(stored)>(heads, batch, cache, runs[task % run_count], task / run_count).run(qkv, out);
+    });
+  });
+}

@@ -1,0 +1,99 @@
+// The Python module: choice of instruction set, weight packing and programs.
+
+#include <algorithm>
+#include <utility>
+
+#include "program.h"
+
+namespace py = pybind11;
+
+namespace lockstep {
+namespace {
+
+using InstructionSet = std::pair<std::string, const Operations*>;
+
+// Those that this processor has, fastest first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.emplace_back("avx512", &avx512::operations);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::operations);
+#endif
+  sets.emplace_back("portable", &portable::operations);
+  return sets;
+}
+
+template <class Bits>
+void scatter_rows(ThreadPool& pool, Rows<const Bits> source, const int64_t* columns, Panels panels) {
+  pool.for_each((source.count + kPanelColumns - 1) / kPanelColumns, [&](int64_t task) {
+    const int64_t end = std::min(source.count, (task + 1) * kPanelColumns);
+    for (int64_t row = task * kPanelColumns; row < end; ++row) {
+      Bits* target = static_cast<Bits*>(panels.data) + columns[row] / kPanelColumns * panels.depth * kPanelColumns +
+                     place_in_panel(panels.element, columns[row] % kPanelColumns);
+      for (int64_t k = 0; k < panels.depth; ++k) target[k * kPanelColumns] = source[row][k];
+    }
+  });
+}
+
+class Processor {
+ public:
+  Processor(const std::string& instruction_set, int threads) : pool_(std::max(threads, 1)) {
+    for (const auto& [name, operations] : instruction_sets()) {
+      if (name == instruction_set) operations_ = operations;
+    }
+    if (!operations_) throw std::invalid_argument("this processor cannot run " + instruction_set);
+  }
+
+  Program program() { return Program(*operations_, pool_); }
+
+  // Row i of `weights` becomes column columns[i] of `packed`.
+  void pack(py::handle weights, py::handle columns, py::handle packed) {
+    const Tensor source(weights);
+    const Panels panels = Tensor(packed).panels();
+    const auto rows = source.rows_of_bits<const uint16_t>();
+    const int64_t* targets = Tensor(columns).vector<const int64_t>(rows.count);
+    const auto fits = [&](int64_t column) { return column >= 0 && column < panels.count * kPanelColumns; };
+    require(source.element() == panels.element && rows.width == panels.depth &&
+                std::all_of(targets, targets + rows.count, fits),
+            "pack: the weights do not fit");
+    if (panels.element != Element::float32) return scatter_rows(pool_, rows, targets, panels);
+    scatter_rows(pool_, source.rows_of_bits<const uint32_t>(), targets, panels);
+  }
+
+ private:
+  const Operations* operations_ = nullptr;
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("PANEL_COLUMNS") = kPanelColumns;
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const auto& set : instruction_sets()) names.push_back(set.first);
+    return names;
+  });
+  py::enum_<Epilogue>(module, "Epilogue")
+      .value("store", Epilogue::store)
+      .value("add", Epilogue::add)
+      .value("gated_silu", Epilogue::gated_silu);
+  py::class_<Program>(module, "Program")
+      .def("run", &Program::run, py::call_guard<py::gil_scoped_release>())
+      .def("embed", &Program::embed)
+      .def("rms_norm", &Program::rms_norm)
+      .def("linear", &Program::linear)
+      .def("rope_and_cache", &Program::rope_and_cache)
+      .def("attend", &Program::attend)
+      .def("penalise", &Program::penalise)
+      .def("sample", &Program::sample)
+      .def("log_sum_exp", &Program::log_sum_exp);
+  py::class_<Processor>(module, "Processor")
+      .def(py::init<const std::string&, int>())
+      .def("program", &Processor::program, py::keep_alive<0, 1>())
+      .def("pack", &Processor::pack);
+}
+
+}  // namespace lockstep

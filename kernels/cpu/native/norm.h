@@ -1,0 +1,14 @@
+// Root-mean-square normalisation.
+
+void rms_norm(ThreadPool& pool, Input in, const float* gain, float epsilon, Output out) {
+  const int64_t width = in.width;
+  for_each_row(pool, in.count, width, [&](int64_t row) {
+    const auto values = [&](int64_t start) { return load_up_to(in[row] + start, width - start, 0); };
+    const float squares = sum_of(width, [&](int64_t start) { return values(start) * values(start); });
+    const float scale = 1.0f / std::sqrt(squares / width + epsilon);
+    for (int64_t start = 0; start < width; start += kLanes) {
+      const Floats gains = load_up_to(gain + start, width - start, 0);
+      store_up_to(out[row] + start, width - start, values(start) * scale * gains);
+    }
+  });
+}

@@ -1,0 +1,107 @@
+// What the Python module and the instruction sets agree on: memory layouts and the operations.
+#pragma once
+
+#include <cstdint>
+
+#include "thread_pool.h"
+
+namespace lockstep {
+
+constexpr int kPanelColumns = 32;
+constexpr int kHalfPanel = kPanelColumns / 2;
+constexpr int kBlockTokens = 16;
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+enum class Element { float32, bfloat16, float16 };
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t count, width, stride;
+
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// A weight matrix as [panels][depth][32]: the 32 weights that one input feeds lie together.
+struct Panels {
+  void* data;
+  Element element;
+  int64_t count, depth;
+};
+
+// Where a panel keeps `column`. For bfloat16, columns j and j + 16 share a 32-bit word,
+// so that a shift and a mask widen a whole cache line.
+constexpr int place_in_panel(Element element, int column) {
+  return element == Element::bfloat16 ? column % kHalfPanel * 2 + column / kHalfPanel : column;
+}
+
+// One layer's cache as [blocks][heads][2][16 * padded_size]. A block holds its keys transposed,
+// [padded_size][16], and then its values, [16][padded_size].
+struct Cache {
+  void* data;
+  Element element;
+  int64_t heads, padded_size;
+
+  template <class T>
+  T* keys(int64_t block, int64_t head) const {
+    return static_cast<T*>(data) + (block * heads + head) * 2 * kBlockTokens * padded_size;
+  }
+  template <class T>
+  T* values(int64_t block, int64_t head) const {
+    return keys<T>(block, head) + kBlockTokens * padded_size;
+  }
+};
+
+// Query head h reads KV head (h + group_offset) / group_size.
+struct Heads {
+  int64_t queries, size, group_size, group_offset;
+};
+
+// Token t stands at positions[t] of the sequence in seats[t]. A seat's tokens are consecutive.
+struct Batch {
+  const int32_t* seats;
+  const int32_t* positions;
+  Rows<const int32_t> block_tables;
+};
+
+// Every array but `seats` and `positions` is indexed by seat.
+struct Draws {
+  const int32_t* seats;
+  const int32_t* positions;
+  const float *temperature, *top_p, *min_p;
+  const int32_t* top_k;
+  const int64_t* noise_key;
+};
+
+struct Penalties {
+  const int32_t* seats;
+  const int32_t* positions;
+  const float *repetition, *presence, *frequency;
+  const int32_t* prompt_length;
+  Rows<const int32_t> history;
+};
+
+enum class Epilogue { store, add, gated_silu };
+
+using Input = Rows<const float>;
+using Output = Rows<float>;
+
+// Each instruction set performs the same roundings in the same order, so all return the same bits.
+struct Operations {
+  void (*embed)(ThreadPool&, const int32_t* tokens, Panels, int64_t first_token,
+                int64_t token_count, Output);
+  void (*rms_norm)(ThreadPool&, Input, const float* gain, float epsilon, Output);
+  void (*linear)(ThreadPool&, Input, Panels, Epilogue, Output);
+  void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Heads, Batch, Cache);
+  void (*attend)(ThreadPool&, Input qkv, Heads, Batch, Cache, Output);
+  void (*penalise)(ThreadPool&, Output logits, Penalties);
+  void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);
+  void (*log_sum_exp)(ThreadPool&, Input logits, float* sums);
+};
+
+namespace avx512 { extern const Operations operations; }
+namespace avx2 { extern const Operations operations; }
+namespace portable { extern const Operations operations; }
+
+}  // namespace lockstep

@@ -1,0 +1,15 @@
+// The operations, compiled once inside each instruction set's namespace. That namespace provides
+// Floats, kLanes, kAccumulators (the registers free for sums), fma and load(const Float16*).
+
+#include "simd.h"
+
+#include "attention.h"
+#include "embedding.h"
+#include "linear.h"
+#include "norm.h"
+#include "rope.h"
+#include "sampling.h"
+
+const Operations operations = {
+    embed, rms_norm, linear, rope_and_cache, attend, penalise, sample, log_sum_exp,
+};

@@ -1,0 +1,28 @@
+// Included before an instruction set is switched on, so that no inline function which the
+// instruction sets share is compiled for a processor that may be absent.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "operations.h"
+
+#define LOCKSTEP_PRAGMA(text) _Pragma(#text)
+#define LOCKSTEP_UNROLL LOCKSTEP_PRAGMA(GCC unroll 16)
+
+#if defined(__clang__)
+#define LOCKSTEP_BEGIN_TARGET(features) \
+  LOCKSTEP_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define LOCKSTEP_END_TARGET LOCKSTEP_PRAGMA(clang attribute pop)
+#else
+#define LOCKSTEP_BEGIN_TARGET(features) LOCKSTEP_PRAGMA(GCC target(features))
+#define LOCKSTEP_END_TARGET
+#endif

@@ -1,0 +1,123 @@
+// A list of operations, checked once as it is written and then run any number of times without Python.
+#pragma once
+
+#include <functional>
+
+#include "tensors.h"
+
+namespace lockstep {
+
+// Shapes and types are checked here. Seats, positions and block numbers are trusted: the scheduler
+// makes them, never a user.
+class Program {
+  using Object = pybind11::object;
+
+ public:
+  Program(const Operations& operations, ThreadPool& pool) : operations_(operations), pool_(pool) {}
+
+  void run() const {
+    for (const auto& step : steps_) step();
+  }
+
+  void embed(Object tokens, Object table, int64_t first_token, int64_t token_count, Object out) {
+    const Panels panels = hold(table).panels();
+    const Output target = hold(out).rows<float>();
+    require(target.width == panels.depth && token_count <= panels.count * kPanelColumns, "embed: shapes differ");
+    add(operations_.embed, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count, target);
+  }
+
+  void rms_norm(Object in, Object gain, float epsilon, Object out) {
+    const Input source = hold(in).rows<const float>();
+    const Output target = hold(out).rows<float>();
+    require(source.count == target.count && source.width == target.width, "rms_norm: shapes differ");
+    add(operations_.rms_norm, source, hold(gain).vector<const float>(source.width), epsilon, target);
+  }
+
+  void linear(Object in, Object weights, Epilogue epilogue, Object out) {
+    const Input source = hold(in).rows<const float>();
+    const Panels panels = hold(weights).panels();
+    const Output target = hold(out).rows<float>();
+    const int64_t columns = epilogue == Epilogue::gated_silu ? kHalfPanel : kPanelColumns;
+    require(source.count == target.count && source.width == panels.depth &&
+                (target.width + columns - 1) / columns == panels.count,
+            "linear: shapes differ");
+    add(operations_.linear, source, panels, epilogue, target);
+  }
+
+  void rope_and_cache(Object qkv, Object rotations, Object heads, Object batch, Object cache) {
+    const Output rows = hold(qkv).rows<float>();
+    const Input table = hold(rotations).rows<const float>();
+    const Cache layer = hold(cache).cache();
+    const Heads layout = read_heads(heads, layer, rows.width);
+    require(table.width == layout.size, "rope_and_cache: shapes differ");
+    add(operations_.rope_and_cache, rows, table, layout, read_batch(batch, rows.count), layer);
+  }
+
+  void attend(Object qkv, Object heads, Object batch, Object cache, Object out) {
+    const Input rows = hold(qkv).rows<const float>();
+    const Output target = hold(out).rows<float>();
+    const Cache layer = hold(cache).cache();
+    const Heads layout = read_heads(heads, layer, rows.width);
+    require(target.count == rows.count && target.width == layout.queries * layout.size, "attend: shapes differ");
+    add(operations_.attend, rows, layout, read_batch(batch, rows.count), layer, target);
+  }
+
+  void penalise(Object logits, Object seats, Object positions, Object table) {
+    const Output rows = hold(logits).rows<float>();
+    add(operations_.penalise, rows,
+        Penalties{hold(seats).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
+                  column<float>(table, "repetition_penalty"), column<float>(table, "presence_penalty"),
+                  column<float>(table, "frequency_penalty"), column<int32_t>(table, "prompt_length"),
+                  hold(table.attr("history")).rows<const int32_t>()});
+  }
+
+  void sample(Object logits, Object seats, Object positions, Object table, Object out) {
+    const Input rows = hold(logits).rows<const float>();
+    add(operations_.sample, rows,
+        Draws{hold(seats).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
+              column<float>(table, "temperature"), column<float>(table, "top_p"), column<float>(table, "min_p"),
+              column<int32_t>(table, "top_k"), column<int64_t>(table, "noise_key")},
+        hold(out).vector<int32_t>(rows.count));
+  }
+
+  void log_sum_exp(Object logits, Object out) {
+    const Input rows = hold(logits).rows<const float>();
+    add(operations_.log_sum_exp, rows, hold(out).vector<float>(rows.count));
+  }
+
+ private:
+  template <class Operation, class... Arguments>
+  void add(Operation operation, Arguments... arguments) {
+    steps_.push_back([=, &pool = pool_] { operation(pool, arguments...); });
+  }
+
+  // The program owns a reference to every tensor that it reads or writes.
+  Tensor hold(Object tensor) { return Tensor(held_.emplace_back(std::move(tensor))); }
+
+  template <class T>
+  const T* column(const Object& table, const char* name) {
+    return hold(table.attr(name)).vector<const T>(0);
+  }
+
+  Batch read_batch(const Object& batch, int64_t tokens) {
+    return {hold(batch.attr("seats")).vector<const int32_t>(tokens),
+            hold(batch.attr("positions")).vector<const int32_t>(tokens),
+            hold(batch.attr("block_tables")).rows<const int32_t>()};
+  }
+
+  static Heads read_heads(const Object& heads, Cache cache, int64_t qkv_width) {
+    const auto field = [&](const char* name) { return heads.attr(name).cast<int64_t>(); };
+    const Heads layout{field("queries"), field("size"), field("group_size"), field("group_offset")};
+    require(field("key_values") == cache.heads && layout.size <= cache.padded_size &&
+                qkv_width == (layout.queries + 2 * cache.heads) * layout.size,
+            "the heads, the cache and the QKV rows disagree");
+    return layout;
+  }
+
+  const Operations& operations_;
+  ThreadPool& pool_;
+  std::vector<std::function<void()>> steps_;
+  std::vector<Object> held_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,123 @@
+// Penalties, the draw of a token, and the normaliser of log-probabilities. A row is one task.
+
+void penalise(ThreadPool& pool, Output logits, Penalties penalties) {
+  pool.for_each(logits.count, [&](int64_t row) {
+    const int64_t seat = penalties.seats[row], length = penalties.positions[row] + 1;
+    const float repetition = penalties.repetition[seat];
+    const float presence = penalties.presence[seat], frequency = penalties.frequency[seat];
+    if (repetition == 1 && presence == 0 && frequency == 0) return;
+
+    const auto each_token = [&](int64_t start, const auto& visit) {
+      for (int64_t position = start; position < length; ++position) {
+        const int32_t token = penalties.history[seat][position];
+        if (token >= 0 && token < logits.width) visit(token);
+      }
+    };
+    constexpr float kAlreadyPenalised = -1;
+    float* const times_generated = scratch_floats(logits.width);
+    each_token(0, [&](int32_t token) { times_generated[token] = 0; });
+    each_token(penalties.prompt_length[seat], [&](int32_t token) { ++times_generated[token]; });
+    each_token(0, [&](int32_t token) {
+      const float times = times_generated[token];
+      if (times == kAlreadyPenalised) return;
+      float& logit = logits[row][token];
+      logit = logit > 0 ? logit / repetition : logit * repetition;
+      if (times > 0) logit -= frequency * times + presence;
+      times_generated[token] = kAlreadyPenalised;
+    });
+  });
+}
+
+struct Logits {
+  const float* values;
+  int64_t count;
+
+  Floats from(int64_t start) const { return load_up_to(values + start, count - start, -kInfinity); }
+
+  // A NaN counts as infinity, so that one test of the result finds every unusable row.
+  float peak() const {
+    Floats highest = splat(-kInfinity);
+    for (int64_t start = 0; start < count; start += kLanes) {
+      const Floats logits = from(start);
+      highest = max(highest, logits == logits ? logits : splat(kInfinity));
+    }
+    return largest_lane(highest);
+  }
+
+  // The sum of `weights` over the tokens whose logit is at least `floor`.
+  template <class Weights>
+  float mass_from(float floor, const Weights& weights) const {
+    return sum_of(count, [&](int64_t start) { return from(start) >= floor ? weights(start) : Floats{}; });
+  }
+
+  // The highest floor that keeps a mass of `wanted`. Bisecting the 32 bits of a float finds it
+  // without a sort, and tokens that tie stay or go together.
+  template <class Weights>
+  float floor_keeping(float wanted, const Weights& weights) const {
+    const auto float_at = [](uint32_t order) {
+      const uint32_t bits = order >> 31 ? order ^ 0x80000000 : ~order;
+      return read_as<float>(&bits);
+    };
+    uint32_t order = 0;
+    for (uint32_t bit = 0x80000000; bit != 0; bit >>= 1) {
+      if (mass_from(float_at(order | bit), weights) >= wanted) order |= bit;
+    }
+    return order == 0 ? -kInfinity : float_at(order);
+  }
+};
+
+// Uniform on (0, 1): SplitMix64's output function, applied to a counter.
+inline double noise(uint64_t key, uint64_t position, uint64_t token) {
+  uint64_t bits = key + (position << 32 | token) * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return (static_cast<int64_t>(bits >> 32) + 0.5) * 0x1p-32;
+}
+
+// Gumbel-max, as a race: each token arrives after an exponential time divided by its weight.
+inline int32_t draw(Logits logits, const Draws& draws, int64_t seat, int64_t position) {
+  const float peak = logits.peak(), temperature = draws.temperature[seat];
+  if (!std::isfinite(peak)) return -1;
+  if (temperature == 0) return std::find(logits.values, logits.values + logits.count, peak) - logits.values;
+
+  float* const weights = scratch_floats(logits.count + kStrands);
+  for (int64_t start = 0; start < logits.count + kStrands - kLanes; start += kLanes) {
+    store(weights + start, exp((logits.from(start) - peak) / temperature));
+  }
+  const auto by_weight = [&](int64_t start) { return load(weights + start); };
+  const auto by_count = [&](int64_t) { return splat(1); };
+  float floor = -kInfinity;
+  if (draws.top_k[seat] > 0 && draws.top_k[seat] < logits.count) {
+    floor = logits.floor_keeping(draws.top_k[seat], by_count);
+  }
+  if (draws.top_p[seat] < 1) {
+    const float wanted = draws.top_p[seat] * logits.mass_from(floor, by_weight);
+    floor = std::max(floor, std::min(peak, logits.floor_keeping(std::max(wanted, 1.0f), by_weight)));
+  }
+
+  int32_t winner = -1;
+  double earliest = kInfinity;
+  for (int64_t token = 0; token < logits.count; ++token) {
+    const float weight = weights[token];
+    if (logits.values[token] < floor || weight == 0 || weight < draws.min_p[seat]) continue;
+    const double uniform = noise(draws.noise_key[seat], position, token);
+    if (uniform >= earliest * weight) continue;  // -log(1 - u) >= u: most tokens need no logarithm
+    const double arrival = -std::log1p(-uniform) / weight;
+    if (arrival < earliest) earliest = arrival, winner = token;
+  }
+  return winner;
+}
+
+void sample(ThreadPool& pool, Input logits, Draws draws, int32_t* tokens) {
+  pool.for_each(logits.count, [&](int64_t row) {
+    tokens[row] = draw({logits[row], logits.width}, draws, draws.seats[row], draws.positions[row]);
+  });
+}
+
+void log_sum_exp(ThreadPool& pool, Input rows, float* sums) {
+  pool.for_each(rows.count, [&](int64_t row) {
+    const Logits logits{rows[row], rows.width};
+    const float peak = logits.peak();
+    sums[row] = peak + std::log(sum_of(logits.count, [&](int64_t start) { return exp(logits.from(start) - peak); }));
+  });
+}

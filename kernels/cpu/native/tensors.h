@@ -1,0 +1,79 @@
+// Views of PyTorch tensors, read through their Python attributes so that the build needs no PyTorch.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include "operations.h"
+
+namespace lockstep {
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+class Tensor {
+ public:
+  explicit Tensor(pybind11::handle tensor)
+      : data_(reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>())),
+        dtype_(pybind11::str(tensor.attr("dtype"))),
+        shape_(tensor.attr("shape").cast<std::vector<int64_t>>()),
+        strides_(tensor.attr("stride")().cast<std::vector<int64_t>>()) {
+    require(tensor.attr("is_cpu").cast<bool>(), "expected a tensor on the CPU");
+    require(!shape_.empty() && (shape_.back() <= 1 || strides_.back() == 1), "expected contiguous rows");
+  }
+
+  Element element() const {
+    if (dtype_ == "torch.bfloat16") return Element::bfloat16;
+    if (dtype_ == "torch.float16") return Element::float16;
+    expect<float>();
+    return Element::float32;
+  }
+
+  template <class T>
+  T* vector(int64_t at_least) const {
+    expect<T>();
+    require(shape_.size() == 1 && shape_[0] >= at_least, "expected a longer vector");
+    return static_cast<T*>(data_);
+  }
+
+  template <class T>
+  Rows<T> rows() const {
+    expect<T>();
+    return rows_of_bits<T>();
+  }
+
+  template <class T>
+  Rows<T> rows_of_bits() const {
+    require(shape_.size() == 2, "expected a matrix");
+    return {static_cast<T*>(data_), shape_[0], shape_[1], strides_[0]};
+  }
+
+  Panels panels() const {
+    require(shape_.size() == 3 && shape_[2] == kPanelColumns, "expected packed weights");
+    return {data_, element(), shape_[0], shape_[1]};
+  }
+
+  Cache cache() const {
+    require(shape_.size() == 5 && shape_[2] == 2 && shape_[3] == kBlockTokens, "expected a cache");
+    return {data_, element(), shape_[1], shape_[4]};
+  }
+
+ private:
+  template <class T>
+  void expect() const {
+    const char* wanted = std::is_floating_point_v<T> ? "torch.float32" : sizeof(T) == 4 ? "torch.int32" : "torch.int64";
+    if (dtype_ != wanted) throw std::invalid_argument("expected " + std::string(wanted) + ", not " + dtype_);
+  }
+
+  void* data_;
+  std::string dtype_;
+  std::vector<int64_t> shape_, strides_;
+};
+
+}  // namespace lockstep

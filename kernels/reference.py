@@ -1,0 +1,136 @@
+"""The operations in plain PyTorch: slow, short, and what the other paths are tested against.
+
+PyTorch picks summation orders by shape, so this path is accurate but not batch-invariant.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from lockstep.kernels.interface import NO_TOKEN, Batch, Kernels, Matrix, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+
+
+class ReferenceKernels(Kernels):
+    description = "PyTorch reference (not batch-invariant)"
+
+    def pack(self, parts: Sequence[Tensor]) -> Matrix:
+        weights = torch.cat(list(parts))
+        return Matrix(weights, len(weights))
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        return Matrix(torch.cat([gate, up]), len(gate))
+
+    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+        return (BLOCK_TOKENS, 2, heads.key_values, heads.size)
+
+    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
+        rows = tokens.long() - first_token
+        held = (rows >= 0) & (rows < table.outputs)
+        out.zero_()
+        out[held] = table.data[rows[held]].to(out.dtype)
+
+    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+        x = x.float()
+        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain)
+
+    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        out.copy_(_product(x, weights))
+
+    def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        out.add_(_product(x, weights))
+
+    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        gate, up = _product(x, weights).tensor_split(2, dim=-1)
+        out.copy_(silu(gate) * up)
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, heads)
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+        for rotated in (queries, keys):
+            first, second = rotated.float().chunk(2, dim=-1)
+            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
+        blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
+        entries = torch.stack([keys, values], dim=1)
+        cache[blocks, batch.positions % BLOCK_TOKENS] = entries.to(cache.dtype)
+
+    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+        queries = _split_heads(qkv, heads)[0].float()
+        kv_heads = (torch.arange(heads.queries) + heads.group_offset) // heads.group_size
+        for seat in batch.seats.unique():
+            tokens = batch.seats == seat
+            positions = batch.positions[tokens]
+            past = torch.arange(int(positions.max()) + 1, device=positions.device)
+            entries = cache[batch.block_tables[seat, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
+            keys, values = entries[:, :, kv_heads].float().unbind(1)
+            scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * heads.size**-0.5
+            weights = scores.masked_fill(past > positions[:, None], -torch.inf).softmax(-1)
+            out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)
+
+    def penalise(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+    ) -> None:
+        def occurrences(tokens: Tensor) -> Tensor:
+            known = tokens[(tokens >= 0) & (tokens < logits.shape[1])]
+            return torch.bincount(known, minlength=logits.shape[1])
+
+        for row, seat, position in zip(logits, seats.tolist(), positions.tolist(), strict=True):
+            history = table.history[seat, : position + 1]
+            repetition = table.repetition_penalty[seat]
+            repeated = torch.where(row > 0, row / repetition, row * repetition)
+            row.copy_(torch.where(occurrences(history) > 0, repeated, row))
+            times = occurrences(history[int(table.prompt_length[seat]) :])
+            row -= table.frequency_penalty[seat] * times + table.presence_penalty[seat] * (
+                times > 0
+            )
+
+    def sample(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+    ) -> None:
+        for row, (seat, position) in enumerate(
+            zip(seats.tolist(), positions.tolist(), strict=True)
+        ):
+            out[row] = _draw(logits[row].cpu(), table, seat, position)
+
+    def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
+        out.copy_(logits.logsumexp(-1))
+
+
+def _product(x: Tensor, weights: Matrix) -> Tensor:
+    return x.float() @ weights.data.float().T
+
+
+def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+    counts = [heads.queries, heads.key_values, heads.key_values]
+    return qkv.unflatten(1, (sum(counts), heads.size)).split_with_sizes(counts, dim=1)
+
+
+def _draw(logits: Tensor, table: SamplingTable, seat: int, position: int) -> int:
+    if not logits.max().isfinite():
+        return NO_TOKEN
+    if (temperature := float(table.temperature[seat])) == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / temperature).exp()
+    descending, order = logits.sort(descending=True)
+    if 0 < (top_k := int(table.top_k[seat])) < len(logits):
+        weights[logits < descending[top_k - 1]] = 0
+    if (top_p := float(table.top_p[seat])) < 1:
+        mass = weights[order].cumsum(0)
+        weights[logits < descending[torch.searchsorted(mass, top_p * mass[-1])]] = 0
+    weights[weights < float(table.min_p[seat])] = 0
+    uniform = _noise(int(table.noise_key[seat]), position, len(logits))
+    return int((-torch.log1p(-uniform) / weights).argmin())
+
+
+def _noise(key: int, position: int, tokens: int) -> Tensor:
+    """Uniform on (0, 1) for each token: SplitMix64's output function, applied to a counter."""
+    counters = np.arange(tokens, dtype=np.uint64) + np.uint64(position << 32)
+    bits = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key % 2**64)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy(((bits >> np.uint64(32)) + 0.5) * 2.0**-32)

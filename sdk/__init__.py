@@ -1,0 +1,1 @@
+"""Lockstep: exact, tensor-parallel LLM serving on Ray."""
