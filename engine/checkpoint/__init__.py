@@ -1,0 +1,1 @@
+"""Finds a checkpoint and reads its files. No code in a checkpoint is ever run."""

@@ -1,0 +1,71 @@
+"""Reads rows of tensors from safetensors files, so that a rank touches only its own shard."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lockstep.engine.checkpoint.files import read_json, require_file
+from lockstep.engine.errors import StartupError
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file_of: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            with _open(path) as file:
+                self._file_of |= dict.fromkeys(file.keys(), path)
+        self.unread = set(self._file_of)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def read(
+        self, name: str, shape: tuple[int, ...], rows: slice, dtype: torch.dtype | None
+    ) -> Tensor:
+        """`dtype` None keeps the stored type. The file stays mapped only while the result lives."""
+        if name not in self:
+            raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
+        path = self._file_of[name]
+        with _open(path) as file:
+            stored = file.get_slice(name)
+            if (found := tuple(stored.get_shape())) != shape:
+                raise StartupError(
+                    f"{path}: {name} has shape {found}, but config.json implies {shape}"
+                )
+            if stored.get_dtype() not in _FLOAT_TYPES:
+                raise StartupError(f"{path}: {name} has the unsupported type {stored.get_dtype()}")
+            tensor: Tensor = stored[:][rows]
+        self.unread.discard(name)
+        if not _is_finite(tensor):
+            raise StartupError(f"{path}: {name} holds a NaN or an infinity")
+        if dtype not in (None, tensor.dtype) and not _is_finite(tensor := tensor.to(dtype)):
+            raise StartupError(f"{path}: {name} holds values too large for {dtype}")
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    files = read_json(index).get("weight_map")
+    if not isinstance(files, dict):
+        raise StartupError(f"{index} has no weight_map")
+    return [folder / name for name in sorted(set(map(str, files.values())))]
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(require_file(path), framework="pt")
+    except SafetensorError as error:
+        raise StartupError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    """The extremes show a NaN or an infinity, with no mask the size of the tensor."""
+    return tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax())

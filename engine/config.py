@@ -1,0 +1,48 @@
+"""What an operator decides about one model's engine."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from lockstep.kernels.layout import BLOCK_TOKENS
+
+
+class EngineConfig(BaseModel):
+    """Each description is also the help of the flag with the same name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    model: str = Field(min_length=1, description="a Hugging Face hub name, or a folder")
+    revision: str | None = Field(None, description="the hub branch, tag or commit to serve")
+    tensor_parallel_size: int = Field(
+        1, ge=1, le=256, description="ranks that share each copy of the model"
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto",
+        description="the type of the weights and the KV cache; "
+        "auto keeps weights as they are stored, and on a CPU caches float32",
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="most tokens in a prompt and its reply (default: the model's own)"
+    )
+    gpu_memory_utilization: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="share of the device's memory for weights, work and cache "
+        "(default: on a CPU, the cache may take half of the memory that is free)",
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=BLOCK_TOKENS, description="a fixed size for the KV cache (default: what fits)"
+    )
+    max_num_seqs: int = Field(256, ge=1, le=4096, description="most sequences running at once")
+    max_num_batched_tokens: int = Field(
+        512, ge=1, le=65536, description="most tokens computed in one step"
+    )
+    enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="CPU threads for each rank (default: a share of the cores)"
+    )
+    kernels: Literal["auto", "avx512", "avx2", "portable", "reference"] = Field(
+        "auto", description="the kernel path; auto takes the fastest"
+    )

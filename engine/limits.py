@@ -1,0 +1,59 @@
+"""What a loaded model can take. The gateway checks requests against it, and so does the engine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from lockstep.engine.errors import RequestError
+from lockstep.engine.request import Request, SamplingParams
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocabulary_size: int
+    max_model_len: int
+    end_tokens: frozenset[int]
+
+    def stop_tokens(self, params: SamplingParams) -> frozenset[int]:
+        named = frozenset(params.stop_token_ids)
+        return named if params.ignore_eos else named | self.end_tokens
+
+    def final_length(self, request: Request) -> int:
+        """The length of prompt and reply together if nothing stops the reply early."""
+        max_tokens = request.params.max_tokens
+        return self.max_model_len if max_tokens is None else len(request.prompt) + max_tokens
+
+    def check(self, request: Request, prompt_field: str = "prompt") -> None:
+        params, length, limit = request.params, len(request.prompt), self.max_model_len
+        if length == 0:
+            raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)
+        if length > limit or (length == limit and params.max_tokens != 0):
+            raise RequestError(
+                f"the prompt has {length} tokens, which leaves no room for a reply: "
+                f"this model's maximum context length is {limit} tokens",
+                prompt_field,
+            )
+        room = self.final_length(request) - length
+        if length + room > limit:
+            raise RequestError(
+                f"the prompt's {length} tokens and max_tokens of {room} make {length + room}: "
+                f"this model's maximum context length is {limit} tokens",
+                "max_tokens",
+            )
+        if params.min_tokens > room:
+            raise RequestError(
+                f"min_tokens is {params.min_tokens}, but the reply can have at most {room} tokens",
+                "min_tokens",
+            )
+        self._check_ids(request.prompt, prompt_field)
+        self._check_ids(request.generated, "generated")
+        self._check_ids(params.logit_bias, "logit_bias")
+        self._check_ids(params.stop_token_ids, "stop_token_ids")
+
+    def _check_ids(self, ids: Collection[int], field: str) -> None:
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self.vocabulary_size:
+                raise RequestError(
+                    f"{field} holds the token id {extreme}, "
+                    f"but this model's ids run from 0 to {self.vocabulary_size - 1}",
+                    field,
+                )

@@ -1,0 +1,128 @@
+"""The leader's loop: accept requests, plan a step, launch it, and finish the step before it."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
+from lockstep.engine.executor import Executor
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Output, Request
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.step import Step
+
+logger = logging.getLogger(__name__)
+
+Deliver = Callable[[list[Output]], None]
+
+
+@dataclass(frozen=True)
+class _Submit:
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class _Cancel:
+    request_ids: list[str]
+
+
+class _Launched(NamedTuple):
+    step: Step
+    outputs: Future[list[Output]]
+
+
+class Engine:
+    """Its methods may be called from any thread. Outputs arrive on its own, one call a step."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, limits: ModelLimits) -> None:
+        self.limits = limits
+        self.executor = executor
+        self.load = scheduler.load
+        self.failure: Exception | None = None
+        self._scheduler = scheduler
+        self._inbox: SimpleQueue[_Submit | _Cancel | None] = SimpleQueue()
+        self._device = ThreadPoolExecutor(1, thread_name_prefix="lockstep-step")
+        self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
+        self._closing = False
+
+    def start(self, deliver: Deliver) -> None:
+        self._deliver = deliver
+        self._thread.start()
+
+    def submit(self, requests: list[Request]) -> None:
+        self._inbox.put(_Submit(requests))
+
+    def cancel(self, request_ids: list[str]) -> None:
+        self._inbox.put(_Cancel(request_ids))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._device.shutdown()
+        if self.failure is None:
+            self.executor.dismiss_followers()
+            self.executor.runner.decoder.group.leave()
+
+    def _serve(self) -> None:
+        try:
+            self._run_steps()
+        except Exception as error:
+            logger.exception("The engine stopped")
+            self.failure = error
+        # A broken engine still answers, so that nobody waits on it for ever.
+        while True:
+            for request_id in [*self._scheduler.running, *self._scheduler.waiting]:
+                self._scheduler.remove(request_id)
+                cause = f"the engine stopped: {self.failure or 'it was closed'}"
+                self._deliver([Output(request_id, error=UnavailableError(cause))])
+            if self._closing:
+                return
+            self._accept(wait=True)
+
+    def _run_steps(self) -> None:
+        previous: _Launched | None = None
+        while not self._closing:
+            self._accept(wait=previous is None and not self.load.running + self.load.waiting)
+            step = self._scheduler.plan()
+            launched = (
+                _Launched(step, self._device.submit(self.executor.execute, step)) if step else None
+            )
+            outputs = self._finish(previous) if previous else []
+            self.load = self._scheduler.load
+            if outputs:
+                self._deliver(outputs)
+            previous = launched
+
+    def _accept(self, wait: bool) -> None:
+        while wait or not self._inbox.empty():
+            wait = False
+            match self._inbox.get():
+                case _Submit(requests):
+                    if answers := [output for output in map(self._add, requests) if output]:
+                        self._deliver(answers)
+                case _Cancel(request_ids):
+                    for request_id in request_ids:
+                        self._scheduler.remove(request_id)
+                case None:
+                    self._closing = True
+
+    def _add(self, request: Request) -> Output | None:
+        try:
+            return self._scheduler.add(request)
+        except LockstepError as error:
+            return Output(request.id, error=error)
+        except Exception as error:
+            logger.exception("Request %s could not be queued", request.id)
+            return Output(request.id, error=GenerationError(f"the request is malformed: {error}"))
+
+    def _finish(self, launched: _Launched) -> list[Output]:
+        return [
+            output
+            for chunk, output in zip(launched.step, launched.outputs.result(), strict=True)
+            if self._scheduler.settle(chunk, output)
+            and (output.tokens or output.prompt_tokens or output.is_last)
+        ]

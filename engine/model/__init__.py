@@ -1,0 +1,1 @@
+"""The decoder, its description, and how its weights are divided among ranks."""

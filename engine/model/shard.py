@@ -1,0 +1,54 @@
+"""One rank's part of a model.
+
+Every matrix is divided by its outputs, never by its inputs. Each output is then summed whole on
+one rank, in the order that a lone rank would use, so the number of ranks changes no bit.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from lockstep.engine.model.spec import ModelSpec
+from lockstep.kernels.layout import Heads
+
+_ALIGNMENT = 32  # shares start on a whole panel of packed weights
+
+
+@dataclass(frozen=True)
+class Split:
+    """Columns divided among ranks. Shares may be uneven, and some may be empty."""
+
+    shares: tuple[slice, ...]
+    mine: slice
+
+    @classmethod
+    def even(cls, total: int, unit: int, rank: int, size: int) -> "Split":
+        units = -(-total // unit)
+        edges = [min(total, -(-units * part // size) * unit) for part in range(size + 1)]
+        shares = tuple(slice(*pair) for pair in pairwise(edges))
+        return cls(shares, shares[rank])
+
+
+@dataclass(frozen=True)
+class Shard:
+    heads: Heads
+    queries: Split
+    key_values: slice  # ranks whose queries share a KV head each keep a copy of it
+    hidden: Split
+    mlp: Split
+    vocabulary: Split
+
+    @classmethod
+    def of(cls, spec: ModelSpec, rank: int, size: int) -> "Shard":
+        head_size, group_size = spec.head_size, spec.query_heads // spec.key_value_heads
+        queries = Split.even(spec.query_heads * head_size, head_size, rank, size)
+        first, end = queries.mine.start // head_size, queries.mine.stop // head_size
+        first_kv = first // group_size
+        end_kv = -(-end // group_size) if end > first else first_kv
+        return cls(
+            heads=Heads(end - first, end_kv - first_kv, head_size, group_size, first % group_size),
+            queries=queries,
+            key_values=slice(first_kv * head_size, end_kv * head_size),
+            hidden=Split.even(spec.hidden_size, _ALIGNMENT, rank, size),
+            mlp=Split.even(spec.mlp_size, _ALIGNMENT, rank, size),
+            vocabulary=Split.even(spec.vocabulary_size, _ALIGNMENT, rank, size),
+        )

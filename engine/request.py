@@ -1,0 +1,97 @@
+"""The one request type, which every protocol builds, and the output that it streams back."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+MAX_TOP_LOGPROBS = 20
+
+StopString = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def fresh_seed() -> int:
+    """Short enough to survive a JavaScript client, which reads JSON numbers as doubles."""
+    return secrets.randbits(53)
+
+
+class SamplingSettings(BaseModel):
+    """The settings that every protocol spells alike."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: int | None = Field(None, ge=0)  # None runs to the end of the context
+    min_tokens: int = Field(0, ge=0)
+    temperature: float = Field(1.0, ge=0, le=1000)
+    top_k: int = Field(0, ge=-1, lt=2**31)  # 0 and -1 keep every token
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int = Field(default_factory=fresh_seed, ge=-(2**63), lt=2**64)
+    repetition_penalty: float = Field(1.0, ge=0.001, le=1000)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Bias] = Field({}, max_length=4096)
+    ignore_eos: bool = False
+    stop_token_ids: list[int] = Field([], max_length=1024)
+
+    # These act on text, outside the engine's loop.
+    stop: list[StopString] = Field([], max_length=256)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+class SamplingParams(SamplingSettings):
+    logprobs: Alternatives | None = None
+    prompt_logprobs: Alternatives | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """One choice for one prompt. With its `generated` tokens, it resumes on any engine."""
+
+    prompt: list[int]
+    params: SamplingParams
+    choice: int = 0
+    generated: list[int] = field(default_factory=list)
+    cache_salt: str = ""
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+
+
+class Candidate(NamedTuple):
+    id: int
+    logprob: float
+
+
+class Token(NamedTuple):
+    """Log-probabilities are the model's own, before penalties, biases and temperature."""
+
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[Candidate, ...] = ()
+
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class Output:
+    """What a request has gained since its previous output."""
+
+    request_id: str
+    tokens: list[Token] = field(default_factory=list)
+    prompt_tokens: list[Token] = field(default_factory=list)  # scored, from the second token on
+    cached_tokens: int = 0
+    finish_reason: FinishReason | None = None
+    error: Exception | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def extend(self, later: "Output") -> None:
+        self.tokens += later.tokens
+        self.prompt_tokens += later.prompt_tokens
+        self.finish_reason, self.error = later.finish_reason, later.error

@@ -1,0 +1,66 @@
+"""Who holds each block of the KV cache, and which prefix it stores."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    """A block is blank, held by one or more sequences, or idle: unheld but worth keeping."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack, so that memory in use stays compact
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The blocks that store the longest leading run of `digests`."""
+        blocks = []
+        for digest in digests:
+            if digest not in self._block_of:
+                break
+            blocks.append(self._block_of[digest])
+        return blocks
+
+    def take(self, count: int, shared: list[int]) -> list[int] | None:
+        """Hold `shared` and `count` blank blocks, or nothing if there are too few."""
+        if count + sum(block in self._idle for block in shared) > self.available:
+            return None
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = shared + [
+            self._blank.pop() if self._blank else self._evict() for _ in range(count)
+        ]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def publish(self, block: int, digest: bytes) -> None:
+        if digest not in self._block_of:
+            self._block_of[digest] = block
+            self._digest_of[block] = digest
+
+    def release(self, blocks: list[int]) -> None:
+        # Last first: a prefix's later blocks are useless without its earlier ones.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._digest_of:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._digest_of.pop(block)]
+        return block

@@ -1,0 +1,169 @@
+"""Continuous batching by one rule: compute what each sequence owes, oldest first, within a budget.
+
+Prefill, decode and recovery from preemption differ only in how much is owed. A step is planned
+while the one before it runs. Steps run in order and always to their end, so a block or a seat
+can be handed on, or a block shared, as soon as the step that settles it is planned.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Output, Request
+from lockstep.engine.scheduling.blocks import BlockPool
+from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence
+from lockstep.engine.scheduling.step import Chunk, Span, Step
+from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    kv_cache_tokens: int
+    kv_cache_tokens_held: int
+    preemptions: int
+    generated_tokens: int
+
+
+class Scheduler:
+    def __init__(self, config: EngineConfig, limits: ModelLimits, cache_blocks: int) -> None:
+        self.pool = BlockPool(cache_blocks)
+        self.running: dict[str, Sequence] = {}
+        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self._config = config
+        self._limits = limits
+        self._free_seats = list(reversed(range(config.max_num_seqs)))
+        self._preemptions = 0
+        self._generated_tokens = 0
+
+    @property
+    def load(self) -> Load:
+        return Load(
+            running=len(self.running),
+            waiting=len(self.waiting),
+            kv_cache_tokens=self.pool.size * BLOCK_TOKENS,
+            kv_cache_tokens_held=(self.pool.size - self.pool.available) * BLOCK_TOKENS,
+            preemptions=self._preemptions,
+            generated_tokens=self._generated_tokens,
+        )
+
+    def add(self, request: Request) -> Output | None:
+        """Queue a request, or answer it at once if it needs no computing."""
+        self._limits.check(request)
+        sequence = Sequence(request, self._limits)
+        if sequence.finish_reason and not sequence.unscored:
+            return Output(request.id, finish_reason=sequence.finish_reason)
+        self.waiting[request.id] = sequence
+        return None
+
+    def remove(self, request_id: str) -> None:
+        self.waiting.pop(request_id, None)
+        if sequence := self.running.pop(request_id, None):
+            self._unseat(sequence)
+
+    def plan(self) -> Step:
+        step: Step = []
+        budget = self._config.max_num_batched_tokens
+        preemptions = self._preemptions
+
+        for sequence in list(self.running.values()):
+            if budget == 0 or sequence.seat == NO_SEAT:
+                break
+            if sequence.owed_tokens == 0:
+                continue
+            count, known_blocks = min(sequence.owed_tokens, budget), len(sequence.blocks)
+            if self._grow(sequence, sequence.computed_tokens + count):
+                step.append(self._advance(sequence, count, known_blocks))
+                budget -= count
+
+        # After a preemption there is no room, and the victim's last token may still be pending.
+        while self.waiting and budget > 0 and self._preemptions == preemptions:
+            sequence = next(iter(self.waiting.values()))
+            if not self._seat(sequence):
+                break
+            count = min(sequence.owed_tokens, budget)
+            step.append(self._advance(sequence, count, known_blocks=0))
+            budget -= count
+        return step
+
+    def settle(self, chunk: Chunk, output: Output) -> bool:
+        """Take in a chunk's output and complete it. False if its request has ended meanwhile."""
+        request_id = chunk.request.id
+        sequence = self.running.get(request_id) or self.waiting.get(request_id)
+        if sequence is None or sequence.request is not chunk.request:
+            return False
+        output.cached_tokens = sequence.cached_tokens or 0
+        if output.error is None:
+            sequence.pending_tokens -= chunk.samples
+            sequence.tokens.extend(token.id for token in output.tokens)
+            self._generated_tokens += len(output.tokens)
+            if chunk.samples or chunk.span.stop == sequence.final_length - 1:
+                output.finish_reason = sequence.finish_reason
+        if output.is_last:
+            self.remove(request_id)
+        return True
+
+    def _seat(self, sequence: Sequence) -> bool:
+        """Reserve room for all its tokens at once: half a prompt would only be preempted."""
+        if not self._free_seats:
+            return False
+        reused = self.pool.find(map(sequence.digest, range(sequence.reusable_blocks)))
+        blocks = self.pool.take(blocks_for(sequence.length) - len(reused), reused)
+        if blocks is None:
+            return False
+        sequence.seat = self._free_seats.pop()
+        sequence.blocks = blocks
+        sequence.published_blocks = len(reused)
+        sequence.computed_tokens = len(reused) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
+        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        return True
+
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for `tokens`, preempting the youngest sequences, at worst this one."""
+        if (missing := blocks_for(tokens) - len(sequence.blocks)) <= 0:
+            return True
+        while (blocks := self.pool.take(missing, [])) is None:
+            request_id, youngest = self.running.popitem()
+            self._unseat(youngest)
+            self.waiting[request_id] = youngest
+            self.waiting.move_to_end(request_id, last=False)
+            self._preemptions += 1
+            if youngest is sequence:
+                return False
+        sequence.blocks += blocks
+        return True
+
+    def _advance(self, sequence: Sequence, count: int, known_blocks: int) -> Chunk:
+        """`known_blocks` are in the seat's block table already: none, if the seat is new."""
+        start, stop = sequence.computed_tokens, sequence.computed_tokens + count
+        unscored = sequence.unscored
+        chunk = Chunk(
+            sequence.request,
+            Span(sequence.seat, start, stop, known_blocks, sequence.blocks[known_blocks:]),
+            tokens_to_seat=None if known_blocks else sequence.tokens[:],
+            scored=range(unscored.start, min(stop, unscored.stop)),
+            samples=stop == sequence.length,
+        )
+        sequence.unscored = unscored[len(chunk.scored) :]
+        sequence.computed_tokens = stop
+        sequence.pending_tokens += chunk.samples
+        self._publish(sequence)
+        return chunk
+
+    def _publish(self, sequence: Sequence) -> None:
+        if not self._config.enable_prefix_caching:
+            return
+        full_blocks = min(sequence.computed_tokens, len(sequence.tokens)) // BLOCK_TOKENS
+        for index in range(sequence.published_blocks, full_blocks):
+            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+        sequence.published_blocks = full_blocks
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        self.pool.release(sequence.blocks)
+        self._free_seats.append(sequence.seat)
+        sequence.seat, sequence.blocks, sequence.computed_tokens = NO_SEAT, [], 0

@@ -1,0 +1,98 @@
+"""One request's outputs, as the text that its caller sees."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lockstep.engine.request import FinishReason, Output, Request, SamplingParams, Token
+from lockstep.engine.text.detokenizer import Detokenizer
+from lockstep.engine.text.stops import StopFinder
+from lockstep.engine.text.tokenizer import Tokenizer
+
+
+class PlacedToken(NamedTuple):
+    token: Token
+    offset: int  # in characters, from the start of the text that it belongs to
+
+
+@dataclass
+class Delta:
+    text: str = ""
+    tokens: list[PlacedToken] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the stop string or stop id, unless an end token
+
+    def extend(self, later: "Delta") -> None:
+        self.text += later.text
+        self.tokens += later.tokens
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+
+
+class Reply:
+    """A stop string ends the reply here, and the caller then cancels the request."""
+
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self.request = request
+        self.prompt_tokens = [Token(request.prompt[0])]  # with log-probabilities, if asked for
+        self.generated: list[int] = []
+        self.cached_tokens = 0
+        params = request.params
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.control_ids if params.skip_special_tokens else frozenset()
+        self._detokenizer = Detokenizer(tokenizer, self._skipped, request.prompt)
+        self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
+        self._characters = 0
+
+    def add(self, output: Output) -> Delta:
+        if output.error:
+            raise output.error
+        params = self.request.params
+        self.prompt_tokens += output.prompt_tokens
+        self.cached_tokens = output.cached_tokens
+        delta = Delta()
+        for count, token in enumerate(output.tokens, start=1):
+            self.generated.append(token.id)
+            delta.tokens.append(PlacedToken(token, self._characters))
+            if output.finish_reason == "stop" and count == len(output.tokens):
+                delta.stop_reason = self._stop_reason(token.id)
+                if delta.stop_reason is None or not params.include_stop_str_in_output:
+                    break
+            text = self._detokenizer.add(token.id)
+            self._characters += len(text)
+            delta.text += self._stops.add(text, may_stop=len(self.generated) > params.min_tokens)
+            if self._stops.found:
+                delta.finish_reason, delta.stop_reason = "stop", self._stops.found
+                return delta
+        if output.finish_reason:
+            delta.text += self._stops.finish() + self._detokenizer.finish()
+            delta.finish_reason = output.finish_reason
+        return delta
+
+    def echo(self, typed: str | None) -> Delta:
+        """The prompt as text. If it was `typed` as text, it shows the control tokens typed in it."""
+        skipped = self._skipped
+        if typed is not None:
+            controls = self._tokenizer.control_tokens.items()
+            skipped = frozenset(token for spelling, token in controls if spelling not in typed)
+        prompt = self.request.prompt
+        scored = len(self.prompt_tokens) == len(prompt)
+        detokenizer = Detokenizer(self._tokenizer, skipped)
+        pieces, placed, characters = [], [], 0
+        for token in self.prompt_tokens if scored else map(Token, prompt):
+            placed.append(PlacedToken(token, characters))
+            pieces.append(detokenizer.add(token.id))
+            characters += len(pieces[-1])
+        return Delta("".join(pieces), placed)
+
+    def _stop_reason(self, token: int) -> str | int | None:
+        spelling = self._tokenizer.bytes_of(token).decode(errors="replace")
+        if spelling in self.request.params.stop:
+            return spelling
+        return token if token in self.request.params.stop_token_ids else None
+
+
+def with_control_stops(params: SamplingParams, tokenizer: Tokenizer) -> SamplingParams:
+    """A stop string that spells a control token also stops on that token, which has no text."""
+    ids = [
+        tokenizer.control_tokens[stop] for stop in params.stop if stop in tokenizer.control_tokens
+    ]
+    return params.model_copy(update={"stop_token_ids": params.stop_token_ids + ids})

@@ -1,0 +1,40 @@
+"""Finds stop strings in a growing text, however it is cut into tokens."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+
+class StopFinder:
+    """Holds back any text that may turn out to start a stop string."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self.found: str | None = None
+        self._stops = sorted(stops)
+        self._include_stop = include_stop
+        self._held = ""
+
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """Return the text that is now safe to show. The first stop to end wins, then the longest."""
+        if not self._stops:
+            return text
+        seen = self._held + text
+        matches = [
+            (start + len(stop), start)
+            for stop in (self._stops if may_stop else ())
+            if (start := seen.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if matches:
+            end, start = min(matches)
+            self.found, self._held = seen[start:end], ""
+            return seen[: end if self._include_stop else start]
+        safe = next(start for start in range(len(seen) + 1) if self._begins_a_stop(seen[start:]))
+        self._held = seen[safe:]
+        return seen[:safe]
+
+    def finish(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_a_stop(self, text: str) -> bool:
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
