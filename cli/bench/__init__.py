@@ -1,0 +1,1 @@
+"""`lockstep bench`: fixed workloads against any OpenAI-compatible server."""

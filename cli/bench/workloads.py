@@ -1,0 +1,71 @@
+"""The fixed workloads, and what a run of one measures."""
+
+import random
+from dataclasses import dataclass
+from statistics import median
+
+# Ordinary tokens in any vocabulary of at least this size: past the control and byte tokens.
+_PROMPT_IDS = range(1000, 10_000)
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    clients: int
+    prompt_tokens: int
+    output_tokens: int
+
+    def prompts(self) -> list[list[int]]:
+        """Fresh each time, so that no prefix cache flatters a server."""
+        return [random.choices(_PROMPT_IDS, k=self.prompt_tokens) for _ in range(self.clients)]
+
+    @property
+    def counted_tokens(self) -> int:
+        """Tokens written, or tokens read by a workload that writes only one."""
+        return self.clients * (self.output_tokens if self.output_tokens > 1 else self.prompt_tokens)
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("single", clients=1, prompt_tokens=32, output_tokens=128),
+        Workload("batch", clients=16, prompt_tokens=128, output_tokens=128),
+        Workload("prefill", clients=1, prompt_tokens=1024, output_tokens=1),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One client's clock readings, in seconds."""
+
+    sent: float
+    first_token: float
+    last_token: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    first_token_ms: float
+    inter_token_ms: float | None
+    tokens_per_s: float
+
+    @classmethod
+    def of(cls, workload: Workload, timings: list[Timing]) -> "Measurement":
+        elapsed = max(each.last_token for each in timings) - min(each.sent for each in timings)
+        gaps = workload.output_tokens - 1
+        writing = median(each.last_token - each.first_token for each in timings)
+        return cls(
+            first_token_ms=1000 * median(each.first_token - each.sent for each in timings),
+            inter_token_ms=1000 * writing / gaps if gaps else None,
+            tokens_per_s=workload.counted_tokens / elapsed,
+        )
+
+    @classmethod
+    def median_of(cls, rounds: list["Measurement"]) -> "Measurement":
+        gaps = [each.inter_token_ms for each in rounds if each.inter_token_ms is not None]
+        return cls(
+            first_token_ms=median(each.first_token_ms for each in rounds),
+            inter_token_ms=median(gaps) if gaps else None,
+            tokens_per_s=median(each.tokens_per_s for each in rounds),
+        )

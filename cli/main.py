@@ -1,0 +1,34 @@
+"""Parses the command line and runs a command. A user's mistake is one line, not a traceback."""
+
+import argparse
+import sys
+from typing import NoReturn
+
+from lockstep.cli import serve
+from lockstep.cli.bench import command as bench
+from lockstep.engine.errors import LockstepError
+from lockstep.engine.logs import log_to_stderr
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = _Parser(prog="lockstep", description="Exact, tensor-parallel LLM serving on Ray.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {"serve": serve, "bench": bench}.items():
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+
+    log_to_stderr()
+    try:
+        options.run(options)
+    except LockstepError as error:
+        sys.exit(f"lockstep: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Replica groups on Ray: their placement, their rank actors, and a local Ray to run them."""

@@ -1,0 +1,91 @@
+"""One rank of a replica group, as a Ray actor."""
+
+import asyncio
+import gc
+import logging
+import os
+import socket
+import threading
+from dataclasses import dataclass
+
+import ray
+
+from lockstep.cluster.front_desk import FrontDesk
+from lockstep.cluster.placement import ranks_on_this_node
+from lockstep.engine import rendezvous
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import UnavailableError
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.request import Output, Request
+from lockstep.engine.scheduling.scheduler import Load
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    rank: int
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    limits: ModelLimits
+    ranks: list[RankInfo]
+
+
+class RankActor:
+    def __init__(self) -> None:
+        log_to_stderr()
+        self._listener: socket.socket | None = None
+        self._follower: threading.Thread | None = None
+        self._ready = asyncio.Event()
+
+    async def listen(self) -> tuple[str, int]:
+        self._listener = rendezvous.listen(ray.util.get_node_ip_address())
+        host, port, *_ = self._listener.getsockname()
+        return host, port
+
+    async def start(self, config: EngineConfig, rank: int, leader: tuple[str, int]) -> None:
+        from lockstep.engine.rank import start_rank  # of all our processes, only ranks load PyTorch
+
+        membership = rendezvous.Membership(rank, *leader, ranks_on_this_node())
+        started = await asyncio.to_thread(start_rank, config, membership, self._listener)
+        here = RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
+        ranks = await asyncio.to_thread(started.runner.decoder.group.collect, here)
+        logger.info("Rank %d of %d is loaded. %s", rank, len(ranks), started.description)
+        gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
+        if rank == 0:
+            self._desk = FrontDesk(started.lead())
+            self._info = GroupInfo(started.limits, ranks)
+            self._ready.set()
+        else:
+            self._follower = threading.Thread(target=started.follow, daemon=True)
+            self._follower.start()
+
+    async def check_health(self) -> None:
+        if self._follower is not None:
+            if not self._follower.is_alive():
+                raise UnavailableError("a rank has lost its group")
+        elif self._desk.engine.failure is not None:
+            raise UnavailableError(f"the engine stopped: {self._desk.engine.failure}")
+        else:
+            self._desk.drop_abandoned()
+
+    # Gateways call the rest, on the leader only.
+
+    async def admit(self, gateway: str) -> GroupInfo:
+        await self._ready.wait()
+        self._desk.admit(gateway)
+        return self._info
+
+    async def send(self, gateway: str, requests: list[Request], cancelled: list[str]) -> None:
+        self._desk.send(gateway, requests, cancelled)
+
+    async def receive(self, gateway: str) -> list[Output]:
+        return await self._desk.receive(gateway)
+
+    async def load(self) -> Load:
+        return self._desk.engine.load

@@ -1,0 +1,1 @@
+"""The OpenAI protocol, as an adapter onto the engine's one request type."""

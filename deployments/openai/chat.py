@@ -1,0 +1,57 @@
+"""POST /v1/chat/completions"""
+
+from lockstep.deployments.openai.exchange import Exchange, Json
+from lockstep.deployments.openai.logprobs import chat_logprobs
+from lockstep.deployments.openai.schema import ChatBody
+from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.errors import RequestError
+from lockstep.engine.request import Request
+from lockstep.engine.text.reply import Delta
+
+
+class Chat(Exchange):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, model: ServedModel, body: ChatBody, requests: list[Request]) -> None:
+        super().__init__(model, body, requests)
+        self.body = body
+
+    @classmethod
+    async def prepare(cls, model: ServedModel, body: ChatBody) -> "Chat":
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if body.add_generation_prompt and body.continue_final_message:
+            raise RequestError(
+                "continue_final_message and add_generation_prompt cannot both be true",
+                "continue_final_message",
+            )
+        settings = body.settings() | {"logprobs": body.top_logprobs if body.logprobs else None}
+        if body.max_completion_tokens is not None:
+            settings["max_tokens"] = body.max_completion_tokens
+        prompt = await model.prompter.from_messages(
+            [message.model_dump(exclude_none=True) for message in body.messages],
+            add_generation_prompt=body.add_generation_prompt is not False
+            and not body.continue_final_message,
+            continue_final_message=body.continue_final_message,
+            add_special_tokens=body.add_special_tokens,
+            variables=body.chat_template_kwargs,
+        )
+        requests = model.requests(
+            prompt, model.params(settings), body.n, body.cache_salt, "messages"
+        )
+        return cls(model, body, requests)
+
+    def opening(self) -> list[Json]:
+        role = {"role": "assistant", "content": ""}
+        return [
+            {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+            for index in range(self.body.n)
+        ]
+
+    def content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        logprobs = chat_logprobs(delta.tokens, self.model.tokenizer) if self.body.logprobs else None
+        if self.body.stream:
+            return {"delta": {"content": delta.text}, "logprobs": logprobs}
+        return {"message": {"role": "assistant", "content": delta.text}, "logprobs": logprobs}

@@ -1,0 +1,113 @@
+"""What completions and chat have in common: the envelope, usage, and the order of a stream."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response
+
+from lockstep.deployments.http import EventStream
+from lockstep.deployments.openai.errors import describe_error
+from lockstep.deployments.openai.schema import GenerationBody
+from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.request import Request
+from lockstep.engine.text.reply import Delta
+
+Json = dict[str, Any]
+
+
+class Exchange(ABC):
+    """One call and its answer. Choice `i` is sample `i % n` of prompt `i // n`."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, model: ServedModel, body: GenerationBody, requests: list[Request]) -> None:
+        self.model = model
+        self.generation = model.generate(requests)
+        self._body = body
+        self._begun: set[int] = set()
+        self._envelope = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.name,
+            "seed": requests[0].params.seed,
+        }
+
+    @abstractmethod
+    def content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        """The fields of a choice that carry its text and log-probabilities."""
+
+    def opening(self) -> list[Json]:
+        """Choices to stream before any text."""
+        return []
+
+    async def respond(self) -> Response:
+        if self._body.stream:
+            return EventStream(self._events())
+        choices = [self._choice(*pair) for pair in enumerate(await self.generation.complete())]
+        answer = self._envelope | {"choices": choices, "usage": self._usage()}
+        return Response(to_json(answer), media_type="application/json")
+
+    async def _events(self) -> AsyncGenerator[bytes]:
+        # The opening leaves with the first text: a write of its own would delay that text.
+        unsent = self.opening()
+        try:
+            async with aclosing(self.generation.stream()) as stream:
+                async for deltas in stream:
+                    unsent += [self._choice(*pair) for pair in deltas.items()]
+                    yield b"".join(map(self._chunk, unsent))
+                    unsent = []
+            last = {"choices": [], "usage": self._usage()}
+            closing = (
+                _event(self._envelope | last) if self._body.stream_options.include_usage else b""
+            )
+        except Exception as error:
+            closing = _event(describe_error(error)[1])
+        yield closing + b"data: [DONE]\n\n"
+
+    def _chunk(self, choice: Json) -> bytes:
+        chunk, options = self._envelope | {"choices": [choice]}, self._body.stream_options
+        if options.include_usage or options.continuous_usage_stats:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return _event(chunk)
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        is_first = index not in self._begun
+        self._begun.add(index)
+        choice = {
+            "index": index,
+            **self.content(index, delta, is_first),
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+        }
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.id for token, _ in delta.tokens]
+            if is_first:
+                choice["prompt_token_ids"] = self.generation.replies[index].request.prompt
+        return choice
+
+    def _usage(self) -> Json:
+        replies = self.generation.replies
+        first_choices = replies[:: self._body.n]
+        prompt = sum(len(reply.request.prompt) for reply in first_choices)
+        completion = sum(len(reply.generated) for reply in replies)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {
+                "cached_tokens": sum(reply.cached_tokens for reply in first_choices)
+            },
+        }
+
+
+def _event(payload: Json) -> bytes:
+    # Escaped to ASCII: some clients also break lines at U+0085 and U+2028.
+    return b"data: " + to_json(payload, ensure_ascii=True) + b"\n\n"

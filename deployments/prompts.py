@@ -1,0 +1,53 @@
+"""Turns a caller's text or messages into token ids, without stalling other callers' streams."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lockstep.deployments.config import ModelConfig
+from lockstep.engine.checkpoint.locate import locate
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.errors import RequestError
+from lockstep.engine.text.chat import ChatFormat, Message
+
+_INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to hand to a thread
+
+
+class Prompter:
+    def __init__(self, config: ModelConfig) -> None:
+        """Reads all that a gateway needs of a checkpoint, so it also serves to check one early."""
+        checkpoint = Checkpoint.open(locate(config.model, config.revision))
+        self.tokenizer = checkpoint.tokenizer
+        self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
+        self._chat = ChatFormat.load(checkpoint.folder, self.tokenizer, config.chat_template)
+        self._context = config.max_model_len or checkpoint.spec.context_length
+        self._most_characters = self._context * self.tokenizer.longest_token_bytes
+
+    async def from_text(self, text: str, add_special_tokens: bool | None) -> list[int]:
+        encode = partial(self.tokenizer.encode, text, add_special_tokens)
+        return await self._encode(encode, len(text), "prompt")
+
+    async def from_messages(self, messages: list[Message], **options: Any) -> list[int]:
+        if self._chat is None:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, "
+                "or start the server with --chat-template",
+                "messages",
+            )
+        characters = len(json.dumps([messages, options["variables"]], ensure_ascii=False))
+        return await self._encode(
+            partial(self._chat.encode, messages, **options), characters, "messages"
+        )
+
+    async def _encode(
+        self, encode: Callable[[], list[int]], characters: int, field: str
+    ) -> list[int]:
+        if characters > self._most_characters:
+            raise RequestError(
+                f"the prompt has {characters} characters, too many for any tokenisation to fit: "
+                f"this model's maximum context length is {self._context} tokens",
+                field,
+            )
+        return encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)

@@ -1,0 +1,53 @@
+"""One model as a gateway sees it. Protocol adapters speak to this and to nothing below it."""
+
+import time
+from typing import Any
+
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.generation import Generation
+from lockstep.deployments.prompts import Prompter
+from lockstep.deployments.router import Router
+from lockstep.engine.errors import UnavailableError
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.text.reply import with_control_stops
+
+
+class ServedModel:
+    def __init__(self, config: ModelConfig) -> None:
+        self.name = config.name
+        self.created = int(time.time())
+        self.prompter = Prompter(config)
+        self.tokenizer = self.prompter.tokenizer
+        self.router = Router(self.name, config.replicas)
+
+    @property
+    def is_ready(self) -> bool:
+        return bool(self.router.links)
+
+    @property
+    def limits(self) -> ModelLimits:
+        """Those of the group with the shortest context, so that any group can take a request."""
+        if not self.is_ready:
+            raise UnavailableError(f"no replica of {self.name} is ready")
+        return min(
+            (link.info.limits for link in self.router.links), key=lambda each: each.max_model_len
+        )
+
+    def params(self, settings: dict[str, Any]) -> SamplingParams:
+        return with_control_stops(
+            SamplingParams(**self.prompter.defaults | settings), self.tokenizer
+        )
+
+    def requests(
+        self, prompt: list[int], params: SamplingParams, choices: int, cache_salt: str, field: str
+    ) -> list[Request]:
+        """Refuses here, before any stream opens, whatever the engine would refuse."""
+        requests = [
+            Request(prompt, params, choice, cache_salt=cache_salt) for choice in range(choices)
+        ]
+        self.limits.check(requests[0], field)
+        return requests
+
+    def generate(self, requests: list[Request]) -> Generation:
+        return Generation(self.router, self.tokenizer, requests)
