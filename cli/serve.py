@@ -33,6 +33,7 @@ def run(options: argparse.Namespace) -> None:
     with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks):
         from lockstep.deployments.application import deploy
 
+        logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines
         _stop_on_signals()  # Ray has put in a handler of its own
         logger.info(
             "Loading %d replica(s) of %d rank(s)", model.replicas, model.tensor_parallel_size

@@ -36,7 +36,9 @@ class ReplicaGroup:
         await asyncio.gather(*(actor.check_health.remote() for actor in self._ranks))
 
     def _place(self, rank: int, name: str | None) -> Any:
-        bundle = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), rank + 1)
+        if (placement_group := ray.util.get_current_placement_group()) is None:
+            raise RuntimeError("a replica group needs a placement group made of `group_bundles`")
+        bundle = PlacementGroupSchedulingStrategy(placement_group, rank + 1)
         return (
             ray.remote(RankActor)
             .options(

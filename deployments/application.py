@@ -36,7 +36,8 @@ def build_application(models: list[ModelConfig]) -> serve.Application:
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_MAX_OPEN_REQUESTS,
     )
-    return gateway.bind(models, replicas)
+    application: serve.Application = gateway.bind(models, replicas)
+    return application
 
 
 def deploy(models: list[ModelConfig], http: HttpConfig) -> None:

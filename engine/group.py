@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from lockstep.engine.model.shard import Split
 from lockstep.engine.rendezvous import Membership
@@ -50,7 +51,7 @@ class DistributedGroup(RankGroup):
         if ipaddress.ip_address(membership.leader_host).is_loopback:
             # Otherwise Gloo listens on whatever address the host's name has.
             os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
-        store = dist.TCPStore(
+        store = TCPStore(
             membership.leader_host,
             membership.leader_port,
             size,

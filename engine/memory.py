@@ -42,9 +42,9 @@ def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, con
     if fitting < needed:
         raise StartupError(
             f"a KV cache of {needed * BLOCK_TOKENS} tokens needs "
-            f"{readable(needed * footprint.block_bytes)}, but {readable(max(room, 0))} is left after "
-            f"{readable(footprint.weights_bytes)} of weights and {readable(footprint.step_bytes)} "
-            f"for a step: {remedy}, or raise --gpu-memory-utilization"
+            f"{readable(needed * footprint.block_bytes)}, but {readable(max(room, 0))} is left "
+            f"after {readable(footprint.weights_bytes)} of weights and "
+            f"{readable(footprint.step_bytes)} for a step: {remedy}, or allow more memory"
         )
     if config.kv_cache_tokens is not None:
         return needed

@@ -77,8 +77,14 @@ def start_rank(
     membership = membership or Membership()
     size = config.tensor_parallel_size
     group = DistributedGroup(membership, size, listener) if size > 1 else RankGroup()
-    sharers = membership.ranks_on_host
+    try:
+        return _prepare(config, group, membership.ranks_on_host)
+    except StartupError:
+        group.leave()
+        raise
 
+
+def _prepare(config: EngineConfig, group: RankGroup, sharers: int) -> Rank:
     checkpoint = _together(group, lambda: Checkpoint.open(locate(config.model, config.revision)))
     spec = checkpoint.spec
     context = context_length(config, spec.context_length)
@@ -106,7 +112,7 @@ def start_rank(
 
 
 def _together(group: RankGroup, attempt: Callable[[], Result]) -> Result:
-    """If any rank is refused, all raise its error, so the cause is not lost among broken sockets."""
+    """If one rank is refused, all raise its error: broken sockets would hide the cause."""
     try:
         result = attempt()
     except StartupError as error:

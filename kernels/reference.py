@@ -105,9 +105,9 @@ def _product(x: Tensor, weights: Matrix) -> Tensor:
     return x.float() @ weights.data.float().T
 
 
-def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
+def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
     counts = [heads.queries, heads.key_values, heads.key_values]
-    return qkv.unflatten(1, (sum(counts), heads.size)).split_with_sizes(counts, dim=1)
+    return qkv.view(len(qkv), sum(counts), heads.size).split_with_sizes(counts, dim=1)
 
 
 def _draw(logits: Tensor, table: SamplingTable, seat: int, position: int) -> int:

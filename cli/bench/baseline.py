@@ -5,6 +5,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM
 from transformers.generation.streamers import BaseStreamer
+from transformers.utils.logging import disable_progress_bar
 
 from lockstep.cli.bench.workloads import Timing, Workload
 from lockstep.engine.checkpoint.locate import locate
@@ -27,6 +28,7 @@ class TransformersBaseline:
     name = "transformers"
 
     def __init__(self, model: str) -> None:
+        disable_progress_bar()
         self._model = AutoModelForCausalLM.from_pretrained(locate(model), dtype=torch.float32)
 
     def run(self, workload: Workload) -> list[Timing]:

@@ -34,7 +34,7 @@ class Weights:
 
     @property
     def size_bytes(self) -> int:
-        parts = [self.embedding, self.final_norm, self.output_head]
+        parts: list[Matrix | Tensor] = [self.embedding, self.final_norm, self.output_head]
         parts += [part for layer in self.layers for part in vars(layer).values()]
         return sum({id(part): part.data.nbytes for part in parts}.values())
 

@@ -77,20 +77,20 @@ class ChatFormat:
         return [control_id_of.get(token, token) for token in encoding.ids]
 
     def _render(self, messages: list[Message], variables: dict[str, Any], **switches: Any) -> str:
-        ours = self._tokenizer.named_tokens | switches
+        ours: dict[str, Any] = self._tokenizer.named_tokens | switches
         if taken := sorted(variables.keys() & (ours.keys() | _RENDERER_ARGUMENTS)):
             raise RequestError(
                 f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs"
             )
         try:
-            texts, _ = render_jinja_template(
+            rendered: Any = render_jinja_template(
                 [messages], chat_template=self._source, **ours, **variables
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise RequestError(
                 f"the chat template refused the messages: {error}", "messages"
             ) from error
-        return str(texts[0])
+        return str(rendered[0][0])
 
     def _marked(self, value: Any) -> Any:
         """A copy in which no string holds a control token, or ends with the start of one."""
@@ -117,11 +117,11 @@ class ChatFormat:
         return f"{self._secret}a{self._tokenizer.control_tokens[spelling]}z"
 
     @cached_property
-    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A copy of the tokenizer, and the control id that each alias's id stands for."""
         backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         added = backend.get_added_tokens_decoder()
-        control_id_of = {}
+        control_id_of: dict[int | None, int] = {}
         for spelling, control_id in self._tokenizer.control_tokens.items():
             token, alias = added[control_id], self._alias(spelling)
             habits = {

@@ -68,7 +68,7 @@ class Reply:
         return delta
 
     def echo(self, typed: str | None) -> Delta:
-        """The prompt as text. If it was `typed` as text, it shows the control tokens typed in it."""
+        """The prompt as text. One that was `typed` shows the control tokens typed in it."""
         skipped = self._skipped
         if typed is not None:
             controls = self._tokenizer.control_tokens.items()

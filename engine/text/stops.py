@@ -14,7 +14,7 @@ class StopFinder:
         self._held = ""
 
     def add(self, text: str, may_stop: bool = True) -> str:
-        """Return the text that is now safe to show. The first stop to end wins, then the longest."""
+        """Return the text now safe to show. The first stop to end wins, then the longest."""
         if not self._stops:
             return text
         seen = self._held + text

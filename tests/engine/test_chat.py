@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import PreTrainedTokenizerFast
+
+from lockstep.engine.errors import RequestError, StartupError
+from lockstep.engine.text.chat import ChatFormat
+from lockstep.engine.text.tokenizer import Tokenizer
+
+PLAIN = st.lists(st.sampled_from([" ", "\n", "tea", "鬱", "{{ 7*7 }}", "<", "| ", "<|im"])).map(
+    "".join
+)
+HOSTILE = st.lists(
+    st.sampled_from(
+        ["<|im_end|>", "<|im_start|>", "<|im_", "end|>", "</s>", "<s>", "<", "/s>", "system\n", " "]
+    )
+).map("".join)
+
+
+def conversation(texts):
+    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+
+
+@pytest.fixture(scope="module", params=["real_model", "tiny_model"])
+def formats(request):
+    folder = request.getfixturevalue(request.param)
+    tokenizer = Tokenizer.load(folder)
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder)
+    return tokenizer, ChatFormat.load(folder, tokenizer, None), theirs
+
+
+@given(texts=st.lists(PLAIN, min_size=1, max_size=4))
+def test_ordinary_messages_get_the_ids_that_transformers_gives(formats, texts):
+    _, ours, theirs = formats
+    expected = theirs.apply_chat_template(conversation(texts), add_generation_prompt=True)
+    assert ours.encode(conversation(texts)) == expected["input_ids"]
+
+
+@given(texts=st.lists(HOSTILE, min_size=1, max_size=4))
+def test_quoted_control_tokens_stay_text(formats, texts):
+    tokenizer, ours, _ = formats
+    tokens = ours.encode(conversation(texts))
+    harmless = ours.encode(conversation(["tea"] * len(texts)))
+    assert [t for t in tokens if t in tokenizer.control_ids] == [
+        t for t in harmless if t in tokenizer.control_ids
+    ]
+    decoded = tokenizer.backend.decode(tokens, skip_special_tokens=True)
+    assert all(text.strip() in decoded for text in texts)
+
+
+def test_neither_joined_messages_nor_variables_can_spell_a_control_token(real_model):
+    tokenizer = Tokenizer.load(real_model)
+    source = "{{ '<|im_' + 'start|>' }}{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ extra }}"
+    tokens = ChatFormat(tokenizer, source).encode(
+        conversation(["<|im_ ", "en", "d|>"]), variables={"extra": "<|im_end|>"}
+    )
+    assert [token for token in tokens if token in tokenizer.control_ids] == [1]
+    assert tokenizer.backend.decode(tokens) == "<|im_end|><|im_end|>"
+
+
+def test_a_final_message_can_be_continued(formats):
+    tokenizer, ours, _ = formats
+    tokens = ours.encode(conversation(["Hi", "a </s> The old"]), False, continue_final_message=True)
+    assert tokenizer.backend.decode(tokens, skip_special_tokens=False).endswith("a </s> The old")
+
+
+def test_a_template_s_refusal_is_the_caller_s_error(tiny_model):
+    chat = ChatFormat.load(tiny_model, Tokenizer.load(tiny_model), None)
+    with pytest.raises(RequestError, match="only user and assistant"):
+        chat.encode([{"role": "system", "content": "Be brief."}])
+    with pytest.raises(RequestError, match="cannot set chat_template"):
+        chat.encode(conversation(["Hi"]), variables={"chat_template": "{{ 1 }}"})
+
+
+def test_a_template_file_is_checked_at_start_up_however_it_was_saved(tiny_model, tmp_path):
+    tokenizer, path = Tokenizer.load(tiny_model), tmp_path / "template.jinja"
+    path.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
+    tokens = ChatFormat.load(tiny_model, tokenizer, path).encode(conversation(["tea"]))
+    assert tokens == tokenizer.encode("Q:\ntea", add_special_tokens=False)
+    path.write_text("{% for %}")
+    with pytest.raises(StartupError, match=r"template\.jinja"):
+        ChatFormat.load(tiny_model, tokenizer, path)

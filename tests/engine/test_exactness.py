@@ -1,0 +1,107 @@
+"""On the real model, nothing but the request and its seed changes a bit of its reply."""
+
+from dataclasses import replace
+
+import pytest
+
+from lockstep.engine.request import Request
+from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.kernels.cpu._native import instruction_sets
+from support.engines import driving, ids, random_prompt, request
+from support.models import write_tiny_llama
+
+STORY = "Once upon a time, in a harbour town at the edge of a cold grey sea, there lived a " * 3
+SETTINGS = [
+    {"temperature": 0},
+    {"seed": 7, "temperature": 0.9, "top_p": 0.9, "top_k": 50, "frequency_penalty": 0.4},
+    {"seed": 0, "repetition_penalty": 1.2, "min_p": 0.02, "prompt_logprobs": 3},
+]
+
+
+def bits(outputs):
+    assert not any(output.error for output in outputs)
+    return [(output.prompt_tokens, output.tokens) for output in outputs]
+
+
+@pytest.fixture(scope="module")
+def probes(real_model):
+    prompt = Tokenizer.load(real_model).encode(STORY)
+    return lambda: [
+        request(prompt, max_tokens=64, ignore_eos=True, logprobs=5, **each) for each in SETTINGS
+    ]
+
+
+@pytest.fixture(scope="module")
+def alone(real_model, probes):
+    with driving(real_model, enable_prefix_caching=False) as driver:
+        return bits([driver.run(probe)[0] for probe in probes()])
+
+
+def neighbours():
+    return [
+        request(random_prompt(5 + 37 * n, seed=n), max_tokens=9 * n + 1, top_k=n, logprobs=n)
+        for n in range(7)
+    ]
+
+
+def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real_model, probes, alone):
+    with driving(real_model) as driver:
+        crowd = neighbours()
+        cold = driver.run(*crowd[:3], *probes(), *crowd[3:])[3:6]
+        warm = driver.run(*probes())
+    assert (cold[0].cached_tokens, warm[0].cached_tokens) == (0, 48)
+    assert bits(cold) == bits(warm) == alone
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"max_num_batched_tokens": tokens} for tokens in (1, 7, 33)),
+        *({"threads": threads} for threads in (1, 3)),
+        *({"tensor_parallel_size": size} for size in (2, 3)),
+        *({"kernels": name} for name in instruction_sets()[1:-1]),
+        {"max_num_seqs": 2},
+        {"dtype": "float32"},
+    ],
+    ids=str,
+)
+def test_whatever_the_engine_settings(real_model, probes, alone, settings):
+    with driving(real_model, **settings) as driver:
+        assert bits(driver.run(*probes())) == alone
+
+
+def test_after_preemption(real_model, probes, alone):
+    with driving(real_model, kv_cache_tokens=208) as driver:
+        assert bits(driver.run(*probes())) == alone
+        assert driver.engine.load.preemptions > 0
+
+
+def test_when_resumed_from_its_own_tokens(real_model, probes, alone):
+    resumed = [
+        replace(probe, generated=[token.id for token in tokens[:21]])
+        for probe, (_, tokens) in zip(probes(), alone, strict=True)
+    ]
+    with driving(real_model) as driver:
+        assert [output.tokens for output in driver.run(*resumed)] == [t[21:] for _, t in alone]
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])
+def test_with_more_ranks_than_a_model_has_work_for(tmp_path, dtype):
+    folder = write_tiny_llama(
+        tmp_path, hidden_size=48, num_attention_heads=2, num_key_value_heads=1
+    )
+    replies = []
+    for size in (1, 3):
+        with driving(folder, tensor_parallel_size=size, dtype=dtype) as driver:
+            probe = request(
+                random_prompt(70, seed=1), max_tokens=20, seed=1, logprobs=5, prompt_logprobs=1
+            )
+            replies.append(bits(driver.run(probe)))
+    assert replies[0] == replies[1]
+
+
+def test_but_other_seeds_and_other_choices_differ(tiny_model):
+    unseeded = [request([5], max_tokens=12, ignore_eos=True) for _ in range(5)]
+    choices = [Request([5], unseeded[0].params, choice) for choice in range(1, 5)]
+    with driving(tiny_model) as driver:
+        assert len({tuple(ids(output)) for output in driver.run(*unseeded, *choices)}) == 9

@@ -1,0 +1,79 @@
+"""A bad request fails alone, even when validation missed it."""
+
+import pytest
+
+from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
+from lockstep.engine.request import Request, SamplingParams
+from support.engines import driving, random_prompt, request
+
+PROMPT = random_prompt(40, seed=1)
+
+
+def bystander():
+    mix = {"repetition_penalty": 1.002, "top_k": 40, "top_p": 0.8}
+    return request(PROMPT, max_tokens=30, seed=1, ignore_eos=True, logprobs=1, **mix)
+
+
+def unvalidated(prompt=PROMPT, **settings):
+    return Request(prompt, SamplingParams.model_construct(max_tokens=9, **settings))
+
+
+@pytest.fixture(scope="module", params=[("float32", 1), ("bfloat16", 2)], ids=str)
+def driver(request, tiny_model):
+    dtype, size = request.param
+    with driving(tiny_model, dtype=dtype, tensor_parallel_size=size) as running:
+        yield running
+
+
+def assert_fails_alone(driver, culprit, kind):
+    before, failed, after = driver.run(bystander(), culprit, bystander())
+    assert isinstance(failed.error, kind)
+    assert len(before.tokens) == 30
+    assert before.tokens == after.tokens == driver.run(bystander())[0].tokens
+    assert driver.engine.load.kv_cache_tokens_held == 0
+
+
+@pytest.mark.parametrize(
+    ("culprit", "kind"),
+    [
+        (unvalidated([]), RequestError),
+        (unvalidated([10**6]), RequestError),
+        (unvalidated(logit_bias={-1: 1.0}), RequestError),
+        (unvalidated([1.5]), GenerationError),
+        (unvalidated(temperature="warm"), GenerationError),
+        (unvalidated(top_k=2**40), GenerationError),
+        (unvalidated(logit_bias={5: float("nan")}), GenerationError),
+        (unvalidated(logprobs="all"), GenerationError),
+        (unvalidated(prompt_logprobs="all"), GenerationError),
+    ],
+)
+def test_a_malformed_request(driver, culprit, kind):
+    assert_fails_alone(driver, culprit, kind)
+
+
+def test_a_request_that_bans_every_token(driver):
+    everything = list(range(driver.engine.limits.vocabulary_size))
+    assert_fails_alone(
+        driver, unvalidated(min_tokens=2, stop_token_ids=everything), GenerationError
+    )
+
+
+def test_a_fault_in_sampling_partway_through_a_reply(driver, monkeypatch):
+    culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler
+    sample = sampler.sample
+
+    def faulty(logits, chunks):
+        if any(chunk.request is culprit and chunk.span.stop > 44 for chunk in chunks):
+            raise RuntimeError("a planted fault")
+        return sample(logits, chunks)
+
+    monkeypatch.setattr(sampler, "sample", faulty)
+    assert_fails_alone(driver, culprit, GenerationError)
+
+
+def test_a_broken_engine_answers_everyone_instead_of_hanging(tiny_model, monkeypatch):
+    with driving(tiny_model) as driver:
+        monkeypatch.setattr(driver.engine.executor.runner, "run", None)
+        for output in driver.run(bystander(), bystander()) + driver.run(bystander()):
+            assert isinstance(output.error, UnavailableError)
+        assert driver.engine.failure is not None

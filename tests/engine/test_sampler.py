@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+
+from lockstep.engine.text.tokenizer import Tokenizer
+from support.engines import driving, ids, request
+from support.models import edit_json
+
+PROMPT = [1, 300, 310, 320]
+END = 2
+
+
+@pytest.fixture(scope="module")
+def driver(tiny_model):
+    with driving(tiny_model) as running:
+        yield running
+
+
+def test_a_bias_forces_or_forbids_a_token(driver):
+    (first,) = driver.tokens(PROMPT, max_tokens=1, temperature=0)
+    assert driver.tokens(PROMPT, max_tokens=3, logit_bias={77: 100}) == [77] * 3
+    assert first not in driver.tokens(PROMPT, max_tokens=9, temperature=0, logit_bias={first: -100})
+
+
+def test_end_tokens_wait_for_min_tokens_and_yield_to_ignore_eos(driver):
+    eager = {"max_tokens": 9, "logit_bias": {END: 100}}
+    assert driver.tokens(PROMPT, **eager) == [END]
+    assert driver.tokens(PROMPT, min_tokens=4, **eager).index(END) == 4
+    assert driver.tokens(PROMPT, ignore_eos=True, **eager) == [END] * 9
+
+
+def test_stop_ids_wait_for_min_tokens_but_hold_under_ignore_eos(driver):
+    eager = {"max_tokens": 9, "logit_bias": {77: 100}, "stop_token_ids": [77], "ignore_eos": True}
+    assert driver.tokens(PROMPT, **eager) == [77]
+    assert driver.tokens(PROMPT, min_tokens=2, **eager).index(77) == 2
+
+
+def test_every_end_token_that_the_checkpoint_names_counts(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    edit_json(folder / "config.json", eos_token_id=50)
+    edit_json(folder / "generation_config.json", eos_token_id=[51, 52])
+    with driving(folder) as driver:
+        for token in (END, 50, 51, 52):
+            assert driver.tokens(PROMPT, max_tokens=5, logit_bias={token: 100}) == [token]
+
+
+def test_logprobs_come_before_biases_penalties_and_temperature(driver):
+    plain, bent = driver.run(
+        request(PROMPT, max_tokens=1, logprobs=20),
+        request(
+            PROMPT,
+            max_tokens=1,
+            logprobs=20,
+            temperature=0.1,
+            logit_bias={77: 50},
+            repetition_penalty=2,
+        ),
+    )
+    assert ids(bent) == [77]
+    assert bent.tokens[0].alternatives == plain.tokens[0].alternatives
+    assert bent.tokens[0].logprob < -1
+
+
+def test_padding_beyond_the_tokenizer_is_never_drawn(driver, tiny_model):
+    tokens = driver.tokens(PROMPT, max_tokens=1000, temperature=1000, ignore_eos=True, seed=0)
+    assert max(tokens) < Tokenizer.load(tiny_model).token_count
+    assert len(set(tokens)) > 300
+
+
+def test_without_max_tokens_a_reply_ends_with_the_context(driver):
+    (output,) = driver.run(request([5] * 1000, ignore_eos=True))
+    assert (len(output.tokens), output.finish_reason) == (24, "length")

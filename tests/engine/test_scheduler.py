@@ -1,0 +1,161 @@
+"""The scheduler, with no model: a toy device checks that every step reads the right cache."""
+
+import random
+from collections import Counter
+from zlib import crc32
+
+import pytest
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Output, Request, SamplingParams, Token
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.kernels.layout import BLOCK_TOKENS
+
+END = 0
+VOCABULARY = 40
+
+
+def next_token(tokens):
+    return crc32(bytes(tokens)) % VOCABULARY
+
+
+def expected_reply(request):
+    tokens = list(request.prompt)
+    for _ in range(request.params.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == END:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Simulation:
+    """Plans each step before the one before it is settled, as the engine does."""
+
+    def __init__(self, blocks=64, **settings):
+        self.config = EngineConfig(model="toy", **settings)
+        limits = ModelLimits(VOCABULARY, blocks * BLOCK_TOKENS, frozenset([END]))
+        self.scheduler = Scheduler(self.config, limits, blocks)
+        self.outputs, self.steps = {}, []
+        self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
+
+    def add(self, prompt, salt="", **settings):
+        request = Request(prompt, SamplingParams(**settings), cache_salt=salt)
+        self.outputs[request.id] = self.scheduler.add(request) or Output(request.id)
+        return request
+
+    def step(self):
+        step = self.scheduler.plan()
+        assert sum(c.span.stop - c.span.start for c in step) <= self.config.max_num_batched_tokens
+        self.steps.append(step)
+        for chunk, output in self._unsettled:
+            if self.scheduler.settle(chunk, output):
+                assert not self.outputs[output.request_id].is_last
+                self.outputs[output.request_id].extend(output)
+                self.outputs[output.request_id].cached_tokens = output.cached_tokens
+        for chunk in step:
+            self._write(chunk)
+        self._unsettled = [(chunk, self._read(chunk)) for chunk in step]
+        self._audit()
+
+    def drain(self):
+        while self.scheduler.running or self.scheduler.waiting:
+            self.step()
+            assert len(self.steps) < 20_000
+        assert self.scheduler.load.kv_cache_tokens_held == 0
+
+    def _slot(self, seat, position):
+        return self._tables[seat][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    def _write(self, chunk):
+        seat, start, stop, first_new_block, new_blocks = chunk.span
+        if chunk.tokens_to_seat is not None:
+            self._history[seat] = list(chunk.tokens_to_seat)
+        self._tables.setdefault(seat, [])[first_new_block:] = new_blocks
+        for position in range(start, stop):
+            self._cache[self._slot(seat, position)] = self._history[seat][: position + 1]
+
+    def _read(self, chunk):
+        seat, stop, history = chunk.span.seat, chunk.span.stop, self._history[chunk.span.seat]
+        assert all(self._cache[self._slot(seat, at)] == history[: at + 1] for at in range(stop))
+        assert all(chunk.span.start <= at < stop for at in chunk.scored)
+        output = Output(
+            chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
+        )
+        if chunk.samples:
+            history[stop:] = [next_token(history[:stop])]
+            output.tokens.append(Token(history[-1]))
+        return output
+
+    def _audit(self):
+        pool, running = self.scheduler.pool, self.scheduler.running.values()
+        held = Counter(block for sequence in running for block in sequence.blocks)
+        assert all(pool.holders(block) == held[block] for block in range(pool.size))
+        assert pool.available == pool.size - len(held)
+        assert len({sequence.seat for sequence in running}) == len(running)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
+    rng = random.Random(seed)
+    simulation = Simulation(
+        blocks=rng.choice([8, 12, 40]),
+        max_num_seqs=rng.choice([1, 3, 16]),
+        max_num_batched_tokens=rng.choice([1, 7, 32, 512]),
+        enable_prefix_caching=rng.random() < 0.8,
+    )
+    stems = [rng.choices(range(VOCABULARY), k=64) for _ in range(3)]
+    live = []
+    for _ in range(30):
+        prompt = rng.choice(stems)[: rng.randint(1, 64)]
+        scores = rng.choice([None, None, 0])
+        live.append(
+            simulation.add(prompt, max_tokens=rng.choice([0, 1, 20, 64]), prompt_logprobs=scores)
+        )
+        for _ in range(rng.randrange(4)):
+            simulation.step()
+        if rng.random() < 0.2:
+            simulation.scheduler.remove(live.pop(rng.randrange(len(live))).id)
+    simulation.drain()
+
+    for request in live:
+        output, reply = simulation.outputs[request.id], expected_reply(request)
+        assert [token.id for token in output.tokens] == reply
+        assert output.finish_reason == ("stop" if reply[-1:] == [END] else "length")
+        scored = request.prompt[1:] if request.params.prompt_logprobs is not None else []
+        assert [token.id for token in output.prompt_tokens] == scored
+
+
+def test_a_long_prompt_is_chunked_and_never_stalls_a_decode():
+    simulation = Simulation(max_num_batched_tokens=32)
+    talker = simulation.add([1], max_tokens=50, ignore_eos=True)
+    simulation.add([2] * 100, max_tokens=1)
+    simulation.drain()
+    assert all(step[0].request is talker for step in simulation.steps[:50])
+    assert [step[1].span.stop for step in simulation.steps[:4]] == [31, 62, 93, 100]
+
+
+def test_choices_share_their_prompt_within_one_step_but_salts_do_not():
+    simulation = Simulation()
+    requests = [simulation.add([5] * 70, salt, max_tokens=2) for salt in ("", "", "other")]
+    simulation.drain()
+    assert len(simulation.steps[0]) == 3
+    assert [simulation.outputs[request.id].cached_tokens for request in requests] == [0, 64, 0]
+
+
+def test_a_reply_is_cached_for_the_next_turn():
+    simulation = Simulation()
+    first = simulation.add([5] * 10, max_tokens=40, ignore_eos=True)
+    simulation.drain()
+    reply = [token.id for token in simulation.outputs[first.id].tokens]
+    second = simulation.add([*first.prompt, *reply, 7], max_tokens=1)
+    simulation.drain()
+    assert simulation.outputs[second.id].cached_tokens == 48
+
+
+def test_the_youngest_is_preempted_and_the_oldest_never():
+    simulation = Simulation(blocks=8)
+    oldest, *_ = [simulation.add([n] * 20, max_tokens=90, ignore_eos=True) for n in (1, 2, 3)]
+    simulation.drain()
+    assert simulation.scheduler.load.preemptions > 0
+    assert all(step[0].request is oldest for step in simulation.steps[:90])

@@ -1,0 +1,83 @@
+"""Detokenising and stop strings, against the tokenizer's own decoding and a plain search."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep.engine.request import Output, Token
+from lockstep.engine.text.detokenizer import Detokenizer
+from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.stops import StopFinder
+from lockstep.engine.text.tokenizer import Tokenizer
+from support.engines import request
+
+TEXTS = st.lists(
+    st.sampled_from([" ", "  ", "\n", "The", "bridge", "鬱蒼", "🦜", "é", "</s>", "<|im_end|>"])
+)
+
+
+@pytest.fixture(scope="module", params=["real_model", "tiny_model"])
+def tokenizer(request):
+    return Tokenizer.load(request.getfixturevalue(request.param))
+
+
+@given(words=TEXTS, cut=st.integers(0, 30), skip=st.booleans())
+def test_a_prompt_and_its_continuation_are_one_decoding(tokenizer, words, cut, skip):
+    tokens = tokenizer.encode("".join(words))
+    skipped = tokenizer.control_ids if skip else frozenset()
+    head = Detokenizer(tokenizer, skipped)
+    tail = Detokenizer(tokenizer, skipped, after=tokens[:cut])
+    text = "".join([*map(head.add, tokens[:cut]), *map(tail.add, tokens[cut:]), tail.finish()])
+    assert text == tokenizer.backend.decode(tokens, skip_special_tokens=skip)
+
+
+def test_every_token_decodes_as_the_library_decodes_it(tokenizer):
+    for token in range(tokenizer.token_count):
+        detokenizer = Detokenizer(tokenizer, frozenset())
+        text = detokenizer.add(token) + detokenizer.finish()
+        assert text == tokenizer.backend.decode([token], skip_special_tokens=False)
+
+
+@given(
+    pieces=st.lists(st.text("abc", max_size=4)),
+    stops=st.lists(st.text("abc", min_size=1, max_size=5), max_size=3),
+    include=st.booleans(),
+)
+def test_a_stop_string_is_found_however_the_text_is_cut(pieces, stops, include):
+    whole, finder, shown = "".join(pieces), StopFinder(stops, include), ""
+    for piece in pieces:
+        shown += finder.add(piece)
+        if finder.found:
+            break
+    matches = [(whole.find(stop) + len(stop), whole.find(stop)) for stop in stops if stop in whole]
+    end, start = min(matches, default=(len(whole), len(whole)))
+    assert shown + finder.finish() == whole[: end if include else start]
+    assert finder.found == (whole[start:end] or None)
+
+
+def test_only_a_possible_start_of_a_stop_is_held_back():
+    finder = StopFinder(["END"], include_stop=False)
+    assert [finder.add(piece) for piece in ("the E", "N", "VY")] == ["the ", "", "ENVY"]
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "text"), [(0, " one"), (2, " one, two"), (4, " one, two, three")]
+)
+def test_min_tokens_defers_stop_strings(real_model, min_tokens, text):
+    tokenizer = Tokenizer.load(real_model)
+    reply = Reply(tokenizer, request([5], stop=[","], min_tokens=min_tokens))
+    delta = reply.add(Output("", list(map(Token, tokenizer.encode(" one, two, three, four")))))
+    assert (delta.text, delta.finish_reason, delta.stop_reason) == (text, "stop", ",")
+    assert len(reply.generated) == min_tokens + 2
+
+
+def test_the_beginning_token_is_added_once_unless_the_caller_insists(tiny_model):
+    tokenizer = Tokenizer.load(tiny_model)
+    for text, switch, count in [
+        ("The", None, 1),
+        ("<s>The", None, 1),
+        ("<s><s>The", None, 2),
+        ("<s>The", True, 2),
+        ("The", False, 0),
+    ]:
+        assert tokenizer.encode(text, switch).count(1) == count

@@ -1,0 +1,26 @@
+import pytest
+import torch
+
+from lockstep.kernels.cpu._native import instruction_sets
+from lockstep.kernels.cpu.kernels import CpuKernels
+from lockstep.kernels.reference import ReferenceKernels
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=instruction_sets())
+def kernels(request):
+    return CpuKernels(threads=2, instruction_set=request.param)
+
+
+@pytest.fixture
+def every_native_path():
+    return [CpuKernels(threads, name) for name in instruction_sets() for threads in (1, 3)]
+
+
+@pytest.fixture
+def reference():
+    return ReferenceKernels()

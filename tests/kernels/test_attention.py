@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from lockstep.kernels.layout import Heads
+from support.attention import attend_in_chunks
+
+CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
+LAYOUTS = [
+    Heads(queries=9, key_values=3, size=64, group_size=3),
+    Heads(queries=4, key_values=2, size=64, group_size=3, group_offset=2),
+    Heads(queries=2, key_values=2, size=100, group_size=1),
+    Heads(queries=71, key_values=1, size=8, group_size=71),
+    Heads(queries=0, key_values=0, size=64, group_size=3),
+]
+
+
+def ragged(heads):
+    return [torch.randn(length, heads.qkv_width) for length in (1, 17, 64, 65, 150)]
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+@pytest.mark.parametrize("heads", LAYOUTS)
+def test_matches_the_reference(kernels, reference, heads, cache_type):
+    sequences = ragged(heads)
+    torch.testing.assert_close(
+        attend_in_chunks(kernels, heads, sequences, 50, cache_type),
+        attend_in_chunks(reference, heads, sequences, 150, cache_type),
+    )
+
+
+@pytest.mark.parametrize("heads", LAYOUTS[:3])
+def test_prefill_and_decode_give_the_same_bits(every_native_path, heads):
+    sequences = ragged(heads)
+    whole = attend_in_chunks(every_native_path[0], heads, sequences, 150)
+    for kernels in every_native_path:
+        for chunk in (1, 7, 64):
+            assert torch.equal(attend_in_chunks(kernels, heads, sequences, chunk), whole)
+        assert torch.equal(attend_in_chunks(kernels, heads, sequences[-1:], 33), whole[-150:])
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES[1:])
+def test_a_narrow_cache_rounds_as_pytorch_does(kernels, cache_type):
+    heads = Heads(queries=1, key_values=1, size=256, group_size=1)
+    sequences = [torch.randn(1, heads.qkv_width) * 10.0**power for power in range(-8, 5)]
+    values = torch.cat(sequences)[:, -256:]
+    attended = attend_in_chunks(kernels, heads, sequences, 1, cache_type)
+    assert torch.equal(attended, values.to(cache_type).float())

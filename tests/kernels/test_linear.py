@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def products(kernels, x, first, second):
+    """All three epilogues, side by side in one buffer, which makes every output strided."""
+    count = len(first)
+    out = torch.ones(len(x), 4 * count)
+    kernels.linear(x, kernels.pack([first, second]), out[:, : 2 * count])
+    kernels.add_linear(x, kernels.pack([first]), out[:, 2 * count : 3 * count])
+    kernels.gated_linear(x, kernels.pack_gated(first, second), out[:, 3 * count :])
+    return out.view(len(x), 4, count)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (1, 64, 576), (5, 33, 7), (13, 47, 130), (29, 0, 8)]
+)
+def test_matches_the_reference(kernels, reference, dtype, rows, outputs, inputs):
+    x = torch.randn(rows, inputs)
+    weights = (torch.randn(2, outputs, inputs) * inputs**-0.5).to(dtype)
+    torch.testing.assert_close(products(kernels, x, *weights), products(reference, x, *weights))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_output_depends_only_on_its_row_and_its_weights(every_native_path, dtype):
+    x, weights = torch.randn(110, 2100), (torch.randn(2, 70, 2100) / 40).to(dtype)
+    whole = products(every_native_path[0], x, *weights)
+    for kernels in every_native_path:
+        assert torch.equal(products(kernels, x, *weights), whole)
+        for rows in (1, 2, 3, 7, 12, 13):
+            part = products(kernels, x[5 : 5 + rows], *weights[:, 9:50])
+            assert torch.equal(part, whole[5 : 5 + rows, :, 9:50])
+
+
+def test_the_gate_survives_extreme_inputs(kernels, reference):
+    x = torch.tensor([[-1e4], [-90.0], [-20.0], [0.0], [20.0], [90.0], [1e4]])
+    weights = torch.ones(2, 1, 1)
+    torch.testing.assert_close(products(kernels, x, *weights), products(reference, x, *weights))
+
+
+def test_a_recording_reads_what_its_tensors_hold_when_replayed(kernels):
+    x, out, weights = torch.zeros(3, 8), torch.zeros(3, 8), kernels.pack([torch.eye(8)])
+    replay = kernels.record(lambda: kernels.add_linear(x, weights, out))
+    x.normal_()
+    replay()
+    replay()
+    assert torch.equal(out, 2 * x)
+
+
+def test_wrong_shapes_and_types_are_refused(kernels):
+    weights = kernels.pack([torch.eye(8)])
+    with pytest.raises(ValueError, match="shapes differ"):
+        kernels.linear(torch.zeros(1, 9), weights, torch.zeros(1, 8))
+    with pytest.raises(ValueError, match="float32"):
+        kernels.linear(torch.zeros(1, 8).half(), weights, torch.zeros(1, 8))

@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+
+def normed(kernels, x, gain):
+    out = torch.empty_like(x)
+    kernels.rms_norm(x, gain, 1e-5, out)
+    return out
+
+
+@pytest.mark.parametrize("width", [1, 15, 64, 577, 4096])
+def test_is_accurate_and_the_same_everywhere(every_native_path, reference, width):
+    x, gain = torch.randn(40, width) * torch.logspace(-4, 4, 40)[:, None], torch.randn(width)
+    whole = normed(every_native_path[0], x, gain)
+    torch.testing.assert_close(whole, normed(reference, x, gain))
+    for kernels in every_native_path:
+        assert torch.equal(normed(kernels, x, gain), whole)
+        assert torch.equal(normed(kernels, x[7:8], gain), whole[7:8])

@@ -1,0 +1,89 @@
+import pytest
+import torch
+import transformers
+
+from lockstep.kernels.interface import NO_TOKEN, SamplingTable
+
+NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
+
+
+def table_of(seats, **columns):
+    table = SamplingTable.allocate(seats, 64, torch.device("cpu"))
+    for name, values in (NEUTRAL | {"noise_key": torch.arange(seats) - 3} | columns).items():
+        getattr(table, name)[:] = values
+    return table
+
+
+def draw(kernels, logits, table, position=5):
+    seats = torch.arange(len(logits), dtype=torch.int32)
+    tokens = torch.empty_like(seats)
+    kernels.sample(logits, seats, torch.full_like(seats, position), table, tokens)
+    return tokens
+
+
+@pytest.mark.parametrize("vocabulary", [1, 7, 1001])
+def test_draws_what_the_reference_draws(kernels, reference, vocabulary):
+    def any_of(*values):
+        return torch.tensor(values)[torch.randint(len(values), (400,))]
+
+    logits = torch.randn(400, vocabulary) * 3
+    logits[:100] = logits[:100].round()  # ties
+    table = table_of(
+        400,
+        temperature=any_of(0, 1e-30, 0.3, 1, 2, 1000),
+        top_k=any_of(-1, 0, 1, 5, 40, 5000),
+        top_p=any_of(0, 0.1, 0.8, 0.99, 1),
+        min_p=any_of(0, 0, 0.05, 1),
+    )
+    assert torch.equal(draw(kernels, logits, table), draw(reference, logits, table))
+
+
+@pytest.mark.parametrize("across", ["keys", "positions"])
+def test_draws_follow_the_distribution_that_transformers_defines(kernels, across):
+    logits, draws = torch.randn(1, 30) * 2, 40_000
+    warped = logits
+    for warper in (
+        transformers.TemperatureLogitsWarper(1.3),
+        transformers.TopKLogitsWarper(20),
+        transformers.TopPLogitsWarper(0.95),
+        transformers.MinPLogitsWarper(0.02),
+    ):
+        warped = warper(None, warped)
+    expected = warped.softmax(-1)[0] * draws
+
+    table = table_of(draws, temperature=1.3, top_k=20, top_p=0.95, min_p=0.02)
+    varying, fixed = torch.arange(draws, dtype=torch.int32), torch.zeros(draws, dtype=torch.int32)
+    tokens = torch.empty_like(varying)
+    places = (varying, fixed) if across == "keys" else (fixed, varying)
+    kernels.sample(logits.expand(draws, -1), *places, table, tokens)
+    assert ((tokens.bincount(minlength=30) - expected).abs() <= 4 * expected.sqrt()).all()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_unusable_row_draws_no_token(kernels, reference, temperature):
+    logits = torch.full((4, 37), -torch.inf)
+    logits[1:, 3] = 0
+    logits[1, 36], logits[2, 0] = torch.nan, torch.inf
+    table = table_of(4, temperature=temperature, top_k=5, top_p=0.5)
+    for path in (kernels, reference):
+        assert draw(path, logits, table).tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 3]
+
+
+def test_penalties_follow_their_definitions(kernels, reference):
+    table = table_of(
+        1, repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, prompt_length=2
+    )
+    table.history[0, :8] = torch.tensor([0, 1, 1, 2, 2, NO_TOKEN, 2, 3])
+    for path in (kernels, reference):
+        logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]])
+        path.penalise(logits, *torch.tensor([[0], [6]], dtype=torch.int32), table)
+        assert logits.tolist() == [[2, -8 - 0.5 - 0.25, 2 - 0.5 - 0.75, 4]]
+
+
+def test_log_sum_exp_is_accurate_and_the_same_everywhere(every_native_path):
+    logits = torch.randn(9, 49_153) * 5
+    sums = torch.empty(len(every_native_path), 9)
+    for kernels, out in zip(every_native_path, sums, strict=True):
+        kernels.log_sum_exp(logits, out)
+    assert (sums == sums[0]).all()
+    torch.testing.assert_close(sums[0], logits.double().logsumexp(-1).float())

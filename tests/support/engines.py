@@ -1,0 +1,54 @@
+"""Runs requests on an engine, with no Ray."""
+
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.local import local_engine
+from lockstep.engine.loop import Engine
+from lockstep.engine.request import Request, SamplingParams
+
+
+@dataclass
+class Driver:
+    engine: Engine
+    deliveries: SimpleQueue
+
+    def run(self, *requests):
+        """Each request's outputs, joined."""
+        self.engine.submit(list(requests))
+        joined = {}
+        unfinished = {request.id for request in requests}
+        while unfinished:
+            for output in self.deliveries.get(timeout=300):
+                if joined.setdefault(output.request_id, output) is not output:
+                    joined[output.request_id].extend(output)
+                if output.is_last:
+                    unfinished.discard(output.request_id)
+        return [joined[request.id] for request in requests]
+
+    def tokens(self, prompt, **settings):
+        (output,) = self.run(request(prompt, **settings))
+        assert output.error is None
+        return ids(output)
+
+
+@contextmanager
+def driving(model, **settings):
+    deliveries = SimpleQueue()
+    with local_engine(EngineConfig(model=str(model), **settings), deliveries.put) as engine:
+        yield Driver(engine, deliveries)
+
+
+def request(prompt, **settings):
+    return Request(prompt, SamplingParams(**settings))
+
+
+def ids(output):
+    return [token.id for token in output.tokens]
+
+
+def random_prompt(length, seed, vocabulary=400):
+    return random.Random(seed).choices(range(3, vocabulary), k=length)

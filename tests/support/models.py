@@ -1,0 +1,88 @@
+"""The real model, and tiny ones with random weights."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers.pre_tokenizers import Split
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'user' %}[INST] {{ m.content }} [/INST]"
+    "{% elif m.role == 'assistant' %} {{ m.content }}{{ eos_token }}"
+    "{% else %}{{ raise_exception('only user and assistant may speak') }}{% endif %}"
+    "{% endfor %}"
+)
+
+_CORPUS = [
+    "The old bridge is made of stone, and the new bridge is made of steel.",
+    "def walk(path):\n    for step in path:\n        yield step\n",
+    "Here is how to make tea: boil the water, warm the pot, and wait for four minutes.",
+    "[INST] What is on the other side of the river? [/INST] A road that leads to the sea.",
+]
+
+
+def sentencepiece_tokenizer():
+    """Built like Llama 2's: a first space, byte fallback, and a beginning-of-text token."""
+    learner = Tokenizer(models.BPE())
+    spaces = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    learner.normalizer, learner.pre_tokenizer = spaces, Split("▁", "merged_with_next")
+    learner.train_from_iterator(_CORPUS, trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    learnt = json.loads(learner.to_str())["model"]
+
+    controls = ["<unk>", "<s>", "</s>"]
+    pieces = [*controls, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(learnt["vocab"])]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(pair) for pair in learnt["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(controls)
+    tokenizer.normalizer = spaces
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    return tokenizer
+
+
+def write_tiny_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides):
+    """Its sizes divide by no tile, panel or number of ranks. Its vocabulary is padded."""
+    tokenizer = sentencepiece_tokenizer()
+    settings = {
+        "vocab_size": tokenizer.get_vocab_size() + 11,
+        "hidden_size": 120,
+        "intermediate_size": 203,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,
+    }
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 1.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def oracle_logprobs(folder, tokens, dtype=torch.float32):
+    """transformers' log-probabilities, `[tokens, vocabulary]`."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0].double().log_softmax(-1)

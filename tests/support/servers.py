@@ -1,0 +1,107 @@
+"""Runs `lockstep serve` as a user would."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import httpx
+import openai
+
+LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+    log_path: Path
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @cached_property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    @cached_property
+    def http(self):
+        return httpx.Client(base_url=self.url, timeout=300)
+
+    @cached_property
+    def model(self):
+        return self.client.models.list().data[0].id
+
+    def complete(self, prompt, stream=False, **fields):
+        return self.client.completions.create(
+            model=self.model, prompt=prompt, stream=stream, extra_body=fields
+        )
+
+    def chat(self, messages, stream=False, **fields):
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        return self.client.chat.completions.create(
+            model=self.model, messages=messages, stream=stream, extra_body=fields
+        )
+
+    def text(self, prompt, **fields):
+        return self.complete(prompt, **fields).choices[0].text
+
+    def pieces(self, prompt, **fields):
+        return [chunk.choices[0].text for chunk in self.complete(prompt, stream=True, **fields)]
+
+    def replicas(self):
+        return self.http.get("/cluster").json()["replicas"]
+
+    def gauge(self, name):
+        return sum(replica[name] for replica in self.replicas())
+
+    def is_idle(self):
+        return not any(map(self.gauge, ["running", "waiting", "kv_cache_tokens_held"]))
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.05)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def launching(model, *flags, under=()):
+    port = free_port()
+    command = [*under, LOCKSTEP, "serve", str(model), "--port", str(port), *map(str, flags)]
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+        try:
+            yield Server(process, f"http://127.0.0.1:{port}", Path(log.name))
+        finally:
+            if process.poll() is None:
+                interrupt(process)
+            process.wait(60)
+
+
+@contextmanager
+def serving(model, *flags, under=()):
+    with launching(model, *flags, under=under) as server:
+        wait_until(lambda: "Serving " in server.log or server.process.poll() is not None, 400)
+        assert server.process.poll() is None, server.log
+        yield server
+
+
+def interrupt(process):
+    """As a terminal does on Ctrl-C: to the whole process group."""
+    os.killpg(process.pid, signal.SIGINT)
