@@ -1,5 +1,6 @@
 """Runs `lockstep serve` as a user would."""
 
+import json
 import os
 import signal
 import socket
@@ -7,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -73,6 +75,14 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came to hold"
         time.sleep(0.05)
+
+
+@contextmanager
+def hanging_request(server, **body):
+    """Sends a completion request, reads none of the answer, and hangs up on leaving."""
+    with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body))
+        yield
 
 
 def free_port():

@@ -1,0 +1,42 @@
+"""A mistake on the command line is one clear line."""
+
+import socket
+import subprocess
+
+import pytest
+
+from support.servers import LOCKSTEP, free_port
+
+
+def complaint(*arguments):
+    result = subprocess.run([LOCKSTEP, *map(str, arguments)], capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tp", 0], "--tensor-parallel-size: input should be greater than or equal to 1"),
+        (["--port", "http"], "--port: input should be a valid integer"),
+        (["--dtype", "int4"], "invalid choice"),
+        (["--gpu-memory-utilization", 90], "--gpu-memory-utilization"),
+        (["--max-model-len", 5000], "trained for 1024"),
+        (["--revision", "main"], "no revision"),
+        (["--chat-template", "absent.jinja"], "absent.jinja"),
+        (["--quantization", "awq"], "unrecognized arguments: --quantization"),
+    ],
+    ids=str,
+)
+def test_a_bad_flag(tiny_model, flags, cause):
+    assert cause in complaint("serve", tiny_model, "--port", free_port(), *flags)
+
+
+def test_a_port_in_use(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in complaint("serve", tiny_model, "--port", taken.getsockname()[1])
+
+
+def test_a_benchmark_with_no_server():
+    assert "did not answer" in complaint("bench", f"127.0.0.1:{free_port()}")

@@ -1,0 +1,116 @@
+import codecs
+import json
+import socket
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from lockstep.deployments.http import MAX_BODY_BYTES
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_past_the_context_is_refused_before_any_stream_opens(server, stream):
+    with pytest.raises(openai.BadRequestError, match=r"9000 tokens.*8192 tokens"):
+        server.complete(" tea" * 9000, stream=stream)
+
+
+def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
+    fields = {"max_tokens": 150, "seed": 1, "ignore_eos": True}
+    stream = server.complete("Once", stream=True, **fields)
+    for token in (49_152, -1):
+        for field, value in [("logit_bias", {token: 1}), ("stop_token_ids", [token]), ("prompt", [5, token])]:
+            with pytest.raises(openai.BadRequestError) as caught:
+                server.complete(**{"prompt": "Once", "min_tokens": 2, field: value})
+            assert caught.value.param == field
+    assert "".join(chunk.choices[0].text for chunk in stream) == server.text("Once", **fields)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 1.5},
+        {"max_tokens": -1},
+        {"max_tokens": 10**30},
+        {"min_tokens": 17},
+        {"n": 0},
+        {"seed": 2**64},
+        {"repetition_penalty": 0},
+        {"logprobs": 21},
+        {"stop": ["x"] * 1000},
+        {"stop": [""]},
+        {"logit_bias": {"tea": 1}},
+        {"prompt": ""},
+        {"prompt": [1, "tea"]},
+        {"prompt": None},
+        {"best_of": 3},
+        {"suffix": "end"},
+        {"temprature": 0.5},
+        {"response_format": {"type": "json_object"}},
+    ],
+    ids=lambda fields: str(fields)[:40],
+)
+def test_a_bad_field_is_named(server, fields):
+    response = server.http.post("/v1/completions", content=json.dumps({"prompt": "Hi"} | fields))
+    error, (field,) = response.json()["error"], fields
+    assert (response.status_code, error["type"]) == (400, "invalid_request_error")
+    assert error["param"].startswith(field)
+    assert field in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
+        ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
+    ],
+)
+def test_a_bad_chat_field_is_named(server, fields, param):
+    response = server.http.post("/v1/chat/completions", json=fields)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "\\ud800"}'], ids=len)
+def test_a_body_that_is_not_a_json_object_is_refused(server, body):
+    response = server.http.post("/v1/completions", content=body)
+    assert response.status_code == 400
+    assert "the request body" in response.json()["error"]["message"]
+
+
+def test_a_body_saved_on_windows_with_nulls_means_the_same(server):
+    body = codecs.BOM_UTF8 + b'{\r\n"prompt": "Hi", "seed": 1, "stop": null, "top_p": null}\r\n\r\n'
+    reply = server.http.post("/v1/completions", content=body).json()
+    assert reply["choices"][0]["text"] == server.text("Hi", seed=1)
+
+
+def test_an_oversized_body_is_refused_before_it_is_even_sent(server):
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_an_oversized_body_of_unstated_length_is_refused(server):
+    pieces = (b" " * 2**20 for _ in range(MAX_BODY_BYTES // 2**20 + 1))
+    assert server.http.post("/v1/completions", content=pieces).status_code == 413
+
+
+def test_a_text_that_cannot_fit_is_refused_without_being_tokenised(server):
+    for ask in (server.complete, server.chat):
+        with pytest.raises(openai.BadRequestError, match="characters"):
+            ask("tea " * 1_000_000)
+
+
+def test_an_unknown_model_or_route_is_an_openai_error(server):
+    with pytest.raises(openai.NotFoundError, match="this server has HuggingFaceTB"):
+        server.client.completions.create(model="other", prompt="Hi")
+    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+    assert server.http.get("/v1/completions").status_code == 405
