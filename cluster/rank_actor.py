@@ -4,19 +4,19 @@ import asyncio
 import gc
 import logging
 import os
-import socket
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import ray
 
 from lockstep.cluster.front_desk import FrontDesk
 from lockstep.cluster.placement import ranks_on_this_node
-from lockstep.engine import rendezvous
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.parallel.channel import Invitation, Lobby, join
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Load
 
@@ -39,22 +39,22 @@ class GroupInfo:
 class RankActor:
     def __init__(self) -> None:
         log_to_stderr()
-        self._listener: socket.socket | None = None
         self._follower: threading.Thread | None = None
         self._ready = asyncio.Event()
 
-    async def listen(self) -> tuple[str, int]:
-        self._listener = rendezvous.listen(ray.util.get_node_ip_address())
-        host, port, *_ = self._listener.getsockname()
-        return host, port
+    async def open_lobby(self) -> Invitation:
+        self._lobby = Lobby(ray.util.get_node_ip_address())
+        return self._lobby.invitation
 
-    async def start(self, config: EngineConfig, rank: int, leader: tuple[str, int]) -> None:
+    async def start(self, config: EngineConfig, rank: int, invitation: Invitation) -> None:
         from lockstep.engine.rank import start_rank  # of all our processes, only ranks load PyTorch
 
-        membership = rendezvous.Membership(rank, *leader, ranks_on_this_node())
-        started = await asyncio.to_thread(start_rank, config, membership, self._listener)
+        size = config.tensor_parallel_size
+        meet = partial(join, invitation, rank) if rank > 0 else self._lobby.await_followers
+        channel = await asyncio.to_thread(meet, size)
+        started = await asyncio.to_thread(start_rank, config, channel, ranks_on_this_node())
         here = RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
-        ranks = await asyncio.to_thread(started.runner.decoder.group.collect, here)
+        ranks = await asyncio.to_thread(channel.collect, here)
         logger.info("Rank %d of %d is loaded. %s", rank, len(ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:

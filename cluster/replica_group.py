@@ -24,10 +24,10 @@ class ReplicaGroup:
         ]
 
     async def start(self) -> None:
-        leader = await self._ranks[0].listen.remote()
+        invitation = await self._ranks[0].open_lobby.remote()
         await asyncio.gather(
             *(
-                actor.start.remote(self._config, rank, leader)
+                actor.start.remote(self._config, rank, invitation)
                 for rank, actor in enumerate(self._ranks)
             )
         )

@@ -12,6 +12,7 @@ from lockstep.deployments.gateway import Gateway
 from lockstep.deployments.replica import Replica
 from lockstep.engine.errors import StartupError
 
+_APPLICATION = "lockstep"
 _MAX_OPEN_REQUESTS = 10_000
 _QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 
@@ -44,9 +45,11 @@ def deploy(models: list[ModelConfig], http: HttpConfig) -> None:
     """Returns once every replica group has loaded."""
     serve.start(http_options=HTTPOptions(host=http.host, port=http.port), logging_config=_QUIET)
     try:
-        serve.run(build_application(models), name="lockstep", logging_config=_QUIET)
+        serve.run(build_application(models), name=_APPLICATION, logging_config=_QUIET)
     except RuntimeError as error:
+        statuses = serve.status().applications[_APPLICATION].deployments.values()
+        reports = "\n".join(status.message for status in statuses)
         # Serve reports a replica's failure only as the text of its traceback.
-        if refusal := re.search(r"\.StartupError: (.+)", str(error)):
+        if refusal := re.search(r"\.StartupError: (.+)", reports):
             raise StartupError(refusal[1]) from error
-        raise
+        raise StartupError(f"the model failed to start:\n{reports}") from error

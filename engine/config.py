@@ -40,6 +40,9 @@ class EngineConfig(BaseModel):
         512, ge=1, le=65536, description="most tokens computed in one step"
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
+    shared_memory: bool = Field(
+        True, description="let CPU ranks on one host exchange results without Gloo"
+    )
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each rank (default: a share of the cores)"
     )

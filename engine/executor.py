@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.errors import GenerationError
+from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.request import Output, Token
 from lockstep.engine.runner import Runner, Work
 from lockstep.engine.sampler import Sampler
@@ -24,9 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 class Executor:
-    def __init__(self, runner: Runner, sampler: Sampler) -> None:
+    def __init__(self, runner: Runner, sampler: Sampler, channel: Channel) -> None:
         self.runner = runner
         self.sampler = sampler
+        self._channel = channel
 
     @torch.inference_mode()
     def execute(self, step: Step) -> list[Output]:
@@ -50,7 +52,7 @@ class Executor:
             projections.append([ends[index] - 1 for index in sampled])
 
         work = Work([chunk.span for chunk in step], projections)
-        self.runner.decoder.group.announce(work)
+        self._channel.announce(work)
         for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
             if number < len(scored):
                 index, positions = scored[number]
@@ -61,8 +63,10 @@ class Executor:
                 self._sample(logits, [step[i] for i in sampled], [outputs[i] for i in sampled])
         return outputs
 
-    def dismiss_followers(self) -> None:
-        self.runner.decoder.group.announce(None)
+    def close(self) -> None:
+        """The followers take the closed channel as their dismissal."""
+        self._channel.close()
+        self.runner.decoder.group.leave()
 
     def _seat(self, chunk: Chunk, output: Output) -> None:
         if chunk.tokens_to_seat is None:

@@ -63,9 +63,7 @@ class Engine:
         self._inbox.put(None)
         self._thread.join()
         self._device.shutdown()
-        if self.failure is None:
-            self.executor.dismiss_followers()
-            self.executor.runner.decoder.group.leave()
+        self.executor.close()
 
     def _serve(self) -> None:
         try:

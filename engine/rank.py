@@ -1,10 +1,9 @@
 """Starts one rank: joins its group, loads its shard and agrees on a cache with the others."""
 
 import math
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
@@ -15,14 +14,16 @@ from lockstep.engine.checkpoint.tensors import TensorFiles
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 from lockstep.engine.executor import Executor
-from lockstep.engine.group import DistributedGroup, RankGroup
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.loop import Engine
 from lockstep.engine.memory import Footprint, cache_blocks, context_length, readable
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.shard import Shard
 from lockstep.engine.model.weights import load_weights
-from lockstep.engine.rendezvous import Membership
+from lockstep.engine.parallel.channel import Channel
+from lockstep.engine.parallel.distributed import DistributedGroup
+from lockstep.engine.parallel.group import RankGroup
+from lockstep.engine.parallel.shared_memory import SharedMemoryGroup, open_segment
 from lockstep.engine.runner import Runner
 from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
@@ -30,8 +31,6 @@ from lockstep.kernels.cpu.kernels import CpuKernels
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS
 from lockstep.kernels.reference import ReferenceKernels
-
-Result = TypeVar("Result")
 
 _NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -42,6 +41,7 @@ class Rank:
 
     config: EngineConfig
     checkpoint: Checkpoint
+    channel: Channel
     runner: Runner
     limits: ModelLimits
     cache_blocks: int
@@ -50,7 +50,7 @@ class Rank:
     def description(self) -> str:
         decoder = self.runner.decoder
         return (
-            f"kernels: {decoder.kernels.description}; "
+            f"kernels: {decoder.kernels.description}; collectives: {decoder.group.description}; "
             f"weights: {readable(decoder.weights.size_bytes)}; "
             f"KV cache: {self.cache_blocks * BLOCK_TOKENS:,} tokens in "
             f"{readable(self.runner.cache.nbytes)}; context: {self.limits.max_model_len:,} tokens"
@@ -60,80 +60,76 @@ class Rank:
         kernels, seats = self.runner.decoder.kernels, self.config.max_num_seqs
         sampler = Sampler(kernels, self.limits, seats, self.checkpoint.tokenizer.token_count)
         scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
-        return Engine(scheduler, Executor(self.runner, sampler), self.limits)
+        return Engine(scheduler, Executor(self.runner, sampler, self.channel), self.limits)
 
+    @torch.inference_mode()
     def follow(self) -> None:
-        with torch.inference_mode():
-            self.runner.follow()
+        """Do the leader's work for as long as there is a leader."""
+        with suppress(EOFError):
+            while True:
+                for _ in self.runner.run(self.channel.announce(), history=None):
+                    pass
         self.runner.decoder.group.leave()
 
 
-def start_rank(
-    config: EngineConfig,
-    membership: Membership | None = None,
-    listener: socket.socket | None = None,
-) -> Rank:
-    """All ranks of a group call this together. `listener` is the leader's, from `rendezvous`."""
-    membership = membership or Membership()
-    size = config.tensor_parallel_size
-    group = DistributedGroup(membership, size, listener) if size > 1 else RankGroup()
-    try:
-        return _prepare(config, group, membership.ranks_on_host)
-    except StartupError:
-        group.leave()
-        raise
+def start_rank(config: EngineConfig, channel: Channel, ranks_on_host: int = 1) -> Rank:
+    """All ranks call this together. The ranks on a host, of any group, divide it among them."""
+    threads = config.threads or max(1, host.cores() // ranks_on_host)
+    with _together(channel):
+        checkpoint = Checkpoint.open(locate(config.model, config.revision))
+        spec = checkpoint.spec
+        context = context_length(config, spec.context_length)
+        kernels = _choose_kernels(config, threads)
+        shard = Shard.of(spec, channel.rank, channel.size)
+        # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
+        narrow_type = _NARROW_TYPES.get(config.dtype)
+        weights = load_weights(TensorFiles(checkpoint.folder), spec, shard, kernels, narrow_type)
 
+    rotations = torch.from_numpy(spec.rope.rotations(spec.head_size, context)).to(kernels.device)
+    group = _form_group(config, channel, kernels)
+    runner = Runner(Decoder(spec, shard, weights, rotations, kernels, group), config, context)
 
-def _prepare(config: EngineConfig, group: RankGroup, sharers: int) -> Rank:
-    checkpoint = _together(group, lambda: Checkpoint.open(locate(config.model, config.revision)))
-    spec = checkpoint.spec
-    context = context_length(config, spec.context_length)
-    decoder = _together(group, lambda: _load_decoder(config, checkpoint, group, context, sharers))
-    runner = Runner(decoder, config, context)
-
-    cache_type = _NARROW_TYPES.get(config.dtype, torch.float32)
-    block_shape = decoder.kernels.cache_block_shape(decoder.shard.heads)
+    cache_type = narrow_type or torch.float32
+    block_shape = kernels.cache_block_shape(shard.heads)
     # The sampler holds each seat's tokens, and at times two copies of the logits.
     sampler_bytes = 4 * config.max_num_seqs * (context + 2 * spec.vocabulary_size)
     footprint = Footprint(
-        weights_bytes=decoder.weights.size_bytes,
+        weights_bytes=weights.size_bytes,
         step_bytes=runner.size_bytes + sampler_bytes,
         block_bytes=spec.layers * math.prod(block_shape) * cache_type.itemsize,
     )
-    memory = host.Memory(*(size_bytes // sharers for size_bytes in host.memory()))
-    blocks = min(
-        group.collect(_together(group, lambda: cache_blocks(config, footprint, memory, context)))
-    )
+    memory = host.Memory(*(size_bytes // ranks_on_host for size_bytes in host.memory()))
+    with _together(channel, on_refusal=group.leave):
+        blocks = cache_blocks(config, footprint, memory, context)
+    blocks = min(channel.collect(blocks))
     runner.cache = torch.empty(spec.layers, blocks, *block_shape, dtype=cache_type)
 
     max_model_len = min(context, blocks * BLOCK_TOKENS)
     limits = ModelLimits(spec.vocabulary_size, max_model_len, checkpoint.end_tokens)
-    return Rank(config, checkpoint, runner, limits, blocks)
+    return Rank(config, checkpoint, channel, runner, limits, blocks)
 
 
-def _together(group: RankGroup, attempt: Callable[[], Result]) -> Result:
+@contextmanager
+def _together(channel: Channel, on_refusal: Callable[[], None] = lambda: None) -> Iterator[None]:
     """If one rank is refused, all raise its error: broken sockets would hide the cause."""
+    refusal = None
     try:
-        result = attempt()
+        yield
     except StartupError as error:
-        group.collect(error)
-        raise
-    for refusal in filter(None, group.collect(None)):
-        raise refusal
-    return result
+        refusal = error
+    if refusals := [error for error in channel.collect(refusal) if error]:
+        on_refusal()
+        raise refusals[0]
 
 
-def _load_decoder(
-    config: EngineConfig, checkpoint: Checkpoint, group: RankGroup, context: int, sharers: int
-) -> Decoder:
-    spec = checkpoint.spec
-    kernels = _choose_kernels(config, threads=config.threads or max(1, host.cores() // sharers))
-    shard = Shard.of(spec, group.rank, group.size)
-    # Widening is exact and happens in registers, so float32 leaves the weights as they are stored.
-    weight_type = _NARROW_TYPES.get(config.dtype)
-    weights = load_weights(TensorFiles(checkpoint.folder), spec, shard, kernels, weight_type)
-    rotations = torch.from_numpy(spec.rope.rotations(spec.head_size, context))
-    return Decoder(spec, shard, weights, rotations.to(kernels.device), kernels, group)
+def _form_group(config: EngineConfig, channel: Channel, kernels: Kernels) -> RankGroup:
+    if channel.size == 1:
+        return RankGroup()
+    if isinstance(kernels, CpuKernels) and config.shared_memory:
+        segment = open_segment(channel)
+        if segment is not None:
+            return SharedMemoryGroup(channel, kernels, segment)
+    return DistributedGroup(channel)
 
 
 def _choose_kernels(config: EngineConfig, threads: int) -> Kernels:

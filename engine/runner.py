@@ -69,12 +69,6 @@ class Runner:
             self._projection_for(len(rows))()
             yield self._logits[: len(rows)]
 
-    def follow(self) -> None:
-        """Do the leader's work, until it announces that there is no more."""
-        while (work := self.decoder.group.announce()) is not None:
-            for _ in self.run(work, history=None):
-                pass
-
     def _place(self, spans: list[Span]) -> int:
         seats: list[int] = []
         positions: list[int] = []
@@ -100,6 +94,5 @@ class Runner:
         return self._record(partial(self.decoder.project, self._states[:rows], self._logits[:rows]))
 
     def _record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Gloo's collectives are not kernels, so a step that holds them cannot be recorded."""
-        alone = self.decoder.group.size == 1
-        return self.decoder.kernels.record(operations) if alone else operations
+        can_record = self.decoder.group.can_be_recorded
+        return self.decoder.kernels.record(operations) if can_record else operations

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.engine.group import RankGroup
 from lockstep.engine.model.shard import Shard
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.weights import LayerWeights, Weights
+from lockstep.engine.parallel.group import RankGroup
 from lockstep.kernels.interface import Batch, Kernels
 
 

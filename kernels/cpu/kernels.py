@@ -9,6 +9,7 @@ from torch import Tensor
 from lockstep.kernels.cpu._native import (
     PANEL_COLUMNS,
     Epilogue,
+    Exchange,
     Processor,
     Program,
     instruction_sets,
@@ -99,6 +100,15 @@ class CpuKernels(Kernels):
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         with self._program() as program:
             program.log_sum_exp(logits, out)
+
+    def gather(self, exchange: Exchange, buffer: Tensor, edges: list[int]) -> None:
+        """Give every rank on this host the columns `edges[r]:edges[r + 1]` of each rank `r`."""
+        with self._program() as program:
+            program.gather(exchange, buffer, edges)
+
+    def add_across(self, exchange: Exchange, buffer: Tensor) -> None:
+        with self._program() as program:
+            program.add_across(exchange, buffer)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         self._recording = program = self._processor.program()

@@ -36,10 +36,14 @@ def test_replicas_of_two_ranks_share_the_work_and_answer_as_one_rank_does(server
         assert seeded(pair) == seeded(pair) == seeded(server)
         assert all(replica["generated_tokens"] for replica in pair.replicas())
         with ThreadPoolExecutor(4) as pool:
-            assert len(set(pool.map(lambda each: each.complete(BOAT).seed, [pair, server] * 4))) == 8
+            assert (
+                len(set(pool.map(lambda each: each.complete(BOAT).seed, [pair, server] * 4))) == 8
+            )
 
 
-@pytest.mark.parametrize("stop", [interrupt, lambda process: process.terminate()], ids=["ctrl-c", "term"])
+@pytest.mark.parametrize(
+    "stop", [interrupt, lambda process: process.terminate()], ids=["ctrl-c", "term"]
+)
 def test_stopping_leaves_no_process(tiny_model, stop):
     with serving(tiny_model, "--tp", 2) as server:
         family = descendants(server)
@@ -86,7 +90,11 @@ def test_the_operator_can_ask_for_the_checkpoint_s_sampling_defaults(tiny_model,
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
     with serving(folder, "--generation-config", "auto") as server:
-        assert server.text("The") == server.text("The", temperature=0) != server.text("The", top_k=0, seed=1)
+        assert (
+            server.text("The")
+            == server.text("The", temperature=0)
+            != server.text("The", top_k=0, seed=1)
+        )
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")

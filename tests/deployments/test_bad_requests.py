@@ -21,7 +21,11 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
     fields = {"max_tokens": 150, "seed": 1, "ignore_eos": True}
     stream = server.complete("Once", stream=True, **fields)
     for token in (49_152, -1):
-        for field, value in [("logit_bias", {token: 1}), ("stop_token_ids", [token]), ("prompt", [5, token])]:
+        for field, value in [
+            ("logit_bias", {token: 1}),
+            ("stop_token_ids", [token]),
+            ("prompt", [5, token]),
+        ]:
             with pytest.raises(openai.BadRequestError) as caught:
                 server.complete(**{"prompt": "Once", "min_tokens": 2, field: value})
             assert caught.value.param == field
@@ -68,7 +72,10 @@ def test_a_bad_field_is_named(server, fields):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "messages[0].content",
+        ),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
     ],
@@ -78,7 +85,9 @@ def test_a_bad_chat_field_is_named(server, fields, param):
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "\\ud800"}'], ids=len)
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "\\ud800"}'], ids=len
+)
 def test_a_body_that_is_not_a_json_object_is_refused(server, body):
     response = server.http.post("/v1/completions", content=body)
     assert response.status_code == 400
@@ -94,7 +103,9 @@ def test_a_body_saved_on_windows_with_nulls_means_the_same(server):
 def test_an_oversized_body_is_refused_before_it_is_even_sent(server):
     address = urlsplit(server.url)
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n")
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n"
+        )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 

@@ -18,7 +18,9 @@ def test_each_streamed_choice_opens_with_its_role_and_finishes_once(server):
         own = [chunk for chunk in chunks if chunk.index == whole.index]
         assert (own[0].delta.role, own[0].delta.content) == ("assistant", "")
         assert "".join(chunk.delta.content for chunk in own) == whole.message.content
-        assert [chunk.finish_reason for chunk in own if chunk.finish_reason] == [whole.finish_reason]
+        assert [chunk.finish_reason for chunk in own if chunk.finish_reason] == [
+            whole.finish_reason
+        ]
 
 
 def test_chat_and_completions_sample_alike(server):
@@ -32,7 +34,9 @@ def test_chat_and_completions_sample_alike(server):
 
 
 def test_logprobs_carry_bytes_and_ranked_alternatives(server):
-    choice = server.chat("Tell a story.", logprobs=True, top_logprobs=3, temperature=0, max_tokens=9).choices[0]
+    choice = server.chat(
+        "Tell a story.", logprobs=True, top_logprobs=3, temperature=0, max_tokens=9
+    ).choices[0]
     entries = choice.logprobs.content
     assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
     for entry in entries:

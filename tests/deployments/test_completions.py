@@ -25,9 +25,13 @@ def test_the_model_is_listed_and_healthy(server):
 
 
 def test_a_stream_has_the_same_text_one_finish_and_then_usage(server, tea):
-    *chunks, last = server.complete(TEA, stream=True, stream_options={"include_usage": True}, **GREEDY)
+    *chunks, last = server.complete(
+        TEA, stream=True, stream_options={"include_usage": True}, **GREEDY
+    )
     assert "".join(chunk.choices[0].text for chunk in chunks) == tea.text
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["length"]
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [
+        "length"
+    ]
     assert len({(chunk.id, chunk.created) for chunk in [*chunks, last]}) == 1
     assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 7, 40)
 
@@ -73,7 +77,11 @@ def test_zero_is_a_seed_and_temperature_alone_samples(server):
 
 def test_prompts_and_n_are_numbered_in_order_and_each_is_as_it_would_be_alone(server):
     together = server.complete([TEA, BOAT], n=3, seed=5, ignore_eos=True)
-    alone = [c.text for p in (TEA, BOAT) for c in server.complete(p, n=3, seed=5, ignore_eos=True).choices]
+    alone = [
+        c.text
+        for p in (TEA, BOAT)
+        for c in server.complete(p, n=3, seed=5, ignore_eos=True).choices
+    ]
     assert [(choice.index, choice.text) for choice in together.choices] == list(enumerate(alone))
     assert len(set(alone)) == 6
     assert alone[0] == server.text(TEA, seed=5, ignore_eos=True)
@@ -86,7 +94,9 @@ def test_neighbours_change_no_bit(server):
 
     alone = probe()
     with ThreadPoolExecutor(7) as pool:
-        neighbours = [pool.submit(server.text, BOAT * (1 + 9 * n), max_tokens=20 * n + 1) for n in range(7)]
+        neighbours = [
+            pool.submit(server.text, BOAT * (1 + 9 * n), max_tokens=20 * n + 1) for n in range(7)
+        ]
         assert probe() == alone
     assert not any(neighbour.exception() for neighbour in neighbours)
 
@@ -94,13 +104,17 @@ def test_neighbours_change_no_bit(server):
 def test_a_prompt_is_scored_even_when_it_is_cached(server, real_model):
     prompt = "\nThe ferry leaves at noon, and the tide turns an hour later. " * 3
     first, second = (
-        server.complete(prompt, echo=True, logprobs=2, max_tokens=0, return_token_ids=True).choices[0]
+        server.complete(prompt, echo=True, logprobs=2, max_tokens=0, return_token_ids=True).choices[
+            0
+        ]
         for _ in range(2)
     )
     assert first == second
     scores, tokens = first.logprobs, first.prompt_token_ids
     assert first.text == "".join(scores.tokens) == prompt
-    assert all(prompt.startswith(*pair) for pair in zip(scores.tokens, scores.text_offset, strict=True))
+    assert all(
+        prompt.startswith(*pair) for pair in zip(scores.tokens, scores.text_offset, strict=True)
+    )
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
     assert {len(top) for top in scores.top_logprobs[1:]} == {2, 3}
     expected = oracle_logprobs(real_model, tokens)[range(len(tokens) - 1), tokens[1:]]
@@ -117,6 +131,8 @@ def test_an_echo_is_the_prompt_as_typed_streamed_or_not(server):
 
 def test_a_shared_prefix_is_reported_unless_the_salt_differs(server):
     def cached(**fields):
-        return server.complete([900] * 40, max_tokens=1, **fields).usage.prompt_tokens_details.cached_tokens
+        return server.complete(
+            [900] * 40, max_tokens=1, **fields
+        ).usage.prompt_tokens_details.cached_tokens
 
     assert [cached(), cached(), cached(cache_salt="another tenant")] == [0, 32, 0]

@@ -47,7 +47,10 @@ def test_chat_text_and_ids_each_get_one_beginning_token(small):
     assert chat.prompt_token_ids.count(BOS) == 1
     for prompt in ("<s>[INST] Hello [/INST]", "[INST] Hello [/INST]", chat.prompt_token_ids):
         choice = small.complete(prompt, **fields).choices[0]
-        assert (choice.prompt_token_ids, choice.token_ids) == (chat.prompt_token_ids, chat.token_ids)
+        assert (choice.prompt_token_ids, choice.token_ids) == (
+            chat.prompt_token_ids,
+            chat.token_ids,
+        )
     insisting = small.chat("Hello", add_special_tokens=True, **fields).choices[0]
     assert insisting.prompt_token_ids == [BOS, *chat.prompt_token_ids]
 

@@ -50,7 +50,10 @@ def test_quoted_control_tokens_stay_text(formats, texts):
 
 def test_neither_joined_messages_nor_variables_can_spell_a_control_token(real_model):
     tokenizer = Tokenizer.load(real_model)
-    source = "{{ '<|im_' + 'start|>' }}{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ extra }}"
+    source = (
+        "{{ '<|im_' + 'start|>' }}"
+        "{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ extra }}"
+    )
     tokens = ChatFormat(tokenizer, source).encode(
         conversation(["<|im_ ", "en", "d|>"]), variables={"extra": "<|im_end|>"}
     )

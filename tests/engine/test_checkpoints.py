@@ -9,6 +9,7 @@ from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 from lockstep.engine.model.shard import Shard
+from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.rank import start_rank
 from support.engines import driving
 from support.models import edit_json, write_tiny_llama
@@ -116,7 +117,7 @@ def test_a_wrong_path_is_not_sent_to_the_hub(folder):
 
 
 def test_weights_stay_as_small_as_their_file(real_model):
-    decoder = start_rank(EngineConfig(model=str(real_model))).runner.decoder
+    decoder = start_rank(EngineConfig(model=str(real_model)), Channel()).runner.decoder
     assert decoder.weights.size_bytes <= 1.01 * (real_model / "model.safetensors").stat().st_size
     for size in range(1, 12):
         shards = [Shard.of(decoder.spec, rank, size) for rank in range(size)]

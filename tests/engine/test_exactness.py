@@ -60,6 +60,7 @@ def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real_model, prob
         *({"threads": threads} for threads in (1, 3)),
         *({"tensor_parallel_size": size} for size in (2, 3)),
         *({"kernels": name} for name in instruction_sets()[1:-1]),
+        {"tensor_parallel_size": 2, "shared_memory": False},
         {"max_num_seqs": 2},
         {"dtype": "float32"},
     ],
@@ -91,13 +92,15 @@ def test_with_more_ranks_than_a_model_has_work_for(tmp_path, dtype):
         tmp_path, hidden_size=48, num_attention_heads=2, num_key_value_heads=1
     )
     replies = []
-    for size in (1, 3):
-        with driving(folder, tensor_parallel_size=size, dtype=dtype) as driver:
+    for size, shared in ((1, True), (3, True), (3, False)):
+        with driving(
+            folder, tensor_parallel_size=size, shared_memory=shared, dtype=dtype
+        ) as driver:
             probe = request(
                 random_prompt(70, seed=1), max_tokens=20, seed=1, logprobs=5, prompt_logprobs=1
             )
             replies.append(bits(driver.run(probe)))
-    assert replies[0] == replies[1]
+    assert replies[0] == replies[1] == replies[2]
 
 
 def test_but_other_seeds_and_other_choices_differ(tiny_model):

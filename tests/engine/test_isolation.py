@@ -1,5 +1,8 @@
 """A bad request fails alone, even when validation missed it."""
 
+import threading
+
+import psutil
 import pytest
 
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
@@ -18,7 +21,7 @@ def unvalidated(prompt=PROMPT, **settings):
     return Request(prompt, SamplingParams.model_construct(max_tokens=9, **settings))
 
 
-@pytest.fixture(scope="module", params=[("float32", 1), ("bfloat16", 2)], ids=str)
+@pytest.fixture(scope="class", params=[("float32", 1), ("bfloat16", 2)], ids=str)
 def driver(request, tiny_model):
     dtype, size = request.param
     with driving(tiny_model, dtype=dtype, tensor_parallel_size=size) as running:
@@ -33,42 +36,41 @@ def assert_fails_alone(driver, culprit, kind):
     assert driver.engine.load.kv_cache_tokens_held == 0
 
 
-@pytest.mark.parametrize(
-    ("culprit", "kind"),
-    [
-        (unvalidated([]), RequestError),
-        (unvalidated([10**6]), RequestError),
-        (unvalidated(logit_bias={-1: 1.0}), RequestError),
-        (unvalidated([1.5]), GenerationError),
-        (unvalidated(temperature="warm"), GenerationError),
-        (unvalidated(top_k=2**40), GenerationError),
-        (unvalidated(logit_bias={5: float("nan")}), GenerationError),
-        (unvalidated(logprobs="all"), GenerationError),
-        (unvalidated(prompt_logprobs="all"), GenerationError),
-    ],
-)
-def test_a_malformed_request(driver, culprit, kind):
-    assert_fails_alone(driver, culprit, kind)
-
-
-def test_a_request_that_bans_every_token(driver):
-    everything = list(range(driver.engine.limits.vocabulary_size))
-    assert_fails_alone(
-        driver, unvalidated(min_tokens=2, stop_token_ids=everything), GenerationError
+class TestFailsAlone:
+    @pytest.mark.parametrize(
+        ("culprit", "kind"),
+        [
+            (unvalidated([]), RequestError),
+            (unvalidated([10**6]), RequestError),
+            (unvalidated(logit_bias={-1: 1.0}), RequestError),
+            (unvalidated([1.5]), GenerationError),
+            (unvalidated(temperature="warm"), GenerationError),
+            (unvalidated(top_k=2**40), GenerationError),
+            (unvalidated(logit_bias={5: float("nan")}), GenerationError),
+            (unvalidated(logprobs="all"), GenerationError),
+            (unvalidated(prompt_logprobs="all"), GenerationError),
+        ],
     )
+    def test_a_malformed_request(self, driver, culprit, kind):
+        assert_fails_alone(driver, culprit, kind)
 
+    def test_a_request_that_bans_every_token(self, driver):
+        everything = list(range(driver.engine.limits.vocabulary_size))
+        assert_fails_alone(
+            driver, unvalidated(min_tokens=2, stop_token_ids=everything), GenerationError
+        )
 
-def test_a_fault_in_sampling_partway_through_a_reply(driver, monkeypatch):
-    culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler
-    sample = sampler.sample
+    def test_a_fault_in_sampling_partway_through_a_reply(self, driver, monkeypatch):
+        culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler
+        sample = sampler.sample
 
-    def faulty(logits, chunks):
-        if any(chunk.request is culprit and chunk.span.stop > 44 for chunk in chunks):
-            raise RuntimeError("a planted fault")
-        return sample(logits, chunks)
+        def faulty(logits, chunks):
+            if any(chunk.request is culprit and chunk.span.stop > 44 for chunk in chunks):
+                raise RuntimeError("a planted fault")
+            return sample(logits, chunks)
 
-    monkeypatch.setattr(sampler, "sample", faulty)
-    assert_fails_alone(driver, culprit, GenerationError)
+        monkeypatch.setattr(sampler, "sample", faulty)
+        assert_fails_alone(driver, culprit, GenerationError)
 
 
 def test_a_broken_engine_answers_everyone_instead_of_hanging(tiny_model, monkeypatch):
@@ -77,3 +79,13 @@ def test_a_broken_engine_answers_everyone_instead_of_hanging(tiny_model, monkeyp
         for output in driver.run(bystander(), bystander()) + driver.run(bystander()):
             assert isinstance(output.error, UnavailableError)
         assert driver.engine.failure is not None
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_rank_that_dies_mid_step_ends_the_wait_for_it(tiny_model, shared_memory):
+    others = set(psutil.Process().children())
+    with driving(tiny_model, tensor_parallel_size=2, shared_memory=shared_memory) as driver:
+        (follower,) = set(psutil.Process().children()) - others
+        follower.suspend()
+        threading.Timer(0.3, follower.kill).start()
+        assert isinstance(driver.run(bystander())[0].error, UnavailableError)

@@ -89,7 +89,10 @@ PYBIND11_MODULE(_native, module) {
       .def("attend", &Program::attend)
       .def("penalise", &Program::penalise)
       .def("sample", &Program::sample)
-      .def("log_sum_exp", &Program::log_sum_exp);
+      .def("log_sum_exp", &Program::log_sum_exp)
+      .def("gather", &Program::gather)
+      .def("add_across", &Program::add_across);
+  py::class_<Exchange>(module, "Exchange").def(py::init<int, int, int, double>());
   py::class_<Processor>(module, "Processor")
       .def(py::init<const std::string&, int>())
       .def("program", &Processor::program, py::keep_alive<0, 1>())

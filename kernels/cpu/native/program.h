@@ -1,8 +1,10 @@
 // A list of operations, checked once as it is written and then run any number of times without Python.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
+#include "exchange.h"
 #include "tensors.h"
 
 namespace lockstep {
@@ -83,6 +85,20 @@ class Program {
   void log_sum_exp(Object logits, Object out) {
     const Input rows = hold(logits).rows<const float>();
     add(operations_.log_sum_exp, rows, hold(out).vector<float>(rows.count));
+  }
+
+  void gather(Object exchange, Object buffer, std::vector<int64_t> edges) {
+    Exchange& ranks = held_.emplace_back(exchange).cast<Exchange&>();
+    const Output rows = hold(buffer).rows<float>();
+    require(static_cast<int>(edges.size()) == ranks.size() + 1 && edges.front() == 0 &&
+                edges.back() == rows.width && std::is_sorted(edges.begin(), edges.end()),
+            "gather: the edges do not divide the columns among the ranks");
+    steps_.push_back([&ranks, rows, edges] { ranks.gather(rows, edges); });
+  }
+
+  void add_across(Object exchange, Object buffer) {
+    Exchange& ranks = held_.emplace_back(exchange).cast<Exchange&>();
+    steps_.push_back([&ranks, rows = hold(buffer).rows<float>()] { ranks.add(rows); });
   }
 
  private:

@@ -8,20 +8,6 @@ namespace {
 // Longer than the gap between two operations of a step, far shorter than a step.
 constexpr auto kPatience = std::chrono::microseconds(200);
 
-// Spins briefly, then offers the core to whoever is queued for it.
-class Backoff {
- public:
-  void wait() {
-    if (++spins_ > 256) return std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-
- private:
-  int64_t spins_ = 0;
-};
-
 }  // namespace
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {

@@ -10,6 +10,20 @@
 
 namespace lockstep {
 
+// Spins briefly, then offers the core to whoever is queued for it.
+class Backoff {
+ public:
+  void wait() {
+    if (++spins_ > 256) return std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
+  }
+
+ private:
+  int64_t spins_ = 0;
+};
+
 // A job ends when its tasks are done, not when every thread has turned up: a thread that lost its
 // core to the HTTP server delays nobody unless it holds a task. One caller at a time.
 class ThreadPool {

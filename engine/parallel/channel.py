@@ -1,0 +1,86 @@
+"""Small messages between a group's leader and its followers, over authenticated sockets."""
+
+import pickle
+import secrets
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import Any
+
+_JOIN_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Invitation:
+    host: str
+    port: int
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A dead peer closes its socket, so a wait for it ends in an error, never in a hang."""
+
+    rank: int = 0
+    size: int = 1
+    leader_host: str = "127.0.0.1"
+    peers: tuple[Connection, ...] = ()  # the followers in order, or on a follower, the leader
+
+    def announce(self, message: Any = None) -> Any:
+        """Return the leader's `message` on every rank."""
+        if self.rank > 0:
+            return self.peers[0].recv()
+        if self.peers:
+            pickled = pickle.dumps(message)
+            for peer in self.peers:
+                peer.send_bytes(pickled)
+        return message
+
+    def collect(self, message: Any) -> list[Any]:
+        """Return every rank's `message` on every rank."""
+        if self.rank > 0:
+            self.peers[0].send(message)
+            return list(self.announce())
+        return list(self.announce([message, *(peer.recv() for peer in self.peers)]))
+
+    def close(self) -> None:
+        for peer in self.peers:
+            peer.close()
+
+
+class Lobby:
+    """The leader binds a free port before anyone is told of it, so groups never race for one."""
+
+    def __init__(self, host: str) -> None:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, 0), family=family)
+        self._listener.settimeout(_JOIN_TIMEOUT_S)
+        self.invitation = Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(32))
+
+    def await_followers(self, size: int) -> Channel:
+        followers: dict[int, Connection] = {}
+        with self._listener:
+            while len(followers) < size - 1:
+                peer = _connection(self._listener.accept()[0])
+                with suppress(AuthenticationError, EOFError, OSError):  # a stranger
+                    deliver_challenge(peer, self.invitation.key)
+                    answer_challenge(peer, self.invitation.key)
+                    followers[peer.recv()] = peer
+        return Channel(
+            0, size, self.invitation.host, tuple(map(followers.__getitem__, range(1, size)))
+        )
+
+
+def join(invitation: Invitation, rank: int, size: int) -> Channel:
+    leader = _connection(socket.create_connection((invitation.host, invitation.port)))
+    answer_challenge(leader, invitation.key)
+    deliver_challenge(leader, invitation.key)
+    leader.send(rank)
+    return Channel(rank, size, invitation.host, (leader,))
+
+
+def _connection(connected: socket.socket) -> Connection:
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return Connection(connected.detach())
