@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from lockstep.cli import serve
 from lockstep.cli.bench import command as bench
+from lockstep.cli.bench import gpu_command as bench_gpu
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.logs import log_to_stderr
 
@@ -18,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
 def main(arguments: list[str] | None = None) -> None:
     parser = _Parser(prog="lockstep", description="Exact, tensor-parallel LLM serving on Ray.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"serve": serve, "bench": bench}.items():
+    for name, module in {"serve": serve, "bench": bench, "bench-gpu": bench_gpu}.items():
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from lockstep.cli.flags import add_flags, read_flags
 from lockstep.cluster.local import local_ray, private_environment
 from lockstep.deployments.config import HttpConfig, ModelConfig
+from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     address, model = read_flags(options, HttpConfig), read_flags(options, ModelConfig)
     _require_free(address)
-    model = _fetch_and_check(model)
+    ranks = model.replicas * model.tensor_parallel_size
+    model = _fetch_and_check(
+        with_device(model, ranks, 0 if model.device == "cpu" else count_gpus())
+    )
     logger.info("Starting Ray")
     _stop_on_signals()
-    ranks = model.replicas * model.tensor_parallel_size
     with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks):
         from lockstep.deployments.application import deploy
 

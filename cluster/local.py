@@ -40,6 +40,7 @@ def private_environment() -> Iterator[None]:
         # A head node asks the cloud's metadata service where it is, unless this file exists.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+        os.environ.setdefault("TRITON_HOME", str(Path.home()))  # compiled kernels outlast a run
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
         os.environ.update(_SETTINGS, HOME=home, RAY_AUTH_TOKEN=secrets.token_hex(32))
         try:

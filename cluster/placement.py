@@ -5,11 +5,19 @@ import ray
 from lockstep.engine.config import EngineConfig
 
 RANK_SLOT = "lockstep_rank"
-"""A node declares one for each rank that it hosts. On a small machine, ranks outnumber cores."""
+"""A node declares one for each CPU rank that it hosts: ranks may outnumber its cores."""
 
 
 def rank_resources(config: EngineConfig) -> dict[str, float]:
-    return {RANK_SLOT: 1}
+    return {"GPU" if config.device == "cuda" else RANK_SLOT: 1}
+
+
+def group_strategy(config: EngineConfig, replicas: int) -> str:
+    """Keep each group on one node if the nodes can hold them all so. PACK alone only tries to."""
+    (resource,) = rank_resources(config)
+    offers = (node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"])
+    whole_groups = sum(offer // config.tensor_parallel_size for offer in offers)
+    return "STRICT_PACK" if whole_groups >= replicas else "PACK"
 
 
 def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
@@ -19,7 +27,8 @@ def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
 
 def ranks_on_this_node() -> int:
     here = ray.get_runtime_context().get_node_id()
-    return next(int(node["Resources"][RANK_SLOT]) for node in ray.nodes() if node["NodeID"] == here)
+    (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
+    return max(1, int(resources.get(RANK_SLOT, 0)))
 
 
 def leader_name(model: str, group_id: str) -> str:

@@ -6,7 +6,7 @@ from ray import serve
 from ray.serve.config import HTTPOptions
 from ray.serve.schema import LoggingConfig
 
-from lockstep.cluster.placement import group_bundles
+from lockstep.cluster.placement import group_bundles, group_strategy
 from lockstep.deployments.config import HttpConfig, ModelConfig
 from lockstep.deployments.gateway import Gateway
 from lockstep.deployments.replica import Replica
@@ -25,7 +25,7 @@ def build_application(models: list[ModelConfig]) -> serve.Application:
             num_replicas=model.replicas,
             ray_actor_options={"num_cpus": 0},
             placement_group_bundles=group_bundles(model),
-            placement_group_strategy="PACK",
+            placement_group_strategy=group_strategy(model, model.replicas),
             max_constructor_retry_count=1,
             health_check_period_s=2,
         ).bind(model)

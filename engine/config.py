@@ -6,6 +6,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from lockstep.kernels.layout import BLOCK_TOKENS
 
+MAX_RANKS = 256
+
 
 class EngineConfig(BaseModel):
     """Each description is also the help of the flag with the same name."""
@@ -15,7 +17,13 @@ class EngineConfig(BaseModel):
     model: str = Field(min_length=1, description="a Hugging Face hub name, or a folder")
     revision: str | None = Field(None, description="the hub branch, tag or commit to serve")
     tensor_parallel_size: int = Field(
-        1, ge=1, le=256, description="ranks that share each copy of the model"
+        1, ge=1, le=MAX_RANKS, description="ranks that share each copy of the model"
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="auto takes GPUs if there are any"
+    )
+    exact: bool = Field(
+        True, description="keep results bit-identical; --no-exact uses cuBLAS and all-reduce"
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
@@ -30,14 +38,17 @@ class EngineConfig(BaseModel):
         gt=0,
         le=1,
         description="share of the device's memory for weights, work and cache "
-        "(default: on a CPU, the cache may take half of the memory that is free)",
+        "(default: 0.9 of a GPU; on a CPU, the cache may take half of what is free)",
     )
     kv_cache_tokens: int | None = Field(
         None, ge=BLOCK_TOKENS, description="a fixed size for the KV cache (default: what fits)"
     )
     max_num_seqs: int = Field(256, ge=1, le=4096, description="most sequences running at once")
-    max_num_batched_tokens: int = Field(
-        512, ge=1, le=65536, description="most tokens computed in one step"
+    max_num_batched_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="most tokens in one step (default: 4096 on a GPU, 512 on a CPU)",
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
     shared_memory: bool = Field(
@@ -46,6 +57,22 @@ class EngineConfig(BaseModel):
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each rank (default: a share of the cores)"
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable", "reference"] = Field(
+    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "reference"] = Field(
         "auto", description="the kernel path; auto takes the fastest"
     )
+    enforce_eager: bool = Field(
+        False, description="never record steps, as CUDA graphs or otherwise"
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        "auto", description="dummy makes random weights, for measuring speed"
+    )
+    step_timeout: float = Field(
+        300,
+        gt=0,
+        le=86_400,
+        description="seconds after which a step or a collective counts as hung",
+    )
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else 512)

@@ -1,27 +1,51 @@
-"""Carries out a step on the leader, keeping one request's failure from the others.
+"""Launches a step on the leader, keeping one request's failure from the others.
 
 The forward pass sees only token ids and positions, and takes any id. A request's settings reach
 only the sampler, which runs on the leader alone, so a failure there leaves the ranks in step.
 """
 
 import logging
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.engine.errors import GenerationError
 from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.request import Output, Token
+from lockstep.engine.readout import Readout
+from lockstep.engine.request import Output
 from lockstep.engine.runner import Runner, Work
 from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.step import Chunk, Step
-from lockstep.kernels.interface import NO_TOKEN
 
 logger = logging.getLogger(__name__)
+
+
+class _Delivery(NamedTuple):
+    output: Output
+    readout: Readout
+
+
+@dataclass
+class StepInFlight:
+    outputs: list[Output]  # one for each chunk
+    scores: list[_Delivery] = field(default_factory=list)
+    draws: list[tuple[_Delivery, int]] = field(default_factory=list)  # with the readout's row
+    await_device: Callable[[], None] = lambda: None
+
+    def finish(self) -> list[Output]:
+        self.await_device()
+        for output, readout in self.scores:
+            with _failing_alone(output):
+                output.prompt_tokens += map(readout.token, range(len(readout.wanted)))
+        for (output, readout), row in self.draws:
+            with _failing_alone(output):
+                output.tokens.append(readout.token(row))
+        return self.outputs
 
 
 class Executor:
@@ -31,10 +55,10 @@ class Executor:
         self._channel = channel
 
     @torch.inference_mode()
-    def execute(self, step: Step) -> list[Output]:
-        """Return an output for each chunk. An exception means that the group itself is broken."""
-        outputs = [Output(chunk.request.id) for chunk in step]
-        for chunk, output in zip(step, outputs, strict=True):
+    def launch(self, step: Step) -> StepInFlight:
+        """Never waits for a GPU. An exception means that the group itself is broken."""
+        flight = StepInFlight([Output(chunk.request.id) for chunk in step])
+        for chunk, output in zip(step, flight.outputs, strict=True):
             self._seat(chunk, output)
 
         ends = list(accumulate(chunk.span.stop - chunk.span.start for chunk in step))
@@ -51,49 +75,44 @@ class Executor:
         if sampled:
             projections.append([ends[index] - 1 for index in sampled])
 
-        work = Work([chunk.span for chunk in step], projections)
-        self._channel.announce(work)
+        work = self._channel.announce(Work([chunk.span for chunk in step], projections))
         for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
             if number < len(scored):
                 index, positions = scored[number]
-                with _failing_alone(outputs[index]):
-                    tokens = self.sampler.score(logits, step[index], positions)
-                    outputs[index].prompt_tokens += map(_checked, tokens)
+                with _failing_alone(output := flight.outputs[index]):
+                    flight.scores.append(
+                        _Delivery(output, self.sampler.score(logits, step[index], positions))
+                    )
             else:
-                self._sample(logits, [step[i] for i in sampled], [outputs[i] for i in sampled])
-        return outputs
-
-    def close(self) -> None:
-        """The followers take the closed channel as their dismissal."""
-        self._channel.close()
-        self.runner.decoder.group.leave()
+                outputs = [flight.outputs[index] for index in sampled]
+                flight.draws = self._sample(logits, [step[index] for index in sampled], outputs)
+        flight.await_device = self.runner.device.fence()
+        return flight
 
     def _seat(self, chunk: Chunk, output: Output) -> None:
         if chunk.tokens_to_seat is None:
             return
         # Other requests may share the blocks computed from these, even if this one fails.
-        tokens = torch.frombuffer(chunk.tokens_to_seat, dtype=torch.int32)
+        tokens = self.runner.device.upload(chunk.tokens_to_seat)
         self.sampler.table.history[chunk.span.seat, : len(tokens)] = tokens
         with _failing_alone(output):
             self.sampler.configure(chunk.span.seat, chunk.request)
 
-    def _sample(self, logits: Tensor, chunks: list[Chunk], outputs: list[Output]) -> None:
+    def _sample(
+        self, logits: Tensor, chunks: list[Chunk], outputs: list[Output]
+    ) -> list[tuple[_Delivery, int]]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
         try:
-            tokens = list(map(_checked, self.sampler.sample(logits, chunks)))
+            readout = self.sampler.sample(logits, chunks)
+            return [(_Delivery(output, readout), row) for row, output in enumerate(outputs)]
         except Exception:
+            draws = []
             for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
                 with _failing_alone(output):
-                    output.tokens += map(_checked, self.sampler.sample(logits[row, None], [chunk]))
-        else:
-            for token, output in zip(tokens, outputs, strict=True):
-                output.tokens.append(token)
-
-
-def _checked(token: Token) -> Token:
-    if token.id == NO_TOKEN or math.isnan(token.logprob or 0):
-        raise ArithmeticError("the logits are not finite, or every token is banned")
-    return token
+                    draws.append(
+                        (_Delivery(output, self.sampler.sample(logits[row, None], [chunk])), 0)
+                    )
+            return draws
 
 
 @contextmanager

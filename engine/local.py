@@ -7,20 +7,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
 from lockstep.engine.loop import Deliver, Engine
-from lockstep.engine.parallel.channel import Invitation, Lobby, join
+from lockstep.engine.parallel.channel import Invitation, Rendezvous, join
 from lockstep.engine.rank import start_rank
 
 
 @contextmanager
 def local_engine(config: EngineConfig, deliver: Deliver) -> Iterator[Engine]:
     size = config.tensor_parallel_size
+    config = with_device(config, size, count_gpus())
     with ExitStack() as stack:
-        lobby = Lobby("127.0.0.1")
+        rendezvous = Rendezvous("127.0.0.1")
         for rank in range(1, size):
-            stack.enter_context(_follower(config, lobby.invitation, rank))
-        engine = start_rank(config, lobby.await_followers(size), ranks_on_host=size).lead()
+            stack.enter_context(_follower(config, rendezvous.invitation, rank))
+        leader = start_rank(config, rendezvous.await_followers(size), ranks_on_host=size)
+        stack.callback(leader.leave)
+        engine = leader.lead()
         engine.start(deliver)
         stack.callback(engine.close)
         yield engine
@@ -43,7 +47,9 @@ def _follower(config: EngineConfig, invitation: Invitation, rank: int) -> Iterat
 def _follow(config: EngineConfig, invitation: Invitation, rank: int) -> None:
     size = config.tensor_parallel_size
     with suppress(StartupError):  # the leader raises it too
-        start_rank(config, join(invitation, rank, size), ranks_on_host=size).follow()
+        start_rank(
+            config, join(invitation, rank, size), ranks_on_host=size, gpu_index=rank
+        ).follow()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
-from lockstep.engine.executor import Executor
+from lockstep.engine.executor import Executor, StepInFlight
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
@@ -32,7 +32,7 @@ class _Cancel:
 
 class _Launched(NamedTuple):
     step: Step
-    outputs: Future[list[Output]]
+    flight: Future[StepInFlight]
 
 
 class Engine:
@@ -45,7 +45,7 @@ class Engine:
         self.failure: Exception | None = None
         self._scheduler = scheduler
         self._inbox: SimpleQueue[_Submit | _Cancel | None] = SimpleQueue()
-        self._device = ThreadPoolExecutor(1, thread_name_prefix="lockstep-step")
+        self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
         self._closing = False
 
@@ -63,7 +63,6 @@ class Engine:
         self._inbox.put(None)
         self._thread.join()
         self._device.shutdown()
-        self.executor.close()
 
     def _serve(self) -> None:
         try:
@@ -87,7 +86,7 @@ class Engine:
             self._accept(wait=previous is None and not self.load.running + self.load.waiting)
             step = self._scheduler.plan()
             launched = (
-                _Launched(step, self._device.submit(self.executor.execute, step)) if step else None
+                _Launched(step, self._device.submit(self.executor.launch, step)) if step else None
             )
             outputs = self._finish(previous) if previous else []
             self.load = self._scheduler.load
@@ -120,7 +119,7 @@ class Engine:
     def _finish(self, launched: _Launched) -> list[Output]:
         return [
             output
-            for chunk, output in zip(launched.step, launched.outputs.result(), strict=True)
+            for chunk, output in zip(launched.step, launched.flight.result().finish(), strict=True)
             if self._scheduler.settle(chunk, output)
             and (output.tokens or output.prompt_tokens or output.is_last)
         ]

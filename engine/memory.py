@@ -1,13 +1,19 @@
-"""Sizes the KV cache from the memory that the weights and the largest step leave."""
+"""Decides whether a model fits, and sizes the KV cache from the memory that is left."""
 
 from dataclasses import dataclass
 
-from lockstep.engine.config import EngineConfig
+from lockstep.engine.config import MAX_RANKS, EngineConfig
+from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import StartupError
-from lockstep.engine.host import Memory
+from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.spec import ModelSpec
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 _CPU_CACHE_SHARE = 0.5  # of free memory: a host has other work, and a cache in time fills up
+_GPU_UTILIZATION = 0.9
+_GPU_HEADROOM_BYTES = 512 * 2**20  # never given to the cache, whatever share is allowed
+_GPU_STEP_ESTIMATE_BYTES = 2 * 2**30  # until it can be measured
+_LEAST_USEFUL_CACHE_TOKENS = 2048
 
 
 def readable(size_bytes: float) -> str:
@@ -24,31 +30,60 @@ class Footprint:
 
 
 def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, context: int) -> int:
-    """`memory` is this rank's share, measured with the weights loaded."""
-    room: float = memory.free_bytes - footprint.step_bytes
-    if config.gpu_memory_utilization is not None:
-        allowance = config.gpu_memory_utilization * memory.total_bytes
-        room = min(room, allowance - footprint.weights_bytes - footprint.step_bytes)
-    elif config.kv_cache_tokens is None:
+    """`memory` is this rank's share, as it would be with only the weights loaded."""
+    room = max(0, _allowance(config, memory, footprint.weights_bytes) - footprint.step_bytes)
+    if config.device != "cuda" and not (config.gpu_memory_utilization or config.kv_cache_tokens):
         room *= _CPU_CACHE_SHARE
-    fitting = int(max(room, 0) // max(footprint.block_bytes, 1))
+    fitting = int(room // max(footprint.block_bytes, 1))
 
     if config.kv_cache_tokens is not None:
         needed, remedy = blocks_for(config.kv_cache_tokens), "lower --kv-cache-tokens"
     elif config.max_model_len is not None:
         needed, remedy = blocks_for(config.max_model_len), "lower --max-model-len"
     else:
-        needed, remedy = 1, "free some memory"
+        needed, remedy = 1, "lower --max-num-seqs"
     if fitting < needed:
         raise StartupError(
             f"a KV cache of {needed * BLOCK_TOKENS} tokens needs "
-            f"{readable(needed * footprint.block_bytes)}, but {readable(max(room, 0))} is left "
+            f"{readable(needed * footprint.block_bytes)}, but {readable(room)} is left "
             f"after {readable(footprint.weights_bytes)} of weights and "
             f"{readable(footprint.step_bytes)} for a step: {remedy}, or allow more memory"
         )
     if config.kv_cache_tokens is not None:
         return needed
     return min(fitting, config.max_num_seqs * blocks_for(context))
+
+
+def require_fit_on_gpu(config: EngineConfig, spec: ModelSpec, memory: Memory) -> None:
+    """Refuse, before minutes go on loading it, a model that could not run."""
+    allowance = _allowance(config, memory, weights_bytes=0)
+    tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
+
+    def needs(size: int) -> tuple[int, int, int]:
+        shards = [Shard.of(spec, rank, size) for rank in range(size)]
+        widest = max(shard.heads.key_values for shard in shards) * spec.head_size
+        weights = max(shard.parameters(spec) for shard in shards)
+        return 2 * weights, 2 * 2 * spec.layers * widest * tokens, _GPU_STEP_ESTIMATE_BYTES
+
+    size = config.tensor_parallel_size
+    if sum(needs(size)) <= allowance:
+        return
+    weights, cache, step = map(readable, needs(size))
+    enough = next((n for n in range(size + 1, MAX_RANKS + 1) if sum(needs(n)) <= allowance), None)
+    raise StartupError(
+        f"at --tp {size}, each GPU needs {weights} for weights, {cache} to cache {tokens} tokens "
+        f"and about {step} for a step, but may use {readable(max(allowance, 0))} of its "
+        f"{readable(memory.total_bytes)}: "
+        + (f"the smallest size that fits is --tp {enough}" if enough else "no --tp is enough")
+    )
+
+
+def _allowance(config: EngineConfig, memory: Memory, weights_bytes: int) -> float:
+    """What a rank may take beyond the weights that it holds already."""
+    on_gpu = config.device == "cuda"
+    share = config.gpu_memory_utilization or (_GPU_UTILIZATION if on_gpu else 1)
+    free_bytes = memory.free_bytes - (_GPU_HEADROOM_BYTES if on_gpu else 0)
+    return min(free_bytes, share * memory.total_bytes - weights_bytes)
 
 
 def context_length(config: EngineConfig, trained_length: int) -> int:

@@ -1,38 +1,40 @@
-"""Starts one rank: joins its group, loads its shard and agrees on a cache with the others."""
+"""Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from lockstep.engine import host
 from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.checkpoint.tensors import TensorFiles
+from lockstep.engine.checkpoint.random_tensors import RandomTensors
+from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.choice import NARROW_TYPES, choose_kernels, open_device
+from lockstep.engine.devices.device import Device
+from lockstep.engine.devices.gpu import Gpu
 from lockstep.engine.errors import StartupError
 from lockstep.engine.executor import Executor
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.loop import Engine
-from lockstep.engine.memory import Footprint, cache_blocks, context_length, readable
+from lockstep.engine.memory import (
+    Footprint,
+    cache_blocks,
+    context_length,
+    readable,
+    require_fit_on_gpu,
+)
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.shard import Shard
 from lockstep.engine.model.weights import load_weights
 from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.parallel.distributed import DistributedGroup
-from lockstep.engine.parallel.group import RankGroup
-from lockstep.engine.parallel.shared_memory import SharedMemoryGroup, open_segment
+from lockstep.engine.parallel.formation import form_group
+from lockstep.engine.rehearsal import rehearse
 from lockstep.engine.runner import Runner
 from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.kernels.cpu.kernels import CpuKernels
-from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS
-from lockstep.kernels.reference import ReferenceKernels
-
-_NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Rank:
     """Rank 0 calls `lead`, and the others `follow`."""
 
     config: EngineConfig
-    checkpoint: Checkpoint
     channel: Channel
     runner: Runner
+    sampler: Sampler
     limits: ModelLimits
     cache_blocks: int
 
@@ -57,56 +59,78 @@ class Rank:
         )
 
     def lead(self) -> Engine:
-        kernels, seats = self.runner.decoder.kernels, self.config.max_num_seqs
-        sampler = Sampler(kernels, self.limits, seats, self.checkpoint.tokenizer.token_count)
         scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
-        return Engine(scheduler, Executor(self.runner, sampler, self.channel), self.limits)
+        return Engine(scheduler, Executor(self.runner, self.sampler, self.channel), self.limits)
 
     @torch.inference_mode()
     def follow(self) -> None:
         """Do the leader's work for as long as there is a leader."""
+        self.runner.device.activate()
         with suppress(EOFError):
             while True:
                 for _ in self.runner.run(self.channel.announce(), history=None):
                     pass
-        self.runner.decoder.group.leave()
+        self.leave()
+
+    def leave(self) -> None:
+        """Followers take the leader's closed channel as their dismissal."""
+        self.channel.close()
+        self.runner.leave_group()
 
 
-def start_rank(config: EngineConfig, channel: Channel, ranks_on_host: int = 1) -> Rank:
-    """All ranks call this together. The ranks on a host, of any group, divide it among them."""
-    threads = config.threads or max(1, host.cores() // ranks_on_host)
+def start_rank(
+    config: EngineConfig, channel: Channel, ranks_on_host: int = 1, gpu_index: int = 0
+) -> Rank:
+    """All ranks call this together. The CPU ranks on a host, of any group, divide it among them."""
     with _together(channel):
         checkpoint = Checkpoint.open(locate(config.model, config.revision))
-        spec = checkpoint.spec
-        context = context_length(config, spec.context_length)
-        kernels = _choose_kernels(config, threads)
-        shard = Shard.of(spec, channel.rank, channel.size)
-        # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-        narrow_type = _NARROW_TYPES.get(config.dtype)
-        weights = load_weights(TensorFiles(checkpoint.folder), spec, shard, kernels, narrow_type)
+        context = context_length(config, checkpoint.spec.context_length)
+        device = open_device(config, gpu_index, ranks_on_host)
+        decoder = _load_alone(config, checkpoint, channel, device, context)
+    memory = device.memory()
+    decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
-    rotations = torch.from_numpy(spec.rope.rotations(spec.head_size, context)).to(kernels.device)
-    group = _form_group(config, channel, kernels)
-    runner = Runner(Decoder(spec, shard, weights, rotations, kernels, group), config, context)
-
-    cache_type = narrow_type or torch.float32
-    block_shape = kernels.cache_block_shape(shard.heads)
-    # The sampler holds each seat's tokens, and at times two copies of the logits.
-    sampler_bytes = 4 * config.max_num_seqs * (context + 2 * spec.vocabulary_size)
-    footprint = Footprint(
-        weights_bytes=weights.size_bytes,
-        step_bytes=runner.size_bytes + sampler_bytes,
-        block_bytes=spec.layers * math.prod(block_shape) * cache_type.itemsize,
+    limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
+    runner = Runner(decoder, device, config, context)
+    sampler = Sampler(
+        decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer.token_count
     )
-    memory = host.Memory(*(size_bytes // ranks_on_host for size_bytes in host.memory()))
-    with _together(channel, on_refusal=group.leave):
+    cache_type = NARROW_TYPES.get(config.dtype, decoder.kernels.activation_type)
+    runner.allocate_cache(0, cache_type)
+    if isinstance(device, Gpu):
+        # All that it takes shows here: buffers, graphs, kernel code, NCCL's own, and temporaries.
+        rehearse(Executor(runner, sampler, Channel()), config, context)
+        step_bytes = memory.free_bytes - device.memory().free_bytes
+    else:
+        step_bytes = runner.size_bytes + sampler.size_bytes
+
+    footprint = Footprint(decoder.weights.size_bytes, step_bytes, block_bytes=runner.cache.nbytes)
+    with _together(channel, on_refusal=runner.leave_group):
         blocks = cache_blocks(config, footprint, memory, context)
     blocks = min(channel.collect(blocks))
-    runner.cache = torch.empty(spec.layers, blocks, *block_shape, dtype=cache_type)
+    runner.allocate_cache(blocks, cache_type)
+    limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
+    return Rank(config, channel, runner, sampler, limits, blocks)
 
-    max_model_len = min(context, blocks * BLOCK_TOKENS)
-    limits = ModelLimits(spec.vocabulary_size, max_model_len, checkpoint.end_tokens)
-    return Rank(config, checkpoint, channel, runner, limits, blocks)
+
+def _load_alone(
+    config: EngineConfig, checkpoint: Checkpoint, channel: Channel, device: Device, context: int
+) -> Decoder:
+    spec = checkpoint.spec
+    if isinstance(device, Gpu):
+        require_fit_on_gpu(config, spec, device.memory())
+    is_random = config.load_format == "dummy"
+    source: TensorSource = (
+        RandomTensors(device.torch) if is_random else TensorFiles(checkpoint.folder)
+    )
+    kernels = choose_kernels(config, device, source.stored_type(spec.names.embedding))
+    shard = Shard.of(spec, channel.rank, channel.size, exact=config.exact)
+    # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
+    weights = load_weights(source, spec, shard, kernels, NARROW_TYPES.get(config.dtype))
+    rotations = torch.from_numpy(spec.rope.rotations(spec.head_size, context)).to(device.torch)
+    if isinstance(device, Gpu):
+        torch.cuda.empty_cache()  # what loading used on the way
+    return Decoder(spec, shard, weights, rotations, kernels)
 
 
 @contextmanager
@@ -120,24 +144,3 @@ def _together(channel: Channel, on_refusal: Callable[[], None] = lambda: None) -
     if refusals := [error for error in channel.collect(refusal) if error]:
         on_refusal()
         raise refusals[0]
-
-
-def _form_group(config: EngineConfig, channel: Channel, kernels: Kernels) -> RankGroup:
-    if channel.size == 1:
-        return RankGroup()
-    if isinstance(kernels, CpuKernels) and config.shared_memory:
-        segment = open_segment(channel)
-        if segment is not None:
-            return SharedMemoryGroup(channel, kernels, segment)
-    return DistributedGroup(channel)
-
-
-def _choose_kernels(config: EngineConfig, threads: int) -> Kernels:
-    if config.kernels == "reference":
-        torch.set_num_threads(threads)
-        return ReferenceKernels()
-    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-    try:
-        return CpuKernels(threads, None if config.kernels == "auto" else config.kernels)
-    except ValueError as error:
-        raise StartupError(str(error)) from error

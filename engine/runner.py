@@ -1,19 +1,22 @@
 """Runs the decoder on one rank, over buffers that stay in place from step to step."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.device import Device
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.scheduling.step import Span
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import blocks_for
 
-_RECORDINGS_KEPT = 128
+# A recording attends token by token, which suits prompts only when they are this short.
+_MOST_RECORDED_PROMPT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -25,30 +28,53 @@ class Work:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, config: EngineConfig, max_model_len: int) -> None:
-        self.decoder = decoder
-        self.cache = torch.empty(0)  # [layers, blocks, ...], sized once all else is allocated
-        self.max_logit_rows = config.max_num_seqs
+    """Rows that pad a step to a recorded size sit in a spare seat, which holds a spare block."""
 
-        spec, device = decoder.spec, decoder.kernels.device
-        tokens, seats = config.max_num_batched_tokens, config.max_num_seqs
-        self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device)
-        self._block_tables = self._inputs.new_zeros(seats, blocks_for(max_model_len))
+    def __init__(
+        self, decoder: Decoder, device: Device, config: EngineConfig, context: int
+    ) -> None:
+        self.decoder = decoder
+        self.device = device
+        self.cache = torch.empty(0)  # [layers, blocks + 1, ...]
+        self.max_logit_rows = self._spare_seat = config.max_num_seqs
+
+        spec, tokens = decoder.spec, config.step_tokens
+        self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device.torch)
+        self._block_tables = self._inputs.new_zeros(config.max_num_seqs + 1, blocks_for(context))
         self._activations = decoder.allocate(tokens)
-        self._states = torch.empty(self.max_logit_rows, spec.hidden_size, device=device)
-        self._logits = torch.empty(self.max_logit_rows, spec.vocabulary_size, device=device)
-        self._forward_for = lru_cache(_RECORDINGS_KEPT)(self._record_forward)
-        self._projection_for = lru_cache(_RECORDINGS_KEPT)(self._record_projection)
+        self._logits = torch.empty(self.max_logit_rows, spec.vocabulary_size, device=device.torch)
+
+        sizes = decoder.kernels.recorded_sizes
+        useful = min(tokens, max(config.max_num_seqs, _MOST_RECORDED_PROMPT_TOKENS))
+        records = decoder.group.can_be_recorded_by(decoder.kernels) and not config.enforce_eager
+        self._sizes = sorted({min(size, useful) for size in sizes}) if records else []
+        self._recordings: dict[int, Callable[[], None]] = {}
 
     @property
     def size_bytes(self) -> int:
-        buffers = [
-            self._block_tables,
-            self._states,
-            self._logits,
-            *vars(self._activations).values(),
-        ]
+        buffers = [self._block_tables, self._logits, *vars(self._activations).values()]
         return sum(buffer.nbytes for buffer in buffers)
+
+    def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
+        """Recordings hold the cache's address, so they are made again with it."""
+        decoder = self.decoder
+        self._recordings = {}
+        shape = (
+            decoder.spec.layers,
+            blocks + 1,
+            *decoder.kernels.cache_block_shape(decoder.shard.heads),
+        )
+        self.cache = torch.empty(shape, dtype=dtype, device=self.device.torch)
+        self._block_tables.fill_(blocks)
+        self._inputs.zero_()
+        self._inputs[1].fill_(self._spare_seat)
+        self._recordings = {
+            size: decoder.kernels.record(self._forward(size)) for size in self._sizes
+        }
+
+    def leave_group(self) -> None:
+        self._recordings = {}  # NCCL would wait for ever on a graph that still exists
+        self.decoder.group.leave()
 
     def run(self, work: Work, history: Tensor | None) -> Iterator[Tensor]:
         """Yield the logits of each projection, valid until the next. Every rank must ask for all.
@@ -56,43 +82,43 @@ class Runner:
         Tokens come from the leader's `history`, `[seats, positions]`, where the sampler left
         them, so a step can be planned before its inputs are known.
         """
-        count = self._place(work.spans)
-        tokens, seats, positions = self._inputs[:, :count]
-        if history is not None:
-            tokens.copy_(history[seats, positions])
-        self.decoder.group.share(tokens)
-        self._forward_for(count)()
-
-        for rows in work.projections:
-            states = self._states[: len(rows)]
-            torch.index_select(self._activations.hidden, 0, self._integers(rows), out=states)
-            self._projection_for(len(rows))()
-            yield self._logits[: len(rows)]
-
-    def _place(self, spans: list[Span]) -> int:
         seats: list[int] = []
         positions: list[int] = []
-        for span in spans:
+        starts = [0]
+        for span in work.spans:
             seats += [span.seat] * (span.stop - span.start)
             positions += range(span.start, span.stop)
+            starts.append(len(seats))
             if span.new_blocks:
                 entries = slice(span.first_new_block, span.first_new_block + len(span.new_blocks))
-                self._block_tables[span.seat, entries] = self._integers(span.new_blocks)
-        self._inputs[1:, : len(seats)] = self._integers(seats + positions).view(2, -1)
-        return len(seats)
+                self._block_tables[span.seat, entries] = self.device.upload(span.new_blocks)
 
-    def _integers(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._inputs.device)
+        count = len(seats)
+        size = self._recorded_size(count, len(work.spans))
+        padding = (size or count) - count
+        inputs = self._inputs[:, : count + padding]
+        inputs[1:] = self.device.upload(
+            [seats + [self._spare_seat] * padding, positions + [0] * padding]
+        )
+        tokens = inputs[0, :count]  # padding keeps old tokens: any will do
+        if history is not None:
+            tokens.copy_(history[inputs[1, :count], inputs[2, :count]])
+        self.decoder.group.share(tokens)
+        (self._recordings[size] if size else self._forward(count, self.device.upload(starts)))()
 
-    def _record_forward(self, count: int) -> Callable[[], None]:
+        for rows in work.projections:
+            states = self._activations.normed.index_select(0, self.device.upload(rows))
+            self.decoder.project(states, self._logits[: len(rows)])
+            yield self._logits[: len(rows)]
+
+    def _recorded_size(self, tokens: int, sequences: int) -> int | None:
+        index = bisect_left(self._sizes, tokens)
+        suits = tokens == sequences or tokens <= _MOST_RECORDED_PROMPT_TOKENS
+        return self._sizes[index] if suits and index < len(self._sizes) else None
+
+    def _forward(self, count: int, starts: Tensor | None = None) -> Callable[[], None]:
         tokens, seats, positions = self._inputs[:, :count]
-        batch = Batch(seats, positions, self._block_tables)
-        activations = self._activations.first(count)
-        return self._record(partial(self.decoder.forward, tokens, batch, self.cache, activations))
-
-    def _record_projection(self, rows: int) -> Callable[[], None]:
-        return self._record(partial(self.decoder.project, self._states[:rows], self._logits[:rows]))
-
-    def _record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        can_record = self.decoder.group.can_be_recorded
-        return self.decoder.kernels.record(operations) if can_record else operations
+        batch = Batch(seats, positions, self._block_tables, starts)
+        return partial(
+            self.decoder.forward, tokens, batch, self.cache, self._activations.first(count)
+        )

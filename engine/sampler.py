@@ -10,8 +10,10 @@ from hashlib import blake2b
 import torch
 from torch import Tensor
 
+from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import MAX_TOP_LOGPROBS, Candidate, Request, SamplingParams, Token
+from lockstep.engine.readout import Readout
+from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.kernels.interface import Kernels, SamplingTable
 
@@ -27,33 +29,47 @@ _COPIED_SETTINGS = (
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, limits: ModelLimits, seats: int, token_count: int) -> None:
+    def __init__(
+        self, kernels: Kernels, device: Device, limits: ModelLimits, seats: int, token_count: int
+    ) -> None:
         """Ids from `token_count` on pad the model's vocabulary. They have no text to be drawn."""
         self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
         self._kernels = kernels
+        self._device = device
         self._limits = limits
         self._token_count = min(token_count, limits.vocabulary_size)
 
+    @property
+    def size_bytes(self) -> int:
+        """The history, and at times two copies of the logits."""
+        return (
+            self.table.history.nbytes
+            + 2 * 4 * len(self.table.history) * self._limits.vocabulary_size
+        )
+
     def configure(self, seat: int, request: Request) -> None:
         for name in _COPIED_SETTINGS:
-            getattr(self.table, name)[seat] = getattr(request.params, name)
-        self.table.prompt_length[seat] = len(request.prompt)
-        self.table.noise_key[seat] = _noise_key(request.params.seed, request.choice)
+            getattr(self.table, name)[seat].fill_(getattr(request.params, name))
+        self.table.prompt_length[seat].fill_(len(request.prompt))
+        self.table.noise_key[seat].fill_(_noise_key(request.params.seed, request.choice))
 
-    def sample(self, logits: Tensor, chunks: list[Chunk]) -> list[Token]:
+    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
         places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
-        seats, positions = torch.tensor(places, dtype=torch.int32, device=logits.device)
+        seats, positions = self._device.upload(places)
         tokens = torch.empty_like(seats)
         scores = self._adjust(logits, chunks, seats, positions)
         self._kernels.sample(scores[:, : self._token_count], seats, positions, self.table, tokens)
         self.table.history[seats, positions + 1] = tokens
-        return self._describe(logits, tokens, [chunk.request.params.logprobs for chunk in chunks])
+        wanted = [chunk.request.params.logprobs for chunk in chunks]
+        return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
 
-    def score(self, logits: Tensor, chunk: Chunk, positions: range) -> list[Token]:
+    def score(self, logits: Tensor, chunk: Chunk, positions: range) -> Readout:
         """The prompt tokens that follow `positions`, with their log-probabilities."""
         tokens = self.table.history[chunk.span.seat, positions.start + 1 : positions.stop + 1]
-        return self._describe(logits, tokens, [chunk.request.params.prompt_logprobs] * len(tokens))
+        wanted = [chunk.request.params.prompt_logprobs] * len(tokens)
+        # A copy: by the time it is read, the seat may be another request's.
+        return Readout.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
 
     def _adjust(
         self, logits: Tensor, chunks: list[Chunk], seats: Tensor, positions: Tensor
@@ -67,8 +83,8 @@ class Sampler:
         penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
         scores = logits.clone() if biases or penalised else logits
         if biases:
-            rows, tokens = torch.tensor(list(biases), device=logits.device).T
-            scores[rows, tokens] += torch.tensor(list(biases.values()), device=logits.device)
+            rows, tokens = self._device.upload(list(biases)).T
+            scores[rows, tokens] += self._device.upload(list(biases.values()), torch.float32)
         if penalised:
             self._kernels.penalise(scores, seats, positions, self.table)
         return scores
@@ -78,25 +94,6 @@ class Sampler:
         if chunk.span.stop - len(chunk.request.prompt) >= params.min_tokens:
             return params.logit_bias
         return params.logit_bias | dict.fromkeys(self._limits.stop_tokens(params), -torch.inf)
-
-    def _describe(self, logits: Tensor, tokens: Tensor, wanted: list[int | None]) -> list[Token]:
-        """`wanted` is each row's number of alternatives, or None for no log-probabilities."""
-        described = [Token(token) for token in tokens.tolist()]
-        rows = [row for row, count in enumerate(wanted) if count is not None]
-        if not rows:
-            return described
-        if len(rows) < len(wanted):
-            logits, tokens = logits[rows], tokens[rows]
-        normalisers = logits.new_empty(len(rows))
-        self._kernels.log_sum_exp(logits, normalisers)
-        # Always the most that can be asked for, so that a neighbour's wish cannot reorder ties.
-        best = logits.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])).indices
-        ids = torch.cat([tokens.clamp(min=0)[:, None], best], dim=1)
-        logprobs = logits.gather(1, ids) - normalisers[:, None]
-        for row, row_ids, values in zip(rows, ids.tolist(), logprobs.tolist(), strict=True):
-            alternatives = tuple(map(Candidate, row_ids[1:], values[1:]))[: wanted[row]]
-            described[row] = Token(described[row].id, values[0], alternatives)
-        return described
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -33,6 +33,7 @@ class Batch:
     seats: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
     block_tables: Tensor  # [seats, blocks] int32
+    starts: Tensor | None = None  # [sequences + 1] int32: a hint of where each one's tokens begin
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,13 @@ class Kernels(ABC):
     """Names the path in the start-up log."""
 
     device = torch.device("cpu")
+    activation_type = torch.float32
+
+    recorded_sizes: Sequence[int] = ()
+    """The numbers of tokens for which a step is worth recording. A step is padded to the next."""
+
+    records_pytorch = False
+    """Whether a recording also takes in PyTorch's operations and collectives."""
 
     @abstractmethod
     def pack(self, parts: Sequence[Tensor]) -> Matrix:
@@ -92,7 +100,10 @@ class Kernels(ABC):
         """Look up a table that starts at `first_token`. A token outside it gives zeros."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None: ...
+    def rms_norm(
+        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    ) -> None:
+        """First `x += addend`, if there is one. `out` may be `addend`."""
 
     @abstractmethod
     def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
@@ -116,8 +127,19 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
-        """Causal attention of each query over its sequence's cached keys, its own included."""
+    def attend(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+        slopes: Tensor | None = None,
+    ) -> None:
+        """Causal attention of each query over its sequence's cached keys, its own included.
+
+        slopes: `[heads.queries]` float32, ALiBi's: what a score loses for each position back.
+        """
 
     @abstractmethod
     def penalise(
@@ -139,8 +161,9 @@ class Kernels(ABC):
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None: ...
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Return a quicker way to call `operations`, which must call nothing but these kernels.
+        """Return a quicker way to call `operations` again.
 
         A replay reads and writes the same tensors, with whatever they hold by then.
+        Recording may run the operations, too.
         """
         return operations

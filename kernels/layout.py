@@ -21,6 +21,7 @@ class Heads:
     size: int
     group_size: int
     group_offset: int = 0
+    window: int | None = None  # a query sees this many keys, its own included
 
     @property
     def qkv_width(self) -> int:

@@ -33,8 +33,10 @@ class ReferenceKernels(Kernels):
         out.zero_()
         out[held] = table.data[rows[held]].to(out.dtype)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
-        x = x.float()
+    def rms_norm(
+        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    ) -> None:
+        x = (x if addend is None else x.add_(addend)).float()
         out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain)
 
     def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
@@ -59,7 +61,15 @@ class ReferenceKernels(Kernels):
         entries = torch.stack([keys, values], dim=1)
         cache[blocks, batch.positions % BLOCK_TOKENS] = entries.to(cache.dtype)
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+    def attend(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+        slopes: Tensor | None = None,
+    ) -> None:
         queries = _split_heads(qkv, heads)[0].float()
         kv_heads = (torch.arange(heads.queries) + heads.group_offset) // heads.group_size
         for seat in batch.seats.unique():
@@ -69,7 +79,11 @@ class ReferenceKernels(Kernels):
             entries = cache[batch.block_tables[seat, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
             keys, values = entries[:, :, kv_heads].float().unbind(1)
             scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * heads.size**-0.5
-            weights = scores.masked_fill(past > positions[:, None], -torch.inf).softmax(-1)
+            ages = positions[:, None] - past
+            if slopes is not None:
+                scores -= slopes[:, None, None] * ages
+            hidden = (ages < 0) | (ages >= (heads.window or len(past)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)
 
     def penalise(

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from lockstep.deployments.openai.exchange import Exchange, Json
+from lockstep.deployments.openai.call import Call, Json
 from lockstep.deployments.openai.logprobs import chat_logprobs
 from lockstep.deployments.openai.schema import ChatBody
 from lockstep.deployments.served_model import ServedModel
@@ -9,7 +9,7 @@ from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta
 
 
-class Chat(Exchange):
+class Chat(Call):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

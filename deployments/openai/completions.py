@@ -1,6 +1,6 @@
 """POST /v1/completions"""
 
-from lockstep.deployments.openai.exchange import Exchange, Json
+from lockstep.deployments.openai.call import Call, Json
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
 from lockstep.deployments.served_model import ServedModel
@@ -11,7 +11,7 @@ from lockstep.engine.text.reply import Delta, PlacedToken
 _DEFAULT_MAX_TOKENS = 16
 
 
-class Completion(Exchange):
+class Completion(Call):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

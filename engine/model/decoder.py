@@ -1,15 +1,15 @@
 """The transformer decoder. Each rank computes its own columns, and the group gathers the rest."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.shard import Shard, Split
 from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.weights import LayerWeights, Weights
+from lockstep.engine.model.weights import Weights
 from lockstep.engine.parallel.group import RankGroup
-from lockstep.kernels.interface import Batch, Kernels
+from lockstep.kernels.interface import Batch, Kernels, Matrix
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class Decoder:
     weights: Weights
     rotations: Tensor  # [positions, head_size]
     kernels: Kernels
-    group: RankGroup
+    group: RankGroup = field(default_factory=RankGroup)
 
     def allocate(self, tokens: int) -> Activations:
         def buffer(width: int) -> Tensor:
-            return torch.zeros(tokens, width, device=self.kernels.device)
+            return torch.zeros(
+                tokens, width, dtype=self.kernels.activation_type, device=self.kernels.device
+            )
 
         return Activations(
             hidden=buffer(self.spec.hidden_size),
@@ -48,36 +50,40 @@ class Decoder:
         )
 
     def forward(self, tokens: Tensor, batch: Batch, cache: Tensor, x: Activations) -> None:
-        """Leave each token's final state in `x.hidden`. cache: `[layers, blocks, ...]`."""
-        self.kernels.embed(
-            tokens, self.weights.embedding, self.shard.vocabulary.mine.start, x.hidden
-        )
+        """Leave each token's final state in `x.normed`. cache: `[layers, blocks, ...]`."""
+        kernels, shard, weights = self.kernels, self.shard, self.weights
+        gains = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
+
+        kernels.embed(tokens, weights.embedding, shard.vocabulary.mine.start, x.hidden)
         self.group.add(x.hidden)  # exact: for each token, all ranks but one add zeros
-        for layer, layer_cache in zip(self.weights.layers, cache, strict=True):
-            self._attention(layer, batch, layer_cache, x)
-            self._mlp(layer, x)
+        kernels.rms_norm(x.hidden, gains[0], self.spec.norm_epsilon, x.normed)
+
+        for layer, layer_cache, next_gain in zip(weights.layers, cache, gains[1:], strict=True):
+            kernels.linear(x.normed, layer.qkv, x.qkv)
+            kernels.rope_and_cache(x.qkv, self.rotations, shard.heads, batch, layer_cache)
+            kernels.attend(
+                x.qkv, shard.heads, batch, layer_cache, x.attended[:, shard.queries.mine]
+            )
+            self._add_and_norm(x.attended, shard.queries, layer.attention_output, layer.mlp_norm, x)
+
+            kernels.gated_linear(x.normed, layer.gate_and_up, x.gated[:, shard.mlp.mine])
+            self._add_and_norm(x.gated, shard.mlp, layer.down, next_gain, x)
 
     def project(self, states: Tensor, logits: Tensor) -> None:
-        """Turn final states, which it overwrites, into logits."""
-        kernels, vocabulary = self.kernels, self.shard.vocabulary
-        kernels.rms_norm(states, self.weights.final_norm, self.spec.norm_epsilon, states)
-        kernels.linear(states, self.weights.output_head, logits[:, vocabulary.mine])
-        self.group.gather(logits, vocabulary)
+        self.kernels.linear(states, self.weights.output_head, logits[:, self.shard.vocabulary.mine])
+        self.group.gather(logits, self.shard.vocabulary)
 
-    def _attention(self, layer: LayerWeights, batch: Batch, cache: Tensor, x: Activations) -> None:
-        kernels, shard = self.kernels, self.shard
-        kernels.rms_norm(x.hidden, layer.attention_norm, self.spec.norm_epsilon, x.normed)
-        kernels.linear(x.normed, layer.qkv, x.qkv)
-        kernels.rope_and_cache(x.qkv, self.rotations, shard.heads, batch, cache)
-        kernels.attend(x.qkv, shard.heads, batch, cache, x.attended[:, shard.queries.mine])
-        self.group.gather(x.attended, shard.queries)
-        kernels.add_linear(x.attended, layer.attention_output, x.hidden[:, shard.hidden.mine])
-        self.group.gather(x.hidden, shard.hidden)
-
-    def _mlp(self, layer: LayerWeights, x: Activations) -> None:
-        kernels, shard = self.kernels, self.shard
-        kernels.rms_norm(x.hidden, layer.mlp_norm, self.spec.norm_epsilon, x.normed)
-        kernels.gated_linear(x.normed, layer.gate_and_up, x.gated[:, shard.mlp.mine])
-        self.group.gather(x.gated, shard.mlp)
-        kernels.add_linear(x.gated, layer.down, x.hidden[:, shard.hidden.mine])
-        self.group.gather(x.hidden, shard.hidden)
+    def _add_and_norm(
+        self, inputs: Tensor, split: Split, weights: Matrix, gain: Tensor, x: Activations
+    ) -> None:
+        """`hidden += inputs Wᵀ`, then `normed = norm(hidden)`. We hold our `split` of `inputs`."""
+        kernels, group, epsilon = self.kernels, self.group, self.spec.norm_epsilon
+        if self.shard.splits_inputs:
+            kernels.linear(inputs[:, split.mine], weights, x.normed)
+            group.add(x.normed)
+            kernels.rms_norm(x.hidden, gain, epsilon, x.normed, addend=x.normed)
+        else:
+            group.gather(inputs, split)
+            kernels.add_linear(inputs, weights, x.hidden[:, self.shard.hidden.mine])
+            group.gather(x.hidden, self.shard.hidden)
+            kernels.rms_norm(x.hidden, gain, epsilon, x.normed)

@@ -2,6 +2,9 @@
 
 Every matrix is divided by its outputs, never by its inputs. Each output is then summed whole on
 one rank, in the order that a lone rank would use, so the number of ranks changes no bit.
+
+Without exactness, the two matrices that write to the residual stream are divided by their inputs
+instead, which halves the number of collectives.
 """
 
 from dataclasses import dataclass
@@ -20,6 +23,10 @@ class Split:
     shares: tuple[slice, ...]
     mine: slice
 
+    @property
+    def width(self) -> int:
+        return int(self.mine.stop - self.mine.start)
+
     @classmethod
     def even(cls, total: int, unit: int, rank: int, size: int) -> "Split":
         units = -(-total // unit)
@@ -36,9 +43,10 @@ class Shard:
     hidden: Split
     mlp: Split
     vocabulary: Split
+    splits_inputs: bool
 
     @classmethod
-    def of(cls, spec: ModelSpec, rank: int, size: int) -> "Shard":
+    def of(cls, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> "Shard":
         head_size, group_size = spec.head_size, spec.query_heads // spec.key_value_heads
         queries = Split.even(spec.query_heads * head_size, head_size, rank, size)
         first, end = queries.mine.start // head_size, queries.mine.stop // head_size
@@ -51,4 +59,13 @@ class Shard:
             hidden=Split.even(spec.hidden_size, _ALIGNMENT, rank, size),
             mlp=Split.even(spec.mlp_size, _ALIGNMENT, rank, size),
             vocabulary=Split.even(spec.vocabulary_size, _ALIGNMENT, rank, size),
+            splits_inputs=not exact and size > 1,
         )
+
+    def parameters(self, spec: ModelSpec) -> int:
+        """How many its matrices hold."""
+        outputs = self.heads.qkv_width + 2 * self.mlp.width
+        inputs = spec.query_heads * spec.head_size + spec.mlp_size
+        layer = outputs * spec.hidden_size + self.hidden.width * inputs
+        tables = (1 if spec.ties_embedding else 2) * self.vocabulary.width * spec.hidden_size
+        return spec.layers * layer + tables

@@ -6,9 +6,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from lockstep.engine.checkpoint.tensors import TensorFiles
+from lockstep.engine.checkpoint.tensors import TensorSource
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.shard import Shard, Split
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.kernels.interface import Kernels, Matrix
 
@@ -40,7 +40,7 @@ class Weights:
 
 
 def load_weights(
-    files: TensorFiles, spec: ModelSpec, shard: Shard, kernels: Kernels, dtype: torch.dtype | None
+    files: TensorSource, spec: ModelSpec, shard: Shard, kernels: Kernels, dtype: torch.dtype | None
 ) -> Weights:
     names, hidden = spec.names, spec.hidden_size
     query_width = spec.query_heads * spec.head_size
@@ -48,6 +48,10 @@ def load_weights(
 
     def rows(name: str, outputs: int, inputs: int, mine: slice) -> Tensor:
         return files.read(name, (outputs, inputs), mine, dtype)
+
+    def into_residual(name: str, inputs: int, split: Split) -> Matrix:
+        part = (slice(None), split.mine) if shard.splits_inputs else shard.hidden.mine
+        return kernels.pack([files.read(name, (hidden, inputs), part, dtype)])
 
     def gain(name: str) -> Tensor:
         stored = files.read(name, (hidden,), slice(None), None)
@@ -62,19 +66,19 @@ def load_weights(
             rows(names.key.format(n), key_width, hidden, shard.key_values),
             rows(names.value.format(n), key_width, hidden, shard.key_values),
         )
-        output = rows(names.attention_output.format(n), hidden, query_width, shard.hidden.mine)
         gate_and_up = _in_one_type(
             rows(names.gate.format(n), spec.mlp_size, hidden, shard.mlp.mine),
             rows(names.up.format(n), spec.mlp_size, hidden, shard.mlp.mine),
         )
-        down = rows(names.down.format(n), hidden, spec.mlp_size, shard.hidden.mine)
         return LayerWeights(
             attention_norm=gain(names.attention_norm.format(n)),
             qkv=kernels.pack(qkv),
-            attention_output=kernels.pack([output]),
+            attention_output=into_residual(
+                names.attention_output.format(n), query_width, shard.queries
+            ),
             mlp_norm=gain(names.mlp_norm.format(n)),
             gate_and_up=kernels.pack_gated(*gate_and_up),
-            down=kernels.pack([down]),
+            down=into_residual(names.down.format(n), spec.mlp_size, shard.mlp),
         )
 
     embedding = token_table(names.embedding)

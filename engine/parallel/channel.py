@@ -50,7 +50,7 @@ class Channel:
             peer.close()
 
 
-class Lobby:
+class Rendezvous:
     """The leader binds a free port before anyone is told of it, so groups never race for one."""
 
     def __init__(self, host: str) -> None:

@@ -1,4 +1,4 @@
-"""Collectives through `torch.distributed`."""
+"""Collectives through `torch.distributed`: NCCL between GPUs, and Gloo between CPUs."""
 
 import ipaddress
 import os
@@ -6,6 +6,7 @@ import socket
 import tempfile
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
@@ -13,36 +14,46 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 from lockstep.engine.model.shard import Split
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.group import RankGroup
-
-COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+from lockstep.kernels.interface import Kernels
 
 # PyTorch 2.13 renamed it, and warns of the old name.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class DistributedGroup(RankGroup):
-    description = "Gloo"
-    can_be_recorded = False
-
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, device: torch.device, timeout_s: float) -> None:
+        on_gpu = device.type == "cuda"
+        self.description = "NCCL" if on_gpu else "Gloo"
         self.rank, self.size = channel.rank, channel.size
+        self._timeout = timedelta(seconds=timeout_s)
         self._store_folder = tempfile.TemporaryDirectory(prefix="lockstep-")
         dist.init_process_group(
-            "gloo",
+            self.description.lower(),
             store=self._store(channel),
             rank=self.rank,
             world_size=self.size,
-            timeout=COLLECTIVE_TIMEOUT,
+            timeout=self._timeout,
+            device_id=device if on_gpu else None,
         )
 
     def gather(self, buffer: Tensor, split: Split) -> None:
-        widths = [share.stop - share.start for share in split.shares]
-        padded = buffer.new_empty(self.size, len(buffer), max(widths))
-        padded[self.rank, :, : widths[self.rank]] = buffer[:, split.mine]
+        rows, widths = len(buffer), [share.stop - share.start for share in split.shares]
+        is_even = min(widths) == max(widths)
+        if is_even and rows == 1:  # already in the collective's own layout
+            _all_gather(buffer[0], buffer[0, split.mine])
+            return
+        padded = buffer.new_empty(self.size, rows, max(widths))
+        padded[self.rank, :, : split.width] = buffer[:, split.mine]
         _all_gather(padded.flatten(0, 1), padded[self.rank])
-        for rank, share in enumerate(split.shares):
-            if rank != self.rank:
-                buffer[:, share] = padded[rank, :, : widths[rank]]
+        if is_even:
+            buffer.view(rows, self.size, -1).copy_(padded.transpose(0, 1))
+        else:
+            torch.cat(
+                [part[:, :width] for part, width in zip(padded, widths, strict=True)], 1, out=buffer
+            )
+
+    def can_be_recorded_by(self, kernels: Kernels) -> bool:
+        return kernels.records_pytorch
 
     def add(self, buffer: Tensor) -> None:
         dist.all_reduce(buffer)
@@ -57,12 +68,13 @@ class DistributedGroup(RankGroup):
     def _store(self, channel: Channel) -> Store:
         host = channel.leader_host
         if ipaddress.ip_address(host).is_loopback:
-            # Stay on this machine: a TCP store asks DNS about its peers, and Gloo would listen
-            # on whatever address the host's name has.
-            os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
+            # Stay on this machine: a TCP store asks DNS about its peers, and Gloo and NCCL
+            # would listen on the host's outward address.
+            for backend in ("GLOO", "NCCL"):
+                os.environ[f"{backend}_SOCKET_IFNAME"] = socket.if_indextoname(1)
             return FileStore(channel.announce(f"{self._store_folder.name}/store"), self.size)
         if self.rank > 0:
-            return TCPStore(host, channel.announce(), self.size, timeout=COLLECTIVE_TIMEOUT)
-        store = TCPStore(host, 0, self.size, True, COLLECTIVE_TIMEOUT, wait_for_workers=False)
+            return TCPStore(host, channel.announce(), self.size, timeout=self._timeout)
+        store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)
         channel.announce(store.port)
         return store

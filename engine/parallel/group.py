@@ -3,13 +3,16 @@
 from torch import Tensor
 
 from lockstep.engine.model.shard import Split
+from lockstep.kernels.interface import Kernels
 
 
 class RankGroup:
     """A group of one, for which every collective is already done."""
 
     description = "none"
-    can_be_recorded = True
+
+    def can_be_recorded_by(self, kernels: Kernels) -> bool:
+        return True
 
     def gather(self, buffer: Tensor, split: Split) -> None:
         """Fill in the other ranks' columns of `buffer`, given this rank's."""

@@ -13,20 +13,23 @@ from torch import Tensor
 
 from lockstep.engine.model.shard import Split
 from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.parallel.distributed import COLLECTIVE_TIMEOUT, DistributedGroup
+from lockstep.engine.parallel.distributed import DistributedGroup
 from lockstep.kernels.cpu._native import Exchange
 from lockstep.kernels.cpu.kernels import CpuKernels
+from lockstep.kernels.interface import Kernels
 
 
 class SharedMemoryGroup(DistributedGroup):
-    description = "Gloo and shared memory"
-    can_be_recorded = True
-
-    def __init__(self, channel: Channel, kernels: CpuKernels, segment: int) -> None:
+    def __init__(
+        self, channel: Channel, kernels: CpuKernels, segment: int, timeout_s: float
+    ) -> None:
         self._kernels = kernels
-        timeout_s = COLLECTIVE_TIMEOUT.total_seconds()
         self._exchange = Exchange(segment, channel.rank, channel.size, timeout_s)
-        super().__init__(channel)  # also a barrier: past it, every rank has the segment
+        super().__init__(channel, kernels.device, timeout_s)  # past it, all ranks have the segment
+        self.description = "Gloo and shared memory"
+
+    def can_be_recorded_by(self, kernels: Kernels) -> bool:
+        return kernels is self._kernels
 
     def gather(self, buffer: Tensor, split: Split) -> None:
         self._kernels.gather(self._exchange, buffer, [0, *(share.stop for share in split.shares)])

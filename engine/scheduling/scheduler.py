@@ -65,7 +65,7 @@ class Scheduler:
 
     def plan(self) -> Step:
         step: Step = []
-        budget = self._config.max_num_batched_tokens
+        budget = self._config.step_tokens
         preemptions = self._preemptions
 
         for sequence in list(self.running.values()):

@@ -22,13 +22,22 @@ class Program:
     def embed(
         self, tokens: Tensor, table: Tensor, first_token: int, token_count: int, out: Tensor, /
     ) -> None: ...
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, /) -> None: ...
+    def rms_norm(
+        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None, /
+    ) -> None: ...
     def linear(self, x: Tensor, weights: Tensor, epilogue: Epilogue, out: Tensor, /) -> None: ...
     def rope_and_cache(
         self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor, /
     ) -> None: ...
     def attend(
-        self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor, /
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+        slopes: Tensor | None,
+        /,
     ) -> None: ...
     def penalise(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, /

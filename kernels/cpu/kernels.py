@@ -24,6 +24,8 @@ _WIDEST_REGISTER_FLOATS = 16
 class CpuKernels(Kernels):
     """For one calling thread at a time."""
 
+    recorded_sizes = range(1, 65)  # every size, since padding costs a CPU as much as real rows
+
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         instruction_set = instruction_set or instruction_sets()[0]
         self.description = f"C++ {instruction_set}, {threads} thread{'s' * (threads > 1)}"
@@ -59,9 +61,11 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.embed(tokens, table.data, first_token, table.outputs, out)
 
-    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor) -> None:
+    def rms_norm(
+        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    ) -> None:
         with self._program() as program:
-            program.rms_norm(x, gain, epsilon, out)
+            program.rms_norm(x, gain, epsilon, out, addend)
 
     def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         with self._program() as program:
@@ -81,9 +85,17 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.rope_and_cache(qkv, rotations, heads, batch, cache)
 
-    def attend(self, qkv: Tensor, heads: Heads, batch: Batch, cache: Tensor, out: Tensor) -> None:
+    def attend(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+        slopes: Tensor | None = None,
+    ) -> None:
         with self._program() as program:
-            program.attend(qkv, heads, batch, cache, out)
+            program.attend(qkv, heads, batch, cache, out, slopes)
 
     def penalise(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable

@@ -107,3 +107,10 @@ def test_greedy_decoding_with_a_repetition_penalty_matches_generate(real_model):
     with driving(real_model) as driver:
         ours = driver.tokens(prompt, max_tokens=40, temperature=0, repetition_penalty=1.3)
     assert ours == theirs[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_all_reduce_without_exactness_is_still_accurate(tiny_model, shared_memory):
+    settings = {"exact": False, "tensor_parallel_size": 3, "shared_memory": shared_memory}
+    error, rounding = worst_error(tiny_model, random_prompt(150, seed=1), **settings)
+    assert error <= ROUNDING_MULTIPLE * rounding

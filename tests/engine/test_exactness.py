@@ -62,6 +62,7 @@ def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real_model, prob
         *({"kernels": name} for name in instruction_sets()[1:-1]),
         {"tensor_parallel_size": 2, "shared_memory": False},
         {"max_num_seqs": 2},
+        {"enforce_eager": True},
         {"dtype": "float32"},
     ],
     ids=str,

@@ -1,9 +1,12 @@
 import pytest
 
+from lockstep.cli.bench.shapes import SHAPES
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.discovery import with_device
+from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import RequestError, StartupError
-from lockstep.engine.host import Memory
-from lockstep.engine.memory import Footprint, cache_blocks, context_length
+from lockstep.engine.memory import Footprint, cache_blocks, context_length, require_fit_on_gpu
+from lockstep.engine.model.llama import LlamaConfig
 from support.engines import driving, request
 
 MIB = 2**20
@@ -50,3 +53,40 @@ def test_a_request_larger_than_the_cache_is_refused_and_one_as_large_is_served(t
         )
     assert isinstance(too_long.error, RequestError)
     assert len(just_fits.tokens) == 12
+
+
+H100 = Memory(total_bytes=80 * 2**30, free_bytes=79 * 2**30)
+
+
+def test_a_gpu_s_cache_takes_all_of_its_share_but_leaves_headroom():
+    def gpu_blocks(**settings):
+        config = EngineConfig(model="any", device="cuda", **settings)
+        return cache_blocks(config, FOOTPRINT, H100, context=8192)
+
+    assert gpu_blocks() == 72 * 1024 - 300 - 100
+    assert gpu_blocks(gpu_memory_utilization=1) == 79 * 1024 - 512 - 100
+
+
+def test_a_model_too_large_for_its_gpus_is_told_the_smallest_size_that_fits():
+    def require(size, memory):
+        config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
+        require_fit_on_gpu(config, LlamaConfig(**SHAPES["70b"]).spec(), memory)
+
+    with pytest.raises(StartupError, match=r"131\.4 GiB for weights.*of its 80\.0 GiB.*--tp 2$"):
+        require(1, H100)
+    require(2, H100)
+    with pytest.raises(StartupError, match="--tp 7$"):
+        require(2, Memory(24 * 2**30, 24 * 2**30))
+    with pytest.raises(StartupError, match="no --tp is enough"):
+        require(2, Memory(80 * 2**30, 2**30))
+
+
+def test_the_device_follows_the_gpus_and_the_other_settings():
+    def device(gpus, **settings):
+        return with_device(EngineConfig(model="any", **settings), ranks=2, gpus=gpus).device
+
+    assert [device(0), device(2), device(2, kernels="avx2")] == ["cpu", "cuda", "cpu"]
+    with pytest.raises(StartupError, match="PyTorch sees 1"):
+        device(1)
+    with pytest.raises(StartupError, match="--threads is for a CPU"):
+        device(2, device="cuda", threads=4)

@@ -46,7 +46,7 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.plan()
-        assert sum(c.span.stop - c.span.start for c in step) <= self.config.max_num_batched_tokens
+        assert sum(c.span.stop - c.span.start for c in step) <= self.config.step_tokens
         self.steps.append(step)
         for chunk, output in self._unsettled:
             if self.scheduler.settle(chunk, output):

@@ -1,14 +1,7 @@
 import pytest
-import torch
 
 from lockstep.kernels.cpu._native import instruction_sets
 from lockstep.kernels.cpu.kernels import CpuKernels
-from lockstep.kernels.reference import ReferenceKernels
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(params=instruction_sets())
@@ -19,8 +12,3 @@ def kernels(request):
 @pytest.fixture
 def every_native_path():
     return [CpuKernels(threads, name) for name in instruction_sets() for threads in (1, 3)]
-
-
-@pytest.fixture
-def reference():
-    return ReferenceKernels()

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -45,3 +47,14 @@ def test_a_narrow_cache_rounds_as_pytorch_does(kernels, cache_type):
     values = torch.cat(sequences)[:, -256:]
     attended = attend_in_chunks(kernels, heads, sequences, 1, cache_type)
     assert torch.equal(attended, values.to(cache_type).float())
+
+
+@pytest.mark.parametrize("window", [None, 1, 50, 64])
+def test_windows_and_alibi_are_accurate_and_exact(kernels, reference, window):
+    heads = replace(LAYOUTS[1], window=window)
+    sequences, slopes = ragged(heads), torch.rand(heads.queries) / 4
+    whole = attend_in_chunks(kernels, heads, sequences, 150, slopes=slopes)
+    torch.testing.assert_close(
+        whole, attend_in_chunks(reference, heads, sequences, 150, slopes=slopes)
+    )
+    assert torch.equal(attend_in_chunks(kernels, heads, sequences, 1, slopes=slopes), whole)

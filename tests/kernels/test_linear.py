@@ -1,17 +1,9 @@
 import pytest
 import torch
 
+from support.operations import products
+
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-
-
-def products(kernels, x, first, second):
-    """All three epilogues, side by side in one buffer, which makes every output strided."""
-    count = len(first)
-    out = torch.ones(len(x), 4 * count)
-    kernels.linear(x, kernels.pack([first, second]), out[:, : 2 * count])
-    kernels.add_linear(x, kernels.pack([first]), out[:, 2 * count : 3 * count])
-    kernels.gated_linear(x, kernels.pack_gated(first, second), out[:, 3 * count :])
-    return out.view(len(x), 4, count)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

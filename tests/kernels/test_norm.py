@@ -16,3 +16,12 @@ def test_is_accurate_and_the_same_everywhere(every_native_path, reference, width
     for kernels in every_native_path:
         assert torch.equal(normed(kernels, x, gain), whole)
         assert torch.equal(normed(kernels, x[7:8], gain), whole[7:8])
+
+
+def test_an_addend_joins_the_stream_first_and_may_be_overwritten(kernels, reference):
+    for path in (kernels, reference):
+        x, addend, gain = torch.randn(3, 77), torch.randn(3, 77), torch.randn(77)
+        total = x + addend
+        path.rms_norm(x, gain, 1e-5, addend, addend)
+        assert torch.equal(x, total)
+        assert torch.equal(addend, normed(path, total, gain))

@@ -2,39 +2,13 @@ import pytest
 import torch
 import transformers
 
-from lockstep.kernels.interface import NO_TOKEN, SamplingTable
-
-NEUTRAL = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
-
-
-def table_of(seats, **columns):
-    table = SamplingTable.allocate(seats, 64, torch.device("cpu"))
-    for name, values in (NEUTRAL | {"noise_key": torch.arange(seats) - 3} | columns).items():
-        getattr(table, name)[:] = values
-    return table
-
-
-def draw(kernels, logits, table, position=5):
-    seats = torch.arange(len(logits), dtype=torch.int32)
-    tokens = torch.empty_like(seats)
-    kernels.sample(logits, seats, torch.full_like(seats, position), table, tokens)
-    return tokens
+from lockstep.kernels.interface import NO_TOKEN
+from support.operations import draw, mixed_settings, table_of
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 1001])
 def test_draws_what_the_reference_draws(kernels, reference, vocabulary):
-    def any_of(*values):
-        return torch.tensor(values)[torch.randint(len(values), (400,))]
-
-    logits = torch.randn(400, vocabulary) * 3
-    logits[:100] = logits[:100].round()  # ties
-    table = table_of(
-        400,
-        temperature=any_of(0, 1e-30, 0.3, 1, 2, 1000),
-        top_k=any_of(-1, 0, 1, 5, 40, 5000),
-        top_p=any_of(0, 0.1, 0.8, 0.99, 1),
-        min_p=any_of(0, 0, 0.05, 1),
-    )
+    logits, table = mixed_settings(400, vocabulary)
     assert torch.equal(draw(kernels, logits, table), draw(reference, logits, table))
 
 

@@ -1,5 +1,8 @@
 """Feeds sequences to the attention kernels in any order of chunks."""
 
+from dataclasses import replace
+from itertools import accumulate
+
 import torch
 
 from lockstep.engine.model.rope import Rope
@@ -7,7 +10,7 @@ from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import blocks_for
 
 
-def attend_in_chunks(kernels, heads, sequences, chunk, cache_type=torch.float32):
+def attend_in_chunks(kernels, heads, sequences, chunk, cache_type=torch.float32, slopes=None):
     """Each step takes `chunk` more tokens of every sequence. Unwritten cache holds NaN."""
     device, longest = kernels.device, max(map(len, sequences))
     blocks = len(sequences) * blocks_for(longest)
@@ -25,9 +28,14 @@ def attend_in_chunks(kernels, heads, sequences, chunk, cache_type=torch.float32)
         ]
         qkv = torch.stack([sequences[seat][position] for seat, position in places]).to(device)
         batch = Batch(*torch.tensor(places, dtype=torch.int32).T.contiguous().to(device), tables)
+        if chunk > 1:
+            counts = batch.seats.unique_consecutive(return_counts=True)[1].tolist()
+            batch = replace(batch, starts=batch.seats.new_tensor([0, *accumulate(counts)]))
         out = qkv.new_empty(len(places), heads.queries * heads.size)
         kernels.rope_and_cache(qkv, rotations, heads, batch, cache)
-        kernels.attend(qkv, heads, batch, cache, out)
+        kernels.attend(
+            qkv, heads, batch, cache, out, slopes if slopes is None else slopes.to(device)
+        )
         for (seat, position), row in zip(places, out.cpu(), strict=True):
             results[seat][position] = row
     return torch.cat(results)

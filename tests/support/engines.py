@@ -37,7 +37,7 @@ class Driver:
 
 @contextmanager
 def driving(model, **settings):
-    deliveries = SimpleQueue()
+    deliveries, settings = SimpleQueue(), {"device": "cpu"} | settings
     with local_engine(EngineConfig(model=str(model), **settings), deliveries.put) as engine:
         yield Driver(engine, deliveries)
 

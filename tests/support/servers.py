@@ -94,6 +94,7 @@ def free_port():
 def launching(model, *flags, under=()):
     port = free_port()
     command = [*under, LOCKSTEP, "serve", str(model), "--port", str(port), *map(str, flags)]
+    command += ["--device", "cpu"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:

@@ -34,8 +34,9 @@ struct TokenRun { int64_t first, count; };
 template <class Stored>
 class AttentionTask {
  public:
-  AttentionTask(Heads heads, Batch batch, Cache cache, TokenRun run, int64_t kv_head)
-      : cache_(cache), run_(run), kv_head_(kv_head), size_(heads.size), padded_(cache.padded_size),
+  AttentionTask(Heads heads, const float* slopes, Batch batch, Cache cache, TokenRun run, int64_t kv_head)
+      : cache_(cache), run_(run), slopes_(slopes), window_(heads.window), kv_head_(kv_head),
+        size_(heads.size), padded_(cache.padded_size),
         first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
         count_(run.count * heads_), first_position_(batch.positions[run.first]),
@@ -51,9 +52,10 @@ class AttentionTask {
       for (int64_t i = 0; i < size_; ++i) queries_[query * padded_ + i] = source[i] * scale;
     }
     std::fill(blends_, peaks_, 0.0f);
-    std::fill_n(peaks_, count_, -kInfinity);
+    std::fill_n(peaks_, count_, -1e30f);  // finite: a window may hide all of a query's first tile
 
-    for (int64_t start = 0; start <= position_of(count_ - 1); start += kKeyTile) {
+    const int64_t first_key = std::max<int64_t>(0, first_position_ - window_ + 1);
+    for (int64_t start = first_key / kKeyTile * kKeyTile; start <= position_of(count_ - 1); start += kKeyTile) {
       for (int64_t query = 0; query < count_; query += kQueryTile) {
         with_count<kQueryTile>(std::min<int64_t>(kQueryTile, count_ - query),
                                [&](auto queries) { visit<queries()>(query, start); });
@@ -88,7 +90,7 @@ class AttentionTask {
     float decays[kQueries];
     score<kQueries>(first_query, blocks, weights);
     for (int q = 0; q < kQueries; ++q) {
-      decays[q] = soften(first_query + q, position_of(first_query + q) + 1 - start, weights[q]);
+      decays[q] = soften(first_query + q, position_of(first_query + q) - start, weights[q]);
     }
     int64_t column = 0;
     for (; column + kSpan * kLanes <= padded_; column += kSpan * kLanes) {
@@ -123,11 +125,13 @@ class AttentionTask {
 
   // Turns scores into weights relative to the highest score so far, and returns the factor by
   // which that shrinks all earlier weights.
-  float soften(int64_t query, int64_t visible_keys, float* scores) {
+  float soften(int64_t query, int64_t first_age, float* scores) {
+    const float slope = slopes_ ? slopes_[first_head_ + query % heads_] : 0;
     Floats highest = splat(peaks_[query]);
     for (int key = 0; key < kKeyTile; key += kLanes) {
-      const auto visible = lane_numbers() < static_cast<float>(visible_keys - key);
-      const Floats masked = visible ? load(scores + key) : splat(-kInfinity);
+      const Floats ages = static_cast<float>(first_age - key) - lane_numbers();
+      Floats masked = ages >= 0.0f ? fma(splat(-slope), ages, load(scores + key)) : splat(-kInfinity);
+      masked = ages < static_cast<float>(window_) ? masked : splat(-kInfinity);
       store(scores + key, masked);
       highest = max(highest, masked);
     }
@@ -171,7 +175,8 @@ class AttentionTask {
 
   const Cache cache_;
   const TokenRun run_;
-  const int64_t kv_head_, size_, padded_, first_head_, heads_, count_, first_position_;
+  const float* const slopes_;  // ALiBi's, or null
+  const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_;
   const int32_t* const blocks_;
   float* const queries_;  // [count][padded], scaled
   float* const blends_;   // [count][padded], values summed by weight
@@ -179,11 +184,13 @@ class AttentionTask {
   float* const peaks_;    // [count], the highest score so far
 };
 
-void attend(ThreadPool& pool, Input qkv, Heads heads, Batch batch, Cache cache, Output out) {
+void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch batch, Cache cache,
+            Output out) {
   const int64_t longest_run = ceil_div(kQueriesInTask, heads.group_size);
   std::vector<TokenRun> runs;
   for (int64_t token = 0; token < qkv.count; ++token) {
-    const bool continues = token > 0 && batch.seats[token] == batch.seats[token - 1];
+    const bool continues = token > 0 && batch.seats[token] == batch.seats[token - 1] &&
+                           batch.positions[token] == batch.positions[token - 1] + 1;
     if (continues && runs.back().count < longest_run) {
       ++runs.back().count;
     } else {
@@ -193,7 +200,8 @@ void attend(ThreadPool& pool, Input qkv, Heads heads, Batch batch, Cache cache, 
   const int64_t run_count = runs.size();
   with_element(cache.element, [&](auto stored) {
     pool.for_each(cache.heads * run_count, [&](int64_t task) {
-      AttentionTask<decltype(stored)>(heads, batch, cache, runs[task % run_count], task / run_count).run(qkv, out);
+      const TokenRun run = runs[task % run_count];
+      AttentionTask<decltype(stored)>(heads, slopes, batch, cache, run, task / run_count).run(qkv, out);
     });
   });
 }

@@ -113,7 +113,8 @@ void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output
   const int64_t depth = panels.depth;
   const RowTiles tiles(in.count);
   const float* inputs = interleave(pool, in, tiles);
-  const int64_t bands = ceil_div(tiles.count, std::max<int64_t>(4, kBandBytes / (4 * kTileRows * depth)));
+  const int64_t tiles_in_band = std::max<int64_t>(4, kBandBytes / (4 * kTileRows * (depth + 1)));
+  const int64_t bands = ceil_div(tiles.count, tiles_in_band);
 
   with_element(panels.element, [&](auto weight) {
     pool.for_each(bands * panels.count, [&](int64_t task) {

@@ -55,7 +55,7 @@ struct Cache {
 
 // Query head h reads KV head (h + group_offset) / group_size.
 struct Heads {
-  int64_t queries, size, group_size, group_offset;
+  int64_t queries, size, group_size, group_offset, window;
 };
 
 // Token t stands at positions[t] of the sequence in seats[t]. A seat's tokens are consecutive.
@@ -91,10 +91,10 @@ using Output = Rows<float>;
 struct Operations {
   void (*embed)(ThreadPool&, const int32_t* tokens, Panels, int64_t first_token,
                 int64_t token_count, Output);
-  void (*rms_norm)(ThreadPool&, Input, const float* gain, float epsilon, Output);
+  void (*rms_norm)(ThreadPool&, Output, Input addend, const float* gain, float epsilon, Output);
   void (*linear)(ThreadPool&, Input, Panels, Epilogue, Output);
   void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Heads, Batch, Cache);
-  void (*attend)(ThreadPool&, Input qkv, Heads, Batch, Cache, Output);
+  void (*attend)(ThreadPool&, Input qkv, Heads, const float* slopes, Batch, Cache, Output);
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);
   void (*log_sum_exp)(ThreadPool&, Input logits, float* sums);

@@ -28,11 +28,12 @@ class Program {
     add(operations_.embed, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count, target);
   }
 
-  void rms_norm(Object in, Object gain, float epsilon, Object out) {
-    const Input source = hold(in).rows<const float>();
-    const Output target = hold(out).rows<float>();
-    require(source.count == target.count && source.width == target.width, "rms_norm: shapes differ");
-    add(operations_.rms_norm, source, hold(gain).vector<const float>(source.width), epsilon, target);
+  void rms_norm(Object in, Object gain, float epsilon, Object out, Object addend) {
+    const Output source = hold(in).rows<float>(), target = hold(out).rows<float>();
+    const Input extra = addend.is_none() ? Input{} : hold(addend).rows<const float>();
+    const auto fits = [&](auto rows) { return rows.count == source.count && rows.width == source.width; };
+    require(fits(target) && (addend.is_none() || fits(extra)), "rms_norm: shapes differ");
+    add(operations_.rms_norm, source, extra, hold(gain).vector<const float>(source.width), epsilon, target);
   }
 
   void linear(Object in, Object weights, Epilogue epilogue, Object out) {
@@ -55,13 +56,14 @@ class Program {
     add(operations_.rope_and_cache, rows, table, layout, read_batch(batch, rows.count), layer);
   }
 
-  void attend(Object qkv, Object heads, Object batch, Object cache, Object out) {
+  void attend(Object qkv, Object heads, Object batch, Object cache, Object out, Object slopes) {
     const Input rows = hold(qkv).rows<const float>();
     const Output target = hold(out).rows<float>();
     const Cache layer = hold(cache).cache();
     const Heads layout = read_heads(heads, layer, rows.width);
     require(target.count == rows.count && target.width == layout.queries * layout.size, "attend: shapes differ");
-    add(operations_.attend, rows, layout, read_batch(batch, rows.count), layer, target);
+    const float* alibi = slopes.is_none() ? nullptr : hold(slopes).vector<const float>(layout.queries);
+    add(operations_.attend, rows, layout, alibi, read_batch(batch, rows.count), layer, target);
   }
 
   void penalise(Object logits, Object seats, Object positions, Object table) {
@@ -123,7 +125,8 @@ class Program {
 
   static Heads read_heads(const Object& heads, Cache cache, int64_t qkv_width) {
     const auto field = [&](const char* name) { return heads.attr(name).cast<int64_t>(); };
-    const Heads layout{field("queries"), field("size"), field("group_size"), field("group_offset")};
+    const int64_t window = heads.attr("window").is_none() ? INT32_MAX : field("window");
+    const Heads layout{field("queries"), field("size"), field("group_size"), field("group_offset"), window};
     require(field("key_values") == cache.heads && layout.size <= cache.padded_size &&
                 qkv_width == (layout.queries + 2 * cache.heads) * layout.size,
             "the heads, the cache and the QKV rows disagree");

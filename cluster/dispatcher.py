@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _ABANDONED_AFTER_S = 60.0
 
 
-class FrontDesk:
+class Dispatcher:
     """Lives on one event loop."""
 
     def __init__(self, engine: "Engine") -> None:

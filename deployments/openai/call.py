@@ -20,7 +20,7 @@ from lockstep.engine.text.reply import Delta
 Json = dict[str, Any]
 
 
-class Exchange(ABC):
+class Call(ABC):
     """One call and its answer. Choice `i` is sample `i % n` of prompt `i // n`."""
 
     id_prefix: str

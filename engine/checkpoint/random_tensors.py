@@ -1,0 +1,30 @@
+"""Stands in for a checkpoint's weights, to measure a model whose files are not at hand."""
+
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from lockstep.engine.checkpoint.tensors import Index
+
+
+class RandomTensors:
+    """A tensor's name is its seed, so every rank of every group holds parts of the same model."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.unread: set[str] = set()
+        self._generator = torch.Generator(device)
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def stored_type(self, name: str) -> torch.dtype:
+        return torch.bfloat16
+
+    def read(
+        self, name: str, shape: tuple[int, ...], part: Index, dtype: torch.dtype | None
+    ) -> Tensor:
+        tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
+        mean, deviation = (1, 0.1) if len(shape) == 1 else (0, shape[1] ** -0.5)
+        tensor.normal_(mean, deviation, generator=self._generator.manual_seed(crc32(name.encode())))
+        return tensor[part].to(dtype or tensor.dtype)

@@ -1,0 +1,51 @@
+"""Picks a device and a kernel path. A path is imported only if it is chosen."""
+
+import os
+
+import torch
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices import host
+from lockstep.engine.devices.device import Device
+from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.errors import StartupError
+from lockstep.kernels.interface import Kernels
+from lockstep.kernels.reference import ReferenceKernels
+
+NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def open_device(config: EngineConfig, gpu_index: int, ranks_on_host: int) -> Device:
+    if config.device == "cuda":
+        return Gpu(gpu_index, config.step_timeout)
+    return Device(ranks_on_host)
+
+
+def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtype) -> Kernels:
+    if isinstance(device, Gpu) or config.kernels == "triton":
+        return _triton_kernels(config, device, stored_type)
+    threads = config.threads or max(1, host.cores() // device.ranks_on_host)
+    if config.kernels == "reference":
+        torch.set_num_threads(threads)
+        return ReferenceKernels()
+
+    from lockstep.kernels.cpu.kernels import CpuKernels
+
+    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+    try:
+        return CpuKernels(threads, None if config.kernels == "auto" else config.kernels)
+    except ValueError as error:
+        raise StartupError(str(error)) from error
+
+
+def _triton_kernels(config: EngineConfig, device: Device, stored_type: torch.dtype) -> Kernels:
+    if not isinstance(device, Gpu) and os.environ.get("TRITON_INTERPRET") != "1":
+        raise StartupError("--kernels triton needs a GPU, or TRITON_INTERPRET=1")
+    if config.dtype == "float32":
+        raise StartupError("the GPU kernels take --dtype bfloat16 or float16, not float32")
+
+    from lockstep.kernels.cuda.kernels import CublasKernels, TritonKernels
+
+    as_stored = torch.float16 if stored_type == torch.float16 else torch.bfloat16
+    path = TritonKernels if config.exact else CublasKernels
+    return path(device.torch, NARROW_TYPES.get(config.dtype, as_stored))

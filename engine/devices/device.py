@@ -1,0 +1,35 @@
+"""The CPU, which is also the pattern for other devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep.engine.devices import host
+
+
+class Device:
+    """No method but a fence waits for the device, so a whole step can be queued ahead of it."""
+
+    def __init__(self, ranks_on_host: int = 1) -> None:
+        self.torch = torch.device("cpu")
+        self.ranks_on_host = ranks_on_host
+
+    def activate(self) -> None:
+        """Call on each thread that will use the device."""
+
+    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.tensor(values, dtype=dtype)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """The result may be read once a later fence has passed."""
+        return tensor
+
+    def fence(self) -> Callable[[], None]:
+        """Return a function that waits for all the work queued so far."""
+        return lambda: None
+
+    def memory(self) -> host.Memory:
+        """This rank's share."""
+        return host.Memory(*(size_bytes // self.ranks_on_host for size_bytes in host.memory()))

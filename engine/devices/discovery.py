@@ -1,0 +1,34 @@
+"""Settles `--device auto`."""
+
+from importlib.util import find_spec
+from typing import TypeVar
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import StartupError
+
+Config = TypeVar("Config", bound=EngineConfig)
+
+
+def with_device(config: Config, ranks: int, gpus: int) -> Config:
+    """`ranks` are to run on a machine that has `gpus`."""
+    wants_cpu = config.kernels not in ("auto", "triton") or config.threads is not None
+    device = (
+        config.device if config.device != "auto" else "cuda" if gpus and not wants_cpu else "cpu"
+    )
+    if device == "cuda" and wants_cpu:
+        setting = "--threads" if config.threads else f"--kernels {config.kernels}"
+        raise StartupError(f"{setting} is for a CPU, but --device is cuda")
+    if device == "cuda" and gpus < ranks:
+        raise StartupError(
+            f"{ranks} rank(s) need a GPU each, but PyTorch sees {gpus}: "
+            "lower --tp or --replicas, or use --device cpu"
+        )
+    return config.model_copy(update={"device": device})
+
+
+def count_gpus() -> int:
+    if find_spec("triton") is None:  # every CUDA build of PyTorch brings it; this saves an import
+        return 0
+    import torch
+
+    return torch.cuda.device_count()

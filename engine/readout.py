@@ -1,0 +1,71 @@
+"""Tokens and log-probabilities on their way back from the device. Nothing else makes the trip."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from lockstep.engine.devices.device import Device
+from lockstep.engine.request import MAX_TOP_LOGPROBS, Candidate, Token
+from lockstep.kernels.interface import NO_TOKEN, Kernels
+
+
+@dataclass(frozen=True)
+class Readout:
+    """Read it only after the device's fence."""
+
+    tokens: Tensor  # [rows]
+    wanted: list[int | None]  # each row's number of alternatives, or None for no log-probabilities
+    ids: Tensor | None = None  # [rows that want them, 1 + alternatives]: the token comes first
+    logprobs: Tensor | None = None  # as `ids`
+
+    @classmethod
+    def begin(
+        cls,
+        kernels: Kernels,
+        device: Device,
+        logits: Tensor,
+        tokens: Tensor,
+        wanted: list[int | None],
+    ) -> "Readout":
+        fetched = device.download(tokens)
+        if not (rows := _rows_with_logprobs(wanted)):
+            return cls(fetched, wanted)
+        if len(rows) < len(wanted):
+            chosen = device.upload(rows)
+            logits, tokens = logits[chosen], tokens[chosen]
+        normalisers = logits.new_empty(len(rows))
+        kernels.log_sum_exp(logits, normalisers)
+        # Always the most that can be asked for, so that a neighbour's wish cannot reorder ties.
+        best = logits.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])).indices
+        ids = torch.cat([tokens.clamp(min=0)[:, None], best], dim=1)
+        logprobs = logits.gather(1, ids) - normalisers[:, None]
+        return cls(fetched, wanted, device.download(ids), device.download(logprobs))
+
+    def token(self, row: int) -> Token:
+        token, logprob, alternatives = self._tokens[row], None, []
+        if row in self._candidates:
+            (_, logprob), *alternatives = self._candidates[row]
+            alternatives.sort(key=lambda candidate: (-candidate.logprob, candidate.id))
+        if token == NO_TOKEN or math.isnan(logprob or 0):
+            raise ArithmeticError("the logits are not finite, or every token is banned")
+        return Token(token, logprob, tuple(alternatives[: self.wanted[row]]))
+
+    @cached_property
+    def _tokens(self) -> list[int]:
+        return self.tokens.tolist()
+
+    @cached_property
+    def _candidates(self) -> dict[int, list[Candidate]]:
+        if self.ids is None or self.logprobs is None:
+            return {}
+        rows = zip(
+            _rows_with_logprobs(self.wanted), self.ids.tolist(), self.logprobs.tolist(), strict=True
+        )
+        return {row: list(map(Candidate, ids, logprobs)) for row, ids, logprobs in rows}
+
+
+def _rows_with_logprobs(wanted: list[int | None]) -> list[int]:
+    return [row for row, count in enumerate(wanted) if count is not None]

@@ -1,0 +1,49 @@
+"""Runs steps of every size before the first request, to compile kernels and to measure memory."""
+
+from array import array
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.executor import Executor
+from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.scheduling.step import Chunk, Span, Step
+
+_EVERY_FEATURE = SamplingParams(
+    top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
+)
+_PLAIN = SamplingParams(repetition_penalty=1.1)
+_TOKENS_BETWEEN_SIZES = 64  # kernels change variant only at multiples of this, or below it
+
+
+def rehearse(executor: Executor, config: EngineConfig, context: int) -> None:
+    """Every rank runs this on its own, with all block tables on the spare block."""
+    for step in _steps(config, context):
+        executor.launch(step).await_device()
+
+
+def _steps(config: EngineConfig, context: int) -> list[Step]:
+    budget, seats = config.step_tokens, config.max_num_seqs
+    sizes = {
+        1,
+        17,
+        *range(_TOKENS_BETWEEN_SIZES + 1, 4 * _TOKENS_BETWEEN_SIZES, _TOKENS_BETWEEN_SIZES),
+        seats,
+        budget,
+    }
+    steps = []
+    for size in sorted({min(size, budget) for size in sizes}):
+        # One plain row among the rest makes the readout copy their logits, as its worst case does.
+        steps.append(
+            [
+                _chunk(seat, 1, _PLAIN if seat == 1 else _EVERY_FEATURE)
+                for seat in range(min(size, seats))
+            ]
+        )
+        lengths = [min(context - 1, size - start) for start in range(0, size, context - 1)][:seats]
+        steps.append([_chunk(seat, length, _EVERY_FEATURE) for seat, length in enumerate(lengths)])
+    return steps
+
+
+def _chunk(seat: int, length: int, params: SamplingParams) -> Chunk:
+    prompt = [0] * length
+    span = Span(seat, start=0, stop=length, first_new_block=0, new_blocks=[])
+    return Chunk(Request(prompt, params), span, array("i", prompt), range(length - 1), samples=True)

@@ -1,0 +1,124 @@
+"""Launches the Triton kernels, one at a time or as a CUDA graph."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.cuda import penalties, rope, rowwise, sampling
+from lockstep.kernels.cuda.attention import Attention
+from lockstep.kernels.cuda.launch import Launch
+from lockstep.kernels.cuda.linear import Epilogue, Products
+from lockstep.kernels.interface import Batch, Kernels, Matrix, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+
+
+class TritonKernels(Kernels):
+    """On a CPU device they need Triton's interpreter, which is for tests."""
+
+    recorded_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+    records_pytorch = True
+    _products_by = "Triton"
+
+    def __init__(self, device: torch.device, activation_type: torch.dtype) -> None:
+        self.device, self.activation_type = device, activation_type
+        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter"
+        self.description = f"{self._products_by}, {activation_type}, on {place}"
+        self._products = Products(device)
+        self._attention = Attention(device)
+
+    def launch(self, *launches: Launch) -> None:
+        for launch in launches:
+            launch.run()
+
+    def pack(self, parts: Sequence[Tensor]) -> Matrix:
+        heights = [len(part) for part in parts]
+        packed = torch.empty(
+            sum(heights), parts[0].shape[1], dtype=self.activation_type, device=self.device
+        )
+        for target, part in zip(packed.split_with_sizes(heights), parts, strict=True):
+            target.copy_(part)
+        return Matrix(packed, len(packed))
+
+    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        outputs, inputs = gate.shape
+        packed = torch.empty(2 * outputs, inputs, dtype=self.activation_type, device=self.device)
+        packed[0::2], packed[1::2] = gate.to(self.device), up.to(self.device)
+        return Matrix(packed, outputs)
+
+    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+        return (heads.key_values, 2, BLOCK_TOKENS, heads.size)
+
+    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
+        self.launch(rowwise.embed(tokens, table.data, first_token, out))
+
+    def rms_norm(
+        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    ) -> None:
+        self.launch(rowwise.rms_norm(x, gain, epsilon, out, addend))
+
+    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        self.launch(self._products.launch(x, weights.data, Epilogue.STORE, out))
+
+    def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        self.launch(self._products.launch(x, weights.data, Epilogue.ADD, out))
+
+    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        self.launch(self._products.launch(x, weights.data, Epilogue.GATED_SILU, out))
+
+    def rope_and_cache(
+        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+    ) -> None:
+        self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache))
+
+    def attend(
+        self,
+        qkv: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        out: Tensor,
+        slopes: Tensor | None = None,
+    ) -> None:
+        self.launch(*self._attention.launches(qkv, heads, batch, cache, out, slopes))
+
+    def penalise(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+    ) -> None:
+        self.launch(*penalties.penalise(logits, seats, positions, table))
+
+    def sample(
+        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+    ) -> None:
+        self.launch(sampling.sample(logits, seats, positions, table, out))
+
+    def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
+        self.launch(sampling.log_sum_exp(logits, out))
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        if self.device.type != "cuda":
+            return operations
+        operations()  # compiling and connecting cannot happen inside a capture
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            operations()
+        return graph.replay
+
+
+class CublasKernels(TritonKernels):
+    """For `--no-exact`: cuBLAS picks a summation order by the shape of the batch."""
+
+    _products_by = "cuBLAS and Triton (not batch-invariant)"
+
+    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        if out.dtype == x.dtype and out.is_contiguous():
+            torch.mm(x, weights.data.T, out=out)
+        else:
+            out.copy_(x @ weights.data.T)
+
+    def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        out.addmm_(x, weights.data.T)
+
+    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        self.launch(rowwise.gate(x @ weights.data.T, out))

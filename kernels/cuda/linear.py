@@ -1,0 +1,176 @@
+"""The matrix product.
+
+The inputs are cut into at most four segments, by their number alone. Tensor cores sum a segment
+from first to last, and the segments are added in order. A small product gives each segment to a
+program of its own, to fill the device; a large one walks them in turn. The bits are the same.
+
+The weights are the left operand in every variant. With 64 or more of their rows in each tile,
+one row of inputs runs on the same instruction as thousands.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lockstep.kernels.cuda.launch import Launch
+
+_SEGMENTS = 4
+_SEGMENT_UNIT = 256  # a multiple of every variant's depth
+_MOST_SPLIT_TILES = 256  # more than this fill a device without splitting
+_PARTIAL_FLOATS = 2**20  # for each segment
+
+
+class Epilogue(IntEnum):
+    STORE = 0
+    ADD = 1
+    GATED_SILU = 2  # gate and up rows alternate
+
+
+@dataclass(frozen=True)
+class Variant:
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+
+
+ONE_ROW = Variant(rows=16, outputs=64, depth=128, warps=4, stages=4)  # 16 cost no more than 1
+FEW_ROWS = Variant(rows=64, outputs=64, depth=64, warps=4, stages=5)
+MANY_ROWS = Variant(rows=128, outputs=128, depth=64, warps=8, stages=3)
+
+
+class Products:
+    """Owns the scratch memory of split products, which stays in place for CUDA graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._partials = torch.empty(_SEGMENTS * _PARTIAL_FLOATS, device=device)
+        self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
+
+    def launch(self, x: Tensor, weights: Tensor, epilogue: Epilogue, out: Tensor) -> Launch:
+        rows, (outputs, depth) = len(x), weights.shape
+        variant = next((each for each in (ONE_ROW, FEW_ROWS) if rows <= each.rows), MANY_ROWS)
+        segment = max(2, triton.cdiv(depth, _SEGMENTS * _SEGMENT_UNIT)) * _SEGMENT_UNIT
+        segments = triton.cdiv(depth, segment)
+        tiles = triton.cdiv(rows, variant.rows) * triton.cdiv(outputs, variant.outputs)
+        split = (
+            segments > 1
+            and variant is not MANY_ROWS
+            and tiles <= min(_MOST_SPLIT_TILES, _PARTIAL_FLOATS // (variant.rows * variant.outputs))
+        )
+        return Launch(
+            _product,
+            (tiles, segments if split else 1),
+            (x, weights, out, self._partials, self._arrivals, rows, x.stride(0), out.stride(0)),
+            {
+                "OUTPUTS": outputs,
+                "DEPTH": depth,
+                "SEGMENT": segment,
+                "SPLIT": split,
+                "ADD": epilogue is Epilogue.ADD,
+                "GATED": epilogue is Epilogue.GATED_SILU,
+                "TILE_ROWS": variant.rows,
+                "TILE_OUTPUTS": variant.outputs,
+                "TILE_DEPTH": variant.depth,
+                "num_warps": variant.warps,
+                "num_stages": variant.stages,
+            },
+        )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    rows: tl.tensor,
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ADD: tl.constexpr,
+    GATED: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+) -> None:
+    SEGMENTS: tl.constexpr = (DEPTH + SEGMENT - 1) // SEGMENT
+    OUTPUT_TILES: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
+    tile = tl.program_id(0)
+    # Neighbouring programs share both inputs and weights in L2.
+    row_tile, output_tile = tl.swizzle2d(
+        tile // OUTPUT_TILES, tile % OUTPUT_TILES, tl.cdiv(rows, TILE_ROWS), OUTPUT_TILES, 8
+    )
+    row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    output = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    is_row = row < rows
+    x_rows = x + row.to(tl.int64) * x_stride
+    weight_rows = weights + tl.minimum(output, OUTPUTS - 1).to(tl.int64) * DEPTH
+
+    sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
+    if SPLIT:
+        mine = tl.program_id(1)
+        partial = _sum_segment(
+            x_rows, is_row, weight_rows, mine * SEGMENT, DEPTH, SEGMENT, TILE_DEPTH
+        )
+        AREA: tl.constexpr = TILE_ROWS * TILE_OUTPUTS
+        places = (
+            tl.arange(0, TILE_OUTPUTS)[:, None] + tl.arange(0, TILE_ROWS)[None, :] * TILE_OUTPUTS
+        )
+        trays = partials + tile * SEGMENTS * AREA + places
+        tl.store(trays + mine * AREA, partial, is_row[None, :])
+        tl.debug_barrier()  # every thread's part is stored before one thread says so
+        if tl.atomic_add(arrivals + tile, 1, sem="acq_rel") != SEGMENTS - 1:
+            return
+        tl.store(arrivals + tile, 0)  # the last to arrive adds up, and resets the count
+        for segment in tl.static_range(SEGMENTS):
+            sums += tl.load(trays + segment * AREA, is_row[None, :], 0.0, cache_modifier=".cg")
+    else:
+        for start in range(0, DEPTH, SEGMENT):
+            sums += _sum_segment(x_rows, is_row, weight_rows, start, DEPTH, SEGMENT, TILE_DEPTH)
+
+    values = tl.trans(sums)
+    if GATED:
+        gate, up = tl.split(tl.reshape(values, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
+        values = gate * tl.sigmoid(gate) * up
+    WIDTH: tl.constexpr = values.shape[1]
+    column = output_tile * WIDTH + tl.arange(0, WIDTH)
+    targets = out + row.to(tl.int64)[:, None] * out_stride + column[None, :]
+    inside = is_row[:, None] & (column < OUTPUTS * WIDTH // TILE_OUTPUTS)[None, :]
+    if ADD:
+        values += tl.load(targets, inside, 0.0).to(tl.float32)
+    tl.store(targets, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _sum_segment(
+    x_rows: tl.tensor,
+    is_row: tl.tensor,
+    weight_rows: tl.tensor,
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Returns [outputs, rows]."""
+    sums = tl.zeros((weight_rows.shape[0], x_rows.shape[0]), tl.float32)
+    for offset in range(0, tl.minimum(SEGMENT, DEPTH - start), TILE_DEPTH):
+        k = tl.multiple_of(start + offset, TILE_DEPTH) + tl.arange(0, TILE_DEPTH)
+        if DEPTH % TILE_DEPTH == 0:
+            weights = tl.load(weight_rows[:, None] + k[None, :])
+            inputs = tl.load(x_rows[None, :] + k[:, None], is_row[None, :], 0.0)
+        else:
+            weights = tl.load(weight_rows[:, None] + k[None, :], (k < DEPTH)[None, :], 0.0)
+            inputs = tl.load(
+                x_rows[None, :] + k[:, None], is_row[None, :] & (k < DEPTH)[:, None], 0.0
+            )
+        sums = tl.dot(weights, inputs, sums)
+    return sums

@@ -1,0 +1,84 @@
+"""Rotates queries in place, and writes rotated keys and their values to the cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lockstep.kernels.cuda.launch import Launch
+from lockstep.kernels.interface import Batch
+from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+
+_HEADS_IN_TILE = 16
+
+
+def rope_and_cache(
+    qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+) -> Launch:
+    tables = batch.block_tables
+    return Launch(
+        _rope_and_cache,
+        (len(qkv), triton.cdiv(heads.queries + 2 * heads.key_values, _HEADS_IN_TILE)),
+        (
+            qkv,
+            rotations,
+            batch.seats,
+            batch.positions,
+            tables,
+            cache,
+            qkv.stride(0),
+            tables.stride(0),
+        ),
+        {
+            "QUERIES": heads.queries,
+            "KEY_VALUES": heads.key_values,
+            "SIZE": heads.size,
+            "PADDED_HALF": triton.next_power_of_2(heads.size // 2),
+            "TILE": _HEADS_IN_TILE,
+            "BLOCK_TOKENS": BLOCK_TOKENS,
+        },
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["seats", "positions"])
+def _rope_and_cache(
+    qkv: tl.tensor,
+    rotations: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    block_tables: tl.tensor,
+    cache: tl.tensor,  # [blocks, KEY_VALUES, 2, BLOCK_TOKENS, SIZE]
+    qkv_stride: tl.tensor,
+    table_stride: tl.tensor,
+    QUERIES: tl.constexpr,
+    KEY_VALUES: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = SIZE // 2
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]
+    element = tl.arange(0, PADDED_HALF)[None, :]
+    inside = (head < QUERIES + 2 * KEY_VALUES) & (element < HALF)
+    is_query, is_value = head < QUERIES, head >= QUERIES + KEY_VALUES
+
+    position = tl.load(positions + token)
+    sources = qkv + token * qkv_stride + head * SIZE + element
+    first = tl.load(sources, inside, 0.0).to(tl.float32)
+    second = tl.load(sources + HALF, inside, 0.0).to(tl.float32)
+    cos = tl.load(rotations + position * SIZE + element, element < HALF, 0.0)
+    sin = tl.load(rotations + position * SIZE + HALF + element, element < HALF, 0.0)
+    new_first = tl.where(is_value, first, first * cos - second * sin).to(qkv.dtype.element_ty)
+    new_second = tl.where(is_value, second, second * cos + first * sin).to(qkv.dtype.element_ty)
+
+    tl.debug_barrier()  # a tile smaller than the program is read by more threads than write it
+    tl.store(sources, new_first, inside & is_query)
+    tl.store(sources + HALF, new_second, inside & is_query)
+
+    table = block_tables + tl.load(seats + token) * table_stride
+    block = tl.load(table + position // BLOCK_TOKENS).to(tl.int64)
+    plane = tl.where(is_value, 2 * (head - QUERIES - KEY_VALUES) + 1, 2 * (head - QUERIES))
+    slot = (block * 2 * KEY_VALUES + plane) * BLOCK_TOKENS + position % BLOCK_TOKENS
+    tl.store(cache + slot * SIZE + element, new_first, inside & ~is_query)
+    tl.store(cache + slot * SIZE + HALF + element, new_second, inside & ~is_query)

@@ -1,0 +1,102 @@
+"""Operations that take one token at a time: embedding, normalisation and the MLP's gate."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from lockstep.kernels.cuda.launch import Launch
+
+_TILE = 1024
+
+
+def embed(tokens: Tensor, table: Tensor, first_token: int, out: Tensor) -> Launch:
+    rows, width = out.shape
+    return Launch(
+        _embed,
+        (rows, triton.cdiv(width, _TILE)),
+        (tokens, table, out, first_token, len(table), out.stride(0)),
+        {"WIDTH": width, "TILE": _TILE},
+    )
+
+
+def rms_norm(x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None) -> Launch:
+    """The width alone picks the number of warps, and so the order of the sum."""
+    rows, width = x.shape
+    padded = triton.next_power_of_2(width)
+    addend_stride = 0 if addend is None else addend.stride(0)
+    return Launch(
+        _rms_norm,
+        (rows,),
+        (x, addend, gain, out, epsilon, x.stride(0), addend_stride, out.stride(0)),
+        {"WIDTH": width, "PADDED": padded, "num_warps": min(16, max(1, padded // 512))},
+    )
+
+
+def gate(pairs: Tensor, out: Tensor) -> Launch:
+    """`pairs` alternates gate and up columns."""
+    rows, width = out.shape
+    return Launch(
+        _gate,
+        (rows, triton.cdiv(width, _TILE)),
+        (pairs, out, out.stride(0)),
+        {"WIDTH": width, "TILE": _TILE},
+    )
+
+
+@triton.jit(do_not_specialize=["first_token", "token_count"])
+def _embed(
+    tokens: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    first_token: tl.tensor,
+    token_count: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    entry = tl.load(tokens + row).to(tl.int64) - first_token
+    held_width = tl.where((entry >= 0) & (entry < token_count), WIDTH, 0)
+    values = tl.load(table + entry * WIDTH + column, column < held_width, 0.0)
+    tl.store(out + row * out_stride + column, values, column < WIDTH)
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    addend: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    x_stride: tl.tensor,
+    addend_stride: tl.tensor,
+    out_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, PADDED)
+    inside = column < WIDTH
+    stored = tl.load(x + row * x_stride + column, inside, 0.0)
+    if addend is not None:
+        extra = tl.load(addend + row * addend_stride + column, inside, 0.0)
+        stored = (stored.to(tl.float32) + extra.to(tl.float32)).to(stored.dtype)
+        tl.store(x + row * x_stride + column, stored, inside)
+    values = stored.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    normed = values * scale * tl.load(gain + column, inside, 0.0)
+    tl.store(out + row * out_stride + column, normed.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _gate(
+    pairs: tl.tensor, out: tl.tensor, out_stride: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    source = tl.program_id(1) * 2 * TILE + tl.arange(0, 2 * TILE)
+    loaded = tl.load(pairs + row * 2 * WIDTH + source, source < 2 * WIDTH, 0.0).to(tl.float32)
+    gate, up = tl.split(tl.reshape(loaded, (TILE, 2)))
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gated = gate * tl.sigmoid(gate) * up
+    tl.store(out + row * out_stride + column, gated.to(out.dtype.element_ty), column < WIDTH)
