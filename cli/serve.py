@@ -22,10 +22,13 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, HttpConfig)
     add_flags(parser, ModelConfig)
+    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(options: argparse.Namespace) -> None:
     address, model = read_flags(options, HttpConfig), read_flags(options, ModelConfig)
+    if options.trust_remote_code:
+        logger.warning("--trust-remote-code has no effect: no code in a checkpoint is ever run")
     _require_free(address)
     ranks = model.replicas * model.tensor_parallel_size
     model = _fetch_and_check(
@@ -53,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
 def _fetch_and_check(model: ModelConfig) -> ModelConfig:
     """Pin the model to one folder, and find what faults can be found before Ray starts."""
     from lockstep.deployments.prompts import Prompter
+    from lockstep.engine.checkpoint.files import weight_files
     from lockstep.engine.checkpoint.locate import locate
     from lockstep.engine.checkpoint.metadata import read_spec
     from lockstep.engine.memory import context_length
@@ -64,6 +68,8 @@ def _fetch_and_check(model: ModelConfig) -> ModelConfig:
     model = model.model_copy(update=pinned | {"chat_template": template})
     context_length(model, read_spec(folder).context_length)
     Prompter(model)
+    if model.load_format != "dummy":
+        weight_files(folder)
     return model
 
 
@@ -93,4 +99,6 @@ def _stop_on_signals() -> None:
         raise KeyboardInterrupt
 
     for number in _STOP_SIGNALS:
-        signal.signal(number, stop)
+        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not under_nohup:
+            signal.signal(number, stop)

@@ -24,7 +24,12 @@ class Dispatcher:
         self._loop = asyncio.get_running_loop()
         engine.start(self._deliver)
 
+    def require_working(self) -> None:
+        if self.engine.failure is not None:
+            raise UnavailableError(f"the engine stopped: {self.engine.failure}")
+
     def admit(self, gateway: str) -> None:
+        self.require_working()
         self._mailboxes[gateway] = Mailbox()
 
     def send(self, gateway: str, requests: list[Request], cancelled: list[str]) -> None:
@@ -49,6 +54,7 @@ class Dispatcher:
                 del self._mailboxes[gateway]
 
     def _mailbox_of(self, gateway: str) -> Mailbox:
+        self.require_working()
         if gateway not in self._mailboxes:
             raise UnavailableError("the group gave up on this gateway, which had fallen silent")
         return self._mailboxes[gateway]

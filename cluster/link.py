@@ -26,6 +26,7 @@ class GroupLink:
         self._unsent: list[Request] = []
         self._cancelled: list[str] = []
         self._has_mail = asyncio.Event()
+        self._loss: UnavailableError | None = None
 
     @classmethod
     async def open(cls, model: str, group_id: str) -> "GroupLink":
@@ -39,6 +40,8 @@ class GroupLink:
         return len(self._listeners)
 
     def submit(self, request: Request, listener: Listener) -> None:
+        if self._loss:
+            raise self._loss
         self._listeners[request.id] = listener
         self._unsent.append(request)
         self._has_mail.set()
@@ -59,9 +62,9 @@ class GroupLink:
                 directions.create_task(self._send())
                 directions.create_task(self._receive())
         finally:
-            lost = UnavailableError("the replica group serving this request was lost")
+            self._loss = UnavailableError("the replica group serving this request was lost")
             for request_id in list(self._listeners):
-                self._listeners.pop(request_id)(Output(request_id, error=lost))
+                self._listeners.pop(request_id)(Output(request_id, error=self._loss))
 
     async def _send(self) -> None:
         """One call at a time, so that a cancellation cannot overtake its request."""

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from lockstep.engine.errors import StartupError
+
 _OBJECT_STORE_BYTES = 256 * 2**20  # only requests pass through it
 
 _SETTINGS = {
@@ -58,13 +60,16 @@ def local_ray(rank_slots: int) -> Iterator[None]:
     from lockstep.cluster.placement import RANK_SLOT
 
     try:
-        ray.init(
-            address="local",
-            resources={RANK_SLOT: rank_slots},
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-        )
+        try:
+            ray.init(
+                address="local",
+                resources={RANK_SLOT: rank_slots},
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+            )
+        except OSError as error:
+            raise StartupError(f"Ray could not start: {error}") from error
         yield
     finally:
         descendants = psutil.Process().children(recursive=True)

@@ -75,9 +75,8 @@ class RankActor:
         if self._follower is not None:
             if not self._follower.is_alive():
                 raise UnavailableError("a rank has lost its group")
-        elif self._dispatcher.engine.failure is not None:
-            raise UnavailableError(f"the engine stopped: {self._dispatcher.engine.failure}")
         else:
+            self._dispatcher.require_working()
             self._dispatcher.drop_abandoned()
 
     # Gateways call the rest, on the leader only.

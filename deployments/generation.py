@@ -12,9 +12,13 @@ from lockstep.engine.text.tokenizer import Tokenizer
 class Generation:
     """Nothing runs until `stream` is read, and closing the stream cancels what still does."""
 
-    def __init__(self, router: Router, tokenizer: Tokenizer, requests: list[Request]) -> None:
+    def __init__(
+        self, router: Router, tokenizer: Tokenizer, requests: list[Request], width: int
+    ) -> None:
+        """At most `width` requests are with the engine at once."""
         self.replies = [Reply(tokenizer, request) for request in requests]
         self._router = router
+        self._width = width
         self._arrived: list[Output] = []
         self._has_news = asyncio.Event()
 
@@ -22,10 +26,13 @@ class Generation:
         """Yield, by reply, all that is new. A slow reader gets fewer and larger deltas."""
         link = self._router.pick()  # one group, so that choices share their prompt's cache
         unfinished = {reply.request.id: index for index, reply in enumerate(self.replies)}
+        submitted = 0
         try:
-            for reply in self.replies:
-                link.submit(reply.request, self._receive)
             while unfinished:
+                due = len(self.replies) - len(unfinished) + self._width
+                for reply in self.replies[submitted:due]:
+                    link.submit(reply.request, self._receive)
+                submitted = due
                 await self._has_news.wait()
                 self._has_news.clear()
                 outputs, self._arrived = self._arrived, []

@@ -22,14 +22,16 @@ class Prompter:
         self.tokenizer = checkpoint.tokenizer
         self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
         self._chat = ChatFormat.load(checkpoint.folder, self.tokenizer, config.chat_template)
-        self._context = config.max_model_len or checkpoint.spec.context_length
-        self._most_characters = self._context * self.tokenizer.longest_token_bytes
 
-    async def from_text(self, text: str, add_special_tokens: bool | None) -> list[int]:
+    async def from_text(
+        self, text: str, add_special_tokens: bool | None, context: int, field: str
+    ) -> list[int]:
         encode = partial(self.tokenizer.encode, text, add_special_tokens)
-        return await self._encode(encode, len(text), "prompt")
+        return await self._encode(encode, len(text), context, field)
 
-    async def from_messages(self, messages: list[Message], **options: Any) -> list[int]:
+    async def from_messages(
+        self, messages: list[Message], context: int, **options: Any
+    ) -> list[int]:
         if self._chat is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, "
@@ -38,16 +40,17 @@ class Prompter:
             )
         characters = len(json.dumps([messages, options["variables"]], ensure_ascii=False))
         return await self._encode(
-            partial(self._chat.encode, messages, **options), characters, "messages"
+            partial(self._chat.encode, messages, **options), characters, context, "messages"
         )
 
     async def _encode(
-        self, encode: Callable[[], list[int]], characters: int, field: str
+        self, encode: Callable[[], list[int]], characters: int, context: int, field: str
     ) -> list[int]:
-        if characters > self._most_characters:
+        if characters > context * self.tokenizer.longest_token_bytes:
             raise RequestError(
                 f"the prompt has {characters} characters, too many for any tokenisation to fit: "
-                f"this model's maximum context length is {self._context} tokens",
+                f"this model's maximum context length is {context} tokens",
                 field,
             )
+        await asyncio.sleep(0)  # one call may hold a thousand prompts
         return encode() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)

@@ -20,6 +20,7 @@ class ServedModel:
         self.prompter = Prompter(config)
         self.tokenizer = self.prompter.tokenizer
         self.router = Router(self.name, config.replicas)
+        self._seats_for_one_call = max(1, config.max_num_seqs // 2)  # others are served meanwhile
 
     @property
     def is_ready(self) -> bool:
@@ -39,15 +40,9 @@ class ServedModel:
             SamplingParams(**self.prompter.defaults | settings), self.tokenizer
         )
 
-    def requests(
-        self, prompt: list[int], params: SamplingParams, choices: int, cache_salt: str, field: str
-    ) -> list[Request]:
-        """Refuses here, before any stream opens, whatever the engine would refuse."""
-        requests = [
-            Request(prompt, params, choice, cache_salt=cache_salt) for choice in range(choices)
-        ]
-        self.limits.check(requests[0], field)
-        return requests
+    def check(self, request: Request, prompt_field: str) -> None:
+        """Refuse here, before any stream opens, whatever the engine would refuse."""
+        self.limits.check(request, prompt_field)
 
     def generate(self, requests: list[Request]) -> Generation:
-        return Generation(self.router, self.tokenizer, requests)
+        return Generation(self.router, self.tokenizer, requests, self._seats_for_one_call)

@@ -47,7 +47,8 @@ def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, con
             f"a KV cache of {needed * BLOCK_TOKENS} tokens needs "
             f"{readable(needed * footprint.block_bytes)}, but {readable(room)} is left "
             f"after {readable(footprint.weights_bytes)} of weights and "
-            f"{readable(footprint.step_bytes)} for a step: {remedy}, or allow more memory"
+            f"{readable(footprint.step_bytes)} for a step: "
+            f"{remedy}, or raise --gpu-memory-utilization"
         )
     if config.kv_cache_tokens is not None:
         return needed

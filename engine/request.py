@@ -2,14 +2,17 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 4096
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
+TokenId = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
@@ -23,8 +26,8 @@ class SamplingSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    max_tokens: int | None = Field(None, ge=0)  # None runs to the end of the context
-    min_tokens: int = Field(0, ge=0)
+    max_tokens: TokenCount | None = None  # None runs to the end of the context
+    min_tokens: TokenCount = 0
     temperature: float = Field(1.0, ge=0, le=1000)
     top_k: int = Field(0, ge=-1, lt=2**31)  # 0 and -1 keep every token
     top_p: float = Field(1.0, ge=0, le=1)
@@ -33,14 +36,26 @@ class SamplingSettings(BaseModel):
     repetition_penalty: float = Field(1.0, ge=0.001, le=1000)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Bias] = Field({}, max_length=4096)
+    logit_bias: dict[TokenId, Bias] = {}
     ignore_eos: bool = False
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop_token_ids: list[TokenId] = Field([], max_length=1024, fail_fast=True)
 
     # These act on text, outside the engine's loop.
-    stop: list[StopString] = Field([], max_length=256)
+    stop: list[StopString] = Field([], max_length=256, fail_fast=True)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_means_fresh(cls, seed: int) -> int:
+        return fresh_seed() if seed == -1 else seed
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_before_checking_each(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > MAX_BIASES:
+            raise ValueError(f"at most {MAX_BIASES} tokens can be biased, not {len(biases)}")
+        return biases
 
 
 class SamplingParams(SamplingSettings):

@@ -1,11 +1,13 @@
 """Chooses tokens and reports log-probabilities, for every caller, with each request's own settings.
 
-Nothing here remembers a draw. The noise is a function of the seed, the choice, the position and
-the token, and penalties are counted afresh from the tokens so far. A request therefore gets the
-same tokens whatever runs beside it, and wherever it resumes.
+Nothing here remembers a draw. The noise is a function of the seed, the prompt, the choice, the
+position and the token, and penalties are counted afresh from the tokens so far. A request
+therefore gets the same tokens whatever runs beside it, and wherever it resumes.
 """
 
+from array import array
 from hashlib import blake2b
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +30,12 @@ _COPIED_SETTINGS = (
 )
 
 
+class _Bias(NamedTuple):
+    tokens: Tensor
+    values: Tensor
+    until_position: float
+
+
 class Sampler:
     def __init__(
         self, kernels: Kernels, device: Device, limits: ModelLimits, seats: int, token_count: int
@@ -36,6 +44,7 @@ class Sampler:
         self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
         self._kernels = kernels
         self._device = device
+        self._biases: dict[int, list[_Bias]] = {}  # by seat
         self._limits = limits
         self._token_count = min(token_count, limits.vocabulary_size)
 
@@ -48,10 +57,17 @@ class Sampler:
         )
 
     def configure(self, seat: int, request: Request) -> None:
+        params = request.params
+        biases = self._biases[seat] = []
         for name in _COPIED_SETTINGS:
-            getattr(self.table, name)[seat].fill_(getattr(request.params, name))
+            getattr(self.table, name)[seat].fill_(getattr(params, name))
         self.table.prompt_length[seat].fill_(len(request.prompt))
-        self.table.noise_key[seat].fill_(_noise_key(request.params.seed, request.choice))
+        self.table.noise_key[seat].fill_(_noise_key(request))
+        if params.logit_bias:
+            biases.append(self._bias(params.logit_bias, until_position=torch.inf))
+        if params.min_tokens:
+            bans = dict.fromkeys(self._limits.stop_tokens(params), -torch.inf)
+            biases.append(self._bias(bans, len(request.prompt) + params.min_tokens))
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
@@ -75,25 +91,27 @@ class Sampler:
         self, logits: Tensor, chunks: list[Chunk], seats: Tensor, positions: Tensor
     ) -> Tensor:
         """Biases and bans, then penalties, on a copy if there are any."""
-        biases = {
-            (row, token): bias
-            for row, chunk in enumerate(chunks)
-            for token, bias in self._biases(chunk).items()
-        }
+        edits = [
+            (row, bias) for row, chunk in enumerate(chunks) for bias in self._biases_now(chunk)
+        ]
         penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
-        scores = logits.clone() if biases or penalised else logits
-        if biases:
-            rows, tokens = self._device.upload(list(biases)).T
-            scores[rows, tokens] += self._device.upload(list(biases.values()), torch.float32)
+        scores = logits.clone() if edits or penalised else logits
+        for row, bias in edits:
+            scores[row].index_add_(0, bias.tokens, bias.values)
         if penalised:
             self._kernels.penalise(scores, seats, positions, self.table)
         return scores
 
-    def _biases(self, chunk: Chunk) -> dict[int, float]:
-        params = chunk.request.params
-        if chunk.span.stop - len(chunk.request.prompt) >= params.min_tokens:
-            return params.logit_bias
-        return params.logit_bias | dict.fromkeys(self._limits.stop_tokens(params), -torch.inf)
+    def _biases_now(self, chunk: Chunk) -> list[_Bias]:
+        return [
+            bias for bias in self._biases[chunk.span.seat] if chunk.span.stop < bias.until_position
+        ]
+
+    def _bias(self, values: dict[int, float], until_position: float) -> _Bias:
+        upload = self._device.upload
+        return _Bias(
+            upload(list(values)), upload(list(values.values()), torch.float32), until_position
+        )
 
 
 def _has_penalties(params: SamplingParams) -> bool:
@@ -102,6 +120,9 @@ def _has_penalties(params: SamplingParams) -> bool:
     )
 
 
-def _noise_key(seed: int, choice: int) -> int:
-    digest = blake2b(f"{seed}/{choice}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+def _noise_key(request: Request) -> int:
+    """The prompt is in it so that prompts which share a seed do not share their luck."""
+    identity = (
+        f"{request.params.seed}/{request.choice}/".encode() + array("i", request.prompt).tobytes()
+    )
+    return int.from_bytes(blake2b(identity, digest_size=8).digest(), "little", signed=True)

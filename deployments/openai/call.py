@@ -1,10 +1,12 @@
 """What completions and chat have in common: the envelope, usage, and the order of a stream."""
 
+import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from itertools import starmap
 from typing import Any
 
 from pydantic_core import to_json
@@ -14,10 +16,14 @@ from lockstep.deployments.http import EventStream
 from lockstep.deployments.openai.errors import describe_error
 from lockstep.deployments.openai.schema import GenerationBody
 from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta
 
 Json = dict[str, Any]
+
+MAX_PROMPT_ENTRIES = 2_000_000
+_INLINE_ENTRIES = 2000  # more are written on a thread, so that other callers' streams keep moving
 
 
 class Call(ABC):
@@ -29,8 +35,17 @@ class Call(ABC):
 
     def __init__(self, model: ServedModel, body: GenerationBody, requests: list[Request]) -> None:
         self.model = model
-        self.generation = model.generate(requests)
         self._body = body
+        self._prompt_entries = self.entries_per_prompt_token * sum(
+            len(each.prompt) for each in requests
+        )
+        if self._prompt_entries > MAX_PROMPT_ENTRIES:
+            raise RequestError(
+                f"the reply would repeat {self._prompt_entries} prompt tokens and their scores, "
+                f"over the limit of {MAX_PROMPT_ENTRIES}: send fewer prompts or choices at once",
+                "n" if body.n > 1 else "prompt",
+            )
+        self.generation = model.generate(requests)
         self._begun: set[int] = set()
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -44,6 +59,11 @@ class Call(ABC):
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
         """The fields of a choice that carry its text and log-probabilities."""
 
+    @property
+    def entries_per_prompt_token(self) -> int:
+        """How many times the reply mentions each token of a choice's prompt."""
+        return self._body.return_token_ids
+
     def opening(self) -> list[Json]:
         """Choices to stream before any text."""
         return []
@@ -51,7 +71,7 @@ class Call(ABC):
     async def respond(self) -> Response:
         if self._body.stream:
             return EventStream(self._events())
-        choices = [self._choice(*pair) for pair in enumerate(await self.generation.complete())]
+        choices = await self._choices(dict(enumerate(await self.generation.complete())))
         answer = self._envelope | {"choices": choices, "usage": self._usage()}
         return Response(to_json(answer), media_type="application/json")
 
@@ -61,7 +81,7 @@ class Call(ABC):
         try:
             async with aclosing(self.generation.stream()) as stream:
                 async for deltas in stream:
-                    unsent += [self._choice(*pair) for pair in deltas.items()]
+                    unsent += await self._choices(deltas)
                     yield b"".join(map(self._chunk, unsent))
                     unsent = []
             last = {"choices": [], "usage": self._usage()}
@@ -77,6 +97,14 @@ class Call(ABC):
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return _event(chunk)
+
+    async def _choices(self, deltas: dict[int, Delta]) -> list[Json]:
+        entries = sum(len(delta.tokens) for delta in deltas.values())
+        entries += self._prompt_entries * (not self._begun.issuperset(deltas))
+        choices = starmap(self._choice, deltas.items())
+        return (
+            list(choices) if entries <= _INLINE_ENTRIES else await asyncio.to_thread(list, choices)
+        )
 
     def _choice(self, index: int, delta: Delta) -> Json:
         is_first = index not in self._begun

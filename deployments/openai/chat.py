@@ -32,15 +32,24 @@ class Chat(Call):
             settings["max_tokens"] = body.max_completion_tokens
         prompt = await model.prompter.from_messages(
             [message.model_dump(exclude_none=True) for message in body.messages],
+            model.limits.max_model_len,
             add_generation_prompt=body.add_generation_prompt is not False
             and not body.continue_final_message,
             continue_final_message=body.continue_final_message,
             add_special_tokens=body.add_special_tokens,
             variables=body.chat_template_kwargs,
         )
-        requests = model.requests(
-            prompt, model.params(settings), body.n, body.cache_salt, "messages"
-        )
+        params = model.params(settings)
+        requests = [
+            Request(prompt, params, choice, cache_salt=body.cache_salt) for choice in range(body.n)
+        ]
+        try:
+            model.check(requests[0], "messages")
+        except RequestError as error:
+            if error.field != "max_tokens" or body.max_completion_tokens is None:
+                raise
+            spelling = "max_completion_tokens"
+            raise RequestError(str(error).replace("max_tokens", spelling), spelling) from error
         return cls(model, body, requests)
 
     def opening(self) -> list[Json]:

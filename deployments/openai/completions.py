@@ -1,5 +1,7 @@
 """POST /v1/completions"""
 
+from collections import Counter
+
 from lockstep.deployments.openai.call import Call, Json
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
@@ -16,8 +18,8 @@ class Completion(Call):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, model: ServedModel, body: CompletionBody, requests: list[Request]) -> None:
-        super().__init__(model, body, requests)
         self.body = body
+        super().__init__(model, body, requests)
         self._echoed_characters = [0] * len(requests)
 
     @classmethod
@@ -29,20 +31,38 @@ class Completion(Call):
             "prompt_logprobs": body.logprobs if body.echo else None,
         }
         params = model.params({"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings() | logprobs)
-        requests = []
-        for prompt in body.prompt:
+        requests: list[Request] = []
+        choices_of: Counter[tuple[int, ...]] = Counter()  # a repeated prompt gets further choices
+        for number, prompt in enumerate(body.prompt):
+            field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
             if isinstance(prompt, str):
-                prompt = await model.prompter.from_text(prompt, body.add_special_tokens)
+                context = model.limits.max_model_len
+                prompt = await model.prompter.from_text(
+                    prompt, body.add_special_tokens, context, field
+                )
             elif body.add_special_tokens:
                 raise RequestError("token ids are used as they are", "add_special_tokens")
-            requests += model.requests(prompt, params, body.n, body.cache_salt, "prompt")
+            first = choices_of[tuple(prompt)]
+            choices_of[tuple(prompt)] += body.n
+            requests += (
+                Request(prompt, params, choice, cache_salt=body.cache_salt)
+                for choice in range(first, first + body.n)
+            )
+            model.check(requests[-1], field)
         return cls(model, body, requests)
+
+    @property
+    def entries_per_prompt_token(self) -> int:
+        scores = 0 if self.body.logprobs is None else 1 + self.body.logprobs
+        return super().entries_per_prompt_token + self.body.echo * (1 + scores)
 
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
         shown = Delta()
         if self.body.echo and is_first:
             prompt = self.body.prompt[index // self.body.n]
-            shown = self.generation.replies[index].echo(prompt if isinstance(prompt, str) else None)
+            typed = prompt if isinstance(prompt, str) else None
+            is_verbatim = typed is not None and self.body.logprobs is None
+            shown = Delta(str(typed)) if is_verbatim else self.generation.replies[index].echo(typed)
             self._echoed_characters[index] = len(shown.text)
         logprobs = None
         if self.body.logprobs is not None:

@@ -1,14 +1,33 @@
 """Request bodies. A field that is not here is refused by name, never ignored."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from lockstep.engine.request import Alternatives, SamplingSettings
+from lockstep.engine.errors import RequestError
+from lockstep.engine.request import Alternatives, SamplingSettings, TokenCount
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_MESSAGES = 10_000
+
+
+# For a feature that is not here: the values that ask for none of it, and what to say to any other.
+_NO_TOOLS = "tool calling is not supported"
+_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+    "tools": ([[]], _NO_TOOLS),
+    "tool_calls": ([[]], _NO_TOOLS),
+    "tool_choice": (["none", "auto"], _NO_TOOLS),
+    "parallel_tool_calls": ([False, True], _NO_TOOLS),
+    "annotations": ([[]], "annotations are not supported"),
+    "response_format": ([{"type": "text"}], "replies are plain text; JSON modes are not supported"),
+    "best_of": ([1], "it is not supported; use n and logprobs"),
+    "suffix": ([""], "filling in the middle is not supported"),
+    "store": ([False], "nothing is stored"),
+    "service_tier": (["auto", "default"], "there is only one tier"),
+    "prompt_logprobs": ([], "use echo and logprobs on /v1/completions"),
+}
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # the caller's own
 
 
 class _Body(BaseModel):
@@ -16,19 +35,28 @@ class _Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, fields: Any) -> Any:
+    def _sift(cls, fields: Any) -> Any:
+        """Drop what asks for nothing. Stop at the first unknown field: there may be millions."""
         if not isinstance(fields, dict):
             return fields
-        return {name: value for name, value in fields.items() if value is not None}
+        kept = {}
+        for name, value in fields.items():
+            if value is None or name in _LABELS:
+                continue
+            if name in _UNSUPPORTED:
+                neutral_values, advice = _UNSUPPORTED[name]
+                if value not in neutral_values:
+                    raise RequestError(f"{name}: {advice}", name)
+                continue
+            if name not in cls.model_fields:
+                raise RequestError(f"{name[:80]}: Lockstep has no such field", name[:80])
+            kept[name] = value
+        return kept
 
 
 class StreamOptions(_Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-class TextFormat(_Body):
-    type: Literal["text"]
 
 
 class GenerationBody(_Body, SamplingSettings):
@@ -38,10 +66,6 @@ class GenerationBody(_Body, SamplingSettings):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str = Field("", max_length=1024)
-
-    # These ask for nothing: a label of the caller's own, and the format that every reply has.
-    user: str | None = None
-    response_format: TextFormat | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -59,8 +83,6 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     logprobs: Alternatives | None = None
     add_special_tokens: bool | None = None
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -80,8 +102,6 @@ class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None
-    annotations: Annotated[list[Any], Field(max_length=0, exclude=True)] = []
-    tool_calls: Annotated[list[Any], Field(max_length=0, exclude=True)] = []
 
     @field_validator("content", mode="before")
     @classmethod
@@ -105,13 +125,10 @@ class ChatMessage(_Body):
 
 class ChatBody(GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-    tools: Annotated[list[Any], Field(max_length=0)] = []
-    tool_choice: Literal["none"] = "none"
-    store: Literal[False] = False

@@ -7,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lockstep.engine.checkpoint.files import read_json, require_file
+from lockstep.engine.checkpoint.files import weight_files
 from lockstep.engine.errors import StartupError
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -32,7 +32,7 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file_of: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _open(path) as file:
                 self._file_of |= dict.fromkeys(file.keys(), path)
         self.unread = set(self._file_of)
@@ -72,19 +72,9 @@ class TensorFiles:
         return self._file_of[name]
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [folder / "model.safetensors"]
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise StartupError(f"{index} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, files.values())))]
-
-
 def _open(path: Path) -> Any:
     try:
-        return safe_open(require_file(path), framework="pt")
+        return safe_open(path, framework="pt")
     except SafetensorError as error:
         raise StartupError(f"{path} is truncated or damaged: {error}") from error
 

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import socket
-import tempfile
 from datetime import timedelta
 
 import torch
@@ -26,7 +25,6 @@ class DistributedGroup(RankGroup):
         self.description = "NCCL" if on_gpu else "Gloo"
         self.rank, self.size = channel.rank, channel.size
         self._timeout = timedelta(seconds=timeout_s)
-        self._store_folder = tempfile.TemporaryDirectory(prefix="lockstep-")
         dist.init_process_group(
             self.description.lower(),
             store=self._store(channel),
@@ -63,7 +61,6 @@ class DistributedGroup(RankGroup):
 
     def leave(self) -> None:
         dist.destroy_process_group()
-        self._store_folder.cleanup()
 
     def _store(self, channel: Channel) -> Store:
         host = channel.leader_host
@@ -72,7 +69,8 @@ class DistributedGroup(RankGroup):
             # would listen on the host's outward address.
             for backend in ("GLOO", "NCCL"):
                 os.environ[f"{backend}_SOCKET_IFNAME"] = socket.if_indextoname(1)
-            return FileStore(channel.announce(f"{self._store_folder.name}/store"), self.size)
+            nameless = os.memfd_create("lockstep-store") if self.rank == 0 else None
+            return FileStore(channel.announce(f"/proc/{os.getpid()}/fd/{nameless}"), self.size)
         if self.rank > 0:
             return TCPStore(host, channel.announce(), self.size, timeout=self._timeout)
         store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)

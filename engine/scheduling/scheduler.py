@@ -1,10 +1,11 @@
-"""Continuous batching by one rule: compute what each sequence owes, oldest first, within a budget.
+"""Continuous batching by one rule: compute what each sequence owes, within a budget of tokens.
 
 Prefill, decode and recovery from preemption differ only in how much is owed. A step is planned
 while the one before it runs. Steps run in order and always to their end, so a block or a seat
 can be handed on, or a block shared, as soon as the step that settles it is planned.
 """
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -64,28 +65,20 @@ class Scheduler:
             self._unseat(sequence)
 
     def plan(self) -> Step:
-        step: Step = []
-        budget = self._config.step_tokens
-        preemptions = self._preemptions
+        """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
+        budget, preemptions = self._config.step_tokens, self._preemptions
+        short = max(1, budget // 4)
+        owing = [sequence for sequence in self.running.values() if sequence.owed_tokens]
+        long_ones = [sequence for sequence in owing if sequence.owed_tokens > short]
 
-        for sequence in list(self.running.values()):
-            if budget == 0 or sequence.seat == NO_SEAT:
-                break
-            if sequence.owed_tokens == 0:
-                continue
-            count, known_blocks = min(sequence.owed_tokens, budget), len(sequence.blocks)
-            if self._grow(sequence, sequence.computed_tokens + count):
-                step.append(self._advance(sequence, count, known_blocks))
-                budget -= count
-
+        step = self._continue([each for each in owing if each.owed_tokens <= short], budget)
         # After a preemption there is no room, and the victim's last token may still be pending.
-        while self.waiting and budget > 0 and self._preemptions == preemptions:
-            sequence = next(iter(self.waiting.values()))
-            if not self._seat(sequence):
-                break
-            count = min(sequence.owed_tokens, budget)
-            step.append(self._advance(sequence, count, known_blocks=0))
-            budget -= count
+        may_admit = self._preemptions == preemptions
+        if may_admit and long_ones:
+            step += self._admit(min(budget // 2, budget - _tokens_in(step)), most_owed=short)
+        step += self._continue(long_ones, budget - _tokens_in(step))
+        if may_admit:
+            step += self._admit(budget - _tokens_in(step))
         return step
 
     def settle(self, chunk: Chunk, output: Output) -> bool:
@@ -105,11 +98,35 @@ class Scheduler:
             self.remove(request_id)
         return True
 
-    def _seat(self, sequence: Sequence) -> bool:
+    def _continue(self, sequences: list[Sequence], budget: int) -> Step:
+        chunks = []
+        for sequence in sequences:
+            if budget == 0 or sequence.seat == NO_SEAT:  # preempted, as is every later one
+                break
+            count, known_blocks = min(sequence.owed_tokens, budget), len(sequence.blocks)
+            if self._grow(sequence, sequence.computed_tokens + count):
+                chunks.append(self._advance(sequence, count, known_blocks))
+                budget -= count
+        return chunks
+
+    def _admit(self, budget: int, most_owed: float = math.inf) -> Step:
+        chunks = []
+        while self.waiting and budget > 0:
+            sequence = next(iter(self.waiting.values()))
+            if not self._seat(sequence, most_owed):
+                break
+            count = min(sequence.owed_tokens, budget)
+            chunks.append(self._advance(sequence, count, known_blocks=0))
+            budget -= count
+        return chunks
+
+    def _seat(self, sequence: Sequence, most_owed: float) -> bool:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
         if not self._free_seats:
             return False
         reused = self.pool.find(map(sequence.digest, range(sequence.reusable_blocks)))
+        if sequence.length - len(reused) * BLOCK_TOKENS > most_owed:
+            return False
         blocks = self.pool.take(blocks_for(sequence.length) - len(reused), reused)
         if blocks is None:
             return False
@@ -167,3 +184,7 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         self._free_seats.append(sequence.seat)
         sequence.seat, sequence.blocks, sequence.computed_tokens = NO_SEAT, [], 0
+
+
+def _tokens_in(step: Step) -> int:
+    return sum(chunk.span.stop - chunk.span.start for chunk in step)

@@ -8,6 +8,7 @@ Text that quotes no control token gets exactly the ids that transformers gives i
 
 import re
 import secrets
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from lockstep.engine.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 
+_REASONING_TAGS = ("<think>", "</think>")  # part of a reply's text, which templates take apart
 _RENDERER_ARGUMENTS = {"conversations", "messages", "chat_template", "return_assistant_tokens_mask"}
 
 
@@ -31,7 +33,8 @@ class ChatFormat:
         self._secret = secrets.token_hex(16)
         self._mark = re.compile(rf"{self._secret}m([0-9a-f]{{6}})")
 
-        spellings = sorted(tokenizer.control_tokens, key=len, reverse=True)
+        self._controls = tokenizer.control_tokens | self._markers()
+        spellings = sorted(self._controls, key=len, reverse=True)
         whole = "|".join(map(re.escape, spellings)) or "(?!)"
         self._spelling = re.compile(whole)
         self._start_of_spelling = re.compile(f"(?={whole})")
@@ -44,10 +47,11 @@ class ChatFormat:
         path = override or folder / "chat_template.jinja"
         try:
             if override or path.exists():
-                source = path.read_text("utf-8-sig")
+                if not (source := path.read_text("utf-8-sig")).strip():
+                    raise StartupError(f"the chat template in {path} is empty")
             else:
                 path = folder / "tokenizer_config.json"
-                source = _default_template(tokenizer.settings.get("chat_template"))
+                source = tokenizer.chat_template or ""
             render_jinja_template([], chat_template=source)  # no conversations: only compiles it
             return cls(tokenizer, source) if source else None
         except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
@@ -92,6 +96,20 @@ class ChatFormat:
             ) from error
         return str(rendered[0][0])
 
+    def _markers(self) -> dict[str, int]:
+        """Added tokens that the template writes. They mark turns even if not flagged as special."""
+        written = self._source
+        with suppress(RequestError):  # a marker may be put together from pieces
+            turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+            written += self._render(turns, {}, add_generation_prompt=True)
+        return {
+            token.content: token_id
+            for token_id, token in self._tokenizer.backend.get_added_tokens_decoder().items()
+            if token.content.startswith(("<", "["))
+            and token.content in written
+            and token.content not in _REASONING_TAGS
+        }
+
     def _marked(self, value: Any) -> Any:
         """A copy in which no string holds a control token, or ends with the start of one."""
         if isinstance(value, dict):
@@ -114,7 +132,7 @@ class ChatFormat:
         return "".join(pieces) + value[copied:]
 
     def _alias(self, spelling: str) -> str:
-        return f"{self._secret}a{self._tokenizer.control_tokens[spelling]}z"
+        return f"{self._secret}a{self._controls[spelling]}z"
 
     @cached_property
     def _aliased_backend(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
@@ -122,7 +140,7 @@ class ChatFormat:
         backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         added = backend.get_added_tokens_decoder()
         control_id_of: dict[int | None, int] = {}
-        for spelling, control_id in self._tokenizer.control_tokens.items():
+        for spelling, control_id in self._controls.items():
             token, alias = added[control_id], self._alias(spelling)
             habits = {
                 "lstrip": token.lstrip,
@@ -131,12 +149,6 @@ class ChatFormat:
             }
             backend.add_tokens([tokenizers.AddedToken(alias, **habits)])
             control_id_of[backend.token_to_id(alias)] = control_id
-        backend.add_special_tokens(list(self._tokenizer.control_tokens))
+        backend.add_special_tokens(list(self._controls))
         backend.encode_special_tokens = True  # as the plain text that they are
         return backend, control_id_of
-
-
-def _default_template(setting: Any) -> str:
-    if isinstance(setting, list):
-        setting = next((entry["template"] for entry in setting if entry["name"] == "default"), None)
-    return str(setting or "")

@@ -9,30 +9,26 @@ from typing import Any
 
 import tokenizers
 
-from lockstep.engine.checkpoint.files import read_optional_json, require_file
+from lockstep.engine.checkpoint.files import require_file
 from lockstep.engine.errors import StartupError
+from lockstep.engine.text.tokenizer_config import TokenizerConfig
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token")
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-        """`settings` are those of tokenizer_config.json."""
+    def __init__(self, backend: tokenizers.Tokenizer, config: TokenizerConfig) -> None:
         backend.no_padding()
         backend.no_truncation()
         self.backend = backend
-        self.settings = settings
+        self.chat_template = config.chat_template
         self.token_count: int = max(backend.get_vocab().values()) + 1
-        self.named_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _NAMED_TOKENS
-            if (token := settings.get(name))
-        }
+        self.named_tokens = config.named_tokens
+        named = {*self.named_tokens.values(), *(config.additional_special_tokens or ())}
         self.control_tokens: dict[str, int] = {
             token.content: token_id
             for token_id, token in backend.get_added_tokens_decoder().items()
-            if token.special or token.content in self.named_tokens.values()
+            if token.special or token.content in named
         }
         self.control_ids = frozenset(self.control_tokens.values())
         self.end_tokens = self._named_ids("eos_token")
@@ -44,8 +40,7 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # the library has no error class of its own
             raise StartupError(f"{path} is not a tokenizer: {error}") from error
-        settings = read_optional_json(folder / "special_tokens_map.json")
-        return cls(backend, settings | read_optional_json(folder / "tokenizer_config.json"))
+        return cls(backend, TokenizerConfig.load(folder))
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
         """By default, add what the tokenizer adds, but never a second beginning-of-text token."""

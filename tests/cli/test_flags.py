@@ -1,10 +1,16 @@
 """A mistake on the command line is one clear line."""
 
+import re
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from lockstep.cli import serve
+from lockstep.cli.flags import read_flags
+from lockstep.cli.main import main
+from lockstep.deployments.config import ModelConfig
 from support.servers import LOCKSTEP, free_port
 
 
@@ -23,6 +29,7 @@ def complaint(*arguments):
         (["--dtype", "int4"], "invalid choice"),
         (["--gpu-memory-utilization", 90], "--gpu-memory-utilization"),
         (["--max-model-len", 5000], "trained for 1024"),
+        (["--device", "cuda", "--tp", 64], "need a GPU each"),
         (["--revision", "main"], "no revision"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--quantization", "awq"], "unrecognized arguments: --quantization"),
@@ -40,3 +47,20 @@ def test_a_port_in_use(tiny_model):
 
 def test_a_benchmark_with_no_server():
     assert "did not answer" in complaint("bench", f"127.0.0.1:{free_port()}")
+
+
+def test_vllm_s_spellings_mean_the_same(monkeypatch):
+    configs = []
+    monkeypatch.setattr(
+        serve, "run", lambda options: configs.append(read_flags(options, ModelConfig))
+    )
+    main(["serve", "a_b", "--tp", "2", "--dtype", "float16", "--max-model-len", "4096"])
+    theirs = "--model=a_b --tensor_parallel_size 2 --dtype Half --max_model_len=4K"
+    main(["serve", *theirs.split(), "--generation-config", "vllm", "--trust-remote-code"])
+    assert configs[0].model_dump() == configs[1].model_dump()
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "serving.md").read_text()
+    for name in ModelConfig.model_fields.keys() - {"model"}:
+        assert re.search(f"`--(no-)?{name.replace('_', '-')}`", manual), name

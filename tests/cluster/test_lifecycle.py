@@ -2,6 +2,8 @@
 
 import re
 import shutil
+import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -106,3 +108,11 @@ def test_nothing_outside_the_machine_is_contacted(tiny_model, tmp_path):
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert "127.0.0.1" in addresses
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+def test_under_nohup_a_hang_up_is_ignored(tiny_model):
+    with serving(tiny_model, under=["nohup"]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(3)
+        assert server.http.get("/health").status_code == 200

@@ -52,6 +52,9 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
         {"prompt": [1, "tea"]},
         {"prompt": None},
         {"best_of": 3},
+        {"prompt_logprobs": 1},
+        {"logit_bias": dict.fromkeys(range(5000), 1)},
+        {"prompt": ["Hi", ""]},
         {"suffix": "end"},
         {"temprature": 0.5},
         {"response_format": {"type": "json_object"}},
@@ -77,6 +80,7 @@ def test_a_bad_field_is_named(server, fields):
             "messages[0].content",
         ),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
+        ({"messages": HELLO, "max_completion_tokens": 9000}, "max_completion_tokens"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
     ],
 )
@@ -125,3 +129,13 @@ def test_an_unknown_model_or_route_is_an_openai_error(server):
         server.client.completions.create(model="other", prompt="Hi")
     assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
     assert server.http.get("/v1/completions").status_code == 405
+
+
+def test_a_reply_that_would_be_huge_is_refused(server):
+    with pytest.raises(openai.BadRequestError, match="over the limit of 2000000"):
+        server.complete([100] * 8000, n=128, echo=True, logprobs=5, max_tokens=0)
+
+
+def test_fields_that_ask_for_nothing_are_accepted(server):
+    idle = {"tools": [], "tool_choice": "auto", "metadata": {"a": "b"}, "user": "u", "store": False}
+    assert server.chat("Hi", max_tokens=1, **idle).usage.completion_tokens == 1

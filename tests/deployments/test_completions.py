@@ -7,6 +7,7 @@ import torch
 
 from lockstep.engine.text.tokenizer import Tokenizer
 from support.models import REAL_MODEL, oracle_logprobs
+from support.servers import hanging_request, wait_until
 
 TEA = "Here is how to make tea:"
 GREEDY = {"max_tokens": 40, "temperature": 0}
@@ -136,3 +137,22 @@ def test_a_shared_prefix_is_reported_unless_the_salt_differs(server):
         ).usage.prompt_tokens_details.cached_tokens
 
     assert [cached(), cached(), cached(cache_salt="another tenant")] == [0, 32, 0]
+
+
+@pytest.mark.parametrize("seed", [None, -1])
+def test_a_repeated_prompt_gets_different_replies(server, seed):
+    first, second = (server.complete([BOAT] * 4, seed=seed, ignore_eos=True) for _ in range(2))
+    assert len({choice.text for choice in first.choices + second.choices}) == 8
+
+
+def test_an_echo_keeps_characters_that_the_tokenizer_drops(server):
+    assert server.text("a\x04\x06b", echo=True, max_tokens=0) == "a\x04\x06b"
+
+
+def test_one_call_leaves_seats_for_others(server):
+    with hanging_request(server, prompt=["A", "B", "C"], n=128, max_tokens=500, ignore_eos=True):
+        wait_until(lambda: server.gauge("running") >= 128)
+        assert server.complete(TEA, max_tokens=1).usage.completion_tokens == 1
+        assert (server.gauge("running"), server.gauge("waiting")) == (128, 0)
+    wait_until(server.is_idle)
+    assert len(server.complete(["A", "B", "C"], n=100, max_tokens=1).choices) == 300

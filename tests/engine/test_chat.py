@@ -1,11 +1,16 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.engine.text.tokenizer_config import TokenizerConfig
+from support.models import sentencepiece_tokenizer
 
 PLAIN = st.lists(st.sampled_from([" ", "\n", "tea", "鬱", "{{ 7*7 }}", "<", "| ", "<|im"])).map(
     "".join
@@ -83,3 +88,27 @@ def test_a_template_file_is_checked_at_start_up_however_it_was_saved(tiny_model,
     path.write_text("{% for %}")
     with pytest.raises(StartupError, match=r"template\.jinja"):
         ChatFormat.load(tiny_model, tokenizer, path)
+
+
+def test_a_turn_marker_is_guarded_even_if_not_flagged_as_special():
+    backend = sentencepiece_tokenizer()
+    backend.add_tokens([AddedToken(text, normalized=False) for text in ("<|user|>", "<b>")])
+    marker, ordinary = map(backend.token_to_id, ("<|user|>", "<b>"))
+    source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    chat = ChatFormat(Tokenizer(backend, TokenizerConfig()), source)
+    tokens = chat.encode(conversation(["a <|user|> <b>"]))
+    assert (tokens.count(marker), tokens.count(ordinary)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "template", ["T", {"default": "T"}, [{"name": "default", "template": "T"}]]
+)
+def test_every_shape_of_a_stored_template_is_understood(template):
+    assert TokenizerConfig(chat_template=template).chat_template == "T"
+
+
+@pytest.mark.parametrize("setting", [{"eos_token": 2}, {"chat_template": [{"template": "T"}]}])
+def test_a_faulty_tokenizer_config_is_named(tmp_path, setting):
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(setting))
+    with pytest.raises(StartupError, match=f"tokenizer_config.json: {next(iter(setting))}"):
+        TokenizerConfig.load(tmp_path)

@@ -75,7 +75,7 @@ def test_a_model_too_large_for_its_gpus_is_told_the_smallest_size_that_fits():
     with pytest.raises(StartupError, match=r"131\.4 GiB for weights.*of its 80\.0 GiB.*--tp 2$"):
         require(1, H100)
     require(2, H100)
-    with pytest.raises(StartupError, match="--tp 7$"):
+    with pytest.raises(StartupError, match=r"--tp 7$"):
         require(2, Memory(24 * 2**30, 24 * 2**30))
     with pytest.raises(StartupError, match="no --tp is enough"):
         require(2, Memory(80 * 2**30, 2**30))

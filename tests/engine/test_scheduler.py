@@ -159,3 +159,13 @@ def test_the_youngest_is_preempted_and_the_oldest_never():
     simulation.drain()
     assert simulation.scheduler.load.preemptions > 0
     assert all(step[0].request is oldest for step in simulation.steps[:90])
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_which_still_gets_half():
+    simulation = Simulation(blocks=200, max_num_batched_tokens=64)
+    long_one = simulation.add([1] * 1000, max_tokens=1)
+    simulation.step()
+    short_ones = [simulation.add([2] * 8, max_tokens=1) for _ in range(40)]
+    simulation.drain()
+    assert [chunk.request for chunk in simulation.steps[1]] == [*short_ones[:4], long_one]
+    assert simulation.steps[5][-1].span.stop == 64 + 5 * 32

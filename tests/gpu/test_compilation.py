@@ -12,6 +12,7 @@ import pytest
 pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
+ROW = "{name:16} {registers:3} registers, {spilled_bytes:4} bytes spilled, {shared_bytes:6} shared"
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}  # sm_80's code must also fit the smaller sm_86
 INSTRUCTION = {80: "mma.k16", 90: "wgmma.k16"}
 
@@ -38,11 +39,7 @@ def test_every_kernel_compiles_and_fits(capability, shape, ranks, dtype):
     kernels = list(map(json.loads, result.stdout.splitlines()))
     assert len(kernels) >= 10
     for kernel in kernels:
-        print(
-            "{name:16} {registers:3} registers, {spilled_bytes:4} bytes spilled, {shared_bytes:6} shared".format(
-                **kernel
-            )
-        )
+        print(ROW.format(**kernel))
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         if kernel["name"] == "_product":  # exactness needs every variant on the same instruction
             assert kernel["instructions"] == [INSTRUCTION[capability]], kernel
