@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lockstep.cli import serve
+from lockstep.cli import inspect, serve
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import gpu_command as bench_gpu
 from lockstep.cli.spellings import with_hyphens
@@ -28,7 +28,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser = _Parser(prog="lockstep", description="Exact, tensor-parallel LLM serving on Ray.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, module in {"serve": serve, "bench": bench, "bench-gpu": bench_gpu}.items():
+    for name, module in {
+        "serve": serve,
+        "inspect": inspect,
+        "bench": bench,
+        "bench-gpu": bench_gpu,
+    }.items():
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)

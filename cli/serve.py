@@ -56,21 +56,19 @@ def run(options: argparse.Namespace) -> None:
 def _fetch_and_check(model: ModelConfig) -> ModelConfig:
     """Pin the model to one folder, and find what faults can be found before Ray starts."""
     from lockstep.deployments.prompts import Prompter
-    from lockstep.engine.checkpoint.files import weight_files
     from lockstep.engine.checkpoint.locate import locate
-    from lockstep.engine.checkpoint.metadata import read_spec
     from lockstep.engine.memory import context_length
 
     logger.info("Reading %s", model.model)
-    folder = locate(model.model, model.revision)
+    folder = locate(model.model, model.revision, weights=model.load_format != "dummy")
     template = model.chat_template and model.chat_template.expanduser().absolute()
     pinned = {"model": str(folder), "revision": None, "served_model_name": model.name}
     model = model.model_copy(update=pinned | {"chat_template": template})
-    context_length(model, read_spec(folder).context_length)
-    Prompter(model)
+    checkpoint = Prompter(model).checkpoint
+    context_length(model, checkpoint.spec.context_length)
     if model.load_format != "dummy":
-        weight_files(folder)
-    return model
+        checkpoint.format.weight_files()
+    return model.model_copy(update={"tokenizer": str(checkpoint.tokenizer_file)})
 
 
 def _require_free(address: HttpConfig) -> None:

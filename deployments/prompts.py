@@ -18,10 +18,14 @@ _INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to ha
 class Prompter:
     def __init__(self, config: ModelConfig) -> None:
         """Reads all that a gateway needs of a checkpoint, so it also serves to check one early."""
-        checkpoint = Checkpoint.open(locate(config.model, config.revision))
+        checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
+        self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
-        self._chat = ChatFormat.load(checkpoint.folder, self.tokenizer, config.chat_template)
+        self._chat = ChatFormat.load(
+            checkpoint.tokenizer_file.parent, self.tokenizer, config.chat_template
+        )
+        self.chat_stop_strings = self._chat.stop_strings if self._chat else []
 
     async def from_text(
         self, text: str, add_special_tokens: bool | None, context: int, field: str

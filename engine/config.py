@@ -16,6 +16,9 @@ class EngineConfig(BaseModel):
 
     model: str = Field(min_length=1, description="a Hugging Face hub name, or a folder")
     revision: str | None = Field(None, description="the hub branch, tag or commit to serve")
+    tokenizer: str | None = Field(
+        None, description="a tokenizer's file, folder or hub name (default: the model's own)"
+    )
     tensor_parallel_size: int = Field(
         1, ge=1, le=MAX_RANKS, description="ranks that share each copy of the model"
     )
@@ -42,6 +45,9 @@ class EngineConfig(BaseModel):
     )
     kv_cache_tokens: int | None = Field(
         None, ge=BLOCK_TOKENS, description="a fixed size for the KV cache (default: what fits)"
+    )
+    kv_cache_share: float | None = Field(
+        None, gt=0, le=1, description="share of the memory that is left which the KV cache may take"
     )
     max_num_seqs: int = Field(256, ge=1, le=4096, description="most sequences running at once")
     max_num_batched_tokens: int | None = Field(

@@ -32,9 +32,9 @@ def local_engine(config: EngineConfig, deliver: Deliver) -> Iterator[Engine]:
 
 @contextmanager
 def _follower(config: EngineConfig, invitation: Invitation, rank: int) -> Iterator[None]:
-    """A fresh interpreter, so the caller's script needs no `__main__` guard. Ctrl-C spares it."""
+    """A fresh interpreter, so the caller's script needs no `__main__` guard."""
     command = [sys.executable, "-P", "-m", __name__]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         try:
             assert process.stdin is not None
             pickle.dump((config, invitation, rank), process.stdin)

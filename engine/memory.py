@@ -32,7 +32,9 @@ class Footprint:
 def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, context: int) -> int:
     """`memory` is this rank's share, as it would be with only the weights loaded."""
     room = max(0, _allowance(config, memory, footprint.weights_bytes) - footprint.step_bytes)
-    if config.device != "cuda" and not (config.gpu_memory_utilization or config.kv_cache_tokens):
+    if config.kv_cache_share is not None:
+        room *= config.kv_cache_share
+    elif config.device != "cuda" and not (config.gpu_memory_utilization or config.kv_cache_tokens):
         room *= _CPU_CACHE_SHARE
     fitting = int(room // max(footprint.block_bytes, 1))
 
@@ -62,9 +64,9 @@ def require_fit_on_gpu(config: EngineConfig, spec: ModelSpec, memory: Memory) ->
 
     def needs(size: int) -> tuple[int, int, int]:
         shards = [Shard.of(spec, rank, size) for rank in range(size)]
-        widest = max(shard.heads.key_values for shard in shards) * spec.head_size
+        cached = max(shard.cached_values_per_token(spec) for shard in shards)
         weights = max(shard.parameters(spec) for shard in shards)
-        return 2 * weights, 2 * 2 * spec.layers * widest * tokens, _GPU_STEP_ESTIMATE_BYTES
+        return 2 * weights, int(2 * cached * tokens), _GPU_STEP_ESTIMATE_BYTES
 
     size = config.tensor_parallel_size
     if sum(needs(size)) <= allowance:

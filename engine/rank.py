@@ -26,8 +26,8 @@ from lockstep.engine.memory import (
     require_fit_on_gpu,
 )
 from lockstep.engine.model.decoder import Decoder
+from lockstep.engine.model.loading import load_weights
 from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.weights import load_weights
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.formation import form_group
 from lockstep.engine.rehearsal import rehearse
@@ -55,7 +55,7 @@ class Rank:
             f"kernels: {decoder.kernels.description}; collectives: {decoder.group.description}; "
             f"weights: {readable(decoder.weights.size_bytes)}; "
             f"KV cache: {self.cache_blocks * BLOCK_TOKENS:,} tokens in "
-            f"{readable(self.runner.cache.nbytes)}; context: {self.limits.max_model_len:,} tokens"
+            f"{readable(self.runner.cache_bytes)}; context: {self.limits.max_model_len:,} tokens"
         )
 
     def lead(self) -> Engine:
@@ -83,7 +83,7 @@ def start_rank(
 ) -> Rank:
     """All ranks call this together. The CPU ranks on a host, of any group, divide it among them."""
     with _together(channel):
-        checkpoint = Checkpoint.open(locate(config.model, config.revision))
+        checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
         context = context_length(config, checkpoint.spec.context_length)
         device = open_device(config, gpu_index, ranks_on_host)
         decoder = _load_alone(config, checkpoint, channel, device, context)
@@ -104,7 +104,7 @@ def start_rank(
     else:
         step_bytes = runner.size_bytes + sampler.size_bytes
 
-    footprint = Footprint(decoder.weights.size_bytes, step_bytes, block_bytes=runner.cache.nbytes)
+    footprint = Footprint(decoder.weights.size_bytes, step_bytes, block_bytes=runner.cache_bytes)
     with _together(channel, on_refusal=runner.leave_group):
         blocks = cache_blocks(config, footprint, memory, context)
     blocks = min(channel.collect(blocks))
@@ -121,16 +121,19 @@ def _load_alone(
         require_fit_on_gpu(config, spec, device.memory())
     is_random = config.load_format == "dummy"
     source: TensorSource = (
-        RandomTensors(device.torch) if is_random else TensorFiles(checkpoint.folder)
+        RandomTensors(device.torch)
+        if is_random
+        else TensorFiles(checkpoint.folder, checkpoint.format.tensors())
     )
-    kernels = choose_kernels(config, device, source.stored_type(spec.names.embedding))
+    kernels = choose_kernels(
+        config, device, source.stored_type(f"{spec.layout.embedding.name}.weight")
+    )
     shard = Shard.of(spec, channel.rank, channel.size, exact=config.exact)
     # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-    weights = load_weights(source, spec, shard, kernels, NARROW_TYPES.get(config.dtype))
-    rotations = torch.from_numpy(spec.rope.rotations(spec.head_size, context)).to(device.torch)
+    weights = load_weights(source, spec, shard, kernels, NARROW_TYPES.get(config.dtype), context)
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()  # what loading used on the way
-    return Decoder(spec, shard, weights, rotations, kernels)
+    return Decoder(spec, shard, weights, kernels)
 
 
 @contextmanager

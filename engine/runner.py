@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.device import Device
-from lockstep.engine.model.decoder import Decoder
+from lockstep.engine.model.activations import Activations
+from lockstep.engine.model.decoder import Cache, Decoder
 from lockstep.engine.scheduling.step import Span
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import blocks_for
@@ -35,13 +36,13 @@ class Runner:
     ) -> None:
         self.decoder = decoder
         self.device = device
-        self.cache = torch.empty(0)  # [layers, blocks + 1, ...]
+        self.cache = Cache(torch.empty(0), torch.empty(0))
         self.max_logit_rows = self._spare_seat = config.max_num_seqs
 
         spec, tokens = decoder.spec, config.step_tokens
         self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device.torch)
         self._block_tables = self._inputs.new_zeros(config.max_num_seqs + 1, blocks_for(context))
-        self._activations = decoder.allocate(tokens)
+        self._activations = Activations.allocate(spec, decoder.shard, decoder.kernels, tokens)
         self._logits = torch.empty(self.max_logit_rows, spec.vocabulary_size, device=device.torch)
 
         sizes = decoder.kernels.recorded_sizes
@@ -55,16 +56,20 @@ class Runner:
         buffers = [self._block_tables, self._logits, *vars(self._activations).values()]
         return sum(buffer.nbytes for buffer in buffers)
 
+    @property
+    def cache_bytes(self) -> int:
+        return sum(part.nbytes for part in self.cache)
+
     def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
         """Recordings hold the cache's address, so they are made again with it."""
         decoder = self.decoder
         self._recordings = {}
-        shape = (
-            decoder.spec.layers,
-            blocks + 1,
-            *decoder.kernels.cache_block_shape(decoder.shard.heads),
+        spec, kernels = decoder.spec, decoder.kernels
+        empty = partial(torch.empty, spec.layers, blocks + 1, device=self.device.torch)
+        self.cache = Cache(
+            empty(*kernels.cache_block_shape(decoder.shard.heads), dtype=dtype),
+            empty(2 * sum(spec.filter_widths), dtype=kernels.activation_type),
         )
-        self.cache = torch.empty(shape, dtype=dtype, device=self.device.torch)
         self._block_tables.fill_(blocks)
         self._inputs.zero_()
         self._inputs[1].fill_(self._spare_seat)

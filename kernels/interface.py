@@ -6,13 +6,13 @@ number of output columns or the number of threads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layout import Heads
+from lockstep.kernels.layout import Activation, Heads
 
 NO_TOKEN = -1
 """Drawn from a row that holds a NaN or an infinity, or in which every token is banned."""
@@ -24,6 +24,24 @@ class Matrix:
 
     data: Tensor
     outputs: int
+    bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or with a `shift`, LayerNorm. Both tensors are float32."""
+
+    gain: Tensor
+    epsilon: float
+    shift: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's experts, in order. Choice `j` of token `t` is row `t * choices + j`."""
+
+    experts: Tensor  # [tokens, choices] int32
+    weights: Tensor  # [tokens, choices] float32
 
 
 @dataclass(frozen=True)
@@ -91,39 +109,82 @@ class Kernels(ABC):
     def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
         """Fuse the two weights of `gated_linear`."""
 
+    def pack_experts(self, experts: Iterable[Matrix], count: int) -> Matrix:
+        """Stack packed matrices, holding no more than one of them twice."""
+        stacked = None
+        for index, expert in enumerate(experts):
+            if stacked is None:
+                stacked = Matrix(expert.data.new_empty(count, *expert.data.shape), expert.outputs)
+            stacked.data[index] = expert.data
+        assert stacked is not None
+        return stacked
+
     @abstractmethod
     def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
         """The shape of one block in one layer. A layer's cache is `[blocks, *shape]`."""
 
     @abstractmethod
-    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
+    def embed(
+        self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
+    ) -> None:
         """Look up a table that starts at `first_token`. A token outside it gives zeros."""
 
     @abstractmethod
-    def rms_norm(
-        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
-    ) -> None:
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         """First `x += addend`, if there is one. `out` may be `addend`."""
 
     @abstractmethod
-    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        """`out = x Wᵀ`"""
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
+    ) -> None:
+        """`out = activation(x Wᵀ + b)`"""
 
     @abstractmethod
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        """`out += x Wᵀ`"""
+        """`out += x Wᵀ + b`"""
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        """`out = silu(x Gᵀ) * (x Uᵀ)`"""
+    def gated_linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
+    ) -> None:
+        """`out = activation(x Gᵀ) * (x Uᵀ)`"""
+
+    @abstractmethod
+    def route(self, scores: Tensor, routing: Routing) -> None:
+        """Choose each token's highest float32 scores, weighted by a softmax over those alone."""
+
+    @abstractmethod
+    def expert_linear(
+        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+    ) -> None:
+        """A product for each choice, with its expert. If gated, `x` has a row for each token."""
+
+    @abstractmethod
+    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        """Add each token's weighted results to its row of `out`, in order."""
+
+    @abstractmethod
+    def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
+        """`out[t]` is the row of the token before `t`, or zeros at position 0, and then `x[t]`.
+
+        state: `[blocks, 2 * width]`, each cache block's sixteenth row and its latest. It is all
+        that a sequence needs to go on from the end of a chunk or of a shared prefix.
+        """
 
     @abstractmethod
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        norm: Norm | None = None,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
         qkv: `[tokens, heads.qkv_width]`. rotations: `[positions, heads.size]`, cosines then sines.
+        norm: applied to each head first. Its gain is the queries' and then the keys'.
         """
 
     @abstractmethod

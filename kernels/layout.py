@@ -1,8 +1,11 @@
 """The shapes that the kernels share with code that must not import PyTorch."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 BLOCK_TOKENS = 16
+
+Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
 
 
 def blocks_for(tokens: int) -> int:

@@ -3,15 +3,30 @@
 PyTorch picks summation orders by shape, so this path is accurate but not batch-invariant.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
-from lockstep.kernels.interface import NO_TOKEN, Batch, Kernels, Matrix, SamplingTable
-from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.interface import (
+    NO_TOKEN,
+    Batch,
+    Kernels,
+    Matrix,
+    Norm,
+    Routing,
+    SamplingTable,
+)
+from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
+}
 
 
 class ReferenceKernels(Kernels):
@@ -27,35 +42,83 @@ class ReferenceKernels(Kernels):
     def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.key_values, heads.size)
 
-    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
+    def embed(
+        self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
+    ) -> None:
         rows = tokens.long() - first_token
         held = (rows >= 0) & (rows < table.outputs)
         out.zero_()
-        out[held] = table.data[rows[held]].to(out.dtype)
+        out[held] = (table.data[rows[held]].float() * scale).to(out.dtype)
 
-    def rms_norm(
-        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
+        out.copy_(_normed(x if addend is None else x.add_(addend), weights))
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        x = (x if addend is None else x.add_(addend)).float()
-        out.copy_(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon) * gain)
-
-    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        out.copy_(_product(x, weights))
+        out.copy_(_ACTIVATIONS[activation](_product(x, weights)))
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         out.add_(_product(x, weights))
 
-    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+    def gated_linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
+    ) -> None:
         gate, up = _product(x, weights).tensor_split(2, dim=-1)
-        out.copy_(silu(gate) * up)
+        out.copy_(_ACTIVATIONS[activation](gate) * up)
+
+    def route(self, scores: Tensor, routing: Routing) -> None:
+        best = scores.sort(dim=1, descending=True, stable=True).indices
+        chosen = best[:, : routing.experts.shape[1]].sort(dim=1).values
+        routing.experts.copy_(chosen)
+        routing.weights.copy_(scores.gather(1, chosen).softmax(1))
+
+    def expert_linear(
+        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+    ) -> None:
+        for row, expert in enumerate(routing.experts.flatten().tolist()):
+            matrix = Matrix(weights.data[expert], weights.outputs)
+            if gate:
+                self.gated_linear(
+                    x[row // routing.experts.shape[1], None], matrix, out[row, None], gate
+                )
+            else:
+                self.linear(x[row, None], matrix, out[row, None])
+
+    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        choices = results.unflatten(0, routing.weights.shape)
+        out.add_((choices * routing.weights[:, :, None]).sum(1))
+
+    def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
+        for token, (seat, position) in enumerate(
+            zip(batch.seats, batch.positions.tolist(), strict=True)
+        ):
+            previous = (
+                _slot(state, batch.block_tables[seat], position - 1)
+                if position
+                else torch.zeros_like(x[token])
+            )
+            out[token] = torch.cat([previous, x[token]])
+            _slot(state, batch.block_tables[seat], position).copy_(x[token])
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        norm: Norm | None = None,
     ) -> None:
         queries, keys, values = _split_heads(qkv, heads)
         cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        for rotated in (queries, keys):
-            first, second = rotated.float().chunk(2, dim=-1)
+        for kind, rotated in enumerate((queries, keys)):
+            exact = (
+                _normed(rotated, Norm(norm.gain.chunk(2)[kind], norm.epsilon))
+                if norm
+                else rotated.float()
+            )
+            first, second = exact.chunk(2, dim=-1)
             rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
         blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
         entries = torch.stack([keys, values], dim=1)
@@ -116,7 +179,18 @@ class ReferenceKernels(Kernels):
 
 
 def _product(x: Tensor, weights: Matrix) -> Tensor:
-    return x.float() @ weights.data.float().T
+    return x.float() @ weights.data.float().T + (0 if weights.bias is None else weights.bias)
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    if norm.shift is None:
+        return rms_norm(x.float(), x.shape[-1:], norm.gain, norm.epsilon)
+    return layer_norm(x.float(), x.shape[-1:], norm.gain, norm.shift, norm.epsilon)
+
+
+def _slot(state: Tensor, block_table: Tensor, position: int) -> Tensor:
+    sixteenth, latest = state[int(block_table[position // BLOCK_TOKENS])].chunk(2)
+    return latest if (position + 1) % BLOCK_TOKENS else sixteenth
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:

@@ -28,6 +28,7 @@ class Chat(Call):
                 "continue_final_message",
             )
         settings = body.settings() | {"logprobs": body.top_logprobs if body.logprobs else None}
+        settings["stop"] = [*body.stop, *model.prompter.chat_stop_strings]
         if body.max_completion_tokens is not None:
             settings["max_tokens"] = body.max_completion_tokens
         prompt = await model.prompter.from_messages(

@@ -30,13 +30,3 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        return [require_file(folder / "model.safetensors")]
-    files = read_json(index).get("weight_map")
-    if not isinstance(files, dict):
-        raise StartupError(f"{index} has no weight_map")
-    return [require_file(folder / name) for name in sorted(set(map(str, files.values())))]

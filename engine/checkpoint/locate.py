@@ -1,4 +1,4 @@
-"""From a model's name to the folder that holds it."""
+"""From the name of a model or a tokenizer to its files."""
 
 from pathlib import Path
 
@@ -6,11 +6,14 @@ from huggingface_hub import snapshot_download
 
 from lockstep.engine.errors import StartupError
 
-_WANTED = ["*.json", "*.safetensors", "*.jinja"]
-_UNWANTED = ["*/*", "consolidated*"]  # other formats of the same weights
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "*.tiktoken")
+_SMALL_FILES = ["*.json", "*.jinja", "tokenization_chatglm.py", *_TOKENIZER_FILES]
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "consolidated.*.pth")  # best first
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate(
+    model: str, revision: str | None = None, weights: bool = True, cache: str | None = None
+) -> Path:
     """A folder is used in place. A hub name is downloaded, unless the hub's cache has it."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -18,17 +21,45 @@ def locate(model: str, revision: str | None = None) -> Path:
             raise StartupError(f"{model} is a folder, so it has no revision {revision!r}")
         return path.absolute()
     if path.exists():
-        raise StartupError(f"{model} is a file: name the folder that holds config.json")
+        raise StartupError(f"{model} is a file: name the folder that holds it")
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"there is no folder {model}")
-    try:
-        return Path(
-            snapshot_download(
-                model, revision=revision, allow_patterns=_WANTED, ignore_patterns=_UNWANTED
+
+    def download(patterns: list[str]) -> Path:
+        try:
+            return Path(
+                snapshot_download(
+                    model,
+                    revision=revision,
+                    cache_dir=cache,
+                    allow_patterns=patterns,
+                    ignore_patterns="*/*",
+                )
             )
-        )
-    except Exception as error:  # the hub's client raises its HTTP library's errors, too
-        cause = " ".join(str(error).split())
-        raise StartupError(
-            f"{model} is not a folder, and the hub did not supply it: {cause}"
-        ) from error
+        except Exception as error:  # the hub's client raises its HTTP library's errors, too
+            cause = " ".join(str(error).split())
+            raise StartupError(
+                f"{model} is not a folder, and the hub did not supply it: {cause}"
+            ) from error
+
+    folder = download(_SMALL_FILES)
+    for pattern in _WEIGHT_FILES if weights else ():
+        if any((folder := download([pattern])).glob(pattern)):
+            break
+    return folder
+
+
+def locate_tokenizer(named: str | None, folders: list[Path]) -> Path:
+    """The tokenizer's own file: the one `named`, or else the first in `folders`."""
+    if named is not None:
+        if (path := Path(named).expanduser()).is_file():
+            return path.absolute()
+        folders = [locate(named, weights=False)]
+    for folder in folders:
+        for pattern in _TOKENIZER_FILES:
+            if found := sorted(folder.glob(pattern)):
+                return found[0]
+    raise StartupError(
+        f"{folders[0] / 'tokenizer.json'} is missing, and there is no tokenizer.model or "
+        ".tiktoken file: name one with --tokenizer"
+    )

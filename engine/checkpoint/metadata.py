@@ -6,9 +6,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from lockstep.engine.checkpoint.files import read_json, read_optional_json
+from lockstep.engine.checkpoint.files import read_optional_json
+from lockstep.engine.checkpoint.format import Format
+from lockstep.engine.checkpoint.hugging_face import HuggingFace
+from lockstep.engine.checkpoint.locate import locate_tokenizer
+from lockstep.engine.checkpoint.megatron import TRACKER, Megatron
+from lockstep.engine.checkpoint.meta import Meta
 from lockstep.engine.errors import StartupError, first_problem
-from lockstep.engine.model.llama import LlamaConfig
+from lockstep.engine.families.family import Family
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.tokenizer import Tokenizer
@@ -19,22 +24,31 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    format: Format
+    family: Family
     spec: ModelSpec
+    tokenizer_file: Path
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
 
+    @property
+    def folder(self) -> Path:
+        return self.format.folder
+
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
-        spec = read_spec(folder)
-        tokenizer = Tokenizer.load(folder)
+    def open(cls, folder: Path, tokenizer_name: str | None = None) -> "Checkpoint":
+        format = detect_format(folder)
+        family = format.family(tokenizer_name)
+        spec = family.spec()
+        file = locate_tokenizer(tokenizer_name, format.tokenizer_folders)
+        tokenizer = Tokenizer.load(file, family.conventions(folder))
         named = [
             *_end_tokens_in(folder / "config.json"),
             *_end_tokens_in(folder / "generation_config.json"),
             *tokenizer.end_tokens,
         ]
         ends = frozenset(token for token in named if 0 <= token < spec.vocabulary_size)
-        return cls(folder, spec, tokenizer, ends)
+        return cls(format, family, spec, file, tokenizer, ends)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The publisher's suggestions, which apply only if the operator asks for them."""
@@ -49,15 +63,15 @@ class Checkpoint:
             raise StartupError("{}: {}: {}".format(path, *first_problem(error))) from error
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    config = read_json(path)
-    if (family := config.get("model_type")) != "llama":
-        raise StartupError(f"{path}: model_type is {family!r}, and only 'llama' is supported")
-    try:
-        return LlamaConfig.model_validate(config).spec()
-    except ValidationError as error:
-        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+def detect_format(folder: Path) -> Format:
+    """A folder with both a config.json and a params.json is judged by its weights."""
+    if (folder / TRACKER).exists() or any(folder.glob("mp_rank_*")):
+        return Megatron(folder)
+    has_config = (folder / "config.json").exists()
+    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
+    if (folder / "params.json").exists() and not (has_config and has_weights):
+        return Meta(folder)
+    return HuggingFace(folder)
 
 
 def _end_tokens_in(path: Path) -> list[int]:

@@ -5,7 +5,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from lockstep.engine.checkpoint.tensors import Index
+from lockstep.engine.model.stored import Rows
 
 
 class RandomTensors:
@@ -22,9 +22,15 @@ class RandomTensors:
         return torch.bfloat16
 
     def read(
-        self, name: str, shape: tuple[int, ...], part: Index, dtype: torch.dtype | None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice | Rows,
+        columns: slice,
+        dtype: torch.dtype | None,
     ) -> Tensor:
         tensor = torch.empty(shape, dtype=torch.bfloat16, device=self._generator.device)
         mean, deviation = (1, 0.1) if len(shape) == 1 else (0, shape[1] ** -0.5)
         tensor.normal_(mean, deviation, generator=self._generator.manual_seed(crc32(name.encode())))
-        return tensor[part].to(dtype or tensor.dtype)
+        part = tensor[rows]
+        return (part[:, columns] if part.dim() > 1 else part).to(dtype or tensor.dtype)

@@ -1,18 +1,19 @@
-"""Reads rows of tensors from safetensors files, so that a rank touches only its own shard."""
+"""Reads parts of tensors from mapped files, so that a rank touches only its own shard."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
+import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lockstep.engine.checkpoint.files import weight_files
 from lockstep.engine.errors import StartupError
+from lockstep.engine.model.stored import Rows
 
-_FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-Index = slice | tuple[slice, slice]
+ALL = slice(None)
+_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TensorSource(Protocol):
@@ -23,60 +24,88 @@ class TensorSource(Protocol):
     def stored_type(self, name: str) -> torch.dtype: ...
 
     def read(
-        self, name: str, shape: tuple[int, ...], part: Index, dtype: torch.dtype | None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice | Rows,
+        columns: slice,
+        dtype: torch.dtype | None,
     ) -> Tensor:
         """Part of a tensor that must have `shape`. `dtype` None keeps the stored type."""
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """A tensor that a checkpoint may have cut, along `axis`, among several files."""
+
+    path: Path  # the file, or the folder of the files
+    map: Callable[[], list[Tensor]]  # reads nothing until the tensors are touched
+    axis: int = 0
+
+
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tensors: dict[str, Pieces]) -> None:
         self._folder = folder
-        self._file_of: dict[str, Path] = {}
-        for path in weight_files(folder):
-            with _open(path) as file:
-                self._file_of |= dict.fromkeys(file.keys(), path)
-        self.unread = set(self._file_of)
+        self._tensors = tensors
+        self.unread = set(tensors)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._tensors
 
     def stored_type(self, name: str) -> torch.dtype:
-        path = self._path_of(name)
-        with _open(path) as file:
-            if (stored := file.get_slice(name).get_dtype()) not in _FLOAT_TYPES:
-                raise StartupError(f"{path}: {name} has the unsupported type {stored}")
-        return _FLOAT_TYPES[stored]
+        return self._map(name)[0].dtype
 
     def read(
-        self, name: str, shape: tuple[int, ...], part: Index, dtype: torch.dtype | None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: slice | Rows,
+        columns: slice,
+        dtype: torch.dtype | None,
     ) -> Tensor:
-        """The file stays mapped only while the result lives."""
-        path, stored_type = self._path_of(name), self.stored_type(name)
-        with _open(path) as file:
-            stored = file.get_slice(name)
-            if (found := tuple(stored.get_shape())) != shape:
-                raise StartupError(
-                    f"{path}: {name} has shape {found}, but config.json implies {shape}"
-                )
-            tensor: Tensor = stored[:][part]
+        pieces = self._map(name)
+        path, axis = self._tensors[name].path, self._tensors[name].axis
+        found = list(pieces[0].shape)
+        if len(pieces) > 1:
+            found[axis] = sum(piece.shape[axis] for piece in pieces)
+        if tuple(found) != shape:
+            hint = "; is a shard missing?" if path.is_dir() else ""
+            raise StartupError(
+                f"{path}: {name} has shape {tuple(found)}, but the config implies {shape}{hint}"
+            )
+
+        tensor = _take(pieces, axis, rows)
+        tensor = tensor[:, columns] if tensor.dim() > 1 else tensor
         self.unread.discard(name)
         if not _is_finite(tensor):
             raise StartupError(f"{path}: {name} holds a NaN or an infinity")
-        if dtype not in (None, stored_type) and not _is_finite(tensor := tensor.to(dtype)):
+        if dtype not in (None, tensor.dtype) and not _is_finite(tensor := tensor.to(dtype)):
             raise StartupError(f"{path}: {name} holds values too large for {dtype}")
-        return tensor
+        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
-    def _path_of(self, name: str) -> Path:
+    def _map(self, name: str) -> list[Tensor]:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
-        return self._file_of[name]
+        pieces = self._tensors[name].map()
+        if (stored := pieces[0].dtype) not in _FLOAT_TYPES:
+            raise StartupError(
+                f"{self._tensors[name].path}: {name} has the unsupported type {stored}"
+            )
+        return pieces
 
 
-def _open(path: Path) -> Any:
-    try:
-        return safe_open(path, framework="pt")
-    except SafetensorError as error:
-        raise StartupError(f"{path} is truncated or damaged: {error}") from error
+def _take(pieces: list[Tensor], axis: int, rows: slice | Rows) -> Tensor:
+    if len(pieces) == 1:
+        return pieces[0][rows]
+    if axis == 1:
+        return torch.cat([piece[rows] for piece in pieces], dim=1)
+    wanted = np.arange(sum(map(len, pieces)))[rows]
+    taken, start = pieces[0].new_empty(len(wanted), *pieces[0].shape[1:]), 0
+    for piece in pieces:
+        (here,) = np.nonzero((wanted >= start) & (wanted < start + len(piece)))
+        taken[here] = piece[wanted[here] - start]
+        start += len(piece)
+    return taken
 
 
 def _is_finite(tensor: Tensor) -> bool:

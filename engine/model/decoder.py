@@ -1,29 +1,31 @@
-"""The transformer decoder. Each rank computes its own columns, and the group gathers the rest."""
+"""The decoder of every family. Each rank computes its own columns, and gathers the rest."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from lockstep.engine.model.activations import Activations
 from lockstep.engine.model.shard import Shard, Split
 from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.weights import Weights
+from lockstep.engine.model.weights import FilterWeights, LayerWeights, Weights
 from lockstep.engine.parallel.group import RankGroup
-from lockstep.kernels.interface import Batch, Kernels, Matrix
+from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing
 
 
-@dataclass(frozen=True)
-class Activations:
-    """A row for each token, shared by all layers, so that a step allocates nothing."""
+class Cache(NamedTuple):
+    """Both are `[layers, blocks, ...]`, so whatever shares or frees a block does so for both."""
 
-    hidden: Tensor  # [tokens, hidden_size], the residual stream
-    normed: Tensor  # [tokens, hidden_size]
-    qkv: Tensor  # [tokens, this rank's heads]
-    attended: Tensor  # [tokens, query_heads * head_size]
-    gated: Tensor  # [tokens, mlp_size]
+    keys_and_values: Tensor
+    filter_state: Tensor
 
-    def first(self, tokens: int) -> "Activations":
-        return Activations(*(buffer[:tokens] for buffer in vars(self).values()))
+
+class _Branch(NamedTuple):
+    """What a sublayer adds to the residual stream: `inputs Wᵀ`. We hold our `split` of `inputs`."""
+
+    inputs: Tensor
+    split: Split
+    weights: Matrix
 
 
 @dataclass(frozen=True)
@@ -31,59 +33,108 @@ class Decoder:
     spec: ModelSpec
     shard: Shard
     weights: Weights
-    rotations: Tensor  # [positions, head_size]
     kernels: Kernels
     group: RankGroup = field(default_factory=RankGroup)
 
-    def allocate(self, tokens: int) -> Activations:
-        def buffer(width: int) -> Tensor:
-            return torch.zeros(
-                tokens, width, dtype=self.kernels.activation_type, device=self.kernels.device
-            )
+    def forward(self, tokens: Tensor, batch: Batch, cache: Cache, x: Activations) -> None:
+        """Leave each token's final state in `x.normed`."""
+        kernels, weights = self.kernels, self.weights
+        norms = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
 
-        return Activations(
-            hidden=buffer(self.spec.hidden_size),
-            normed=buffer(self.spec.hidden_size),
-            qkv=buffer(self.shard.heads.qkv_width),
-            attended=buffer(self.spec.query_heads * self.spec.head_size),
-            gated=buffer(self.spec.mlp_size),
+        kernels.embed(
+            tokens,
+            weights.embedding,
+            self.shard.vocabulary.mine.start,
+            x.hidden,
+            weights.embedding_scale,
         )
-
-    def forward(self, tokens: Tensor, batch: Batch, cache: Tensor, x: Activations) -> None:
-        """Leave each token's final state in `x.normed`. cache: `[layers, blocks, ...]`."""
-        kernels, shard, weights = self.kernels, self.shard, self.weights
-        gains = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
-
-        kernels.embed(tokens, weights.embedding, shard.vocabulary.mine.start, x.hidden)
         self.group.add(x.hidden)  # exact: for each token, all ranks but one add zeros
-        kernels.rms_norm(x.hidden, gains[0], self.spec.norm_epsilon, x.normed)
+        kernels.norm(x.hidden, norms[0], x.normed)
 
-        for layer, layer_cache, next_gain in zip(weights.layers, cache, gains[1:], strict=True):
-            kernels.linear(x.normed, layer.qkv, x.qkv)
-            kernels.rope_and_cache(x.qkv, self.rotations, shard.heads, batch, layer_cache)
-            kernels.attend(
-                x.qkv, shard.heads, batch, layer_cache, x.attended[:, shard.queries.mine]
-            )
-            self._add_and_norm(x.attended, shard.queries, layer.attention_output, layer.mlp_norm, x)
-
-            kernels.gated_linear(x.normed, layer.gate_and_up, x.gated[:, shard.mlp.mine])
-            self._add_and_norm(x.gated, shard.mlp, layer.down, next_gain, x)
+        for layer, next_norm, *layer_cache in zip(weights.layers, norms[1:], *cache, strict=True):
+            branches = [self._attention(layer, batch, Cache(*layer_cache), x)]
+            if layer.mlp_norm and self.spec.is_parallel:
+                kernels.norm(x.hidden, layer.mlp_norm, x.normed)
+            elif layer.mlp_norm:
+                self._add_and_norm([branches.pop()], layer.mlp_norm, x)
+            if layer.router:
+                self._add_experts(layer, layer.router, x)
+            else:
+                branches.append(self._mlp(layer, x))
+            self._add_and_norm(branches, next_norm, x)
 
     def project(self, states: Tensor, logits: Tensor) -> None:
         self.kernels.linear(states, self.weights.output_head, logits[:, self.shard.vocabulary.mine])
         self.group.gather(logits, self.shard.vocabulary)
 
-    def _add_and_norm(
-        self, inputs: Tensor, split: Split, weights: Matrix, gain: Tensor, x: Activations
-    ) -> None:
-        """`hidden += inputs Wᵀ`, then `normed = norm(hidden)`. We hold our `split` of `inputs`."""
-        kernels, group, epsilon = self.kernels, self.group, self.spec.norm_epsilon
-        if self.shard.splits_inputs:
-            kernels.linear(inputs[:, split.mine], weights, x.normed)
-            group.add(x.normed)
-            kernels.rms_norm(x.hidden, gain, epsilon, x.normed, addend=x.normed)
+    def _attention(
+        self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations
+    ) -> _Branch:
+        kernels, heads, queries = self.kernels, self.shard.heads, self.shard.queries
+        if layer.filter:
+            self._filter(layer.filter, batch, cache.filter_state, x)
+            kernels.linear(x.filtered, layer.qkv, x.qkv[:, : layer.qkv.outputs])
+            kernels.linear(x.normed, layer.filter.value, x.qkv[:, layer.qkv.outputs :])
         else:
-            group.gather(inputs, split)
-            kernels.add_linear(inputs, weights, x.hidden[:, self.shard.hidden.mine])
+            kernels.linear(x.normed, layer.qkv, x.qkv)
+        kernels.rope_and_cache(
+            x.qkv, self.weights.rotations, heads, batch, cache.keys_and_values, layer.head_norm
+        )
+        kernels.attend(
+            x.qkv,
+            heads,
+            batch,
+            cache.keys_and_values,
+            x.attended[:, queries.mine],
+            self.weights.alibi_slopes,
+        )
+        return _Branch(x.attended, queries, layer.attention_output)
+
+    def _filter(self, weights: FilterWeights, batch: Batch, state: Tensor, x: Activations) -> None:
+        """It mixes all channels, so every rank computes all of it."""
+        kernels, (first, second), edge = (
+            self.kernels,
+            weights.convolutions,
+            2 * self.spec.hidden_size,
+        )
+        kernels.pair_with_previous(x.normed, batch, state[:, :edge], x.paired_inputs)
+        kernels.linear(x.paired_inputs, first, x.half_filtered)
+        kernels.pair_with_previous(x.half_filtered, batch, state[:, edge:], x.paired_halves)
+        kernels.linear(x.paired_halves, second, x.filtered)
+        kernels.norm(x.filtered, weights.norm, x.filtered, addend=x.normed)
+
+    def _mlp(self, layer: LayerWeights, x: Activations) -> _Branch:
+        expanded = x.expanded[:, 0]
+        expand = self.kernels.gated_linear if self.spec.layout.gate else self.kernels.linear
+        expand(x.normed, layer.up, expanded[:, self.shard.mlp.mine], self.spec.activation)
+        return _Branch(expanded, self.shard.mlp, layer.down)
+
+    def _add_experts(self, layer: LayerWeights, router: Matrix, x: Activations) -> None:
+        kernels, shard = self.kernels, self.shard
+        routing = Routing(x.chosen_experts, x.expert_weights)
+        expanded, results = x.expanded.flatten(0, 1), x.expert_results.flatten(0, 1)
+        kernels.linear(x.normed, router, x.expert_scores)
+        kernels.route(x.expert_scores, routing)
+        kernels.expert_linear(
+            x.normed, layer.up, routing, expanded[:, shard.mlp.mine], self.spec.activation
+        )
+        self.group.gather(expanded, shard.mlp)
+        kernels.expert_linear(expanded, layer.down, routing, results, gate=None)
+        kernels.add_experts(results, routing, x.hidden[:, shard.hidden.mine])
+
+    def _add_and_norm(self, branches: list[_Branch], norm: Norm, x: Activations) -> None:
+        """Add the branches to `hidden`, complete it on every rank, and normalise it."""
+        kernels, group = self.kernels, self.group
+        if self.shard.splits_inputs:
+            for number, (inputs, split, weights) in enumerate(branches):
+                (kernels.add_linear if number else kernels.linear)(
+                    inputs[:, split.mine], weights, x.normed
+                )
+            group.add(x.normed)
+            kernels.norm(x.hidden, norm, x.normed, addend=x.normed)
+        else:
+            for inputs, split, weights in branches:
+                group.gather(inputs, split)
+                kernels.add_linear(inputs, weights, x.hidden[:, self.shard.hidden.mine])
             group.gather(x.hidden, self.shard.hidden)
-            kernels.rms_norm(x.hidden, gain, epsilon, x.normed)
+            kernels.norm(x.hidden, norm, x.normed)

@@ -17,12 +17,16 @@ class Rope(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    rope_type: Literal["default", "dynamic", "linear", "llama3"] = "default"
+    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat = 10_000.0
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt = 8192
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    attention_factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    partial_rotary_factor: Literal[1] = 1
 
     @model_validator(mode="before")
     @classmethod
@@ -38,20 +42,53 @@ class Rope(BaseModel):
             raise ValueError("high_freq_factor must exceed low_freq_factor")
         return self
 
-    def rotations(self, head_size: int, positions: int) -> NDArray[np.float32]:
-        """`[positions, head_size]`: cosines, then sines. Angles are float32, as in training."""
-        frequencies = self._frequencies(head_size).astype(np.float32)
-        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1, dtype=np.float32)
+    def for_trained_length(self, length: int) -> Self:
+        original = self.original_max_position_embeddings or length
+        return self.model_copy(update={"original_max_position_embeddings": original})
 
-    def _frequencies(self, head_size: int) -> NDArray[np.floating]:
-        exponents = np.arange(0, head_size, 2, dtype=np.float32) / head_size
+    @property
+    def stretched_length(self) -> int:
+        """YaRN is added to a config to lengthen its context, often with no other change."""
+        return int(self.factor * (self.original_max_position_embeddings or 0)) * (
+            self.rope_type == "yarn"
+        )
+
+    def rotations(
+        self, head_size: int, positions: int, rotated: int | None = None
+    ) -> NDArray[np.float32]:
+        """`[positions, head_size]`: cosines, then sines. Pairs past `rotated` channels stay put.
+
+        Angles are float32, as in training.
+        """
+        rotated = head_size if rotated is None else rotated
+        frequencies = np.zeros(head_size // 2, dtype=np.float32)
+        frequencies[: rotated // 2] = self._frequencies(rotated)
+        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
+        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
+        if self.rope_type == "yarn":
+            table *= self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
+        return table.astype(np.float32)
+
+    def _frequencies(self, channels: int) -> NDArray[np.floating]:
+        exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
         frequencies = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        if self.rope_type in ("default", "dynamic"):
+            return frequencies
+        kept = self._unscaled_share(frequencies)
+        return frequencies * (kept + (1 - kept) / self.factor)
+
+    def _unscaled_share(self, frequencies: NDArray[np.floating]) -> NDArray[np.floating]:
+        """Pairs that turn many times within the original context keep their speed."""
         if self.rope_type == "linear":
-            return frequencies / self.factor
+            return np.zeros_like(frequencies)
+        first_turns = (self.original_max_position_embeddings or 1) / (2 * math.pi)
         if self.rope_type == "llama3":
-            turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
             band = self.high_freq_factor - self.low_freq_factor
-            kept = np.clip((turns - self.low_freq_factor) / band, 0, 1)
-            return frequencies * (kept + (1 - kept) / self.factor)
-        return frequencies
+            return np.clip((first_turns * frequencies - self.low_freq_factor) / band, 0, 1)
+        pairs = len(frequencies)
+        fast, slow = (
+            pairs * math.log(first_turns / turns, self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - fast) / max(slow - fast, 1e-3), 0, 1)

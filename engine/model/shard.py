@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from lockstep.engine.model.spec import ModelSpec
-from lockstep.kernels.layout import Heads
+from lockstep.kernels.layout import BLOCK_TOKENS, Heads
 
 _ALIGNMENT = 32  # shares start on a whole panel of packed weights
 
@@ -53,19 +53,39 @@ class Shard:
         first_kv = first // group_size
         end_kv = -(-end // group_size) if end > first else first_kv
         return cls(
-            heads=Heads(end - first, end_kv - first_kv, head_size, group_size, first % group_size),
+            heads=Heads(
+                end - first,
+                end_kv - first_kv,
+                head_size,
+                group_size,
+                first % group_size,
+                spec.window,
+            ),
             queries=queries,
             key_values=slice(first_kv * head_size, end_kv * head_size),
             hidden=Split.even(spec.hidden_size, _ALIGNMENT, rank, size),
             mlp=Split.even(spec.mlp_size, _ALIGNMENT, rank, size),
             vocabulary=Split.even(spec.vocabulary_size, _ALIGNMENT, rank, size),
-            splits_inputs=not exact and size > 1,
+            splits_inputs=not exact and size > 1 and not spec.experts,
         )
 
     def parameters(self, spec: ModelSpec) -> int:
-        """How many its matrices hold."""
-        outputs = self.heads.qkv_width + 2 * self.mlp.width
-        inputs = spec.query_heads * spec.head_size + spec.mlp_size
-        layer = outputs * spec.hidden_size + self.hidden.width * inputs
-        tables = (1 if spec.ties_embedding else 2) * self.vocabulary.width * spec.hidden_size
-        return spec.layers * layer + tables
+        """How many this rank holds. For a lone rank, that is the model's count."""
+        hidden, layout = spec.hidden_size, spec.layout
+        norm = hidden * (1 + spec.has_layer_norm)
+        attention = self.heads.qkv_width * (hidden + spec.has_qkv_bias)
+        attention += self.hidden.width * (spec.query_heads * spec.head_size + spec.has_output_bias)
+        attention += norm + 2 * spec.head_size * bool(layout.head_norms)
+        if spec.filter_widths:
+            whole, half = spec.filter_widths
+            attention += 4 * whole * half + whole + half + norm
+        expert = (
+            1 + bool(layout.gate)
+        ) * self.mlp.width * hidden + self.hidden.width * spec.mlp_size
+        mlp = max(spec.experts, 1) * expert + spec.experts * hidden + norm * bool(layout.mlp_norm)
+        tables = (1 if spec.ties_embedding else 2) * self.vocabulary.width * hidden
+        return spec.layers * (attention + mlp) + tables + norm
+
+    def cached_values_per_token(self, spec: ModelSpec) -> float:
+        keys_and_values = 2 * self.heads.key_values * spec.head_size
+        return spec.layers * (keys_and_values + 2 * sum(spec.filter_widths) / BLOCK_TOKENS)

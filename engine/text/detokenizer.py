@@ -19,7 +19,9 @@ class Detokenizer:
         self._skipped = skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         context, tail = after[:-_LONGEST_CHARACTER_BYTES], after[-_LONGEST_CHARACTER_BYTES:]
-        self._at_start = tokenizer.drops_first_space and self._skipped.issuperset(context)
+        self._at_start = tokenizer.vocabulary.drops_first_space and self._skipped.issuperset(
+            context
+        )
         for token in tail:
             self.add(token)
 

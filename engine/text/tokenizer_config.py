@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.errors import StartupError, first_problem
@@ -11,6 +11,11 @@ from lockstep.engine.errors import StartupError, first_problem
 Spelling = Annotated[
     str, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)
 ]
+
+
+class AddedToken(BaseModel):
+    content: str
+    special: bool = False
 
 
 class TokenizerConfig(BaseModel):
@@ -21,6 +26,8 @@ class TokenizerConfig(BaseModel):
     sep_token: Spelling | None = None
     additional_special_tokens: list[Spelling] | None = None
     chat_template: str | None = None
+    add_bos_token: bool | None = True
+    added_tokens_decoder: dict[Annotated[int, Field(ge=0, lt=2**22)], AddedToken] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerConfig":
@@ -28,7 +35,7 @@ class TokenizerConfig(BaseModel):
         for path in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
             try:
                 settings |= cls.model_validate(read_optional_json(path)).model_dump(
-                    exclude_none=True
+                    exclude_unset=True, exclude_none=True
                 )
             except ValidationError as error:
                 raise StartupError("{}: {}: {}".format(path, *first_problem(error))) from error
@@ -45,4 +52,8 @@ class TokenizerConfig(BaseModel):
 
     @property
     def named_tokens(self) -> dict[str, str]:
-        return {name: value for name, value in self if name.endswith("_token") and value}
+        return {
+            name: value
+            for name, value in self
+            if name.endswith("_token") and value and isinstance(value, str)
+        }

@@ -1,18 +1,11 @@
-from enum import Enum
-
 from torch import Tensor
 
-from lockstep.kernels.interface import Batch, SamplingTable
+from lockstep.kernels.interface import Batch, Matrix, Norm, SamplingTable
 from lockstep.kernels.layout import Heads
 
 PANEL_COLUMNS: int
 
 def instruction_sets() -> list[str]: ...
-
-class Epilogue(Enum):
-    store = ...
-    add = ...
-    gated_silu = ...
 
 class Exchange:
     def __init__(self, descriptor: int, rank: int, size: int, timeout_s: float, /) -> None: ...
@@ -20,14 +13,44 @@ class Exchange:
 class Program:
     def run(self) -> None: ...
     def embed(
-        self, tokens: Tensor, table: Tensor, first_token: int, token_count: int, out: Tensor, /
+        self,
+        tokens: Tensor,
+        table: Tensor,
+        first_token: int,
+        token_count: int,
+        scale: float,
+        out: Tensor,
+        /,
     ) -> None: ...
-    def rms_norm(
-        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None, /
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None, /) -> None: ...
+    def linear(
+        self, x: Tensor, weights: Matrix, mode: str, activation: str, out: Tensor, /
     ) -> None: ...
-    def linear(self, x: Tensor, weights: Tensor, epilogue: Epilogue, out: Tensor, /) -> None: ...
+    def route(self, scores: Tensor, experts: Tensor, weights: Tensor, /) -> None: ...
+    def expert_linear(
+        self,
+        x: Tensor,
+        panels: Tensor,
+        count: int,
+        experts: Tensor,
+        mode: str,
+        activation: str,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def add_experts(self, results: Tensor, weights: Tensor, out: Tensor, /) -> None: ...
+    def pair_with_previous(
+        self, x: Tensor, batch: Batch, state: Tensor, out: Tensor, /
+    ) -> None: ...
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor, /
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        norm: Norm | None,
+        /,
     ) -> None: ...
     def attend(
         self,

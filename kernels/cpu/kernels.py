@@ -8,14 +8,13 @@ from torch import Tensor
 
 from lockstep.kernels.cpu._native import (
     PANEL_COLUMNS,
-    Epilogue,
     Exchange,
     Processor,
     Program,
     instruction_sets,
 )
-from lockstep.kernels.interface import Batch, Kernels, Matrix, SamplingTable
-from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
 
 _HALF_PANEL = PANEL_COLUMNS // 2
 _WIDEST_REGISTER_FLOATS = 16
@@ -57,33 +56,64 @@ class CpuKernels(Kernels):
         padded_size = heads.size + -heads.size % _WIDEST_REGISTER_FLOATS
         return (heads.key_values, 2, BLOCK_TOKENS, padded_size)
 
-    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
-        with self._program() as program:
-            program.embed(tokens, table.data, first_token, table.outputs, out)
-
-    def rms_norm(
-        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    def embed(
+        self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
     ) -> None:
         with self._program() as program:
-            program.rms_norm(x, gain, epsilon, out, addend)
+            program.embed(tokens, table.data, first_token, table.outputs, scale, out)
 
-    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         with self._program() as program:
-            program.linear(x, weights.data, Epilogue.store, out)
+            program.norm(x, weights, out, addend)
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
+    ) -> None:
+        with self._program() as program:
+            program.linear(x, weights, "store", activation, out)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         with self._program() as program:
-            program.linear(x, weights.data, Epilogue.add, out)
+            program.linear(x, weights, "add", "none", out)
 
-    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        with self._program() as program:
-            program.linear(x, weights.data, Epilogue.gated_silu, out)
-
-    def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+    def gated_linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
         with self._program() as program:
-            program.rope_and_cache(qkv, rotations, heads, batch, cache)
+            program.linear(x, weights, "gate", activation, out)
+
+    def route(self, scores: Tensor, routing: Routing) -> None:
+        with self._program() as program:
+            program.route(scores, routing.experts, routing.weights)
+
+    def expert_linear(
+        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+    ) -> None:
+        panels, mode = weights.data.flatten(0, 1), "gate" if gate else "store"
+        with self._program() as program:
+            program.expert_linear(
+                x, panels, len(weights.data), routing.experts, mode, gate or "none", out
+            )
+
+    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        with self._program() as program:
+            program.add_experts(results, routing.weights, out)
+
+    def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
+        with self._program() as program:
+            program.pair_with_previous(x, batch, state, out)
+
+    def rope_and_cache(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        norm: Norm | None = None,
+    ) -> None:
+        with self._program() as program:
+            program.rope_and_cache(qkv, rotations, heads, batch, cache, norm)
 
     def attend(
         self,

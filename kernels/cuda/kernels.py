@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda import penalties, rope, rowwise, sampling
+from lockstep.kernels.cuda import experts, penalties, previous, rope, rowwise, sampling
 from lockstep.kernels.cuda.attention import Attention
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.linear import Epilogue, Products
-from lockstep.kernels.interface import Batch, Kernels, Matrix, SamplingTable
-from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
 
 
 class TritonKernels(Kernels):
@@ -49,27 +49,56 @@ class TritonKernels(Kernels):
     def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (heads.key_values, 2, BLOCK_TOKENS, heads.size)
 
-    def embed(self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor) -> None:
-        self.launch(rowwise.embed(tokens, table.data, first_token, out))
-
-    def rms_norm(
-        self, x: Tensor, gain: Tensor, epsilon: float, out: Tensor, addend: Tensor | None = None
+    def embed(
+        self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
     ) -> None:
-        self.launch(rowwise.rms_norm(x, gain, epsilon, out, addend))
+        self.launch(rowwise.embed(tokens, table.data, first_token, out, scale))
 
-    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        self.launch(self._products.launch(x, weights.data, Epilogue.STORE, out))
+    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
+        self.launch(rowwise.norm(x, weights, out, addend))
+
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
+    ) -> None:
+        self.launch(self._products.launch(x, weights, Epilogue("store", activation), out))
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        self.launch(self._products.launch(x, weights.data, Epilogue.ADD, out))
+        self.launch(self._products.launch(x, weights, Epilogue("add"), out))
 
-    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        self.launch(self._products.launch(x, weights.data, Epilogue.GATED_SILU, out))
+    def gated_linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
+    ) -> None:
+        self.launch(self._products.launch(x, weights, Epilogue("gate", activation), out))
+
+    def route(self, scores: Tensor, routing: Routing) -> None:
+        self.launch(experts.route(scores, routing))
+
+    def expert_linear(
+        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+    ) -> None:
+        members = routing.experts.new_empty(len(weights.data), 1 + len(routing.experts))
+        epilogue = Epilogue("gate", gate) if gate else Epilogue("store")
+        self.launch(
+            experts.list_members(routing, members),
+            self._products.launch(x, weights, epilogue, out, members),
+        )
+
+    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        self.launch(experts.add_experts(results, routing, out))
+
+    def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
+        self.launch(*previous.pair_with_previous(x, batch, state, out))
 
     def rope_and_cache(
-        self, qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: Tensor,
+        norm: Norm | None = None,
     ) -> None:
-        self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache))
+        self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache, norm))
 
     def attend(
         self,
@@ -111,14 +140,22 @@ class CublasKernels(TritonKernels):
 
     _products_by = "cuBLAS and Triton (not batch-invariant)"
 
-    def linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        if out.dtype == x.dtype and out.is_contiguous():
+    def linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
+    ) -> None:
+        if activation != "none" or weights.bias is not None:  # cuBLAS would need a second kernel
+            super().linear(x, weights, out, activation)
+        elif out.dtype == x.dtype and out.is_contiguous():
             torch.mm(x, weights.data.T, out=out)
         else:
             out.copy_(x @ weights.data.T)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         out.addmm_(x, weights.data.T)
+        if weights.bias is not None:
+            out.add_(weights.bias)
 
-    def gated_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        self.launch(rowwise.gate(x @ weights.data.T, out))
+    def gated_linear(
+        self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
+    ) -> None:
+        self.launch(rowwise.gate(x @ weights.data.T, out, activation))

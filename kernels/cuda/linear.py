@@ -9,14 +9,17 @@ one row of inputs runs on the same instruction as thousands.
 """
 
 from dataclasses import dataclass
-from enum import IntEnum
+from typing import Literal
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.kernels.cuda.activation import activate
 from lockstep.kernels.cuda.launch import Launch
+from lockstep.kernels.interface import Matrix
+from lockstep.kernels.layout import Activation
 
 _SEGMENTS = 4
 _SEGMENT_UNIT = 256  # a multiple of every variant's depth
@@ -24,10 +27,10 @@ _MOST_SPLIT_TILES = 256  # more than this fill a device without splitting
 _PARTIAL_FLOATS = 2**20  # for each segment
 
 
-class Epilogue(IntEnum):
-    STORE = 0
-    ADD = 1
-    GATED_SILU = 2  # gate and up rows alternate
+@dataclass(frozen=True)
+class Epilogue:
+    mode: Literal["store", "add", "gate"]  # when gated, gate and up rows alternate
+    activation: Activation = "none"
 
 
 @dataclass(frozen=True)
@@ -51,28 +54,51 @@ class Products:
         self._partials = torch.empty(_SEGMENTS * _PARTIAL_FLOATS, device=device)
         self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
-    def launch(self, x: Tensor, weights: Tensor, epilogue: Epilogue, out: Tensor) -> Launch:
-        rows, (outputs, depth) = len(x), weights.shape
+    def launch(
+        self,
+        x: Tensor,
+        weights: Matrix,
+        epilogue: Epilogue,
+        out: Tensor,
+        members: Tensor | None = None,
+    ) -> Launch:
+        """With `members`, from `experts.list_members`, one launch serves every expert."""
+        rows = len(x) if members is None else members.shape[1] - 1
+        outputs, depth = weights.data.shape[-2:]
         variant = next((each for each in (ONE_ROW, FEW_ROWS) if rows <= each.rows), MANY_ROWS)
         segment = max(2, triton.cdiv(depth, _SEGMENTS * _SEGMENT_UNIT)) * _SEGMENT_UNIT
         segments = triton.cdiv(depth, segment)
         tiles = triton.cdiv(rows, variant.rows) * triton.cdiv(outputs, variant.outputs)
         split = (
             segments > 1
+            and members is None
             and variant is not MANY_ROWS
             and tiles <= min(_MOST_SPLIT_TILES, _PARTIAL_FLOATS // (variant.rows * variant.outputs))
         )
         return Launch(
             _product,
-            (tiles, segments if split else 1),
-            (x, weights, out, self._partials, self._arrivals, rows, x.stride(0), out.stride(0)),
+            (tiles, segments if split else 1, 1 if members is None else len(members)),
+            (
+                x,
+                weights.data,
+                weights.bias,
+                members,
+                out,
+                self._partials,
+                self._arrivals,
+                rows,
+                x.stride(0),
+                out.stride(0),
+            ),
             {
                 "OUTPUTS": outputs,
                 "DEPTH": depth,
                 "SEGMENT": segment,
                 "SPLIT": split,
-                "ADD": epilogue is Epilogue.ADD,
-                "GATED": epilogue is Epilogue.GATED_SILU,
+                "ADD": epilogue.mode == "add",
+                "GATED": epilogue.mode == "gate",
+                "ACTIVATION": epilogue.activation,
+                "OUTPUTS_PER_INPUT": len(out) // max(len(x), 1),
                 "TILE_ROWS": variant.rows,
                 "TILE_OUTPUTS": variant.outputs,
                 "TILE_DEPTH": variant.depth,
@@ -86,6 +112,8 @@ class Products:
 def _product(
     x: tl.tensor,
     weights: tl.tensor,
+    bias: tl.tensor,
+    members: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -98,6 +126,8 @@ def _product(
     SPLIT: tl.constexpr,
     ADD: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    OUTPUTS_PER_INPUT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
@@ -111,8 +141,17 @@ def _product(
     )
     row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
-    is_row = row < rows
-    x_rows = x + row.to(tl.int64) * x_stride
+    if members is None:
+        is_row = row < rows
+    else:
+        expert = tl.program_id(2).to(tl.int64)
+        listing = members + expert * (1 + rows)
+        if row_tile * TILE_ROWS >= tl.load(listing):
+            return
+        is_row = row < tl.load(listing)
+        row = tl.load(listing + 1 + row, is_row, 0)
+        weights += expert * OUTPUTS * DEPTH
+    x_rows = x + (row // OUTPUTS_PER_INPUT).to(tl.int64) * x_stride
     weight_rows = weights + tl.minimum(output, OUTPUTS - 1).to(tl.int64) * DEPTH
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
@@ -140,7 +179,11 @@ def _product(
     values = tl.trans(sums)
     if GATED:
         gate, up = tl.split(tl.reshape(values, (TILE_ROWS, TILE_OUTPUTS // 2, 2)))
-        values = gate * tl.sigmoid(gate) * up
+        values = activate(gate, ACTIVATION) * up
+    else:
+        if bias is not None:
+            values += tl.load(bias + output, output < OUTPUTS, 0.0)[None, :]
+        values = activate(values, ACTIVATION)
     WIDTH: tl.constexpr = values.shape[1]
     column = output_tile * WIDTH + tl.arange(0, WIDTH)
     targets = out + row.to(tl.int64)[:, None] * out_stride + column[None, :]

@@ -5,14 +5,14 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Batch
+from lockstep.kernels.interface import Batch, Norm
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
 
 _HEADS_IN_TILE = 16
 
 
 def rope_and_cache(
-    qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor
+    qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor, norm: Norm | None
 ) -> Launch:
     tables = batch.block_tables
     return Launch(
@@ -21,6 +21,8 @@ def rope_and_cache(
         (
             qkv,
             rotations,
+            norm and norm.gain,
+            norm and norm.epsilon,
             batch.seats,
             batch.positions,
             tables,
@@ -43,6 +45,8 @@ def rope_and_cache(
 def _rope_and_cache(
     qkv: tl.tensor,
     rotations: tl.tensor,
+    gains: tl.tensor,
+    epsilon: tl.tensor,
     seats: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
@@ -67,6 +71,11 @@ def _rope_and_cache(
     sources = qkv + token * qkv_stride + head * SIZE + element
     first = tl.load(sources, inside, 0.0).to(tl.float32)
     second = tl.load(sources + HALF, inside, 0.0).to(tl.float32)
+    if gains is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / SIZE + epsilon)
+        gain = gains + tl.where(is_query, 0, SIZE) + element
+        first = tl.where(is_value, first, first * scale * tl.load(gain, inside, 0.0))
+        second = tl.where(is_value, second, second * scale * tl.load(gain + HALF, inside, 0.0))
     cos = tl.load(rotations + position * SIZE + element, element < HALF, 0.0)
     sin = tl.load(rotations + position * SIZE + HALF + element, element < HALF, 0.0)
     new_first = tl.where(is_value, first, first * cos - second * sin).to(qkv.dtype.element_ty)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.models import REAL_MODEL, edit_json
-from support.servers import interrupt, launching, serving, wait_until
+from support.servers import interrupt, is_gone, launching, serving, wait_until
 
 pytestmark = pytest.mark.cluster
 
@@ -20,13 +20,6 @@ BOAT = "A good name for a boat is"
 
 def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_replicas_of_two_ranks_share_the_work_and_answer_as_one_rank_does(server):

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from lockstep.engine.text.tokenizer import Tokenizer
-from support.models import REAL_MODEL, oracle_logprobs
+from support.models import REAL_MODEL, library_tokenizer_in, oracle_logprobs
 from support.servers import hanging_request, wait_until
 
 TEA = "Here is how to make tea:"
@@ -59,7 +58,7 @@ def test_a_stop_string_that_spells_a_control_token_stops_on_it(server):
 def test_characters_arrive_whole(server, real_model, max_tokens):
     prompt, fields = "鬱蒼🦜 " * 12, {"max_tokens": max_tokens, "temperature": 0}
     choice = server.complete(prompt, return_token_ids=True, **fields).choices[0]
-    decoded = Tokenizer.load(real_model).backend.decode(choice.prompt_token_ids + choice.token_ids)
+    decoded = library_tokenizer_in(real_model).decode(choice.prompt_token_ids + choice.token_ids)
     assert prompt + choice.text == decoded
     assert "".join(server.pieces(prompt, **fields)) == choice.text
     assert "\ufffd" not in choice.text[:-1]

@@ -9,9 +9,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep.engine.text.tokenizer import Tokenizer
 from support.engines import driving, ids, random_prompt, request
-from support.models import edit_json, oracle_logprobs, write_tiny_llama
+from support.models import (
+    edit_json,
+    oracle_logprobs,
+    tokenizer_in,
+    write_tiny_llama,
+)
 
 # A single chain of sums rounds a few times worse than the blocked sums of a BLAS.
 ROUNDING_MULTIPLE = 8
@@ -51,7 +55,7 @@ def worst_error(folder, prompt, **settings):
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_the_real_model_matches_transformers(real_model, kernels):
     error, rounding = worst_error(
-        real_model, Tokenizer.load(real_model).encode(PASSAGE), kernels=kernels
+        real_model, tokenizer_in(real_model).encode(PASSAGE), kernels=kernels
     )
     print(f"error {error:.1e}, float32 rounding {rounding:.1e}")
     assert error <= ROUNDING_MULTIPLE * rounding < 2e-3
@@ -101,7 +105,7 @@ def test_the_old_spelling_of_rope_means_the_same(tmp_path):
 
 
 def test_greedy_decoding_with_a_repetition_penalty_matches_generate(real_model):
-    prompt = Tokenizer.load(real_model).encode("Here is how to make tea:")
+    prompt = tokenizer_in(real_model).encode("Here is how to make tea:")
     model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     theirs = model.generate(torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.3)
     with driving(real_model) as driver:

@@ -8,9 +8,11 @@ from transformers import PreTrainedTokenizerFast
 
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.text.chat import ChatFormat
+from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
-from support.models import sentencepiece_tokenizer
+from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
+from support.models import sentencepiece_tokenizer, tokenizer_in
 
 PLAIN = st.lists(st.sampled_from([" ", "\n", "tea", "鬱", "{{ 7*7 }}", "<", "| ", "<|im"])).map(
     "".join
@@ -29,7 +31,7 @@ def conversation(texts):
 @pytest.fixture(scope="module", params=["real_model", "tiny_model"])
 def formats(request):
     folder = request.getfixturevalue(request.param)
-    tokenizer = Tokenizer.load(folder)
+    tokenizer = tokenizer_in(folder)
     theirs = PreTrainedTokenizerFast.from_pretrained(folder)
     return tokenizer, ChatFormat.load(folder, tokenizer, None), theirs
 
@@ -49,12 +51,12 @@ def test_quoted_control_tokens_stay_text(formats, texts):
     assert [t for t in tokens if t in tokenizer.control_ids] == [
         t for t in harmless if t in tokenizer.control_ids
     ]
-    decoded = tokenizer.backend.decode(tokens, skip_special_tokens=True)
+    decoded = tokenizer.vocabulary._backend.decode(tokens, skip_special_tokens=True)
     assert all(text.strip() in decoded for text in texts)
 
 
 def test_neither_joined_messages_nor_variables_can_spell_a_control_token(real_model):
-    tokenizer = Tokenizer.load(real_model)
+    tokenizer = tokenizer_in(real_model)
     source = (
         "{{ '<|im_' + 'start|>' }}"
         "{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ extra }}"
@@ -63,17 +65,19 @@ def test_neither_joined_messages_nor_variables_can_spell_a_control_token(real_mo
         conversation(["<|im_ ", "en", "d|>"]), variables={"extra": "<|im_end|>"}
     )
     assert [token for token in tokens if token in tokenizer.control_ids] == [1]
-    assert tokenizer.backend.decode(tokens) == "<|im_end|><|im_end|>"
+    assert tokenizer.vocabulary._backend.decode(tokens) == "<|im_end|><|im_end|>"
 
 
 def test_a_final_message_can_be_continued(formats):
     tokenizer, ours, _ = formats
     tokens = ours.encode(conversation(["Hi", "a </s> The old"]), False, continue_final_message=True)
-    assert tokenizer.backend.decode(tokens, skip_special_tokens=False).endswith("a </s> The old")
+    assert tokenizer.vocabulary._backend.decode(tokens, skip_special_tokens=False).endswith(
+        "a </s> The old"
+    )
 
 
 def test_a_template_s_refusal_is_the_caller_s_error(tiny_model):
-    chat = ChatFormat.load(tiny_model, Tokenizer.load(tiny_model), None)
+    chat = ChatFormat.load(tiny_model, tokenizer_in(tiny_model), None)
     with pytest.raises(RequestError, match="only user and assistant"):
         chat.encode([{"role": "system", "content": "Be brief."}])
     with pytest.raises(RequestError, match="cannot set chat_template"):
@@ -81,7 +85,7 @@ def test_a_template_s_refusal_is_the_caller_s_error(tiny_model):
 
 
 def test_a_template_file_is_checked_at_start_up_however_it_was_saved(tiny_model, tmp_path):
-    tokenizer, path = Tokenizer.load(tiny_model), tmp_path / "template.jinja"
+    tokenizer, path = tokenizer_in(tiny_model), tmp_path / "template.jinja"
     path.write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
     tokens = ChatFormat.load(tiny_model, tokenizer, path).encode(conversation(["tea"]))
     assert tokens == tokenizer.encode("Q:\ntea", add_special_tokens=False)
@@ -95,7 +99,7 @@ def test_a_turn_marker_is_guarded_even_if_not_flagged_as_special():
     backend.add_tokens([AddedToken(text, normalized=False) for text in ("<|user|>", "<b>")])
     marker, ordinary = map(backend.token_to_id, ("<|user|>", "<b>"))
     source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
-    chat = ChatFormat(Tokenizer(backend, TokenizerConfig()), source)
+    chat = ChatFormat(Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions()), source)
     tokens = chat.encode(conversation(["a <|user|> <b>"]))
     assert (tokens.count(marker), tokens.count(ordinary)) == (1, 1)
 

@@ -42,7 +42,10 @@ def refusal(folder, **settings):
         (lambda tensors: tensors[DOWN][7, 7].fill_(torch.nan), f"{DOWN} holds a NaN"),
         (lambda tensors: tensors[DOWN][0, 0].fill_(-torch.inf), f"{DOWN} holds a NaN or an inf"),
         (lambda tensors: tensors.update({DOWN: torch.zeros(3, 3)}), f"{DOWN} has shape (3, 3)"),
-        (lambda tensors: tensors.update({DOWN: tensors[DOWN].char()}), "unsupported type I8"),
+        (
+            lambda tensors: tensors.update({DOWN: tensors[DOWN].char()}),
+            "unsupported type torch.int8",
+        ),
         (lambda tensors: tensors.update({"stray.bias": torch.zeros(3)}), "such as stray.bias"),
     ],
 )

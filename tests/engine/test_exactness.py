@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from lockstep.engine.request import Request
-from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.kernels.cpu._native import instruction_sets
 from support.engines import driving, ids, random_prompt, request
-from support.models import write_tiny_llama
+from support.models import tokenizer_in, write_tiny_llama
 
 STORY = "Once upon a time, in a harbour town at the edge of a cold grey sea, there lived a " * 3
 SETTINGS = [
@@ -25,7 +24,7 @@ def bits(outputs):
 
 @pytest.fixture(scope="module")
 def probes(real_model):
-    prompt = Tokenizer.load(real_model).encode(STORY)
+    prompt = tokenizer_in(real_model).encode(STORY)
     return lambda: [
         request(prompt, max_tokens=64, ignore_eos=True, logprobs=5, **each) for each in SETTINGS
     ]

@@ -5,8 +5,8 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import RequestError, StartupError
+from lockstep.engine.families.llama import Llama
 from lockstep.engine.memory import Footprint, cache_blocks, context_length, require_fit_on_gpu
-from lockstep.engine.model.llama import LlamaConfig
 from support.engines import driving, request
 
 MIB = 2**20
@@ -70,7 +70,7 @@ def test_a_gpu_s_cache_takes_all_of_its_share_but_leaves_headroom():
 def test_a_model_too_large_for_its_gpus_is_told_the_smallest_size_that_fits():
     def require(size, memory):
         config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
-        require_fit_on_gpu(config, LlamaConfig(**SHAPES["70b"]).spec(), memory)
+        require_fit_on_gpu(config, Llama(**SHAPES["70b"]).spec(), memory)
 
     with pytest.raises(StartupError, match=r"131\.4 GiB for weights.*of its 80\.0 GiB.*--tp 2$"):
         require(1, H100)

@@ -2,9 +2,8 @@ import shutil
 
 import pytest
 
-from lockstep.engine.text.tokenizer import Tokenizer
 from support.engines import driving, ids, request
-from support.models import edit_json
+from support.models import edit_json, tokenizer_in
 
 PROMPT = [1, 300, 310, 320]
 END = 2
@@ -63,7 +62,7 @@ def test_logprobs_come_before_biases_penalties_and_temperature(driver):
 
 def test_padding_beyond_the_tokenizer_is_never_drawn(driver, tiny_model):
     tokens = driver.tokens(PROMPT, max_tokens=1000, temperature=1000, ignore_eos=True, seed=0)
-    assert max(tokens) < Tokenizer.load(tiny_model).token_count
+    assert max(tokens) < tokenizer_in(tiny_model).token_count
     assert len(set(tokens)) > 300
 
 

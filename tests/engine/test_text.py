@@ -8,8 +8,8 @@ from lockstep.engine.request import Output, Token
 from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.reply import Reply
 from lockstep.engine.text.stops import StopFinder
-from lockstep.engine.text.tokenizer import Tokenizer
 from support.engines import request
+from support.models import tokenizer_in
 
 TEXTS = st.lists(
     st.sampled_from([" ", "  ", "\n", "The", "bridge", "鬱蒼", "🦜", "é", "</s>", "<|im_end|>"])
@@ -18,7 +18,7 @@ TEXTS = st.lists(
 
 @pytest.fixture(scope="module", params=["real_model", "tiny_model"])
 def tokenizer(request):
-    return Tokenizer.load(request.getfixturevalue(request.param))
+    return tokenizer_in(request.getfixturevalue(request.param))
 
 
 @given(words=TEXTS, cut=st.integers(0, 30), skip=st.booleans())
@@ -28,14 +28,14 @@ def test_a_prompt_and_its_continuation_are_one_decoding(tokenizer, words, cut, s
     head = Detokenizer(tokenizer, skipped)
     tail = Detokenizer(tokenizer, skipped, after=tokens[:cut])
     text = "".join([*map(head.add, tokens[:cut]), *map(tail.add, tokens[cut:]), tail.finish()])
-    assert text == tokenizer.backend.decode(tokens, skip_special_tokens=skip)
+    assert text == tokenizer.vocabulary._backend.decode(tokens, skip_special_tokens=skip)
 
 
 def test_every_token_decodes_as_the_library_decodes_it(tokenizer):
     for token in range(tokenizer.token_count):
         detokenizer = Detokenizer(tokenizer, frozenset())
         text = detokenizer.add(token) + detokenizer.finish()
-        assert text == tokenizer.backend.decode([token], skip_special_tokens=False)
+        assert text == tokenizer.vocabulary._backend.decode([token], skip_special_tokens=False)
 
 
 @given(
@@ -64,7 +64,7 @@ def test_only_a_possible_start_of_a_stop_is_held_back():
     ("min_tokens", "text"), [(0, " one"), (2, " one, two"), (4, " one, two, three")]
 )
 def test_min_tokens_defers_stop_strings(real_model, min_tokens, text):
-    tokenizer = Tokenizer.load(real_model)
+    tokenizer = tokenizer_in(real_model)
     reply = Reply(tokenizer, request([5], stop=[","], min_tokens=min_tokens))
     delta = reply.add(Output("", list(map(Token, tokenizer.encode(" one, two, three, four")))))
     assert (delta.text, delta.finish_reason, delta.stop_reason) == (text, "stop", ",")
@@ -72,7 +72,7 @@ def test_min_tokens_defers_stop_strings(real_model, min_tokens, text):
 
 
 def test_the_beginning_token_is_added_once_unless_the_caller_insists(tiny_model):
-    tokenizer = Tokenizer.load(tiny_model)
+    tokenizer = tokenizer_in(tiny_model)
     for text, switch, count in [
         ("The", None, 1),
         ("<s>The", None, 1),

@@ -22,11 +22,11 @@ from lockstep.cli.bench.shapes import SHAPES
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.device import Device
 from lockstep.engine.executor import Executor
+from lockstep.engine.families.llama import Llama
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.model.decoder import Decoder
-from lockstep.engine.model.llama import LlamaConfig
+from lockstep.engine.model.loading import load_weights
 from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.weights import load_weights
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.rehearsal import rehearse
 from lockstep.engine.runner import Runner
@@ -34,7 +34,7 @@ from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.kernels.cuda import rowwise
 from lockstep.kernels.cuda.kernels import TritonKernels
-from lockstep.kernels.interface import Batch
+from lockstep.kernels.interface import Batch, Matrix, Norm, Routing
 from lockstep.kernels.layout import Heads
 from support.engines import request
 
@@ -61,8 +61,8 @@ class MetaTensors:
     def __contains__(self, name):
         return False
 
-    def read(self, name, shape, part, dtype):
-        return torch.empty(shape, device=META)[part]
+    def read(self, name, shape, rows, columns, dtype):
+        return torch.empty(shape, device=META)[rows]
 
 
 class CompilingKernels(TritonKernels):
@@ -81,13 +81,11 @@ class CompilingKernels(TritonKernels):
 
 
 def compile_model(kernels, shape, ranks):
-    spec = replace(LlamaConfig(**SHAPES[shape]).spec(), layers=1)
+    spec = replace(Llama(**SHAPES[shape]).spec(), layers=1)
     config, context = EngineConfig(model=shape, device="cuda"), spec.context_length
     shard = Shard.of(spec, 0, ranks)
-    weights = load_weights(MetaTensors(), spec, shard, kernels, None)
-    decoder = Decoder(
-        spec, shard, weights, torch.empty(context, spec.head_size, device=META), kernels
-    )
+    weights = load_weights(MetaTensors(), spec, shard, kernels, None, context)
+    decoder = Decoder(spec, shard, weights, kernels)
     runner = Runner(decoder, MetaDevice(), config, context)
     runner.allocate_cache(100_000, kernels.activation_type)
     limits = ModelLimits(spec.vocabulary_size, context, frozenset())
@@ -105,7 +103,7 @@ def compile_model(kernels, shape, ranks):
 
 
 def compile_the_rest(kernels):
-    """What those models do not use: other head sizes, windows, ALiBi, and `--no-exact`."""
+    """What those models do not use: the other families' operations, and `--no-exact`."""
 
     def empty(*shape, dtype=kernels.activation_type):
         return torch.empty(shape, dtype=dtype, device=META)
@@ -116,11 +114,39 @@ def compile_the_rest(kernels):
         qkv, cache = empty(4, heads.qkv_width), empty(9, *kernels.cache_block_shape(heads))
         for starts in (None, places):
             batch = Batch(places, places, empty(4, 512, dtype=torch.int32), starts)
-            kernels.rope_and_cache(qkv, empty(9, size, dtype=torch.float32), heads, batch, cache)
+            kernels.rope_and_cache(
+                qkv,
+                empty(9, size, dtype=torch.float32),
+                heads,
+                batch,
+                cache,
+                Norm(empty(2 * size, dtype=torch.float32), 1e-6),
+            )
             kernels.attend(qkv, heads, batch, cache, empty(4, 8 * size), slopes)
     x = empty(4, 4096)
-    kernels.rms_norm(x, empty(4096, dtype=torch.float32), 1e-5, x, addend=x)
-    kernels.launch(rowwise.gate(empty(4, 8192), x))
+    vector = empty(4096, dtype=torch.float32)
+    kernels.norm(x, Norm(vector, 1e-5, shift=vector), x, addend=x)
+    kernels.linear(x, Matrix(empty(4096, 4096), 4096, bias=vector), x, "gelu")
+    kernels.gated_linear(x, Matrix(empty(8192, 4096), 4096), x, "gelu_tanh")
+    kernels.pair_with_previous(x, batch, empty(9, 8192), empty(4, 8192))
+    for tokens in (1, 64, 4096):
+        routing = Routing(
+            empty(tokens, 2, dtype=torch.int32), empty(tokens, 2, dtype=torch.float32)
+        )
+        stream, expanded, results = (
+            empty(tokens, 4096),
+            empty(2 * tokens, 14_336),
+            empty(2 * tokens, 4096),
+        )
+        kernels.route(empty(tokens, 8, dtype=torch.float32), routing)
+        kernels.expert_linear(
+            stream, Matrix(empty(8, 28_672, 4096), 14_336), routing, expanded, "silu"
+        )
+        kernels.expert_linear(
+            expanded, Matrix(empty(8, 4096, 14_336), 4096), routing, results, None
+        )
+        kernels.add_experts(results, routing, stream)
+    kernels.launch(rowwise.gate(empty(4, 8192), x, "silu"))
 
 
 def describe(kernel, constants):

@@ -5,9 +5,8 @@ import torch
 
 from lockstep.engine.request import Output
 from lockstep.engine.text.reply import Reply
-from lockstep.engine.text.tokenizer import Tokenizer
 from support.engines import driving, ids, random_prompt, request
-from support.models import oracle_logprobs
+from support.models import oracle_logprobs, tokenizer_in
 
 PROMPT = random_prompt(37, seed=1)
 
@@ -33,7 +32,7 @@ def test_it_writes_text_as_accurately_as_transformers_in_the_same_type(
     probe = probes()[0]
     with driving(tiny_model, exact=exact, **target.settings) as driver:
         (output,) = driver.run(probe)
-    assert Reply(Tokenizer.load(tiny_model), probe).add(output).text
+    assert Reply(tokenizer_in(tiny_model), probe).add(output).text
 
     tokens = PROMPT + ids(output)
     ours = torch.tensor([token.logprob for token in output.prompt_tokens + output.tokens])

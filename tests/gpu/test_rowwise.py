@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from lockstep.kernels.interface import Norm
+
 
 def test_an_embedding_is_the_stored_row_or_zeros(kernels, dtype):
     table = torch.randn(9, 1100).to(dtype)
@@ -22,7 +24,7 @@ def test_the_norm_is_accurate_and_ignores_other_rows(
 
     def stream_and_normed(path, rows):
         both = inputs[:, rows].clone().to(path.device)
-        path.rms_norm(both[0], gain.to(path.device), 1e-5, both[1], both[1] if adds else None)
+        path.norm(both[0], Norm(gain.to(path.device), 1e-5), both[1], both[1] if adds else None)
         return both
 
     whole = stream_and_normed(kernels, slice(None))

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
+from lockstep.kernels.interface import Norm
+
 
 def normed(kernels, x, gain):
     out = torch.empty_like(x)
-    kernels.rms_norm(x, gain, 1e-5, out)
+    kernels.norm(x, Norm(gain, 1e-5), out)
     return out
 
 
@@ -22,6 +24,6 @@ def test_an_addend_joins_the_stream_first_and_may_be_overwritten(kernels, refere
     for path in (kernels, reference):
         x, addend, gain = torch.randn(3, 77), torch.randn(3, 77), torch.randn(77)
         total = x + addend
-        path.rms_norm(x, gain, 1e-5, addend, addend)
+        path.norm(x, Norm(gain, 1e-5), addend, addend)
         assert torch.equal(x, total)
         assert torch.equal(addend, normed(path, total, gain))

@@ -2,10 +2,14 @@
 
 import json
 
+import tokenizers
 import torch
-from tokenizers import Tokenizer, decoders, models, normalizers, processors, trainers
+from tokenizers import decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import Split
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+from lockstep.engine.text.conventions import Conventions
+from lockstep.engine.text.tokenizer import Tokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,7 +21,7 @@ TINY_TEMPLATE = (
     "{% endfor %}"
 )
 
-_CORPUS = [
+CORPUS = [
     "The old bridge is made of stone, and the new bridge is made of steel.",
     "def walk(path):\n    for step in path:\n        yield step\n",
     "Here is how to make tea: boil the water, warm the pot, and wait for four minutes.",
@@ -27,17 +31,19 @@ _CORPUS = [
 
 def sentencepiece_tokenizer():
     """Built like Llama 2's: a first space, byte fallback, and a beginning-of-text token."""
-    learner = Tokenizer(models.BPE())
+    learner = tokenizers.Tokenizer(models.BPE())
     spaces = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     learner.normalizer, learner.pre_tokenizer = spaces, Split("▁", "merged_with_next")
-    learner.train_from_iterator(_CORPUS, trainers.BpeTrainer(vocab_size=200, show_progress=False))
+    learner.train_from_iterator(CORPUS, trainers.BpeTrainer(vocab_size=200, show_progress=False))
     learnt = json.loads(learner.to_str())["model"]
 
     controls = ["<unk>", "<s>", "</s>"]
     pieces = [*controls, *(f"<0x{byte:02X}>" for byte in range(256)), *sorted(learnt["vocab"])]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     merges = [tuple(pair) for pair in learnt["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True)
+    )
     tokenizer.add_special_tokens(controls)
     tokenizer.normalizer = spaces
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -75,6 +81,14 @@ def write_tiny_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides
     named = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
     return folder
+
+
+def tokenizer_in(folder):
+    return Tokenizer.load(folder / "tokenizer.json", Conventions())
+
+
+def library_tokenizer_in(folder):
+    return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 def edit_json(path, **changes):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 LOCKSTEP = str(Path(sys.executable).with_name("lockstep"))
 
@@ -83,6 +84,13 @@ def hanging_request(server, **body):
     with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body))
         yield
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():

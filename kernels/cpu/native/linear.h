@@ -58,14 +58,14 @@ void multiply_tile(const float* inputs, const Weight* panel, int64_t depth, Look
 
 // A gated panel holds sixteen gate columns and then their sixteen up columns.
 inline void finish_row(const float* sums, Epilogue epilogue, int64_t panel, float* out, int64_t width) {
-  const int columns = epilogue == Epilogue::gated_silu ? kHalfPanel : kPanelColumns;
+  const int columns = epilogue.mode == Mode::gate ? kHalfPanel : kPanelColumns;
   for (int column = 0; column < columns; column += kLanes) {
     const int64_t target = panel * columns + column;
     Floats values = load(sums + column);
-    if (epilogue == Epilogue::add) values += load_up_to(out + target, width - target, 0);
-    if (epilogue == Epilogue::gated_silu) {
-      values = values / (1.0f + exp(-values)) * load(sums + kHalfPanel + column);
-    }
+    if (epilogue.bias) values += load_up_to(epilogue.bias + target, width - target, 0);
+    values = activate(epilogue.activation, values);
+    if (epilogue.mode == Mode::add) values += load_up_to(out + target, width - target, 0);
+    if (epilogue.mode == Mode::gate) values *= load(sums + kHalfPanel + column);
     store_up_to(out + target, width - target, values);
   }
 }
@@ -81,16 +81,17 @@ struct RowTiles {
 
 // Returns each tile as [depth][height], so that the inner loop reads one sequential stream.
 inline const float* interleave(ThreadPool& pool, Input in, RowTiles tiles) {
-  if (in.count == 1) return in.data;
+  if (in.count == 1) return in[0];
   float* const interleaved = scratch_floats(in.count * in.width);
   pool.for_each(tiles.count, [&](int64_t tile) {
-    const float* source = in[tiles.start(tile)];
     float* target = interleaved + tiles.start(tile) * in.width;
     with_count<kTileRows>(tiles.height(tile), [&](auto height) {
       constexpr int kHeight = height();
+      const float* sources[kHeight];
+      for (int row = 0; row < kHeight; ++row) sources[row] = in[tiles.start(tile) + row];
       for (int64_t k = 0; k < in.width; ++k) {
         LOCKSTEP_UNROLL
-        for (int row = 0; row < kHeight; ++row) target[k * kHeight + row] = source[row * in.stride + k];
+        for (int row = 0; row < kHeight; ++row) target[k * kHeight + row] = sources[row][k];
       }
     });
   });

@@ -76,15 +76,15 @@ PYBIND11_MODULE(_native, module) {
     for (const auto& set : instruction_sets()) names.push_back(set.first);
     return names;
   });
-  py::enum_<Epilogue>(module, "Epilogue")
-      .value("store", Epilogue::store)
-      .value("add", Epilogue::add)
-      .value("gated_silu", Epilogue::gated_silu);
   py::class_<Program>(module, "Program")
       .def("run", &Program::run, py::call_guard<py::gil_scoped_release>())
       .def("embed", &Program::embed)
-      .def("rms_norm", &Program::rms_norm)
+      .def("norm", &Program::norm)
       .def("linear", &Program::linear)
+      .def("route", &Program::route)
+      .def("expert_linear", &Program::expert_linear)
+      .def("add_experts", &Program::add_experts)
+      .def("pair_with_previous", &Program::pair_with_previous)
       .def("rope_and_cache", &Program::rope_and_cache)
       .def("attend", &Program::attend)
       .def("penalise", &Program::penalise)

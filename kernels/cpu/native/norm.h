@@ -1,17 +1,22 @@
-// Root-mean-square normalisation.
+// RMSNorm, and LayerNorm, which also takes out the mean and adds a shift.
 
-void rms_norm(ThreadPool& pool, Output in, Input addend, const float* gain, float epsilon, Output out) {
-  const int64_t width = in.width;
-  for_each_row(pool, in.count, width, [&](int64_t row) {
+inline void normalise(const float* in, int64_t width, Norm norm, float* out) {
+  const auto from = [&](const float* row, int64_t start) { return load_up_to(row + start, width - start, 0); };
+  const float mean = norm.shift ? sum_of(width, [&](int64_t start) { return from(in, start); }) / width : 0;
+  const auto centred = [&](int64_t start) { return load_up_to(in + start, width - start, mean) - mean; };
+  const float squares = sum_of(width, [&](int64_t start) { return centred(start) * centred(start); });
+  const float scale = 1.0f / std::sqrt(squares / width + norm.epsilon);
+  for (int64_t start = 0; start < width; start += kLanes) {
+    const Floats scaled = centred(start) * scale * from(norm.gain, start);
+    store_up_to(out + start, width - start, norm.shift ? scaled + from(norm.shift, start) : scaled);
+  }
+}
+
+void norm(ThreadPool& pool, Output in, Input addend, Norm weights, Output out) {
+  for_each_row(pool, in.count, in.width, [&](int64_t row) {
     if (addend.data) {
-      for (int64_t i = 0; i < width; ++i) in[row][i] += addend[row][i];
+      for (int64_t i = 0; i < in.width; ++i) in[row][i] += addend[row][i];
     }
-    const auto values = [&](int64_t start) { return load_up_to(in[row] + start, width - start, 0); };
-    const float squares = sum_of(width, [&](int64_t start) { return values(start) * values(start); });
-    const float scale = 1.0f / std::sqrt(squares / width + epsilon);
-    for (int64_t start = 0; start < width; start += kLanes) {
-      const Floats gains = load_up_to(gain + start, width - start, 0);
-      store_up_to(out[row] + start, width - start, values(start) * scale * gains);
-    }
+    normalise(in[row], in.width, weights, out[row]);
   });
 }

@@ -19,8 +19,9 @@ template <class T>
 struct Rows {
   T* data;
   int64_t count, width, stride;
+  const int32_t* selection = nullptr;  // if set, which of the stored rows these are
 
-  T* operator[](int64_t row) const { return data + row * stride; }
+  T* operator[](int64_t row) const { return data + (selection ? selection[row] : row) * stride; }
 };
 
 // A weight matrix as [panels][depth][32]: the 32 weights that one input feeds lie together.
@@ -82,7 +83,20 @@ struct Penalties {
   Rows<const int32_t> history;
 };
 
-enum class Epilogue { store, add, gated_silu };
+struct Norm {
+  const float *gain, *shift;  // no shift means RMSNorm
+  float epsilon;
+};
+
+enum class Activation { none, silu, gelu, gelu_tanh };
+enum class Mode { store, add, gate };
+
+// What happens to a product's sums on their way out.
+struct Epilogue {
+  Mode mode;
+  Activation activation;
+  const float* bias;
+};
 
 using Input = Rows<const float>;
 using Output = Rows<float>;
@@ -90,10 +104,14 @@ using Output = Rows<float>;
 // Each instruction set performs the same roundings in the same order, so all return the same bits.
 struct Operations {
   void (*embed)(ThreadPool&, const int32_t* tokens, Panels, int64_t first_token,
-                int64_t token_count, Output);
-  void (*rms_norm)(ThreadPool&, Output, Input addend, const float* gain, float epsilon, Output);
+                int64_t token_count, float scale, Output);
+  void (*norm)(ThreadPool&, Output, Input addend, Norm, Output);
   void (*linear)(ThreadPool&, Input, Panels, Epilogue, Output);
-  void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Heads, Batch, Cache);
+  void (*route)(ThreadPool&, Input scores, Rows<int32_t> experts, Output weights);
+  void (*expert_linear)(ThreadPool&, Input, Panels, int64_t experts, Rows<const int32_t> choices, Epilogue, Output);
+  void (*add_experts)(ThreadPool&, Input results, Input weights, Output);
+  void (*pair_with_previous)(ThreadPool&, Input, Batch, Output state, Output);
+  void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Norm, Heads, Batch, Cache);
   void (*attend)(ThreadPool&, Input qkv, Heads, const float* slopes, Batch, Cache, Output);
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);

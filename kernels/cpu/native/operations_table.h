@@ -3,13 +3,18 @@
 
 #include "simd.h"
 
-#include "attention.h"
-#include "embedding.h"
+#include "activation.h"
 #include "linear.h"
 #include "norm.h"
+
+#include "attention.h"
+#include "embedding.h"
+#include "experts.h"
+#include "previous.h"
 #include "rope.h"
 #include "sampling.h"
 
 const Operations operations = {
-    embed, rms_norm, linear, rope_and_cache, attend, penalise, sample, log_sum_exp,
+    embed,          norm,   linear,   route,  expert_linear, add_experts, pair_with_previous,
+    rope_and_cache, attend, penalise, sample, log_sum_exp,
 };

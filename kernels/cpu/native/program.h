@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 
 #include "exchange.h"
 #include "tensors.h"
@@ -21,39 +22,81 @@ class Program {
     for (const auto& step : steps_) step();
   }
 
-  void embed(Object tokens, Object table, int64_t first_token, int64_t token_count, Object out) {
+  void embed(Object tokens, Object table, int64_t first_token, int64_t token_count, float scale, Object out) {
     const Panels panels = hold(table).panels();
     const Output target = hold(out).rows<float>();
     require(target.width == panels.depth && token_count <= panels.count * kPanelColumns, "embed: shapes differ");
-    add(operations_.embed, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count, target);
+    add(operations_.embed, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count,
+        scale, target);
   }
 
-  void rms_norm(Object in, Object gain, float epsilon, Object out, Object addend) {
+  void norm(Object in, Object weights, Object out, Object addend) {
     const Output source = hold(in).rows<float>(), target = hold(out).rows<float>();
     const Input extra = addend.is_none() ? Input{} : hold(addend).rows<const float>();
     const auto fits = [&](auto rows) { return rows.count == source.count && rows.width == source.width; };
-    require(fits(target) && (addend.is_none() || fits(extra)), "rms_norm: shapes differ");
-    add(operations_.rms_norm, source, extra, hold(gain).vector<const float>(source.width), epsilon, target);
+    require(fits(target) && (addend.is_none() || fits(extra)), "norm: shapes differ");
+    add(operations_.norm, source, extra, read_norm(weights, source.width), target);
   }
 
-  void linear(Object in, Object weights, Epilogue epilogue, Object out) {
+  void linear(Object in, Object weights, const std::string& mode, const std::string& activation, Object out) {
     const Input source = hold(in).rows<const float>();
-    const Panels panels = hold(weights).panels();
+    const Panels panels = hold(weights.attr("data")).panels();
     const Output target = hold(out).rows<float>();
-    const int64_t columns = epilogue == Epilogue::gated_silu ? kHalfPanel : kPanelColumns;
+    const Epilogue epilogue = read_epilogue(mode, activation, optional(weights.attr("bias"), target.width));
     require(source.count == target.count && source.width == panels.depth &&
-                (target.width + columns - 1) / columns == panels.count,
+                panels_for(target.width, epilogue) == panels.count,
             "linear: shapes differ");
     add(operations_.linear, source, panels, epilogue, target);
   }
 
-  void rope_and_cache(Object qkv, Object rotations, Object heads, Object batch, Object cache) {
+  void route(Object scores, Object experts, Object weights) {
+    const Input source = hold(scores).rows<const float>();
+    const auto chosen = hold(experts).rows<int32_t>();
+    const Output shares = hold(weights).rows<float>();
+    require(chosen.count == source.count && shares.count == source.count && shares.width == chosen.width &&
+                chosen.width <= source.width,
+            "route: shapes differ");
+    add(operations_.route, source, chosen, shares);
+  }
+
+  void expert_linear(Object in, Object weights, int64_t count, Object experts, const std::string& mode,
+                     const std::string& activation, Object out) {
+    const Input source = hold(in).rows<const float>();
+    const Panels panels = hold(weights).panels();
+    const auto chosen = hold(experts).rows<const int32_t>();
+    const Output target = hold(out).rows<float>();
+    const Epilogue epilogue = read_epilogue(mode, activation, nullptr);
+    require(target.count == chosen.count * chosen.width &&
+                (source.count == chosen.count || source.count == target.count) && source.width == panels.depth &&
+                count * panels_for(target.width, epilogue) == panels.count,
+            "expert_linear: shapes differ");
+    add(operations_.expert_linear, source, panels, count, chosen, epilogue, target);
+  }
+
+  void add_experts(Object results, Object weights, Object out) {
+    const Input source = hold(results).rows<const float>(), shares = hold(weights).rows<const float>();
+    const Output target = hold(out).rows<float>();
+    require(shares.count == target.count && source.count == shares.count * shares.width && source.width == target.width,
+            "add_experts: shapes differ");
+    add(operations_.add_experts, source, shares, target);
+  }
+
+  void pair_with_previous(Object in, Object batch, Object state, Object out) {
+    const Input source = hold(in).rows<const float>();
+    const Output kept = hold(state).rows<float>(), target = hold(out).rows<float>();
+    require(target.count == source.count && target.width == 2 * source.width && kept.width == target.width,
+            "pair_with_previous: shapes differ");
+    add(operations_.pair_with_previous, source, read_batch(batch, source.count), kept, target);
+  }
+
+  void rope_and_cache(Object qkv, Object rotations, Object heads, Object batch, Object cache, Object norm) {
     const Output rows = hold(qkv).rows<float>();
     const Input table = hold(rotations).rows<const float>();
     const Cache layer = hold(cache).cache();
     const Heads layout = read_heads(heads, layer, rows.width);
     require(table.width == layout.size, "rope_and_cache: shapes differ");
-    add(operations_.rope_and_cache, rows, table, layout, read_batch(batch, rows.count), layer);
+    add(operations_.rope_and_cache, rows, table, norm.is_none() ? Norm{} : read_norm(norm, 2 * layout.size), layout,
+        read_batch(batch, rows.count), layer);
   }
 
   void attend(Object qkv, Object heads, Object batch, Object cache, Object out, Object slopes) {
@@ -62,7 +105,7 @@ class Program {
     const Cache layer = hold(cache).cache();
     const Heads layout = read_heads(heads, layer, rows.width);
     require(target.count == rows.count && target.width == layout.queries * layout.size, "attend: shapes differ");
-    const float* alibi = slopes.is_none() ? nullptr : hold(slopes).vector<const float>(layout.queries);
+    const float* alibi = optional(slopes, layout.queries);
     add(operations_.attend, rows, layout, alibi, read_batch(batch, rows.count), layer, target);
   }
 
@@ -115,6 +158,29 @@ class Program {
   template <class T>
   const T* column(const Object& table, const char* name) {
     return hold(table.attr(name)).vector<const T>(0);
+  }
+
+  const float* optional(const Object& vector, int64_t length) {
+    return vector.is_none() ? nullptr : hold(vector).vector<const float>(length);
+  }
+
+  Norm read_norm(const Object& norm, int64_t width) {
+    return {hold(norm.attr("gain")).vector<const float>(width), optional(norm.attr("shift"), width),
+            norm.attr("epsilon").cast<float>()};
+  }
+
+  static Epilogue read_epilogue(const std::string& mode, const std::string& activation, const float* bias) {
+    static const std::map<std::string, Mode> modes{{"store", Mode::store}, {"add", Mode::add}, {"gate", Mode::gate}};
+    static const std::map<std::string, Activation> activations{{"none", Activation::none},
+                                                               {"silu", Activation::silu},
+                                                               {"gelu", Activation::gelu},
+                                                               {"gelu_tanh", Activation::gelu_tanh}};
+    return {modes.at(mode), activations.at(activation), bias};
+  }
+
+  static int64_t panels_for(int64_t outputs, Epilogue epilogue) {
+    const int64_t columns = epilogue.mode == Mode::gate ? kHalfPanel : kPanelColumns;
+    return (outputs + columns - 1) / columns;
   }
 
   Batch read_batch(const Object& batch, int64_t tokens) {

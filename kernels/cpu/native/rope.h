@@ -9,14 +9,20 @@ inline void rotate(float* __restrict head, const float* __restrict rotation, int
   }
 }
 
-void rope_and_cache(ThreadPool& pool, Output qkv, Input rotations, Heads heads, Batch batch, Cache cache) {
+void rope_and_cache(ThreadPool& pool, Output qkv, Input rotations, Norm norm, Heads heads, Batch batch,
+                    Cache cache) {
   with_element(cache.element, [&](auto stored) {
     using Stored = decltype(stored);
     for_each_row(pool, qkv.count, 4 * qkv.width, [&](int64_t token) {
       const int64_t position = batch.positions[token], offset = position % kBlockTokens;
       const int64_t block = batch.block_tables[batch.seats[token]][position / kBlockTokens];
       for (int64_t head = 0; head < heads.queries + cache.heads; ++head) {
-        rotate(qkv[token] + head * heads.size, rotations[position], heads.size / 2);
+        float* const values = qkv[token] + head * heads.size;
+        if (norm.gain) {
+          const float* gain = norm.gain + (head < heads.queries ? 0 : heads.size);
+          normalise(values, heads.size, {gain, nullptr, norm.epsilon}, values);
+        }
+        rotate(values, rotations[position], heads.size / 2);
       }
       for (int64_t head = 0; head < cache.heads; ++head) {
         const float* key = qkv[token] + (heads.queries + head) * heads.size;

@@ -1,0 +1,60 @@
+"""Describe a checkpoint and the memory that it needs, without loading its weights."""
+
+import argparse
+
+from lockstep.engine.config import MAX_RANKS
+from lockstep.engine.errors import LockstepError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
+    add(
+        "--tensor-parallel-size",
+        "--tp",
+        type=int,
+        default=1,
+        metavar="N",
+        help="ranks (default: 1)",
+    )
+    add("--tokenizer", help="a tokenizer's file, folder or hub name (default: the model's own)")
+    add("--revision", help="the hub branch, tag or commit")
+
+
+def run(options: argparse.Namespace) -> None:
+    from lockstep.engine.checkpoint.locate import locate
+    from lockstep.engine.checkpoint.metadata import Checkpoint
+    from lockstep.engine.memory import readable
+    from lockstep.engine.model.shard import Shard
+    from lockstep.engine.text.chat import ChatFormat
+
+    if not 1 <= (size := options.tensor_parallel_size) <= MAX_RANKS:
+        raise LockstepError(f"--tp must be from 1 to {MAX_RANKS}")
+    checkpoint = Checkpoint.open(
+        locate(options.model, options.revision, weights=False), options.tokenizer
+    )
+    spec, tokenizer = checkpoint.spec, checkpoint.tokenizer
+    chat = ChatFormat.load(checkpoint.tokenizer_file.parent, tokenizer, None)
+    ends = (
+        f"{token} {tokenizer.bytes_of(token).decode(errors='replace')!r}"
+        for token in sorted(checkpoint.end_tokens)
+    )
+    facts = {
+        "family": type(checkpoint.family).__name__,
+        "format": checkpoint.format.name,
+        "parameters": f"{Shard.of(spec, 0, 1).parameters(spec):,}",
+        "context": f"{spec.context_length:,} tokens",
+        "tokenizer": f"{checkpoint.tokenizer_file.name}, {tokenizer.token_count:,} tokens",
+        "chat format": chat.name if chat else "none",
+        "end tokens": ", ".join(ends) or "none",
+    }
+    for rank in range(size):
+        shard = Shard.of(spec, rank, size)
+        cached_kib = shard.cached_values_per_token(spec) / 1024
+        facts[f"rank {rank}"] = (
+            f"{shard.heads.queries} heads; "
+            f"{readable(2 * shard.parameters(spec))} of 16-bit weights; "
+            f"{2 * cached_kib:.1f} KiB a cached token, or {4 * cached_kib:.1f} in float32"
+        )
+    for label, fact in facts.items():
+        print(f"{label + ':':13}{fact}")

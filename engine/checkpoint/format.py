@@ -1,0 +1,45 @@
+"""What a checkpoint format provides. Only reading tensors may import PyTorch."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import ValidationError
+
+from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.families.family import Family
+
+if TYPE_CHECKING:
+    from lockstep.engine.checkpoint.tensors import Pieces
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    name: ClassVar[str]
+    folder: Path
+
+    @abstractmethod
+    def family(self, tokenizer: str | None) -> Family: ...
+
+    @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """Refuses a file that is missing, or is only a pointer."""
+
+    @abstractmethod
+    def tensors(self) -> "dict[str, Pieces]": ...
+
+    @property
+    def tokenizer_folders(self) -> list[Path]:
+        return [self.folder]
+
+
+def parse(family: type[Family], config: dict[str, Any], path: Path) -> Family:
+    try:
+        parsed = family.model_validate(config)
+        parsed.spec()
+    except ValidationError as error:
+        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+    except ValueError as error:
+        raise StartupError(f"{path}: {error}") from error
+    return parsed

@@ -1,0 +1,1 @@
+"""Model families. Each turns its config into a `ModelSpec`, and has `Conventions` for text."""

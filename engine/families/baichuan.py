@@ -1,0 +1,37 @@
+"""Baichuan and Baichuan2. No key names their differences, so they are told from other keys."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from lockstep.engine.checkpoint.files import read_optional_json
+from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
+from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.model.stored import stacked
+from lockstep.engine.text.conventions import Conventions
+
+_VERSION_2_VOCABULARY = 125_696
+_ROLE_IDS = {"user_token": 195, "assistant_token": 196}
+
+
+class Baichuan(Llama):
+    model_max_length: PositiveInt = 4096
+
+    def spec(self) -> ModelSpec:
+        query, key, value = stacked(f"{LAYER}.self_attn.W_pack", *[self.hidden_size] * 3)
+        spec = replace(
+            super().spec(),
+            layout=replace(LAYOUT, query=query, key=key, value=value),
+            normalises_output_head=self.vocab_size >= _VERSION_2_VOCABULARY,
+        )
+        if "max_position_embeddings" in self.model_fields_set and self.hidden_size != 5120:
+            return spec
+        return replace(
+            spec, rotated_share=0, has_alibi=True, context_length=self.model_max_length
+        )  # 13B
+
+    def conventions(self, folder: Path) -> Conventions:
+        stated = read_optional_json(folder / "generation_config.json")
+        roles = {name: stated.get(f"{name}_id", token) for name, token in _ROLE_IDS.items()}
+        return Conventions(chat_format="baichuan", prefix=(), named_ids=roles)

@@ -1,0 +1,117 @@
+"""ChatGLM2 and ChatGLM3."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from lockstep.engine.families.family import Family
+from lockstep.engine.model.rope import Rope
+from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.model.stored import Layout, Stored, grouped, half_split, stacked
+from lockstep.engine.text.conventions import Conventions
+
+_LAYER = "transformer.encoder.layers.{layer}"
+_APPENDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
+_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+
+
+class ChatGLM2(Family):
+    padded_vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    ffn_hidden_size: PositiveInt
+    num_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    kv_channels: PositiveInt = 128
+    multi_query_attention: bool = False
+    multi_query_group_num: PositiveInt = 1
+    seq_length: PositiveInt = 2048
+    layernorm_epsilon: PositiveFloat = 1e-5
+    rope_ratio: PositiveFloat = 1.0
+    add_qkv_bias: bool = False
+    add_bias_linear: Literal[False] = False
+    rmsnorm: Literal[True] = True
+    post_layer_norm: Literal[True] = True
+    apply_residual_connection_post_layernorm: Literal[False] = False
+    pre_seq_len: None = None
+    quantization_bit: Literal[0] = 0
+
+    @property
+    def rope(self) -> Rope:
+        return Rope(rope_type="linear", factor=self.rope_ratio)
+
+    def spec(self) -> ModelSpec:
+        heads, size = self.num_attention_heads, self.kv_channels
+        groups = self.multi_query_group_num if self.multi_query_attention else heads
+        name = f"{_LAYER}.self_attention.query_key_value"
+        if self.multi_query_attention:
+            query, key, value = stacked(name, heads * size, groups * size, groups * size)
+        else:
+            query, key, value = grouped(name, heads, size, size, size)
+        gate, up = stacked(
+            f"{_LAYER}.mlp.dense_h_to_4h", self.ffn_hidden_size, self.ffn_hidden_size
+        )
+        layout = Layout(
+            embedding=Stored("transformer.embedding.word_embeddings"),
+            attention_norm=Stored(f"{_LAYER}.input_layernorm"),
+            query=query.reordered(half_split(heads, size, rotated=size // 2)),
+            key=key.reordered(half_split(groups, size, rotated=size // 2)),
+            value=value,
+            attention_output=Stored(f"{_LAYER}.self_attention.dense"),
+            mlp_norm=Stored(f"{_LAYER}.post_attention_layernorm"),
+            gate=gate,
+            up=up,
+            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
+            final_norm=Stored("transformer.encoder.final_layernorm"),
+            output_head=Stored("transformer.output_layer"),
+        )
+        return ModelSpec(
+            layout=layout,
+            vocabulary_size=self.padded_vocab_size,
+            hidden_size=self.hidden_size,
+            mlp_size=self.ffn_hidden_size,
+            layers=self.num_layers,
+            query_heads=heads,
+            key_value_heads=groups,
+            head_size=size,
+            context_length=self.seq_length,
+            norm_epsilon=self.layernorm_epsilon,
+            rope=self.rope,
+            rotated_share=0.5,
+            has_qkv_bias=self.add_qkv_bias,
+        )
+
+    def conventions(self, folder: Path) -> Conventions:
+        return Conventions(
+            chat_format="chatglm2",
+            overrides_template=True,
+            prefix=("[gMASK]", "sop"),
+            appended=_APPENDED,
+            never_matched=("sop", "eop"),
+        )
+
+
+class ChatGLM3(ChatGLM2):
+    @property
+    def rope(self) -> Rope:
+        return Rope(rope_theta=10_000 * self.rope_ratio)
+
+    def conventions(self, folder: Path) -> Conventions:
+        ends = ("<|user|>", "<|observation|>")
+        return replace(
+            super().conventions(folder),
+            chat_format="chatglm3",
+            appended=_APPENDED + _ROLES,
+            ends=ends,
+        )
+
+
+def chatglm_version(folder: Path) -> type[Family]:
+    """Their configs look alike, but only the third's tokenizer files mention its role tokens."""
+    files = (folder / name for name in ("tokenization_chatglm.py", "tokenizer_config.json"))
+    return (
+        ChatGLM3
+        if any(path.exists() and b"<|user|>" in path.read_bytes() for path in files)
+        else ChatGLM2
+    )

@@ -1,0 +1,84 @@
+"""Falcon, in its 7B and 40B layouts."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
+
+from lockstep.engine.families.llama import RopeKeys
+from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.model.stored import Layout, Stored, grouped
+from lockstep.engine.text.conventions import Conventions
+
+_LAYER = "transformer.h.{layer}"
+
+
+class Falcon(RopeKeys):
+    """The second spellings are those of the first releases, whose type is `RefinedWeb...`."""
+
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt = Field(
+        validation_alias=AliasChoices("num_hidden_layers", "n_layer")
+    )
+    num_attention_heads: PositiveInt = Field(
+        validation_alias=AliasChoices("num_attention_heads", "n_head")
+    )
+    num_kv_heads: PositiveInt | None = Field(
+        None, validation_alias=AliasChoices("num_kv_heads", "n_head_kv")
+    )
+    ffn_hidden_size: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    layer_norm_epsilon: PositiveFloat = 1e-5
+    multi_query: bool = True
+    new_decoder_architecture: bool = False
+    num_ln_in_parallel_attn: Literal[1, 2] | None = None
+    tie_word_embeddings: bool = True
+    activation: Literal["gelu"] = "gelu"
+    parallel_attn: Literal[True] = True
+    alibi: Literal[False] = False
+    bias: Literal[False] = False
+
+    def spec(self) -> ModelSpec:
+        is_40b_layout = self.new_decoder_architecture or self.model_type == "RefinedWeb"
+        has_two_norms = is_40b_layout and self.num_ln_in_parallel_attn != 1
+        heads, size = self.num_attention_heads, self.hidden_size // self.num_attention_heads
+        groups = self.num_kv_heads or heads if is_40b_layout else 1 if self.multi_query else heads
+        query, key, value = grouped(
+            f"{_LAYER}.self_attention.query_key_value", groups, heads // groups * size, size, size
+        )
+        layout = Layout(
+            embedding=Stored("transformer.word_embeddings"),
+            attention_norm=Stored(f"{_LAYER}.{'ln_attn' if has_two_norms else 'input_layernorm'}"),
+            query=query,
+            key=key,
+            value=value,
+            attention_output=Stored(f"{_LAYER}.self_attention.dense"),
+            mlp_norm=Stored(f"{_LAYER}.ln_mlp") if has_two_norms else None,
+            gate=None,
+            up=Stored(f"{_LAYER}.mlp.dense_h_to_4h"),
+            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
+            final_norm=Stored("transformer.ln_f"),
+            output_head=Stored("lm_head"),
+        )
+        return ModelSpec(
+            layout=layout,
+            vocabulary_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            mlp_size=self.ffn_hidden_size or 4 * self.hidden_size,
+            layers=self.num_hidden_layers,
+            query_heads=heads,
+            key_value_heads=groups,
+            head_size=size,
+            context_length=self.max_position_embeddings,
+            norm_epsilon=self.layer_norm_epsilon,
+            ties_embedding=self.tie_word_embeddings,
+            rope=self.rope.for_trained_length(self.max_position_embeddings),
+            activation="gelu",
+            is_parallel=True,
+            has_layer_norm=True,
+        )
+
+    def conventions(self, folder: Path) -> Conventions:
+        return Conventions(chat_format="falcon", prefix=())

@@ -1,0 +1,48 @@
+"""What every kind of tokenizer file provides."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+Part = str | int  # plain text, or a token id
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Vocabulary(ABC):
+    size: int
+    added: dict[str, int]  # tokens that are matched whole in a text, by spelling
+    special: set[int]  # tokens that have no text of their own
+    prefix: list[int]  # what the tokenizer puts before a text
+    beginning = end = -1  # if the file itself names these tokens
+    drops_first_space = False  # SentencePiece adds one before a text, and removes it on decoding
+
+    @abstractmethod
+    def id_of(self, spelling: str) -> int | None: ...
+
+    @abstractmethod
+    def token_bytes(self) -> list[bytes]: ...
+
+    @abstractmethod
+    def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
+        """No text among the parts may yield a token that is `guarded`."""
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        pieces = self._added_pattern.split(text)
+        parts = [self.added[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
+        return self.prefix * add_special_tokens + self.encode_parts(parts, ())
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of(self.added)})")
+
+
+def any_of(spellings: Collection[str]) -> str:
+    """A pattern that prefers the longest."""
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
+def sentencepiece_bytes(piece: str) -> bytes:
+    byte = _BYTE_PIECE.fullmatch(piece)
+    return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()

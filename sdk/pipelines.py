@@ -1,0 +1,230 @@
+"""Generation in a script, with no server and no Ray."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from copy import copy
+from os import PathLike, fspath
+from queue import SimpleQueue
+from typing import Any, Self, overload
+
+from tqdm.auto import tqdm
+
+from lockstep.configs import ChatTemplateConfig, GenerationConfig, PytorchEngineConfig
+from lockstep.engine.checkpoint.locate import locate
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.errors import RequestError, StartupError, UnavailableError
+from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.process import EngineProcess
+from lockstep.engine.request import Output, Request, SamplingParams
+from lockstep.engine.text.reply import Delta, Reply, with_control_stops
+from lockstep.prompting import Prompt, Prompting, is_single
+from lockstep.responses import Response
+from lockstep.translation import engine_config, sampling_params
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_AFTER_S = 2.0
+
+GenerationConfigs = GenerationConfig | Sequence[GenerationConfig] | None
+
+
+def pipeline(
+    model_path: str | PathLike[str],
+    *older: Any,
+    model_name: str | None = None,
+    backend_config: PytorchEngineConfig | None = None,
+    chat_template_config: ChatTemplateConfig | None = None,
+    log_level: str = "WARNING",
+    trust_remote_code: bool = False,
+    tokenizer: str | PathLike[str] | None = None,
+    **engine_settings: Any,
+) -> "Pipeline":
+    """Load a model. `engine_settings` are fields of `backend_config`, such as `tp`.
+
+    The configs may also follow `model_path` without their names, in either of LMDeploy's orders.
+    No code in a checkpoint is run, whatever `trust_remote_code` says.
+    """
+    for argument in older:
+        if isinstance(argument, PytorchEngineConfig):
+            backend_config = argument
+        elif isinstance(argument, ChatTemplateConfig):
+            chat_template_config = argument
+        elif str(argument).upper() in logging.getLevelNamesMapping():
+            log_level = argument
+        elif argument is not None:
+            model_name = argument
+    if log_level.upper() not in logging.getLevelNamesMapping():
+        raise StartupError(f"log_level is {log_level!r}, not a level such as 'INFO'")
+    log_to_stderr()
+    logging.getLogger("lockstep").setLevel(log_level.upper())
+    if model_name:
+        logger.warning("model_name has no effect: the checkpoint decides the chat format")
+
+    backend = copy(backend_config or PytorchEngineConfig())
+    vars(backend).update(engine_settings)
+    return Pipeline(
+        fspath(model_path),
+        backend,
+        chat_template_config or ChatTemplateConfig(),
+        tokenizer and fspath(tokenizer),
+    )
+
+
+class Pipeline:
+    """Made by `pipeline()`. It may be called from several threads at once."""
+
+    def __init__(
+        self, model: str, backend: PytorchEngineConfig, chat: ChatTemplateConfig, tokenizer: Any
+    ) -> None:
+        config = engine_config(backend, model, tokenizer)
+        checkpoint = Checkpoint.open(
+            locate(model, backend.revision, cache=backend.download_dir), tokenizer
+        )
+        self._tokenizer = checkpoint.tokenizer
+        self._prompting = Prompting(checkpoint, chat)
+        logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
+        pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
+        self._engine = EngineProcess(config.model_copy(update=pinned))
+        logger.info("Loaded. Kernels: %s", self._engine.description)
+
+    @overload
+    def __call__(
+        self, prompts: Prompt, gen_config: GenerationConfigs = None, **options: Any
+    ) -> Response: ...
+
+    @overload
+    def __call__(
+        self, prompts: Sequence[Prompt], gen_config: GenerationConfigs = None, **options: Any
+    ) -> list[Response]: ...
+
+    def __call__(
+        self,
+        prompts: Any,
+        gen_config: GenerationConfigs = None,
+        do_preprocess: bool = True,
+        use_tqdm: bool | None = None,
+        **options: Any,
+    ) -> Response | list[Response]:
+        """One response for one prompt, or a list for a list. A long batch shows its progress."""
+        batch = [prompts] if is_single(prompts) else list(prompts)
+        wholes: dict[int, Response] = {}
+        hidden = use_tqdm is False or (use_tqdm is None and len(batch) < 2)
+        with tqdm(
+            total=len(batch),
+            unit="prompt",
+            disable=hidden,
+            delay=0 if use_tqdm else _PROGRESS_AFTER_S,
+        ) as bar:
+            for part in self.stream_infer(batch, gen_config, do_preprocess, **options):
+                if wholes.setdefault(part.index, part) is not part:
+                    wholes[part.index].extend(part)
+                bar.update(part.finish_reason is not None)
+        return wholes[0] if is_single(prompts) else [wholes[index] for index in range(len(batch))]
+
+    infer = batch_infer = __call__
+
+    def stream_infer(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        gen_config: GenerationConfigs = None,
+        do_preprocess: bool = True,
+        **options: Any,
+    ) -> Iterator[Response]:
+        """Yield what is new, for all prompts as it comes. `options` are fields of `gen_config`."""
+        batch: list[Any] = [prompts] if is_single(prompts) else list(prompts)
+        if "request_output_len" in options:
+            options["max_new_tokens"] = options.pop("request_output_len")
+        if not isinstance(gen_config, list | tuple):
+            params = [self._params(gen_config, options, do_preprocess)] * len(batch)
+        elif len(gen_config) == len(batch):
+            params = [self._params(each, options, do_preprocess) for each in gen_config]
+        else:
+            raise RequestError(
+                f"there are {len(batch)} prompts but {len(gen_config)} configs", "gen_config"
+            )
+
+        requests, repeats = [], Counter[tuple[int, ...]]()
+        for number, (prompt, settings) in enumerate(zip(batch, params, strict=True)):
+            try:
+                tokens = self._prompting.encode(prompt, do_preprocess)
+            except RequestError as error:
+                raise RequestError(f"prompt {number}: {error}", "prompts") from error
+            key = (settings.seed, *tokens)  # a repeated prompt gets a further choice
+            requests.append(
+                Request(tokens, self._fitted(settings, len(tokens)), choice=repeats[key])
+            )
+            repeats[key] += 1
+        return self._stream(requests)
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _params(self, config: Any, options: dict[str, Any], do_preprocess: bool) -> SamplingParams:
+        config = GenerationConfig() if config is None else copy(config)
+        if isinstance(config, GenerationConfig):
+            vars(config).update(options)
+        params = sampling_params(config)
+        self._engine.limits.check(Request([0], self._fitted(params, prompt_tokens=1)))
+        stops = params.stop + self._prompting.stop_strings(do_preprocess)
+        return with_control_stops(params.model_copy(update={"stop": stops}), self._tokenizer)
+
+    def _fitted(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
+        """`max_new_tokens` is only a ceiling: a reply also ends with the context."""
+        room = max(1, self._engine.limits.max_model_len - prompt_tokens)
+        return (
+            params
+            if (params.max_tokens or 0) <= room
+            else params.model_copy(update={"max_tokens": room})
+        )
+
+    def _stream(self, requests: list[Request]) -> Iterator[Response]:
+        outputs: SimpleQueue[Output] = SimpleQueue()
+        unfinished = {
+            each.id: (index, Reply(self._tokenizer, each)) for index, each in enumerate(requests)
+        }
+        try:
+            self._engine.submit(requests, outputs.put)
+            while unfinished:
+                if (output := outputs.get()).request_id not in unfinished:
+                    continue
+                response = self._response(*unfinished[output.request_id], output)
+                if response.finish_reason:
+                    del unfinished[output.request_id]
+                    self._engine.cancel([output.request_id])  # it knows nothing of stop words
+                yield response
+        finally:
+            self._engine.cancel(list(unfinished))
+
+    def _response(self, index: int, reply: Reply, output: Output) -> Response:
+        if isinstance(output.error, UnavailableError):
+            raise output.error
+        request, delta = reply.request, Delta() if output.error else reply.add(output)
+        tokens = [token for token, _ in delta.tokens]
+        response = Response(
+            text=delta.text,
+            generate_token_len=len(reply.generated),
+            input_token_len=len(request.prompt),
+            finish_reason=delta.finish_reason,
+            token_ids=[token.id for token in tokens],
+            index=index,
+            seed=request.params.seed,
+        )
+        if request.params.logprobs is not None:
+            response.logprobs = [
+                dict(token.alternatives) | {token.id: token.logprob or 0.0} for token in tokens
+            ]
+        if output.error:
+            logger.error("Prompt %d has no reply: %s", index, output.error)
+            is_too_long = len(request.prompt) >= self._engine.limits.max_model_len
+            response.finish_reason, response.error = (
+                "length" if is_too_long else "error",
+                str(output.error),
+            )
+        return response

@@ -1,0 +1,32 @@
+"""What `pipeline()` returns."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass
+class Response:
+    """A whole reply, or in a stream, what is new. The two counts are totals either way."""
+
+    text: str
+    generate_token_len: int
+    input_token_len: int
+    finish_reason: Literal["stop", "length", "error"] | None = None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[dict[int, float]] | None = None
+    index: int = 0
+    seed: int | None = None
+    error: str | None = None  # why this prompt alone has no reply
+
+    @property
+    def session_id(self) -> int:
+        """The older name of `index`."""
+        return self.index
+
+    def extend(self, later: "Response") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.logprobs is not None:
+            self.logprobs += later.logprobs or []
+        self.generate_token_len = later.generate_token_len
+        self.finish_reason, self.error = later.finish_reason, later.error

@@ -1,0 +1,97 @@
+"""From `pipeline()`'s configs to the engine's, with errors in the caller's own spelling."""
+
+import logging
+from dataclasses import fields
+from typing import Any
+
+from pydantic import ValidationError
+
+from lockstep.configs import GenerationConfig, PytorchEngineConfig
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import RequestError, StartupError, first_problem
+from lockstep.engine.request import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_ENGINE_NAMES = {
+    "tensor_parallel_size": "tp",
+    "dtype": "dtype",
+    "device": "device_type",
+    "max_model_len": "session_len",
+    "max_num_seqs": "max_batch_size",
+    "max_num_batched_tokens": "max_prefill_token_num",
+    "kv_cache_share": "cache_max_entry_count",
+    "enforce_eager": "eager_mode",
+    "enable_prefix_caching": "enable_prefix_caching",
+}
+_WITHOUT_EFFECT = ("model_name", "eviction_type", "prefill_interval", "num_cpu_blocks")
+
+_SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+_SAME_NAMES = (
+    "repetition_penalty",
+    "ignore_eos",
+    "stop_token_ids",
+    "skip_special_tokens",
+    "include_stop_str_in_output",
+    "logprobs",
+)
+_GENERATION_NAMES = {
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "seed": "random_seed",
+    "stop": "stop_words",
+    **{name: name for name in (*_SAMPLING_DEFAULTS, *_SAME_NAMES)},
+}
+
+
+def engine_config(theirs: PytorchEngineConfig, model: str, tokenizer: str | None) -> EngineConfig:
+    if stray := _strays(theirs):
+        raise StartupError(f"{type(theirs).__name__} has no setting {stray}")
+    if theirs.dp != 1 or theirs.adapters:
+        raise StartupError(f"{'adapters' if theirs.adapters else 'dp'} is not supported")
+    for name in _WITHOUT_EFFECT:
+        if getattr(theirs, name) != getattr(PytorchEngineConfig, name):
+            logger.warning("%s has no effect in Lockstep", name)
+    settings = _given(theirs, _ENGINE_NAMES)
+    if theirs.num_gpu_blocks:
+        settings["kv_cache_tokens"] = theirs.num_gpu_blocks * theirs.block_size
+    try:
+        return EngineConfig(model=model, tokenizer=tokenizer, **settings)
+    except ValidationError as error:
+        name, problem = first_problem(error)
+        raise StartupError(f"{_ENGINE_NAMES.get(name, 'num_gpu_blocks')}: {problem}") from error
+
+
+def sampling_params(theirs: GenerationConfig) -> SamplingParams:
+    if not isinstance(theirs, GenerationConfig):
+        raise RequestError(
+            f"gen_config must be a GenerationConfig, not {type(theirs).__name__}", "gen_config"
+        )
+    if stray := _strays(theirs):
+        raise RequestError(f"GenerationConfig has no setting {stray}", stray)
+    for name in ("bad_words", "bad_token_ids", "response_format"):
+        if getattr(theirs, name):
+            raise RequestError(f"{name} is not supported", name)
+    if theirs.n != 1:
+        raise RequestError("n must be 1: repeat the prompt for more replies", "n")
+    settings = _given(theirs, _GENERATION_NAMES)
+    samples = (
+        bool(settings.keys() & _SAMPLING_DEFAULTS) if theirs.do_sample is None else theirs.do_sample
+    )
+    try:
+        params = SamplingParams(**_SAMPLING_DEFAULTS | settings)
+    except ValidationError as error:
+        path, problem = first_problem(error)
+        name = _GENERATION_NAMES[path.partition("[")[0]]
+        raise RequestError(f"{name}: {problem}", name) from error
+    return params if samples else params.model_copy(update={"temperature": 0.0})
+
+
+def _given(config: Any, names: dict[str, str]) -> dict[str, Any]:
+    values = {ours: getattr(config, theirs) for ours, theirs in names.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _strays(config: Any) -> str:
+    """`setattr` takes any name, so a misspelt setting shows only here."""
+    return ", ".join(sorted(vars(config).keys() - {field.name for field in fields(config)}))

@@ -1,0 +1,16 @@
+from lockstep.cli.main import main
+from support.families import WRITERS
+
+
+def test_it_describes_a_checkpoint_whose_weights_are_absent(tmp_path, capsys):
+    WRITERS["internlm2"](tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    main(["inspect", str(tmp_path), "--tp", "4"])
+    facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
+    assert [facts[name].strip() for name in ("family", "format", "chat format", "end tokens")] == [
+        "InternLM2",
+        "Hugging Face",
+        "chatml",
+        "2 '</s>', 4 '<|im_end|>'",
+    ]
+    assert [facts[f"rank {rank}"].split()[0] for rank in range(4)] == ["2", "1", "2", "1"]

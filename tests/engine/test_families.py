@@ -1,0 +1,154 @@
+"""Each family, from its real layout on disk, against transformers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.errors import StartupError
+from lockstep.engine.model.shard import Shard
+from lockstep.engine.text.chat import ChatFormat
+from support.engines import driving, ids, random_prompt, request
+from support.families import WRITERS, write_as_meta
+
+PROMPT = random_prompt(75, seed=1, vocabulary=360)
+TOLERANCE = 1e-4  # as the real model's float32 rounding; a wrong mapping is out by about 1
+AWKWARD_SIZES = {"codellama": [4], "yuan": [8]}
+
+
+def probe():
+    return request(PROMPT, max_tokens=30, ignore_eos=True, seed=1, logprobs=0, prompt_logprobs=0)
+
+
+def run(folder, **settings):
+    with driving(folder, max_model_len=128, **settings) as driver:
+        (output,) = driver.run(probe())
+    assert output.error is None
+    return output.prompt_tokens + output.tokens
+
+
+def error_against(oracle, scored):
+    tokens = PROMPT[:1] + [token.id for token in scored]
+    with torch.inference_mode():
+        expected = oracle(tokens).log_softmax(-1)[range(len(scored)), tokens[1:]]
+    return (torch.tensor([token.logprob for token in scored]) - expected).abs().max()
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_matches_transformers_and_is_the_same_at_any_size(family, tmp_path):
+    oracle = WRITERS[family](tmp_path)
+    alone = run(tmp_path)
+    assert error_against(oracle, alone) < TOLERANCE
+    assert error_against(oracle, run(tmp_path, kernels="reference")) < TOLERANCE
+    assert run(tmp_path, kernels="portable", max_num_batched_tokens=7) == alone
+    for size in (2, 3, *AWKWARD_SIZES.get(family, [])):
+        assert run(tmp_path, tensor_parallel_size=size) == alone
+
+
+@pytest.mark.parametrize("family", ["internlm", "falcon-40b", "mixtral"])
+def test_biases_and_parallel_branches_survive_all_reduce(family, tmp_path):
+    oracle = WRITERS[family](tmp_path)
+    assert error_against(oracle, run(tmp_path, exact=False, tensor_parallel_size=2)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", WRITERS)
+def test_can_chat_and_counts_the_parameters_that_it_loads(family, tmp_path):
+    WRITERS[family](tmp_path)
+    checkpoint = Checkpoint.open(tmp_path)
+    tokenizer, spec = checkpoint.tokenizer, checkpoint.spec
+    chat = ChatFormat.load(tmp_path, tokenizer, None)
+
+    def controls(text):
+        turns = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
+        return [token for token in chat.encode(turns) if token in tokenizer.control_ids]
+
+    assert controls("".join(tokenizer.control_tokens)) == controls("tea")
+    assert checkpoint.end_tokens
+
+    stored = checkpoint.format.tensors()
+    learnt = [pieces for name, pieces in stored.items() if "freq" not in name]
+    count = sum(piece.numel() for pieces in learnt for piece in pieces.map())
+    assert Shard.of(spec, 0, 1).parameters(spec) == count
+
+
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_yuan_s_filter_survives_chunks_prefix_hits_and_preemption(tmp_path, dtype):
+    WRITERS["yuan"](tmp_path)
+
+    def requests():
+        return [
+            request(PROMPT[:n], max_tokens=40, ignore_eos=True, seed=n, logprobs=0)
+            for n in (75, 65, 49, 33, 1)
+        ]
+
+    with driving(tmp_path, enable_prefix_caching=False, dtype=dtype) as driver:
+        alone = [driver.run(each)[0].tokens for each in requests()]
+    for budget in (5, 16, 512):
+        with driving(
+            tmp_path, kv_cache_tokens=160, max_num_batched_tokens=budget, dtype=dtype
+        ) as driver:
+            outputs = driver.run(*requests())
+            assert driver.engine.load.preemptions > 0
+        assert [output.tokens for output in outputs] == alone
+        assert outputs[1].cached_tokens == 64
+
+
+def test_the_real_weights_in_meta_s_layout_give_the_same_tokens(real_model, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(real_model)
+    write_as_meta(
+        tmp_path, model, shards=3, embedding_axis=1, vocab_size=-1, multiple_of=256, rope_theta=1e5
+    )
+    prompt = Checkpoint.open(real_model).tokenizer.encode("Here is how to make tea:")
+    replies = []
+    for folder, size in ((real_model, 1), (tmp_path, 2)):
+        with driving(folder, tokenizer=str(real_model), tensor_parallel_size=size) as driver:
+            replies += driver.run(request(prompt, max_tokens=40, temperature=0, logprobs=5))
+    assert len(ids(replies[0])) == 40
+    assert replies[0].tokens == replies[1].tokens
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as caught, driving(folder):
+        pass
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "lost", "cause"),
+    [
+        ("internlm", "pytorch_model-00002-of-00003.bin", "00002-of-00003.bin is missing"),
+        ("meta-llama-2", "consolidated.00.pth", "consolidated.00.pth is missing"),
+        ("meta-llama-2", "consolidated.01.pth", "is a shard missing?"),
+        ("meta-llama-2", "tokenizer.model", "--tokenizer"),
+        (
+            "yuan-megatron-2x2",
+            "iter_0000007/mp_rank_01_001/model_optim_rng.pt",
+            "001/model_optim_rng.pt is missing",
+        ),
+    ],
+)
+def test_a_missing_file_is_named(tmp_path, family, lost, cause):
+    WRITERS[family](tmp_path)
+    (tmp_path / lost).unlink()
+    assert cause in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["yuan", "meta-llama-3", "yuan-megatron-1x1"])
+def test_a_truncated_pickle_is_named(tmp_path, family):
+    WRITERS[family](tmp_path)
+    path = Checkpoint.open(tmp_path).format.weight_files()[-1]
+    path.write_bytes(path.read_bytes()[:-500])
+    assert f"{path} is truncated" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["yuan", "yuan-megatron-1x1"])
+def test_nothing_that_a_pickle_names_is_run(tmp_path, family):
+    class Trap:
+        def __reduce__(self):
+            return (open, (str(tmp_path / "sprung"), "w"))
+
+    WRITERS[family](tmp_path)
+    (path,) = Checkpoint.open(tmp_path).format.weight_files()
+    torch.save({"trap": Trap()}, path)
+    assert str(path) in refusal(tmp_path)
+    assert not (tmp_path / "sprung").exists()

@@ -1,0 +1,37 @@
+"""The families that bring operations of their own, on the Triton kernels."""
+
+import pytest
+import torch
+
+from support.engines import driving, random_prompt, request
+from support.families import WRITERS
+
+PROMPT = random_prompt(24, seed=1, vocabulary=360)
+
+
+@pytest.mark.parametrize(
+    "family", ["mistral", "mixtral", "gemma", "qwen3", "falcon-40b", "internlm", "chatglm3", "yuan"]
+)
+def test_is_accurate_and_chunking_changes_no_bit(family, target, dtype, tmp_path):
+    oracle, replies = WRITERS[family](tmp_path), []
+    for budget in (64, 9):
+        with driving(tmp_path, max_num_batched_tokens=budget, **target.settings) as driver:
+            (output,) = driver.run(
+                request(
+                    PROMPT,
+                    max_tokens=2,
+                    ignore_eos=True,
+                    temperature=0,
+                    logprobs=0,
+                    prompt_logprobs=0,
+                )
+            )
+        replies.append(output.prompt_tokens + output.tokens)
+    assert replies[0] == replies[1]
+
+    tokens = PROMPT[:1] + [token.id for token in replies[0]]
+    with torch.inference_mode():
+        expected = oracle(tokens).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+    errors = (torch.tensor([token.logprob for token in replies[0]]) - expected).abs()
+    # The median, since a rounding may rightly send a token to another expert.
+    assert errors.median() < 8 * torch.finfo(dtype).eps

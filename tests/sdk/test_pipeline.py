@@ -1,0 +1,185 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from lockstep import (
+    ChatTemplateConfig,
+    GenerationConfig,
+    LockstepError,
+    PytorchEngineConfig,
+    pipeline,
+)
+from support.families import WRITERS
+from support.servers import is_gone, wait_until
+
+PROMPTS = ["Hi, pls intro yourself", "Shanghai is"]
+SAMPLING = {"top_k": 40, "top_p": 0.8, "temperature": 0.6, "repetition_penalty": 1.002}
+
+
+@pytest.fixture(scope="module")
+def pipe(real_model):
+    with pipeline(
+        real_model, backend_config=PytorchEngineConfig(session_len=256, device_type="cpu")
+    ) as made:
+        yield made
+
+
+def short(**settings):
+    return GenerationConfig(max_new_tokens=12, **settings)
+
+
+def test_a_string_is_a_user_s_message_unless_told_otherwise(pipe):
+    question = "What is the capital of France?"
+    response = pipe(question, short())
+    assert "Paris" in response.text
+    assert response.token_ids == pipe([{"role": "user", "content": question}], short()).token_ids
+    assert (
+        pipe(question, short(), do_preprocess=False).input_token_len == 7 < response.input_token_len
+    )
+
+
+def test_when_decoding_is_greedy(pipe):
+    def replies(**settings):
+        return {response.text for response in pipe(["Name a boat."] * 6, short(**settings))}
+
+    (greedy,) = replies()
+    assert replies(do_sample=False, temperature=2) == replies(top_k=1) == {greedy}
+    assert len(replies(do_sample=True)) > 1
+    assert len(replies(temperature=1)) > 1
+    assert replies(repetition_penalty=3, do_sample=False) != {greedy}
+
+
+def test_a_stream_adds_up_to_the_whole_and_a_seed_replays_it(pipe):
+    config = short(logprobs=2, **SAMPLING)
+    parts = list(pipe.stream_infer(PROMPTS, config))
+    config.random_seed = parts[0].seed
+    for whole in pipe(PROMPTS, config):
+        own = [part for part in parts if part.index == whole.session_id]
+        assert "".join(part.text for part in own) == whole.text
+        assert [entry for part in own for entry in part.logprobs] == whole.logprobs
+        assert [part.generate_token_len for part in own] == list(range(1, len(whole.token_ids) + 1))
+        assert [part.finish_reason for part in own if part.finish_reason] == [whole.finish_reason]
+
+
+def test_stop_words_keywords_and_a_config_for_each_prompt(pipe):
+    whole = pipe(PROMPTS[0], request_output_len=12).text
+    word = whole.split()[3]
+    stopped, brief = pipe(
+        [PROMPTS[0]] * 2, [short(stop_words=[word]), GenerationConfig(max_new_tokens=1)]
+    )
+    assert (stopped.text, stopped.finish_reason) == (whole[: whole.index(word)], "stop")
+    assert brief.generate_token_len == 1
+
+
+def test_a_prompt_that_is_too_long_loses_only_its_own_reply(pipe):
+    too_long, nearly = pipe(
+        [" tea" * 300, " tea" * 250], GenerationConfig(ignore_eos=True), do_preprocess=False
+    )
+    assert (too_long.text, too_long.finish_reason) == ("", "length")
+    assert "256 tokens" in too_long.error
+    assert nearly.generate_token_len == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temprature", 1),
+        ("top_p", 2),
+        ("max_new_tokens", "many"),
+        ("bad_words", ["a"]),
+        ("stop_token_ids", [-1]),
+        ("n", 2),
+    ],
+)
+def test_a_config_is_checked_when_it_is_used(pipe, name, value):
+    config = GenerationConfig()
+    setattr(config, name, value)
+    with pytest.raises(LockstepError, match=name):
+        pipe("Hi", config)
+
+
+def test_threads_share_a_pipeline_and_an_abandoned_stream_blocks_nobody(pipe):
+    next(pipe.stream_infer(PROMPTS * 20, GenerationConfig(ignore_eos=True)))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda prompt: pipe(prompt, short()).text, PROMPTS * 2))) == 2
+
+
+def test_a_bad_start_is_one_clear_error(tiny_model, tmp_path):
+    with pytest.raises(LockstepError, match="tp: input should be greater"):
+        pipeline(tiny_model, tp=0)
+    with pytest.raises(LockstepError, match="neither a Jinja file nor"):
+        pipeline(tiny_model, None, ChatTemplateConfig("vicuna"))
+    with pytest.raises(LockstepError, match="trained for 1024"):
+        pipeline(tiny_model, PytorchEngineConfig(tp=2, session_len=5000, device_type="cpu"))
+
+
+def test_several_run_at_once_and_closing_leaves_no_process(tiny_model):
+    before = set(psutil.Process().children(recursive=True))
+    with (
+        pipeline(tiny_model, tp=2, device_type="cpu") as first,
+        pipeline(tiny_model, tp=2, device_type="cpu") as second,
+    ):
+        ranks = set(psutil.Process().children(recursive=True)) - before
+        assert len(ranks) == 4
+        assert first("Hi", short()).token_ids == second("Hi", short()).token_ids
+    wait_until(lambda: all(map(is_gone, ranks)), seconds=5)
+    with pytest.raises(LockstepError, match="closed"):
+        first("Hi")
+
+
+SCRIPT = """
+import multiprocessing, os, sys, psutil
+from lockstep import pipeline, GenerationConfig, PytorchEngineConfig
+
+def work():
+    pipe = pipeline(sys.argv[1], backend_config=PytorchEngineConfig(tp=2, device_type="cpu"), log_level="INFO")
+    assert len(pipe(["Hi, pls intro yourself", "Shanghai is"], GenerationConfig(max_new_tokens=4))) == 2
+    assert "ray" not in sys.modules
+    print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
+    return pipe
+"""
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "pipe = work()",
+        "pipe = work(); os.kill(os.getpid(), 9)",
+        "import asyncio\nasync def cell(): return work()\npipe = asyncio.run(cell())",
+        "p = multiprocessing.get_context('fork').Process(target=work, daemon=True); p.start(); p.join()",
+    ],
+    ids=["no guard", "killed", "in an event loop", "in a process"],
+)
+def test_a_script_leaves_no_process(tiny_model, ending):
+    result = subprocess.run(
+        [sys.executable, "-P", "-c", SCRIPT + ending, tiny_model], capture_output=True, text=True
+    )
+    pids = list(map(int, result.stdout.split()))
+    assert len(pids) == 2, result.stderr
+    assert "Traceback" not in result.stderr
+    wait_until(
+        lambda: (
+            not any(psutil.pid_exists(pid) and not is_gone(psutil.Process(pid)) for pid in pids)
+        ),
+        seconds=5,
+    )
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("family", WRITERS)
+def test_every_family_at_both_sizes_and_in_both_types(family, tmp_path):
+    WRITERS[family](tmp_path)
+    configs = [short(min_new_tokens=12), short(min_new_tokens=12, random_seed=1, **SAMPLING)]
+    for dtype in ("bfloat16", "float32"):
+        replies = []
+        for size in (1, 2):
+            backend = PytorchEngineConfig(tp=size, dtype=dtype, device_type="cpu")
+            with pipeline(tmp_path, backend_config=backend) as pipe:
+                replies.append(
+                    [each.token_ids for config in configs for each in pipe(PROMPTS, config)]
+                )
+        assert replies[0] == replies[1]
+        assert list(map(len, replies[0])) == [12] * 4
