@@ -31,12 +31,11 @@ def run(options: argparse.Namespace) -> None:
         logger.warning("--trust-remote-code has no effect: no code in a checkpoint is ever run")
     _require_free(address)
     ranks = model.replicas * model.tensor_parallel_size
-    model = _fetch_and_check(
-        with_device(model, ranks, 0 if model.device == "cpu" else count_gpus())
-    )
+    gpus = 0 if model.device == "cpu" else count_gpus()
+    model = _fetch_and_check(with_device(model, ranks, gpus))
     logger.info("Starting Ray")
     _stop_on_signals()
-    with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks):
+    with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks, gpus):
         from lockstep.deployments.application import deploy
 
         logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines

@@ -53,7 +53,7 @@ def private_environment() -> Iterator[None]:
 
 
 @contextmanager
-def local_ray(rank_slots: int) -> Iterator[None]:
+def local_ray(rank_slots: int, gpus: int) -> Iterator[None]:
     """Run inside `private_environment`. On leaving, every process that Ray started is gone."""
     import ray
 
@@ -63,6 +63,7 @@ def local_ray(rank_slots: int) -> Iterator[None]:
         try:
             ray.init(
                 address="local",
+                num_gpus=gpus,  # those that PyTorch sees; Ray's own count may differ
                 resources={RANK_SLOT: rank_slots},
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,

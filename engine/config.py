@@ -31,7 +31,7 @@ class EngineConfig(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
         description="the type of the weights and the KV cache; "
-        "auto keeps weights as they are stored, and on a CPU caches float32",
+        "auto keeps 16-bit weights as they are stored, and on a CPU caches float32",
     )
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens in a prompt and its reply (default: the model's own)"

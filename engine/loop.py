@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -38,12 +39,15 @@ class _Launched(NamedTuple):
 class Engine:
     """Its methods may be called from any thread. Outputs arrive on its own, one call a step."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, limits: ModelLimits) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, limits: ModelLimits, step_timeout_s: float
+    ) -> None:
         self.limits = limits
         self.executor = executor
         self.load = scheduler.load
         self.failure: Exception | None = None
         self._scheduler = scheduler
+        self._step_timeout_s = step_timeout_s
         self._inbox: SimpleQueue[_Submit | _Cancel | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
@@ -62,7 +66,7 @@ class Engine:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
-        self._device.shutdown()
+        self._device.shutdown(wait=not isinstance(self.failure, TimeoutError))
 
     def _serve(self) -> None:
         try:
@@ -117,9 +121,12 @@ class Engine:
             return Output(request.id, error=GenerationError(f"the request is malformed: {error}"))
 
     def _finish(self, launched: _Launched) -> list[Output]:
+        if not wait_for([launched.flight], self._step_timeout_s).done:
+            raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
+        flight = launched.flight.result()
         return [
             output
-            for chunk, output in zip(launched.step, launched.flight.result().finish(), strict=True)
+            for chunk, output in zip(launched.step, flight.finish(), strict=True)
             if self._scheduler.settle(chunk, output)
             and (output.tokens or output.prompt_tokens or output.is_last)
         ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lockstep.engine.config import MAX_RANKS, EngineConfig
+from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import StartupError
 from lockstep.engine.model.shard import Shard
@@ -12,7 +12,8 @@ from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 _CPU_CACHE_SHARE = 0.5  # of free memory: a host has other work, and a cache in time fills up
 _GPU_UTILIZATION = 0.9
 _GPU_HEADROOM_BYTES = 512 * 2**20  # never given to the cache, whatever share is allowed
-_GPU_STEP_ESTIMATE_BYTES = 2 * 2**30  # until it can be measured
+_GPU_OVERHEAD_BYTES = 2**30  # graphs, scratch memory and NCCL, until they can be measured
+_LARGEST_SUGGESTED_SIZE = 64
 _LEAST_USEFUL_CACHE_TOKENS = 2048
 
 
@@ -62,22 +63,35 @@ def require_fit_on_gpu(config: EngineConfig, spec: ModelSpec, memory: Memory) ->
     allowance = _allowance(config, memory, weights_bytes=0)
     tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
 
+    row_bytes = 2 * (4 * spec.hidden_size + spec.experts_per_token * spec.mlp_size)
+    logit_bytes = 3 * 4 * config.max_num_seqs * spec.vocabulary_size
+    step_bytes = _GPU_OVERHEAD_BYTES + config.step_tokens * row_bytes + logit_bytes
+
     def needs(size: int) -> tuple[int, int, int]:
         shards = [Shard.of(spec, rank, size) for rank in range(size)]
         cached = max(shard.cached_values_per_token(spec) for shard in shards)
         weights = max(shard.parameters(spec) for shard in shards)
-        return 2 * weights, int(2 * cached * tokens), _GPU_STEP_ESTIMATE_BYTES
+        return 2 * weights, int(2 * cached * tokens), step_bytes
 
     size = config.tensor_parallel_size
     if sum(needs(size)) <= allowance:
         return
     weights, cache, step = map(readable, needs(size))
-    enough = next((n for n in range(size + 1, MAX_RANKS + 1) if sum(needs(n)) <= allowance), None)
+    enough = next(
+        (n for n in range(size + 1, _LARGEST_SUGGESTED_SIZE + 1) if sum(needs(n)) <= allowance),
+        None,
+    )
+    is_busy = memory.free_bytes < 0.8 * memory.total_bytes
+    note = f" (other programs leave only {readable(memory.free_bytes)} free)" if is_busy else ""
     raise StartupError(
         f"at --tp {size}, each GPU needs {weights} for weights, {cache} to cache {tokens} tokens "
         f"and about {step} for a step, but may use {readable(max(allowance, 0))} of its "
-        f"{readable(memory.total_bytes)}: "
-        + (f"the smallest size that fits is --tp {enough}" if enough else "no --tp is enough")
+        f"{readable(memory.total_bytes)}{note}: "
+        + (
+            f"the smallest size that fits is --tp {enough}"
+            if enough
+            else "no --tp is enough; try a lower --max-model-len"
+        )
     )
 
 

@@ -60,7 +60,12 @@ class Rank:
 
     def lead(self) -> Engine:
         scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
-        return Engine(scheduler, Executor(self.runner, self.sampler, self.channel), self.limits)
+        return Engine(
+            scheduler,
+            Executor(self.runner, self.sampler, self.channel),
+            self.limits,
+            self.config.step_timeout,
+        )
 
     @torch.inference_mode()
     def follow(self) -> None:
@@ -86,25 +91,31 @@ def start_rank(
         checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
         context = context_length(config, checkpoint.spec.context_length)
         device = open_device(config, gpu_index, ranks_on_host)
+        untouched = device.memory()
         decoder = _load_alone(config, checkpoint, channel, device, context)
     memory = device.memory()
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
-    runner = Runner(decoder, device, config, context)
-    sampler = Sampler(
-        decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer.token_count
-    )
     cache_type = NARROW_TYPES.get(config.dtype, decoder.kernels.activation_type)
-    runner.allocate_cache(0, cache_type)
-    if isinstance(device, Gpu):
-        # All that it takes shows here: buffers, graphs, kernel code, NCCL's own, and temporaries.
-        rehearse(Executor(runner, sampler, Channel()), config, context)
-        step_bytes = memory.free_bytes - device.memory().free_bytes
-    else:
-        step_bytes = runner.size_bytes + sampler.size_bytes
+    with _together(channel, on_refusal=decoder.group.leave):
+        runner = Runner(decoder, device, config, context)
+        sampler = Sampler(
+            decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer.token_count
+        )
+    with _together(channel, on_refusal=runner.leave_group):
+        runner.allocate_cache(0, cache_type)
+        loaded_bytes, step_bytes = (
+            decoder.weights.size_bytes,
+            runner.size_bytes + sampler.size_bytes,
+        )
+        if isinstance(device, Gpu):
+            # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
+            rehearse(Executor(runner, sampler, Channel()), config, context)
+            loaded_bytes = untouched.free_bytes - memory.free_bytes
+            step_bytes = memory.free_bytes - device.memory().free_bytes
 
-    footprint = Footprint(decoder.weights.size_bytes, step_bytes, block_bytes=runner.cache_bytes)
+    footprint = Footprint(loaded_bytes, step_bytes, block_bytes=runner.cache_bytes)
     with _together(channel, on_refusal=runner.leave_group):
         blocks = cache_blocks(config, footprint, memory, context)
     blocks = min(channel.collect(blocks))
@@ -144,6 +155,11 @@ def _together(channel: Channel, on_refusal: Callable[[], None] = lambda: None) -
         yield
     except StartupError as error:
         refusal = error
+    except torch.OutOfMemoryError:
+        refusal = StartupError(
+            "the GPU ran out of memory before it had room for any cache: "
+            "lower --max-num-batched-tokens or --max-num-seqs, or raise --tp"
+        )
     if refusals := [error for error in channel.collect(refusal) if error]:
         on_refusal()
         raise refusals[0]

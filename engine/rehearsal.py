@@ -11,7 +11,7 @@ _EVERY_FEATURE = SamplingParams(
     top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
 )
 _PLAIN = SamplingParams(repetition_penalty=1.1)
-_TOKENS_BETWEEN_SIZES = 64  # kernels change variant only at multiples of this, or below it
+_SIZES = (1, 17, 65)  # with the largest steps, these meet every variant of every kernel
 
 
 def rehearse(executor: Executor, config: EngineConfig, context: int) -> None:
@@ -22,13 +22,7 @@ def rehearse(executor: Executor, config: EngineConfig, context: int) -> None:
 
 def _steps(config: EngineConfig, context: int) -> list[Step]:
     budget, seats = config.step_tokens, config.max_num_seqs
-    sizes = {
-        1,
-        17,
-        *range(_TOKENS_BETWEEN_SIZES + 1, 4 * _TOKENS_BETWEEN_SIZES, _TOKENS_BETWEEN_SIZES),
-        seats,
-        budget,
-    }
+    sizes = {*_SIZES, seats, budget}
     steps = []
     for size in sorted({min(size, budget) for size in sizes}):
         # One plain row among the rest makes the readout copy their logits, as its worst case does.

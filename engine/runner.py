@@ -109,7 +109,11 @@ class Runner:
         if history is not None:
             tokens.copy_(history[inputs[1, :count], inputs[2, :count]])
         self.decoder.group.share(tokens)
-        (self._recordings[size] if size else self._forward(count, self.device.upload(starts)))()
+        if size:
+            self._recordings[size]()
+        else:
+            only_decodes = count == len(work.spans)
+            self._forward(count, None if only_decodes else self.device.upload(starts))()
 
         for rows in work.projections:
             states = self._activations.normed.index_select(0, self.device.upload(rows))

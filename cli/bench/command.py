@@ -7,16 +7,10 @@ import os
 from dataclasses import asdict, replace
 from typing import Protocol
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Timing, Workload
 from lockstep.engine.errors import LockstepError
 
 logger = logging.getLogger(__name__)
-
-Results = dict[str, dict[str, Measurement]]  # by workload, then by contender
 
 
 class Contender(Protocol):
@@ -38,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from lockstep.cli.bench.server import Server
+    from lockstep.cli.bench.table import print_table
 
     if options.rounds < 1:
         raise LockstepError("--rounds must be at least 1")
@@ -54,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     if options.json:
         print(json.dumps(results, default=asdict, indent=2))
     else:
-        Console().print(_table(results))
+        print_table(results)
 
 
 def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dict[str, Measurement]:
@@ -67,21 +62,3 @@ def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dic
         for contender in contenders:
             measured[contender.name].append(Measurement.of(workload, contender.run(workload)))
     return {name: Measurement.median_of(each) for name, each in measured.items()}
-
-
-def _table(results: Results) -> Table:
-    figures = ("first token, ms", "next token, ms", "tokens/s", "first is")
-    columns = (Column(heading, justify="right") for heading in figures)
-    table = Table("workload", Column("server", no_wrap=True), *columns, box=None)
-    for workload, by_contender in results.items():
-        first = next(iter(by_contender.values()))
-        for name, result in by_contender.items():
-            table.add_row(
-                workload,
-                Text(name),
-                f"{result.first_token_ms:.0f}",
-                "" if result.inter_token_ms is None else f"{result.inter_token_ms:.1f}",
-                f"{result.tokens_per_s:.1f}",
-                "" if result is first else f"{first.tokens_per_s / result.tokens_per_s:.2f}x",
-            )
-    return table

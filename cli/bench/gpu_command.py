@@ -12,7 +12,9 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.kernels.layout import Heads
 
-_DECODING = [Workload("", clients, prompt_tokens=128, output_tokens=128) for clients in (1, 64)]
+_DECODING = [
+    Workload("", clients, prompt_tokens=128, output_tokens=128) for clients in (1, 64, 256)
+]
 _PREFILL_TOKENS = 4096
 _PREFILL_HEADS = Heads(queries=32, key_values=8, size=128, group_size=4)
 _COPY_BYTES = 2**30
@@ -37,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
         device="cuda",
         load_format="dummy",
         tensor_parallel_size=options.tp,
-        kv_cache_tokens=2**15,
+        kv_cache_tokens=2**16,
     )
     config = with_device(wanted, options.tp, count_gpus())
     for line in report(config, {name: SHAPES[name] for name in options.shape or ["1b", "8b"]}):

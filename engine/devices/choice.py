@@ -41,8 +41,6 @@ def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtyp
 def _triton_kernels(config: EngineConfig, device: Device, stored_type: torch.dtype) -> Kernels:
     if not isinstance(device, Gpu) and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU, or TRITON_INTERPRET=1")
-    if config.dtype == "float32":
-        raise StartupError("the GPU kernels take --dtype bfloat16 or float16, not float32")
 
     from lockstep.kernels.cuda.kernels import CublasKernels, TritonKernels
 

@@ -18,10 +18,13 @@ def with_device(config: Config, ranks: int, gpus: int) -> Config:
     if device == "cuda" and wants_cpu:
         setting = "--threads" if config.threads else f"--kernels {config.kernels}"
         raise StartupError(f"{setting} is for a CPU, but --device is cuda")
+    if (device == "cuda" or config.kernels == "triton") and config.dtype == "float32":
+        raise StartupError("the GPU kernels take --dtype bfloat16 or float16, not float32")
+    if device == "cuda" and gpus == 0:
+        raise StartupError("the ranks need a GPU each, and PyTorch sees none")
     if device == "cuda" and gpus < ranks:
         raise StartupError(
-            f"{ranks} rank(s) need a GPU each, but PyTorch sees {gpus}: "
-            "lower --tp or --replicas, or use --device cpu"
+            f"{ranks} rank(s) need a GPU each, but PyTorch sees {gpus}: use fewer ranks"
         )
     return config.model_copy(update={"device": device})
 

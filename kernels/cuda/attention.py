@@ -21,6 +21,7 @@ from lockstep.kernels.layout import BLOCK_TOKENS, Heads
 SPAN_KEYS = 512
 _QUERIES_IN_TILE = 64  # pairs of a token and a head, all reading one KV head
 _PROGRAMS_TO_FILL_DEVICE = 512
+_LEAST_HELPERS = 4  # even in a full batch, one long sequence must not hold up the rest
 _PARTIAL_FLOATS = 2**26
 _NO_WINDOW = 2**30
 
@@ -53,9 +54,8 @@ class Attention:
         if batch.starts is None:
             sequences = query_tiles = tokens
             fits = tokens * heads.queries * spans * (padded_size + 4) <= _PARTIAL_FLOATS
-            helpers = (
-                min(spans, _PROGRAMS_TO_FILL_DEVICE // max(1, tokens * head_tiles)) if fits else 1
-            )
+            wanted = max(_LEAST_HELPERS, _PROGRAMS_TO_FILL_DEVICE // max(1, tokens * head_tiles))
+            helpers = min(spans, wanted) if fits else 1
         else:
             sequences, helpers = len(batch.starts) - 1, 1
             query_tiles = tokens // (_QUERIES_IN_TILE // tile_heads) + sequences
@@ -73,7 +73,7 @@ class Attention:
         places = (batch.seats, batch.positions, batch.starts, sequences, tables, tables.stride(0))
         attend = Launch(
             _attend,
-            (query_tiles, head_tiles, max(helpers, 1)),
+            (query_tiles, head_tiles, helpers),
             (qkv, qkv.stride(0), cache, slopes, *places, partials, out, out.stride(0)),
             shape
             | {

@@ -1,6 +1,8 @@
 """Launches the Triton kernels, one at a time or as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ class TritonKernels(Kernels):
         self.description = f"{self._products_by}, {activation_type}, on {place}"
         self._products = Products(device)
         self._attention = Attention(device)
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def launch(self, *launches: Launch) -> None:
         for launch in launches:
@@ -130,9 +133,14 @@ class TritonKernels(Kernels):
         operations()  # compiling and connecting cannot happen inside a capture
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=self._graph_pool(), capture_error_mode="thread_local"):
             operations()
+        self._graphs.add(graph)
         return graph.replay
+
+    def _graph_pool(self) -> Any:
+        """Graphs never run at once, so they share temporaries. A pool ends with its last graph."""
+        return next((graph.pool() for graph in self._graphs), None)
 
 
 class CublasKernels(TritonKernels):

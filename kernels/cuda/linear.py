@@ -23,8 +23,7 @@ from lockstep.kernels.layout import Activation
 
 _SEGMENTS = 4
 _SEGMENT_UNIT = 256  # a multiple of every variant's depth
-_MOST_SPLIT_TILES = 256  # more than this fill a device without splitting
-_PARTIAL_FLOATS = 2**20  # for each segment
+_MOST_SPLIT_TILES = 512  # more than this fill a device without splitting
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,9 @@ class Variant:
     warps: int
     stages: int
 
+    def tiles(self, rows: int, outputs: int) -> int:
+        return -(-rows // self.rows) * -(-outputs // self.outputs)
+
 
 ONE_ROW = Variant(rows=16, outputs=64, depth=128, warps=4, stages=4)  # 16 cost no more than 1
 FEW_ROWS = Variant(rows=64, outputs=64, depth=64, warps=4, stages=5)
@@ -51,7 +53,8 @@ class Products:
     """Owns the scratch memory of split products, which stays in place for CUDA graphs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._partials = torch.empty(_SEGMENTS * _PARTIAL_FLOATS, device=device)
+        tile_floats = FEW_ROWS.rows * FEW_ROWS.outputs
+        self._partials = torch.empty(_MOST_SPLIT_TILES * _SEGMENTS * tile_floats, device=device)
         self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def launch(
@@ -65,16 +68,13 @@ class Products:
         """With `members`, from `experts.list_members`, one launch serves every expert."""
         rows = len(x) if members is None else members.shape[1] - 1
         outputs, depth = weights.data.shape[-2:]
-        variant = next((each for each in (ONE_ROW, FEW_ROWS) if rows <= each.rows), MANY_ROWS)
         segment = max(2, triton.cdiv(depth, _SEGMENTS * _SEGMENT_UNIT)) * _SEGMENT_UNIT
         segments = triton.cdiv(depth, segment)
-        tiles = triton.cdiv(rows, variant.rows) * triton.cdiv(outputs, variant.outputs)
-        split = (
-            segments > 1
-            and members is None
-            and variant is not MANY_ROWS
-            and tiles <= min(_MOST_SPLIT_TILES, _PARTIAL_FLOATS // (variant.rows * variant.outputs))
-        )
+        variant = ONE_ROW if rows <= ONE_ROW.rows else FEW_ROWS
+        is_small = variant.tiles(rows, outputs) <= _MOST_SPLIT_TILES
+        if rows > FEW_ROWS.rows and not is_small:  # large tiles, once there are enough of them
+            variant = MANY_ROWS
+        tiles, split = variant.tiles(rows, outputs), is_small and segments > 1 and members is None
         return Launch(
             _product,
             (tiles, segments if split else 1, 1 if members is None else len(members)),

@@ -1,10 +1,12 @@
 """A bad request fails alone, even when validation missed it."""
 
 import threading
+from unittest import mock
 
 import psutil
 import pytest
 
+from lockstep.engine.devices.gpu import Gpu
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
 from support.engines import driving, random_prompt, request
@@ -89,3 +91,20 @@ def test_a_rank_that_dies_mid_step_ends_the_wait_for_it(tiny_model, shared_memor
         follower.suspend()
         threading.Timer(0.3, follower.kill).start()
         assert isinstance(driver.run(bystander())[0].error, UnavailableError)
+
+
+def test_a_step_that_hangs_becomes_an_error(tiny_model, monkeypatch):
+    release = threading.Event()
+    with driving(tiny_model, step_timeout=0.2) as driver:
+        monkeypatch.setattr(driver.engine.executor, "launch", lambda step: release.wait(60))
+        assert "did not finish in 0.2 s" in str(driver.run(bystander())[0].error)
+    release.set()
+
+
+def test_a_gpu_that_never_reaches_its_fence_becomes_an_error():
+    stuck = {
+        "get_device_capability.return_value": (9, 0),
+        "Event.return_value.query.return_value": False,
+    }
+    with mock.patch("torch.cuda", **stuck), pytest.raises(TimeoutError):
+        Gpu(0, timeout_s=0.01).fence()()

@@ -23,6 +23,7 @@ def test_the_cache_takes_what_the_weights_and_a_step_leave():
     assert blocks(gpu_memory_utilization=0.3) == 600 - 300 - 100
     assert blocks(gpu_memory_utilization=1) == 1000
     assert blocks(kv_cache_tokens=12_800) == 800
+    assert blocks(kv_cache_share=0.8) == 800
     assert blocks(max_num_seqs=1) == 256
 
 
@@ -77,7 +78,7 @@ def test_a_model_too_large_for_its_gpus_is_told_the_smallest_size_that_fits():
     require(2, H100)
     with pytest.raises(StartupError, match=r"--tp 7$"):
         require(2, Memory(24 * 2**30, 24 * 2**30))
-    with pytest.raises(StartupError, match="no --tp is enough"):
+    with pytest.raises(StartupError, match=r"leave only 1\.0 GiB free.*no --tp is enough"):
         require(2, Memory(80 * 2**30, 2**30))
 
 

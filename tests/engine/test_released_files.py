@@ -122,21 +122,65 @@ def test_a_chat_gets_the_ids_that_the_model_s_own_code_builds(released):
     expected, ends = {
         "baichuan2": (["S", 195, "U", 196, "A", 195, "V", 196], {2}),
         "chatglm3": (
-            [64_790, 64_792, 64_794, "\n", "S", 64_795, "\n", "U", 64_796, "\n", "A", 64_795, "\n", "V", 64_796],
+            [
+                64_790,
+                64_792,
+                64_794,
+                "\n",
+                "S",
+                64_795,
+                "\n",
+                "U",
+                64_796,
+                "\n",
+                "A",
+                64_795,
+                "\n",
+                "V",
+                64_796,
+            ],
             {2, 64_795, 64_797},
         ),
-        "internlm": ([1, "<|System|>:S\n<|User|>:U\n<|Bot|>:A", 103_028, "\n<|User|>:V\n<|Bot|>:"], {2, 103_028}),
-        "llama2": ([1, "[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A ", 2, 1, "[INST] V [/INST]"], {2}),
+        "internlm": (
+            [1, "<|System|>:S\n<|User|>:U\n<|Bot|>:A", 103_028, "\n<|User|>:V\n<|Bot|>:"],
+            {2, 103_028},
+        ),
+        "llama2": (
+            [1, "[INST] <<SYS>>\nS\n<</SYS>>\n\nU [/INST] A ", 2, 1, "[INST] V [/INST]"],
+            {2},
+        ),
         "llama3": (
-            [128_000, *header("system"), "S", 128_009, *header("user"), "U", 128_009, *header("assistant"), "A", 128_009, *header("user"), "V", 128_009, *header("assistant")],
+            [
+                128_000,
+                *header("system"),
+                "S",
+                128_009,
+                *header("user"),
+                "U",
+                128_009,
+                *header("assistant"),
+                "A",
+                128_009,
+                *header("user"),
+                "V",
+                128_009,
+                *header("assistant"),
+            ],
             {128_001, 128_008, 128_009},
         ),
         "qwen": (
-            [*chatml("system", "S"), *chatml("user", "U"), *chatml("assistant", "A"), *chatml("user", "V"), 151_644, "assistant\n"],
+            [
+                *chatml("system", "S"),
+                *chatml("user", "U"),
+                *chatml("assistant", "A"),
+                *chatml("user", "V"),
+                151_644,
+                "assistant\n",
+            ],
             {151_643, 151_644, 151_645},
         ),
         "yuan2": (["S\nU<n>A<n>V", 77_187], {2, 77_185}),
-    }[name]  # fmt: skip
+    }[name]
     roles = ("system", "user", "assistant", "user")
     messages = [{"role": role, "content": text} for role, text in zip(roles, "SUAV", strict=True)]
     tokens = ChatFormat.load(checkpoint.folder, tokenizer, None).encode(messages)

@@ -23,7 +23,7 @@ def test_matches_the_reference(kernels, reference, dtype, assert_close, rows, ou
 
 
 @pytest.mark.parametrize("inputs", [300, 2048, 2500])
-def test_every_variant_gives_the_same_float32_sums(kernels, dtype, inputs):
+def test_every_variant_gives_the_same_float32_sums(kernels, dtype, inputs, monkeypatch):
     x, weights = (
         torch.randn(70, inputs).to(kernels.device, dtype),
         torch.randn(150, inputs).to(dtype),
@@ -34,15 +34,20 @@ def test_every_variant_gives_the_same_float32_sums(kernels, dtype, inputs):
         kernels.linear(x[rows], kernels.pack([weights[outputs]]), out)
         return out
 
-    whole = sums(slice(None), slice(None))
-    for count in (1, 2, 16, 17, 64):
+    with monkeypatch.context() as patch:  # as a product too large to split would run
+        patch.setattr("lockstep.kernels.cuda.linear._MOST_SPLIT_TILES", 0)
+        whole = sums(slice(None), slice(None))
+        assert torch.equal(sums(slice(1), slice(None)), whole[:1])
+    for count in (1, 2, 16, 17, 64, 65):
         rows, outputs = slice(5, 5 + count), slice(9, 100)
         assert torch.equal(sums(rows, outputs), whole[rows, outputs])
 
 
-def test_every_variant_gives_the_same_epilogues(kernels, dtype):
+def test_every_variant_gives_the_same_epilogues(kernels, dtype, monkeypatch):
     x, weights = torch.randn(70, 1024).to(dtype), (torch.randn(2, 64, 1024) / 32).to(dtype)
-    whole = products(kernels, x, *weights)
+    with monkeypatch.context() as patch:
+        patch.setattr("lockstep.kernels.cuda.linear._MOST_SPLIT_TILES", 0)
+        whole = products(kernels, x, *weights)
     for rows in (1, 20):
         assert torch.equal(products(kernels, x[:rows], *weights[:, 7:40]), whole[:rows, :, 7:40])
 

@@ -25,6 +25,11 @@ def model(tmp_path_factory):
     return write_shape(SHAPES["1b"], tmp_path_factory.mktemp("1b"))
 
 
+def require_gpus(count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"NCCL is untested at this size: it needs {count} GPUs")
+
+
 def probe():
     settings = {
         "seed": 1,
@@ -44,11 +49,15 @@ def crowd(size):
     ]
 
 
-def test_nothing_but_the_request_changes_a_bit(model):
-    variations = [{"enforce_eager": True}, {}, {"max_num_batched_tokens": 100}]
-    variations += [{"tensor_parallel_size": n} for n in (2, 3) if n <= torch.cuda.device_count()]
+@pytest.mark.parametrize(
+    "variation",
+    [{}, {"max_num_batched_tokens": 100}, *({"tensor_parallel_size": n} for n in (2, 3, 8))],
+    ids=str,
+)
+def test_nothing_but_the_request_changes_a_bit(model, variation):
+    require_gpus(variation.get("tensor_parallel_size", 1))
     replies = []
-    for settings in variations:
+    for settings in ({"enforce_eager": True}, variation):
         with driving(model, kv_cache_tokens=2**15, **ON_GPU, **settings) as driver:
             replies += [driver.run(*crowd(size), probe())[-1].tokens for size in (1, 20, 200)]
     assert len(replies[0]) == 64
@@ -79,3 +88,17 @@ def test_a_model_too_large_is_refused_before_it_loads(tmp_path):
         driving(folder, gpu_memory_utilization=0.5, **ON_GPU),
     ):
         pass
+
+
+def test_all_reduce_stays_close_to_the_exact_result(model):
+    require_gpus(2)
+    scores = []
+    for exact in (True, False):
+        with driving(
+            model, kv_cache_tokens=2**15, tensor_parallel_size=2, exact=exact, **ON_GPU
+        ) as driver:
+            (output,) = driver.run(
+                request(random_prompt(50, seed=0), max_tokens=0, prompt_logprobs=0)
+            )
+        scores.append(torch.tensor([token.logprob for token in output.prompt_tokens]))
+    assert (scores[0] - scores[1]).abs().mean() < 0.1  # unrelated results differ by about 1

@@ -135,8 +135,9 @@ import multiprocessing, os, sys, psutil
 from lockstep import pipeline, GenerationConfig, PytorchEngineConfig
 
 def work():
-    pipe = pipeline(sys.argv[1], backend_config=PytorchEngineConfig(tp=2, device_type="cpu"), log_level="INFO")
-    assert len(pipe(["Hi, pls intro yourself", "Shanghai is"], GenerationConfig(max_new_tokens=4))) == 2
+    backend = PytorchEngineConfig(tp=2, device_type="cpu")
+    pipe = pipeline(sys.argv[1], backend_config=backend, log_level="INFO")
+    assert len(pipe(["Hi", "Shanghai is"], GenerationConfig(max_new_tokens=4))) == 2
     assert "ray" not in sys.modules
     print(*(child.pid for child in psutil.Process().children(recursive=True)), flush=True)
     return pipe
@@ -149,7 +150,7 @@ def work():
         "pipe = work()",
         "pipe = work(); os.kill(os.getpid(), 9)",
         "import asyncio\nasync def cell(): return work()\npipe = asyncio.run(cell())",
-        "p = multiprocessing.get_context('fork').Process(target=work, daemon=True); p.start(); p.join()",
+        "p = multiprocessing.get_context('fork').Process(target=work); p.start(); p.join()",
     ],
     ids=["no guard", "killed", "in an event loop", "in a process"],
 )
