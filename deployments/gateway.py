@@ -3,10 +3,12 @@
 from starlette.applications import Starlette
 
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.openai.errors import ERROR_HANDLERS
+from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.status import status_routes
+from lockstep.deployments.triton.routes import triton_routes
+from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
 
 
@@ -22,4 +24,6 @@ class Gateway:
 
     def __serve_build_asgi_app__(self) -> Starlette:
         routes = [*openai_routes(self._models), *status_routes(self._models)]
+        default_model = self._models[0]
+        routes += [*triton_routes(default_model), *yuan_routes(default_model)]
         return Starlette(routes=routes, exception_handlers=ERROR_HANDLERS)

@@ -1,11 +1,13 @@
-"""Reading bounded JSON bodies, and writing event streams."""
+"""Reading bounded bodies, and writing event streams."""
 
 import codecs
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import TypeVar
+import zlib
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
@@ -15,23 +17,59 @@ from lockstep.engine.errors import RequestError, first_problem
 
 MAX_BODY_BYTES = 8 * 2**20
 
+_GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
+
 Body = TypeVar("Body", bound=BaseModel)
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
-    too_large = HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+    return parse_body(await read_bytes(request), schema)
+
+
+def parse_body(content: bytes, schema: type[Body]) -> Body:
+    with naming_the_field():
+        return schema.model_validate_json(content.removeprefix(codecs.BOM_UTF8))
+
+
+async def read_bytes(request: Request) -> bytes:
+    """The limit holds both as the body is sent and once it is decompressed."""
+    _require_within_limit(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
+        _require_within_limit(len(body))
+
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding == "identity":
+        return bytes(body)
+    if encoding not in ("gzip", "deflate"):
+        raise HTTPException(415, "Content-Encoding must be gzip or deflate")
     try:
-        return schema.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        content = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_BODY_BYTES + 1)
+    except zlib.error as error:
+        raise RequestError(f"the request body is not valid {encoding}: {error}") from error
+    _require_within_limit(len(content))
+    return content
+
+
+@contextmanager
+def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
+    """`spellings` gives the caller's name for each field that the engine calls something else."""
+    try:
+        yield
     except ValidationError as error:
         field, problem = first_problem(error)
+        field = (spellings or {}).get(field.partition("[")[0], field)
         raise RequestError(f"{field or 'the request body'}: {problem}", field or None) from error
+    except RequestError as error:
+        if not (error.field and (spelling := (spellings or {}).get(error.field))):
+            raise
+        raise RequestError(str(error).replace(error.field, spelling), spelling) from error
+
+
+def event(payload: dict[str, Any]) -> bytes:
+    # Escaped to ASCII: some clients also break lines at U+0085 and U+2028.
+    return b"data: " + to_json(payload, ensure_ascii=True) + b"\n\n"
 
 
 class EventStream(StreamingResponse):
@@ -46,3 +84,8 @@ class EventStream(StreamingResponse):
     async def stream_response(self, send: Send) -> None:
         async with aclosing(self._events):
             await super().stream_response(send)
+
+
+def _require_within_limit(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")

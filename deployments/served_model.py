@@ -1,5 +1,6 @@
 """One model as a gateway sees it. Protocol adapters speak to this and to nothing below it."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -10,6 +11,7 @@ from lockstep.deployments.router import Router
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.reply import with_control_stops
 
 
@@ -43,6 +45,11 @@ class ServedModel:
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse here, before any stream opens, whatever the engine would refuse."""
         self.limits.check(request, prompt_field)
+
+    async def decode(self, tokens: list[int], field: str, skip_special_tokens: bool) -> str:
+        self.limits.check_ids(tokens, field)
+        skipped = self.tokenizer.control_ids if skip_special_tokens else frozenset()
+        return await asyncio.to_thread(decode, self.tokenizer, tokens, skipped)
 
     def generate(self, requests: list[Request]) -> Generation:
         return Generation(self.router, self.tokenizer, requests, self._seats_for_one_call)

@@ -44,12 +44,13 @@ class ModelLimits:
                 f"min_tokens is {params.min_tokens}, but the reply can have at most {room} tokens",
                 "min_tokens",
             )
-        self._check_ids(request.prompt, prompt_field)
-        self._check_ids(request.generated, "generated")
-        self._check_ids(params.logit_bias, "logit_bias")
-        self._check_ids(params.stop_token_ids, "stop_token_ids")
+        self.check_ids(request.prompt, prompt_field)
+        self.check_ids(request.generated, "generated")
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        self.check_ids(params.bad_token_ids, "bad_token_ids")
 
-    def _check_ids(self, ids: Collection[int], field: str) -> None:
+    def check_ids(self, ids: Collection[int], field: str) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < self.vocabulary_size:
                 raise RequestError(

@@ -101,7 +101,7 @@ def start_rank(
     with _together(channel, on_refusal=decoder.group.leave):
         runner = Runner(decoder, device, config, context)
         sampler = Sampler(
-            decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer.token_count
+            decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer
         )
     with _together(channel, on_refusal=runner.leave_group):
         runner.allocate_cache(0, cache_type)

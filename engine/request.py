@@ -1,7 +1,8 @@
 """The one request type, which every protocol builds, and the output that it streams back."""
 
 import secrets
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
@@ -19,6 +20,10 @@ Bias = Annotated[float, Field(ge=-100, le=100)]
 def fresh_seed() -> int:
     """Short enough to survive a JavaScript client, which reads JSON numbers as doubles."""
     return secrets.randbits(53)
+
+
+def _fresh_id() -> str:
+    return secrets.token_hex(12)
 
 
 class SamplingSettings(BaseModel):
@@ -39,6 +44,8 @@ class SamplingSettings(BaseModel):
     logit_bias: dict[TokenId, Bias] = {}
     ignore_eos: bool = False
     stop_token_ids: list[TokenId] = Field([], max_length=1024, fail_fast=True)
+    bad_token_ids: list[TokenId] = Field([], max_length=MAX_BIASES, fail_fast=True)
+    bad_words: list[StopString] = Field([], max_length=256, fail_fast=True)
 
     # These act on text, outside the engine's loop.
     stop: list[StopString] = Field([], max_length=256, fail_fast=True)
@@ -72,7 +79,20 @@ class Request:
     choice: int = 0
     generated: list[int] = field(default_factory=list)
     cache_salt: str = ""
-    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    id: str = field(default_factory=_fresh_id)
+
+
+def number_repeats(requests: list[Request]) -> list[Request]:
+    """Make each repeat of a prompt and seed a further choice, with a reply of its own."""
+    seen: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    prompts = {id(request.prompt): request.prompt for request in requests}  # choices share one
+    frozen = {identity: tuple(prompt) for identity, prompt in prompts.items()}
+    numbered = []
+    for request in requests:
+        key = (request.params.seed, frozen[id(request.prompt)])
+        numbered.append(replace(request, choice=seen[key], id=_fresh_id()))
+        seen[key] += 1
+    return numbered
 
 
 class Candidate(NamedTuple):

@@ -6,6 +6,7 @@ therefore gets the same tokens whatever runs beside it, and wherever it resumes.
 """
 
 from array import array
+from collections.abc import Set
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.readout import Readout
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
+from lockstep.engine.text.bans import Bans
+from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.kernels.interface import Kernels, SamplingTable
 
 _COPIED_SETTINGS = (
@@ -38,15 +41,21 @@ class _Bias(NamedTuple):
 
 class Sampler:
     def __init__(
-        self, kernels: Kernels, device: Device, limits: ModelLimits, seats: int, token_count: int
+        self,
+        kernels: Kernels,
+        device: Device,
+        limits: ModelLimits,
+        seats: int,
+        tokenizer: Tokenizer,
     ) -> None:
-        """Ids from `token_count` on pad the model's vocabulary. They have no text to be drawn."""
+        """Ids past the tokenizer's pad the model's vocabulary. They have no text to be drawn."""
         self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
         self._kernels = kernels
         self._device = device
         self._biases: dict[int, list[_Bias]] = {}  # by seat
         self._limits = limits
-        self._token_count = min(token_count, limits.vocabulary_size)
+        self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
+        self._bans = Bans(tokenizer)
 
     @property
     def size_bytes(self) -> int:
@@ -66,8 +75,10 @@ class Sampler:
         if params.logit_bias:
             biases.append(self._bias(params.logit_bias, until_position=torch.inf))
         if params.min_tokens:
-            bans = dict.fromkeys(self._limits.stop_tokens(params), -torch.inf)
-            biases.append(self._bias(bans, len(request.prompt) + params.min_tokens))
+            early = len(request.prompt) + params.min_tokens
+            biases.append(self._ban(self._limits.stop_tokens(params), until_position=early))
+        if banned := self._bans.always(params.bad_words).union(params.bad_token_ids):
+            biases.append(self._ban(banned))
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
@@ -103,9 +114,15 @@ class Sampler:
         return scores
 
     def _biases_now(self, chunk: Chunk) -> list[_Bias]:
-        return [
-            bias for bias in self._biases[chunk.span.seat] if chunk.span.stop < bias.until_position
-        ]
+        span, words = chunk.span, chunk.request.params.bad_words
+        biases = [bias for bias in self._biases[span.seat] if span.stop < bias.until_position]
+        if words and (banned := self._bans.after(words, chunk.generated)):
+            biases.append(self._ban(banned))
+        return biases
+
+    def _ban(self, tokens: Set[int], until_position: float = torch.inf) -> _Bias:
+        known = (token for token in tokens if token < self._limits.vocabulary_size)
+        return self._bias(dict.fromkeys(known, -torch.inf), until_position)
 
     def _bias(self, values: dict[int, float], until_position: float) -> _Bias:
         upload = self._device.upload

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic_core import to_json
 from starlette.responses import Response
 
-from lockstep.deployments.http import EventStream
-from lockstep.deployments.openai.errors import describe_error
+from lockstep.deployments.errors import Failure
+from lockstep.deployments.http import EventStream, event
 from lockstep.deployments.openai.schema import GenerationBody
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
@@ -86,17 +86,17 @@ class Call(ABC):
                     unsent = []
             last = {"choices": [], "usage": self._usage()}
             closing = (
-                _event(self._envelope | last) if self._body.stream_options.include_usage else b""
+                event(self._envelope | last) if self._body.stream_options.include_usage else b""
             )
         except Exception as error:
-            closing = _event(describe_error(error)[1])
+            closing = event(Failure.of(error).for_openai())
         yield closing + b"data: [DONE]\n\n"
 
     def _chunk(self, choice: Json) -> bytes:
         chunk, options = self._envelope | {"choices": [choice]}, self._body.stream_options
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return _event(chunk)
+        return event(chunk)
 
     async def _choices(self, deltas: dict[int, Delta]) -> list[Json]:
         entries = sum(len(delta.tokens) for delta in deltas.values())
@@ -134,8 +134,3 @@ class Call(ABC):
                 "cached_tokens": sum(reply.cached_tokens for reply in first_choices)
             },
         }
-
-
-def _event(payload: Json) -> bytes:
-    # Escaped to ASCII: some clients also break lines at U+0085 and U+2028.
-    return b"data: " + to_json(payload, ensure_ascii=True) + b"\n\n"

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions"""
 
+from lockstep.deployments.http import naming_the_field
 from lockstep.deployments.openai.call import Call, Json
 from lockstep.deployments.openai.logprobs import chat_logprobs
 from lockstep.deployments.openai.schema import ChatBody
@@ -44,13 +45,9 @@ class Chat(Call):
         requests = [
             Request(prompt, params, choice, cache_salt=body.cache_salt) for choice in range(body.n)
         ]
-        try:
+        is_renamed = body.max_completion_tokens is not None
+        with naming_the_field({"max_tokens": "max_completion_tokens"} if is_renamed else {}):
             model.check(requests[0], "messages")
-        except RequestError as error:
-            if error.field != "max_tokens" or body.max_completion_tokens is None:
-                raise
-            spelling = "max_completion_tokens"
-            raise RequestError(str(error).replace("max_tokens", spelling), spelling) from error
         return cls(model, body, requests)
 
     def opening(self) -> list[Json]:

@@ -1,13 +1,11 @@
 """POST /v1/completions"""
 
-from collections import Counter
-
 from lockstep.deployments.openai.call import Call, Json
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import Request
+from lockstep.engine.request import Request, number_repeats
 from lockstep.engine.text.reply import Delta, PlacedToken
 
 _DEFAULT_MAX_TOKENS = 16
@@ -32,7 +30,6 @@ class Completion(Call):
         }
         params = model.params({"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings() | logprobs)
         requests: list[Request] = []
-        choices_of: Counter[tuple[int, ...]] = Counter()  # a repeated prompt gets further choices
         for number, prompt in enumerate(body.prompt):
             field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
             if isinstance(prompt, str):
@@ -42,14 +39,9 @@ class Completion(Call):
                 )
             elif body.add_special_tokens:
                 raise RequestError("token ids are used as they are", "add_special_tokens")
-            first = choices_of[tuple(prompt)]
-            choices_of[tuple(prompt)] += body.n
-            requests += (
-                Request(prompt, params, choice, cache_salt=body.cache_salt)
-                for choice in range(first, first + body.n)
-            )
-            model.check(requests[-1], field)
-        return cls(model, body, requests)
+            model.check(request := Request(prompt, params, cache_salt=body.cache_salt), field)
+            requests += [request] * body.n
+        return cls(model, body, number_repeats(requests))
 
     @property
     def entries_per_prompt_token(self) -> int:

@@ -30,7 +30,7 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # the caller's own
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -54,12 +54,12 @@ class _Body(BaseModel):
         return kept
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(_Body, SamplingSettings):
+class GenerationBody(Body, SamplingSettings):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
@@ -98,7 +98,7 @@ class CompletionBody(GenerationBody):
         raise ValueError("expected a string, a list of token ids, or a list of either")
 
 
-class ChatMessage(_Body):
+class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str
     name: str | None = None

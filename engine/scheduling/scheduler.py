@@ -157,13 +157,14 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int, known_blocks: int) -> Chunk:
         """`known_blocks` are in the seat's block table already: none, if the seat is new."""
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
-        unscored = sequence.unscored
+        request, unscored = sequence.request, sequence.unscored
         chunk = Chunk(
-            sequence.request,
+            request,
             Span(sequence.seat, start, stop, known_blocks, sequence.blocks[known_blocks:]),
             tokens_to_seat=None if known_blocks else sequence.tokens[:],
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
+            generated=sequence.tokens[len(request.prompt) :] if request.params.bad_words else (),
         )
         sequence.unscored = unscored[len(chunk.scored) :]
         sequence.computed_tokens = stop

@@ -1,6 +1,7 @@
 """What the scheduler asks of the model for one step."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +27,7 @@ class Chunk:
     tokens_to_seat: "array[int] | None"  # every token so far, when the seat is newly taken
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
+    generated: Sequence[int] = ()  # the reply so far, if the request bans words
 
 
 Step = list[Chunk]

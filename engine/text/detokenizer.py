@@ -36,3 +36,8 @@ class Detokenizer:
     def finish(self) -> str:
         """A character that was cut short becomes U+FFFD."""
         return self._utf8.decode(b"", final=True)
+
+
+def decode(tokenizer: Tokenizer, tokens: Sequence[int], skipped: frozenset[int]) -> str:
+    detokenizer = Detokenizer(tokenizer, skipped)
+    return "".join([*map(detokenizer.add, tokens), detokenizer.finish()])

@@ -35,6 +35,7 @@ class Reply:
         self.prompt_tokens = [Token(request.prompt[0])]  # with log-probabilities, if asked for
         self.generated: list[int] = []
         self.cached_tokens = 0
+        self.logprob = 0.0  # of the generated tokens, if asked for
         params = request.params
         self._tokenizer = tokenizer
         self._skipped = tokenizer.control_ids if params.skip_special_tokens else frozenset()
@@ -51,6 +52,7 @@ class Reply:
         delta = Delta()
         for count, token in enumerate(output.tokens, start=1):
             self.generated.append(token.id)
+            self.logprob += token.logprob or 0
             delta.tokens.append(PlacedToken(token, self._characters))
             if output.finish_reason == "stop" and count == len(output.tokens):
                 delta.stop_reason = self._stop_reason(token.id)

@@ -155,3 +155,34 @@ def test_one_call_leaves_seats_for_others(server):
         assert (server.gauge("running"), server.gauge("waiting")) == (128, 0)
     wait_until(server.is_idle)
     assert len(server.complete(["A", "B", "C"], n=100, max_tokens=1).choices) == 300
+
+
+def test_a_banned_word_appears_under_no_tokenisation(server):
+    prompt, fields = "water water water\nwater water", {"n": 20, "seed": 1, "max_tokens": 12}
+    assert any("water" in choice.text for choice in server.complete(prompt, **fields).choices)
+    pieces = server.http.post("/tokenize", json={"prompt": "w\na\nt\ne\nr\nwat\ner"}).json()[
+        "tokens"
+    ]
+    tempted = dict.fromkeys(set(pieces[::2]), 8)
+    for bias in ({}, tempted):
+        banned = server.complete(prompt, bad_words=["water"], logit_bias=bias, **fields)
+        assert not any("water" in choice.text for choice in banned.choices)
+    assert banned.choices[0].text == server.text(
+        prompt, bad_words=["water"], logit_bias=tempted, **fields | {"n": 1}
+    )
+
+
+def test_text_can_be_tokenised_and_back(server):
+    def post(route, **body):
+        return server.http.post(route, json=body).json()
+
+    tokens = post("/tokenize", prompt="鬱蒼 tea<|im_end|>", return_token_strs=True)
+    assert (tokens["token_strs"][-2:], tokens["max_model_len"]) == ([" tea", "<|im_end|>"], 8192)
+    assert post("/detokenize", tokens=tokens["tokens"]) == {"prompt": "鬱蒼 tea<|im_end|>"}
+    assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
+    chat = post("/tokenize", messages=[{"role": "user", "content": "Hi"}])
+    assert chat["count"] == server.chat("Hi", max_tokens=1).usage.prompt_tokens
+    assert post("/v1/encode", input=["Hi"], do_preprocess=True) == {
+        "input_ids": [chat["tokens"]],
+        "length": [chat["count"]],
+    }

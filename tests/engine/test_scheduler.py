@@ -82,6 +82,8 @@ class Simulation:
         output = Output(
             chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
         )
+        if chunk.samples and chunk.request.params.bad_words:
+            assert list(chunk.generated) == history[len(chunk.request.prompt) : stop]
         if chunk.samples:
             history[stop:] = [next_token(history[:stop])]
             output.tokens.append(Token(history[-1]))
@@ -108,9 +110,14 @@ def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
     live = []
     for _ in range(30):
         prompt = rng.choice(stems)[: rng.randint(1, 64)]
-        scores = rng.choice([None, None, 0])
+        scores, bans = rng.choice([None, None, 0]), rng.choice([[], [], ["word"]])
         live.append(
-            simulation.add(prompt, max_tokens=rng.choice([0, 1, 20, 64]), prompt_logprobs=scores)
+            simulation.add(
+                prompt,
+                max_tokens=rng.choice([0, 1, 20, 64]),
+                prompt_logprobs=scores,
+                bad_words=bans,
+            )
         )
         for _ in range(rng.randrange(4)):
             simulation.step()

@@ -1,10 +1,11 @@
 """Detokenising and stop strings, against the tokenizer's own decoding and a plain search."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.engine.request import Output, Token
+from lockstep.engine.text.bans import Bans
 from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.reply import Reply
 from lockstep.engine.text.stops import StopFinder
@@ -81,3 +82,27 @@ def test_the_beginning_token_is_added_once_unless_the_caller_insists(tiny_model)
         ("The", False, 0),
     ]:
         assert tokenizer.encode(text, switch).count(1) == count
+
+
+@settings(max_examples=40)
+@given(
+    words=st.lists(
+        st.sampled_from(["the", "e b", "aa", "aab", "鬱蒼", "idge.", "\n"]), min_size=1, max_size=3
+    ),
+    said=st.lists(st.sampled_from(["t", "th", "a", "e", " br", "鬱", "</s>", "i"]), max_size=4).map(
+        "".join
+    ),
+)
+def test_exactly_the_tokens_that_would_complete_a_word_are_banned(tokenizer, words, said):
+    generated = tokenizer.encode(said, add_special_tokens=False)
+    before = b"".join(tokenizer.bytes_of(t) for t in generated if t not in tokenizer.control_ids)
+    ends = [
+        (word, before[max(0, len(before) - len(word) + 1) :]) for word in map(str.encode, words)
+    ]
+    expected = {
+        token
+        for token in set(range(tokenizer.token_count)) - tokenizer.control_ids
+        if any(word in end + tokenizer.bytes_of(token) for word, end in ends)
+    }
+    bans = Bans(tokenizer)
+    assert bans.always(words) | bans.after(words, generated) == expected

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -89,7 +90,8 @@ def compile_model(kernels, shape, ranks):
     runner = Runner(decoder, MetaDevice(), config, context)
     runner.allocate_cache(100_000, kernels.activation_type)
     limits = ModelLimits(spec.vocabulary_size, context, frozenset())
-    sampler = Sampler(kernels, MetaDevice(), limits, config.max_num_seqs, spec.vocabulary_size)
+    tokenizer = SimpleNamespace(token_count=spec.vocabulary_size, control_tokens={})
+    sampler = Sampler(kernels, MetaDevice(), limits, config.max_num_seqs, tokenizer)
     executor = Executor(runner, sampler, Channel())
     rehearse(executor, config, context)
 

@@ -1,0 +1,62 @@
+"""Every failure as an HTTP answer, in the shape of the protocol that was asked."""
+
+import logging
+from typing import Any, NamedTuple
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from lockstep.engine.errors import LockstepError, RequestError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+
+class UnknownModelError(RequestError):
+    def __init__(self, name: str, served: list[str]) -> None:
+        super().__init__(
+            f"there is no model {name[:200]!r}; this server has {', '.join(served)}", "model"
+        )
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+    field: str | None = None
+    code: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        match error:
+            case UnknownModelError():
+                return cls(404, str(error), error.field, "model_not_found")
+            case RequestError():
+                return cls(400, str(error), error.field)
+            case HTTPException():
+                return cls(error.status_code, error.detail)
+            case UnavailableError():
+                return cls(503, str(error))
+            case LockstepError():
+                return cls(500, str(error))
+        logger.error("A request failed in the gateway", exc_info=error)
+        return cls(500, "the server failed on this request; its log has the cause")
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {
+            "error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}
+        }
+
+    def for_triton(self) -> dict[str, Any]:
+        return {"error": self.message}
+
+
+async def _respond(request: Request, error: Exception) -> Response:
+    failure = Failure.of(error)
+    body = failure.for_triton() if request.url.path.startswith("/v2") else failure.for_openai()
+    return JSONResponse(
+        body, failure.status, error.headers if isinstance(error, HTTPException) else None
+    )
+
+
+ERROR_HANDLERS = dict.fromkeys([LockstepError, HTTPException, Exception], _respond)

@@ -1,0 +1,90 @@
+"""KServe v2's tensors, as JSON and as binary."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from lockstep.engine.errors import RequestError
+
+MAX_ELEMENTS = 2**20
+_NUMBERS = {
+    "BOOL": "?",
+    **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
+    **{f"UINT{8 * size}": f"<u{size}" for size in (1, 2, 4, 8)},
+    **{f"FP{8 * size}": f"<f{size}" for size in (2, 4, 8)},
+}
+_NAME_OF = {np.dtype(code): name for name, code in _NUMBERS.items()} | {np.dtype(object): "BYTES"}
+_LENGTH_BYTES = 4
+
+Tensor = NDArray[Any]  # BYTES tensors hold `str` objects
+
+
+class Parameters(BaseModel):
+    binary_data_size: int | None = Field(None, ge=0)
+    binary_data: bool | None = None
+    binary_data_output: bool = False
+
+
+class Input(BaseModel):
+    name: str = Field(max_length=200)
+    datatype: str = Field(max_length=16)
+    shape: list[Annotated[int, Field(ge=0, le=MAX_ELEMENTS)]] = Field(max_length=4)
+    data: list[Any] | None = None
+    parameters: Parameters = Parameters()
+
+    def decode(self, raw: bytes) -> Tensor:
+        """`raw` is its part of the binary data, if it has one."""
+        try:
+            if self.datatype not in (*_NUMBERS, "BYTES"):
+                raise ValueError(f"{self.datatype} is not a datatype")
+            if math.prod(self.shape) > MAX_ELEMENTS:
+                raise ValueError(f"it has over {MAX_ELEMENTS} elements")
+            return self._values(raw).reshape(self.shape)
+        except (ValueError, TypeError, OverflowError) as error:
+            raise RequestError(f"the input {self.name} is malformed: {error}", self.name) from error
+
+    def _values(self, raw: bytes) -> Tensor:
+        is_binary = self.parameters.binary_data_size is not None
+        if self.datatype != "BYTES":
+            dtype = _NUMBERS[self.datatype]
+            return np.frombuffer(raw, dtype) if is_binary else np.array(self.data or [], dtype)
+        texts = np.array(
+            _split_texts(raw, math.prod(self.shape)) if is_binary else self.data or [], object
+        )
+        if not all(isinstance(text, str) for text in texts.flat):
+            raise ValueError("BYTES elements must be strings")
+        return texts
+
+
+def encode(name: str, tensor: Tensor, as_binary: bool) -> tuple[dict[str, Any], bytes]:
+    header = {"name": name, "datatype": _NAME_OF[tensor.dtype], "shape": tensor.shape}
+    if not as_binary:
+        return header | {"data": tensor.ravel().tolist()}, b""
+    if tensor.dtype == object:
+        texts = map(str.encode, tensor.flat)
+        raw = b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
+    else:
+        raw = tensor.tobytes()
+    return header | {"parameters": {"binary_data_size": len(raw)}}, raw
+
+
+def padded(rows: list[list[Any]], dtype: type, filler: int = 0) -> Tensor:
+    width = max(map(len, rows), default=0)
+    return np.array([row + [filler] * (width - len(row)) for row in rows], dtype).reshape(
+        len(rows), width
+    )
+
+
+def _split_texts(raw: bytes, count: int) -> list[str]:
+    texts: list[str] = []
+    start = 0
+    while start < len(raw) and len(texts) < count:
+        length = int.from_bytes(raw[start : start + _LENGTH_BYTES], "little")
+        start += _LENGTH_BYTES + length
+        texts.append(raw[start - length : start].decode())
+    if start != len(raw):
+        raise ValueError("its lengths do not add up to its size")
+    return texts

@@ -1,0 +1,119 @@
+"""Yuan2.0's protocol: `PUT /yuan`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from lockstep.deployments.errors import Failure
+from lockstep.deployments.http import naming_the_field, read_body
+from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.request import Request, TokenCount, number_repeats
+
+_DEFAULT_TOKENS = 1024
+_BAD_INPUT, _GENERATION_FAILED = 1, 2
+_SPELLINGS = {
+    "max_tokens": "tokens_to_generate",
+    "seed": "random_seed",
+    "stop_token_ids": "stop_token",
+}
+
+
+class Question(BaseModel):
+    id: str | int = "0"
+    ques: str = Field(min_length=1)
+
+
+class YuanBody(BaseModel):
+    """A literal is the only value that can be honoured."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    ques_list: list[Question] = Field(min_length=1, max_length=128, fail_fast=True)
+    tokens_to_generate: Annotated[TokenCount, Field(ge=1)] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    do_sample: bool | None = None
+    random_seed: int | None = None
+    stop_token: int | None = None
+    add_BOS: bool = False
+    stop_on_eol: bool = False
+    stop_on_double_eol: bool = False
+    no_log: bool = False  # questions are never logged
+    logprobs: Literal[False] = False
+    prevent_newline_after_colon: Literal[False] = False
+    top_p_decay: Literal[0] = 0
+    top_p_bound: Literal[0] = 0
+    beam_width: Literal[1] | None = None
+    num_beams: Literal[1] = 1
+    length_penalty: Literal[1] = 1
+
+    def settings(self) -> dict[str, Any]:
+        settings = {
+            "temperature": 0 if self.do_sample is False else self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p or None,
+            "seed": self.random_seed,
+            "stop": ["\n"] * self.stop_on_eol + ["\n\n"] * self.stop_on_double_eol,
+            "stop_token_ids": None if self.stop_token is None else [self.stop_token],
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+def yuan_routes(model: ServedModel) -> list[Route]:
+    async def yuan(request: HttpRequest) -> Response:
+        try:
+            output = await _answer(model, await read_body(request, YuanBody))
+            envelope = {
+                "flag": True,
+                "errCode": "0",
+                "errMessage": "success",
+                "exceptionMsg": "",
+                "resData": output,
+            }
+        except Exception as error:
+            failure = Failure.of(error)
+            code = _BAD_INPUT if failure.status < 500 else _GENERATION_FAILED
+            envelope = {
+                "flag": False,
+                "errCode": code,
+                "successMessage": "",
+                "exceptionMsg": failure.message,
+                "resData": {},
+            }
+        return Response(to_json(envelope, ensure_ascii=True), media_type="application/json")
+
+    return [Route("/yuan", yuan, methods=["PUT"])]
+
+
+async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
+    context, requests = model.limits.max_model_len, []
+    beginning = model.tokenizer.named_tokens.get("bos_token", "") * body.add_BOS
+    with naming_the_field(_SPELLINGS):
+        params = model.params(body.settings())
+        for number, question in enumerate(body.ques_list):
+            field = f"ques_list[{number}].ques"
+            prompt = await model.prompter.from_text(beginning + question.ques, None, context, field)
+            max_tokens = body.tokens_to_generate or max(
+                1, min(_DEFAULT_TOKENS, context - len(prompt))
+            )
+            requests.append(Request(prompt, params.model_copy(update={"max_tokens": max_tokens})))
+            model.check(requests[-1], field)
+
+    generation = model.generate(number_repeats(requests))
+    separator = model.tokenizer.control_tokens.get("<sep>")
+    output = []
+    for question, whole in zip(body.ques_list, await generation.complete(), strict=True):
+        # The answer follows the last separator. If there is none, the question stays in.
+        offsets = [offset for token, offset in whole.tokens if token.id == separator]
+        answer = (
+            whole.text[offsets[-1] :]
+            if offsets
+            else question.ques.rpartition("<sep>")[2] + whole.text
+        )
+        output.append({"id": str(question.id), "ans": answer})
+    return {"output": output, "seed": params.seed}

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+
+TEA = "Here is how to make tea:"
+URL = "/v2/models/ensemble/generate"
+
+
+def generate(server, **inputs):
+    response = server.http.post(
+        URL, content=json.dumps({"text_input": TEA, "max_tokens": 40} | inputs)
+    )
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def events(server, **inputs):
+    response = server.http.post(
+        f"{URL}_stream", json={"text_input": TEA, "max_tokens": 40} | inputs
+    )
+    assert response.headers["content-type"] == "text/event-stream; charset=utf-8"
+    return [json.loads(line.removeprefix("data: ")) for line in response.text.split("\n\n") if line]
+
+
+@pytest.fixture(scope="module")
+def tea(server):
+    return server.text(TEA, max_tokens=40, temperature=0)
+
+
+def test_it_is_greedy_by_default_and_repeats_the_prompt(server, tea):
+    reply = generate(server, id="7", bad_words="", stop_words="", pad_id=2, unheard_of=1)
+    assert (reply["text_output"], reply["id"], reply["model_version"]) == (TEA + tea, "7", "1")
+    assert reply["ignored_inputs"] == ["unheard_of"]
+    assert generate(server, parameters={"exclude_input_in_output": True})["text_output"] == tea
+
+
+@pytest.mark.parametrize("part", [slice(40, 46), slice(41, 43), slice(20, 45)])
+def test_it_stops_after_the_first_generated_stop_word(server, tea, part):
+    stop = tea[part]
+    expected = tea[: tea.index(stop) + len(stop)]
+    assert generate(server, stop_words=[stop, "make tea:"])["text_output"] == TEA + expected
+    assert (
+        "".join(each["text_output"] for each in events(server, stop_words=stop, stream=True))
+        == expected
+    )
+
+
+def test_a_stop_word_in_the_prompt_stops_only_when_generated(server):
+    prompt = "def quickSort"
+    whole = generate(server, text_input=prompt, max_tokens=100, end_id=-1)["text_output"]
+    stopped = generate(
+        server, text_input=prompt, max_tokens=100, bad_words="", stop_words="quickSort"
+    )
+    assert (
+        stopped["text_output"] == whole[: whole.index("quickSort", len(prompt)) + len("quickSort")]
+    )
+
+
+def test_sampling_varies_unless_seeded_and_agrees_with_the_other_protocols(server):
+    poem = {
+        "text_input": "背一首诗",
+        "max_tokens": 20,
+        "stop_words": "</s>",
+        "top_k": 100,
+        "top_p": 1,
+    }
+    assert len({generate(server, **poem)["text_output"] for _ in range(4)}) > 2
+    seeded = generate(server, random_seed=0, **poem)["text_output"]
+    assert seeded == generate(server, seed=0, **poem)["text_output"]
+    assert seeded == "背一首诗" + server.text("背一首诗", max_tokens=20, top_k=100, seed=0)
+    assert len(set(generate(server, temperature=0.9, num_return_sequences=4)["text_output"])) > 2
+
+
+def test_log_probabilities_counts_and_biases(server):
+    reply = generate(server, max_tokens=5, return_log_probs=True, return_num_input_tokens=True)
+    expected = server.complete(TEA, max_tokens=5, temperature=0, logprobs=0).choices[0].logprobs
+    assert reply["output_log_probs"] == expected.token_logprobs
+    assert (reply["cum_log_probs"], reply["num_input_tokens"]) == (sum(expected.token_logprobs), 7)
+    biased = generate(server, max_tokens=2, embedding_bias_words=" cat", embedding_bias_weights=99)
+    assert biased["text_output"] == TEA + " cat cat"
+
+
+def test_without_the_stream_flag_there_is_one_event(server, tea):
+    assert [each["text_output"] for each in events(server)] == [TEA + tea]
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"max_tokens": None},
+        {"max_tokens": 9000},
+        {"top_p": 2},
+        {"end_id": 49_152},
+        {"stop_words": [1]},
+        {"beam_width": 4},
+        {"lora_task_id": 3},
+        {"unheard_of": [1, 2]},
+        {"embedding_bias_words": ["a"]},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("route", ["", "_stream"])
+def test_a_bad_input_is_named_before_any_stream_opens(server, inputs, route):
+    response = server.http.post(URL + route, json={"text_input": "Hi", "max_tokens": 1} | inputs)
+    assert response.status_code == 400
+    assert next(iter(inputs)) in response.json()["error"]

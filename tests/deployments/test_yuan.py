@@ -1,0 +1,51 @@
+import pytest
+
+POEM = "请帮忙作一首诗，主题是冬至"
+
+
+def ask(server, *questions, **fields):
+    listed = [{"id": f"{n:03}", "ques": text} for n, text in enumerate(questions)]
+    response = server.http.put(
+        "/yuan", json={"ques_list": listed, "tokens_to_generate": 12} | fields
+    )
+    assert response.status_code == 200
+    assert response.content.isascii()
+    return response.json()
+
+
+def test_an_answer_is_whole_and_is_what_completions_gives(server):
+    settings = {"top_k": 5, "top_p": 0.9}
+    reply = ask(server, POEM, "Tea?<sep>Yes", random_seed=3, **settings)
+    assert (reply["flag"], reply["errCode"], reply["errMessage"]) == (True, "0", "success")
+    first, second = (
+        server.text(each, max_tokens=12, seed=3, **settings) for each in (POEM, "Tea?<sep>Yes")
+    )
+    assert reply["resData"]["output"] == [
+        {"id": "000", "ans": POEM + first},
+        {"id": "001", "ans": "Yes" + second},
+    ]
+
+
+def test_there_is_no_fixed_seed(server):
+    outputs = [
+        each for _ in range(2) for each in ask(server, POEM, POEM, top_k=50)["resData"]["output"]
+    ]
+    assert len({each["ans"] for each in outputs}) > 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"ques_list": []},
+        {"tokens_to_generate": 0},
+        {"tokens_to_generate": 9000},
+        {"top_p": 3},
+        {"beam_width": 4},
+        {"stop_token": -5},
+    ],
+    ids=str,
+)
+def test_bad_input_gets_the_failure_envelope(server, fields):
+    reply = ask(server, POEM, **fields)
+    assert (reply["flag"], reply["errCode"], reply["resData"]) == (False, 1, {})
+    assert next(iter(fields)) in reply["exceptionMsg"]
