@@ -1,9 +1,14 @@
 """Describe a checkpoint and the memory that it needs, without loading its weights."""
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lockstep.engine.config import MAX_RANKS
 from lockstep.engine.errors import LockstepError
+
+if TYPE_CHECKING:
+    from lockstep.engine.checkpoint.format import Format
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,6 +47,9 @@ def run(options: argparse.Namespace) -> None:
     facts = {
         "family": type(checkpoint.family).__name__,
         "format": checkpoint.format.name,
+        "weights": _weight_files(checkpoint.format)
+        if Path(options.model).expanduser().is_dir()
+        else "on the hub",
         "parameters": f"{Shard.of(spec, 0, 1).parameters(spec):,}",
         "context": f"{spec.context_length:,} tokens",
         "tokenizer": f"{checkpoint.tokenizer_file.name}, {tokenizer.token_count:,} tokens",
@@ -58,3 +66,11 @@ def run(options: argparse.Namespace) -> None:
         )
     for label, fact in facts.items():
         print(f"{label + ':':13}{fact}")
+
+
+def _weight_files(format: "Format") -> str:
+    try:
+        files = format.weight_files()
+    except LockstepError as error:
+        return f"cannot be loaded: {error}"
+    return f"{len(files)} file(s) of {sum(path.stat().st_size for path in files):,} bytes"

@@ -31,5 +31,7 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
     """The path of the field at fault, such as `messages[0].role`, and what is wrong with it."""
     problem = error.errors(include_url=False, include_input=False)[0]
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        problem["msg"] = "this key is not supported"
     message = problem["msg"].removeprefix("Value error, ")
     return "".join(steps).removeprefix("."), message[:1].lower() + message[1:]

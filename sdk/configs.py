@@ -25,6 +25,7 @@ class GenerationConfig:
     min_new_tokens: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    spaces_between_special_tokens: bool = True  # none are added, whatever it says
     logprobs: int | None = None
     response_format: dict[str, Any] | None = None
 
@@ -55,6 +56,8 @@ class PytorchEngineConfig:
     # Only these values are supported.
     dp: int = 1
     adapters: dict[str, str] | None = None
+    model_format: str | None = None  # or "hf" or "llama": it is detected
+    quant_policy: int = 0
 
 
 @dataclass(kw_only=True)
@@ -66,3 +69,4 @@ class TurbomindEngineConfig(PytorchEngineConfig):
 class ChatTemplateConfig:
     model_name: str | None = None  # a built-in chat format, or "base" for none
     meta_instruction: str | None = None  # the system message of conversations that have none
+    capability: str | None = None  # "chat", or "completion" for no chat format

@@ -1,8 +1,7 @@
 """Generation in a script, with no server and no Ray."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from os import PathLike, fspath
 from queue import SimpleQueue
@@ -20,7 +19,7 @@ from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.reply import Delta, Reply, with_control_stops
 from lockstep.prompting import Prompt, Prompting, is_single
 from lockstep.responses import Response
-from lockstep.translation import engine_config, sampling_params
+from lockstep.translation import engine_config, in_their_spelling, sampling_params
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def pipeline(
     model_name: str | None = None,
     backend_config: PytorchEngineConfig | None = None,
     chat_template_config: ChatTemplateConfig | None = None,
-    log_level: str = "WARNING",
+    log_level: str | int = "WARNING",
     trust_remote_code: bool = False,
     tokenizer: str | PathLike[str] | None = None,
     **engine_settings: Any,
@@ -52,8 +51,16 @@ def pipeline(
             chat_template_config = argument
         elif str(argument).upper() in logging.getLevelNamesMapping():
             log_level = argument
-        elif argument is not None:
+        elif isinstance(argument, str):
             model_name = argument
+        elif argument is not None:
+            backend_config = argument
+    if not isinstance(backend_config, PytorchEngineConfig | None):
+        raise StartupError(
+            "backend_config must be a PytorchEngineConfig or a TurbomindEngineConfig"
+        )
+    if isinstance(log_level, int):
+        log_level = logging.getLevelName(log_level)
     if log_level.upper() not in logging.getLevelNamesMapping():
         raise StartupError(f"log_level is {log_level!r}, not a level such as 'INFO'")
     log_to_stderr()
@@ -107,7 +114,7 @@ class Pipeline:
         **options: Any,
     ) -> Response | list[Response]:
         """One response for one prompt, or a list for a list. A long batch shows its progress."""
-        batch = [prompts] if is_single(prompts) else list(prompts)
+        batch = _as_batch(prompts)
         wholes: dict[int, Response] = {}
         hidden = use_tqdm is False or (use_tqdm is None and len(batch) < 2)
         with tqdm(
@@ -132,11 +139,17 @@ class Pipeline:
         **options: Any,
     ) -> Iterator[Response]:
         """Yield what is new, for all prompts as it comes. `options` are fields of `gen_config`."""
-        batch: list[Any] = [prompts] if is_single(prompts) else list(prompts)
+        batch = _as_batch(prompts)
+        if gen_config is None and not isinstance(do_preprocess, bool):  # LMDeploy's newer order
+            gen_config, do_preprocess = do_preprocess, True
+        if options.pop("adapter_name", None):
+            raise RequestError("adapter_name is not supported", "adapter_name")
         if "request_output_len" in options:
             options["max_new_tokens"] = options.pop("request_output_len")
         if not isinstance(gen_config, list | tuple):
-            params = [self._params(gen_config, options, do_preprocess)] * len(batch)
+            params = [
+                self._params(gen_config, options, do_preprocess) for _ in batch
+            ]  # a seed each
         elif len(gen_config) == len(batch):
             params = [self._params(each, options, do_preprocess) for each in gen_config]
         else:
@@ -144,17 +157,13 @@ class Pipeline:
                 f"there are {len(batch)} prompts but {len(gen_config)} configs", "gen_config"
             )
 
-        requests, repeats = [], Counter[tuple[int, ...]]()
+        requests = []
         for number, (prompt, settings) in enumerate(zip(batch, params, strict=True)):
             try:
                 tokens = self._prompting.encode(prompt, do_preprocess)
             except RequestError as error:
                 raise RequestError(f"prompt {number}: {error}", "prompts") from error
-            key = (settings.seed, *tokens)  # a repeated prompt gets a further choice
-            requests.append(
-                Request(tokens, self._fitted(settings, len(tokens)), choice=repeats[key])
-            )
-            repeats[key] += 1
+            requests.append(Request(tokens, self._fitted(settings, len(tokens))))
         return self._stream(requests)
 
     def close(self) -> None:
@@ -171,7 +180,10 @@ class Pipeline:
         if isinstance(config, GenerationConfig):
             vars(config).update(options)
         params = sampling_params(config)
-        self._engine.limits.check(Request([0], self._fitted(params, prompt_tokens=1)))
+        try:
+            self._engine.limits.check(Request([0], self._fitted(params, prompt_tokens=1)))
+        except RequestError as error:
+            raise in_their_spelling(error) from error
         stops = params.stop + self._prompting.stop_strings(do_preprocess)
         return with_control_stops(params.model_copy(update={"stop": stops}), self._tokenizer)
 
@@ -228,3 +240,9 @@ class Pipeline:
                 str(output.error),
             )
         return response
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    if not isinstance(prompts, Iterable):
+        raise RequestError("prompts must be a string, messages, or a list of either", "prompts")
+    return [prompts] if is_single(prompts) else list(prompts)

@@ -1,5 +1,6 @@
 """Turns a pipeline's prompts into token ids."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,21 @@ from lockstep.configs import ChatTemplateConfig
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.text.chat import ChatFormat
-from lockstep.engine.text.chat_formats import format_names, format_source
+from lockstep.engine.text.chat_formats import format_names, format_source, missing_token
+
+_THEIR_NAMES = {
+    "internlm-chat-7b": "internlm",
+    "internlm-chat-20b": "internlm",
+    "internlm2": "chatml",
+    "internlm2-chat-7b": "chatml",
+    "internlm2-chat-20b": "chatml",
+    "baichuan2": "baichuan",
+    "chatglm": "chatglm2",
+    "deepseek-coder": "deepseek",
+    "llama-2": "llama2",
+    "mixtral": "mistral",
+    "yi": "chatml",
+}
 
 Prompt = str | list[dict[str, Any]]
 
@@ -15,14 +30,22 @@ Prompt = str | list[dict[str, Any]]
 class Prompting:
     def __init__(self, checkpoint: Checkpoint, config: ChatTemplateConfig) -> None:
         self._tokenizer = checkpoint.tokenizer
+        if config.capability not in (None, "chat", "completion"):
+            raise StartupError(f"capability={config.capability!r} is not supported")
         self._system = config.meta_instruction
-        self._chat = _chat_format(checkpoint, config.model_name)
+        self._chat = _chat_format(
+            checkpoint, "base" if config.capability == "completion" else config.model_name
+        )
 
     def stop_strings(self, do_preprocess: bool) -> list[str]:
         return self._chat.stop_strings if self._chat and do_preprocess else []
 
     def encode(self, prompt: Prompt, do_preprocess: bool) -> list[int]:
         """As in LMDeploy, a plain string is a user's message too, unless told otherwise."""
+        try:
+            json.dumps(prompt, ensure_ascii=False).encode()
+        except (TypeError, UnicodeError) as error:
+            raise RequestError(f"it is not valid text: {error}") from error
         if isinstance(prompt, str) and not (do_preprocess and self._chat):
             return self._tokenizer.encode(prompt)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -52,7 +75,9 @@ def _is_message(value: Any) -> bool:
 def _chat_format(checkpoint: Checkpoint, name: str | None) -> ChatFormat | None:
     if name == "base":
         return None
-    if name in format_names():
+    if (name := _THEIR_NAMES.get(name or "", name)) in format_names():
+        if (token := missing_token(name, checkpoint.tokenizer)) is not None:
+            raise StartupError(f"the {name} chat format needs {token}, which this tokenizer lacks")
         return ChatFormat(checkpoint.tokenizer, format_source(name), name)
     if name and not Path(name).is_file():
         choices = ", ".join(["base", *format_names()])

@@ -24,6 +24,12 @@ _ENGINE_NAMES = {
     "enforce_eager": "eager_mode",
     "enable_prefix_caching": "enable_prefix_caching",
 }
+_ONLY_VALUES: dict[str, list[Any]] = {
+    "dp": [1],
+    "adapters": [None, {}],
+    "model_format": [None, "hf", "llama"],
+    "quant_policy": [0],
+}
 _WITHOUT_EFFECT = ("model_name", "eviction_type", "prefill_interval", "num_cpu_blocks")
 
 _SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
@@ -31,6 +37,8 @@ _SAME_NAMES = (
     "repetition_penalty",
     "ignore_eos",
     "stop_token_ids",
+    "bad_words",
+    "bad_token_ids",
     "skip_special_tokens",
     "include_stop_str_in_output",
     "logprobs",
@@ -47,8 +55,9 @@ _GENERATION_NAMES = {
 def engine_config(theirs: PytorchEngineConfig, model: str, tokenizer: str | None) -> EngineConfig:
     if stray := _strays(theirs):
         raise StartupError(f"{type(theirs).__name__} has no setting {stray}")
-    if theirs.dp != 1 or theirs.adapters:
-        raise StartupError(f"{'adapters' if theirs.adapters else 'dp'} is not supported")
+    for name, supported in _ONLY_VALUES.items():
+        if getattr(theirs, name) not in supported:
+            raise StartupError(f"{name}={getattr(theirs, name)!r} is not supported")
     for name in _WITHOUT_EFFECT:
         if getattr(theirs, name) != getattr(PytorchEngineConfig, name):
             logger.warning("%s has no effect in Lockstep", name)
@@ -69,9 +78,10 @@ def sampling_params(theirs: GenerationConfig) -> SamplingParams:
         )
     if stray := _strays(theirs):
         raise RequestError(f"GenerationConfig has no setting {stray}", stray)
-    for name in ("bad_words", "bad_token_ids", "response_format"):
-        if getattr(theirs, name):
-            raise RequestError(f"{name} is not supported", name)
+    if theirs.response_format:
+        raise RequestError("response_format is not supported", "response_format")
+    if theirs.do_sample not in (None, False, True):
+        raise RequestError("do_sample must be True, False or None", "do_sample")
     if theirs.n != 1:
         raise RequestError("n must be 1: repeat the prompt for more replies", "n")
     settings = _given(theirs, _GENERATION_NAMES)
@@ -85,6 +95,13 @@ def sampling_params(theirs: GenerationConfig) -> SamplingParams:
         name = _GENERATION_NAMES[path.partition("[")[0]]
         raise RequestError(f"{name}: {problem}", name) from error
     return params if samples else params.model_copy(update={"temperature": 0.0})
+
+
+def in_their_spelling(error: RequestError) -> RequestError:
+    message = str(error)
+    for ours in ("min_tokens", "max_tokens"):
+        message = message.replace(ours, _GENERATION_NAMES[ours])
+    return RequestError(message, _GENERATION_NAMES.get(error.field or ""))
 
 
 def _given(config: Any, names: dict[str, str]) -> dict[str, Any]:

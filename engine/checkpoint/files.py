@@ -10,6 +10,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def require_file(path: Path) -> Path:
+    if path.is_symlink() and not path.exists():
+        raise StartupError(f"{path} is a link to {path.readlink()}, which is missing")
     if not path.is_file():
         raise StartupError(f"{path} is missing")
     with path.open("rb") as file:
@@ -29,4 +31,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_json(path) if path.exists() or path.is_symlink() else {}

@@ -54,8 +54,10 @@ class HuggingFace(Format):
 
     def _files_called(self, name: str) -> list[Path]:
         index = self.folder / f"{name}.index.json"
+        if (whole := self.folder / name).exists() or whole.is_symlink():
+            return [whole]
         if not index.exists():
-            return [self.folder / name] if (self.folder / name).exists() else []
+            return []
         if not isinstance(files := read_json(index).get("weight_map"), dict):
             raise StartupError(f"{index} has no weight_map")
         return [self.folder / each for each in sorted(set(map(str, files.values())))]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 TRACKER = "latest_checkpointed_iteration.txt"
 _FILE = "model_optim_rng.pt"
+_RANK = re.compile(r"mp_rank_(\d\d)(?:_(\d{3}))?")
 _LAYER = re.compile(r"^layers\.(\d+)")
 _CUT_BY_ROWS = ("word_embeddings.weight", "get_query_key.weight", "get_value.weight")
 _CUT_BY_COLUMNS = ("dense.weight", "dense_4h_to_h.weight")
@@ -25,6 +26,12 @@ _CUT_BY_COLUMNS = ("dense.weight", "dense_4h_to_h.weight")
 
 class Megatron(Format):
     name = "Megatron"
+
+    @property
+    def tokenizer_folders(self) -> list[Path]:
+        return (
+            [self.folder] if (self.folder / TRACKER).exists() else [self.folder, self.folder.parent]
+        )
 
     def family(self, tokenizer: str | None) -> Family:
         return parse(MegatronYuan, self._arguments, self._first_file)
@@ -46,6 +53,10 @@ class Megatron(Format):
                 tensors[_renumbered(name, first_layer)] = Pieces(self._iteration, pieces.copy, axis)
             # Each stage numbers its layers from 0, and stages differ in length.
             first_layer += len({layer[1] for layer in map(_LAYER.match, ranks[stage[0]]) if layer})
+        if first_layer < (layers := self._arguments["num_layers"]):
+            raise StartupError(
+                f"{self._iteration} holds {first_layer} of {layers} layers: a last stage is missing"
+            )
         return tensors
 
     @cached_property
@@ -77,9 +88,9 @@ class Megatron(Format):
 
     def _stages(self) -> list[list[Path]]:
         """The folders decide the split: a tool that re-splits may leave the old arguments."""
-        names = [path.name.split("_")[2:] for path in self._iteration.glob("mp_rank_[0-9]*")]
-        ranks = 1 + max(int(name[0]) for name in names)
-        stages = [f"_{n:03}" for n in range(1 + max(int(name[-1]) for name in names))]
+        names = [name for path in self._iteration.iterdir() if (name := _RANK.fullmatch(path.name))]
+        ranks = 1 + max(int(name[1]) for name in names)
+        stages = [f"_{n:03}" for n in range(1 + max(int(name[2] or 0) for name in names))]
         return [
             [
                 require_file(self._iteration / f"mp_rank_{rank:02}{stage}" / _FILE)

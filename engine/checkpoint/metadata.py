@@ -1,5 +1,6 @@
 """Everything that a checkpoint says about itself, short of its weights."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,10 @@ from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.tokenizer import Tokenizer
 
+logger = logging.getLogger(__name__)
+
+_UNLISTED_TOKENS = 64  # CodeLlama's tokenizer has 16 that some of its models lack
+_LEAST_USUAL_SHARE = 0.9  # vocabularies are padded, but not by this much
 _TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(list[int])
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -42,6 +47,7 @@ class Checkpoint:
         spec = family.spec()
         file = locate_tokenizer(tokenizer_name, format.tokenizer_folders)
         tokenizer = Tokenizer.load(file, family.conventions(folder))
+        _check_fit(tokenizer, spec, file)
         named = [
             *_end_tokens_in(folder / "config.json"),
             *_end_tokens_in(folder / "generation_config.json"),
@@ -67,11 +73,25 @@ def detect_format(folder: Path) -> Format:
     """A folder with both a config.json and a params.json is judged by its weights."""
     if (folder / TRACKER).exists() or any(folder.glob("mp_rank_*")):
         return Megatron(folder)
-    has_config = (folder / "config.json").exists()
-    has_weights = any(folder.glob("model*.safetensors")) or any(folder.glob("pytorch_model*.bin"))
-    if (folder / "params.json").exists() and not (has_config and has_weights):
+    has_theirs = (folder / "config.json").exists() and (
+        not any(folder.glob("consolidated.*.pth"))
+        or any(folder.glob("model*.safetensors"))
+        or any(folder.glob("pytorch_model*.bin"))
+    )
+    if (folder / "params.json").exists() and not has_theirs:
         return Meta(folder)
     return HuggingFace(folder)
+
+
+def _check_fit(tokenizer: Tokenizer, spec: ModelSpec, file: Path) -> None:
+    """A tokenizer from another model gives nonsense and no error: sizes are the only sign."""
+    sizes = f"{file} has {tokenizer.token_count:,} tokens, and the model {spec.vocabulary_size:,}"
+    essential = [*tokenizer.vocabulary.prefix, *tokenizer.end_tokens]
+    ordinary_count = tokenizer.token_count - len(tokenizer.vocabulary.added) - _UNLISTED_TOKENS
+    if max(ordinary_count, *essential, 0) >= spec.vocabulary_size:
+        raise StartupError(f"{sizes}: it is another model's tokenizer")
+    if tokenizer.token_count < _LEAST_USUAL_SHARE * spec.vocabulary_size:
+        logger.warning("%s: is it truncated, or another model's?", sizes)
 
 
 def _end_tokens_in(path: Path) -> list[int]:

@@ -28,7 +28,10 @@ def load_pickle(path: Path, with_stand_ins: bool = False) -> dict[str, Any]:
             raise StartupError(f"{path} holds more than tensors: it names {min(names)}")
         with safe_globals([(type("StandIn", (_StandIn,), {}), name) for name in names]):
             content = torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, ValueError, OSError, EOFError) as error:
+    except pickle.UnpicklingError as error:
+        cause = " ".join(str(error).rpartition("error:")[2].split())[:200]
+        raise StartupError(f"{path} cannot be loaded safely, with weights_only: {cause}") from error
+    except (RuntimeError, ValueError, OSError, EOFError) as error:
         cause = " ".join(str(error).split())[:300]
         raise StartupError(
             f"{path} is truncated, damaged, or older than PyTorch 1.6: {cause}"

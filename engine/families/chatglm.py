@@ -1,5 +1,6 @@
 """ChatGLM2 and ChatGLM3."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,8 @@ from lockstep.engine.model.rope import Rope
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.stored import Layout, Stored, grouped, half_split, stacked
 from lockstep.engine.text.conventions import Conventions
+
+logger = logging.getLogger(__name__)
 
 _LAYER = "transformer.encoder.layers.{layer}"
 _APPENDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
@@ -65,6 +68,7 @@ class ChatGLM2(Family):
             down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
             final_norm=Stored("transformer.encoder.final_layernorm"),
             output_head=Stored("transformer.output_layer"),
+            unused=("lm_head.weight",),
         )
         return ModelSpec(
             layout=layout,
@@ -109,9 +113,9 @@ class ChatGLM3(ChatGLM2):
 
 def chatglm_version(folder: Path) -> type[Family]:
     """Their configs look alike, but only the third's tokenizer files mention its role tokens."""
-    files = (folder / name for name in ("tokenization_chatglm.py", "tokenizer_config.json"))
-    return (
-        ChatGLM3
-        if any(path.exists() and b"<|user|>" in path.read_bytes() for path in files)
-        else ChatGLM2
-    )
+    paths = (folder / name for name in ("tokenization_chatglm.py", "tokenizer_config.json"))
+    if not (texts := [path.read_bytes() for path in paths if path.exists()]):
+        logger.warning(
+            "%s has no tokenization_chatglm.py, so it is taken for ChatGLM2, not 3", folder
+        )
+    return ChatGLM3 if any(b"<|user|>" in text for text in texts) else ChatGLM2

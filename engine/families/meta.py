@@ -25,6 +25,7 @@ class MetaLlama(Family):
     norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 10_000.0
     use_scaled_rope: bool = False
+    max_batch_size: int | None = None  # only sizes the cache of Meta's own code
     max_seq_len: PositiveInt | None = None
 
     def spec(self) -> ModelSpec:

@@ -51,7 +51,9 @@ def load_weights(
         if tied
         else loader.token_table(layout.output_head, spec.normalises_output_head),
     )
-    if unused := sorted(name for name in source.unread if not name.endswith(_DERIVED_SUFFIXES)):
+    if unused := sorted(
+        name for name in source.unread if not name.endswith(_DERIVED_SUFFIXES + layout.unused)
+    ):
         raise StartupError(
             f"the config has no place for {len(unused)} of the stored tensors, such as {unused[0]}"
         )

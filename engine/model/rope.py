@@ -26,6 +26,7 @@ class Rope(BaseModel):
     beta_slow: PositiveFloat = 1.0
     attention_factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
+    finetuned: bool = False  # of no consequence to static YaRN
     partial_rotary_factor: Literal[1] = 1
 
     @model_validator(mode="before")

@@ -39,6 +39,7 @@ class Layout:
     output_head: Stored
     head_norms: tuple[Stored, Stored] | None = None  # the queries' and the keys'
     router: Stored | None = None
+    unused: tuple[str, ...] = ()  # tensors that some releases store, and their code never reads
     filter: str | None = None  # the prefix of Yuan's `conv1`, `conv2` and `output_layernorm`
 
 

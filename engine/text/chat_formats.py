@@ -12,6 +12,15 @@ _FORMAT_BY_TOKEN = {
     "<|EOT|>": "deepseek",
     "<s>": "llama2",
 }
+_OTHER_NEEDS = {
+    "baichuan": "user_token",
+    "chatglm2": "[gMASK]",
+    "chatglm3": "<|user|>",
+    "gemma": "<start_of_turn>",
+    "mistral": "<s>",
+    "qwen": "<|im_start|>",
+    "yuan": "<sep>",
+}
 STOP_STRINGS = {"falcon": ["\nUser"]}  # it has no token that ends a turn
 TAKE_PREFIX = ("chatglm2", "chatglm3")  # their first tokens have no spelling that text could hold
 
@@ -31,3 +40,10 @@ def format_names() -> list[str]:
     return sorted(
         file.name.removesuffix(".jinja") for file in (files(__package__) / "formats").iterdir()
     )
+
+
+def missing_token(name: str, tokenizer: Tokenizer) -> str | None:
+    """A control token that the format cannot do without, if the tokenizer does not have it."""
+    needed = {format: token for token, format in _FORMAT_BY_TOKEN.items()} | _OTHER_NEEDS
+    known = tokenizer.vocabulary.added.keys() | tokenizer.named_tokens.keys()
+    return needed[name] if name in needed and needed[name] not in known else None

@@ -16,6 +16,7 @@ from lockstep.engine.text.vocabularies.sentencepiece_file import SentencePieceVo
 from lockstep.engine.text.vocabularies.tiktoken_file import TiktokenVocabulary
 from lockstep.engine.text.vocabularies.vocabulary import Vocabulary
 
+_QWEN_RANKS = 151_643
 _TIKTOKEN_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
@@ -59,11 +60,13 @@ class Tokenizer:
             if path.suffix.lower() == ".json":
                 vocabulary = JsonVocabulary(tokenizers.Tokenizer.from_buffer(content))
             elif _TIKTOKEN_LINE.match(content):
-                vocabulary = TiktokenVocabulary(content, is_qwen=conventions.chat_format == "qwen")
+                vocabulary = TiktokenVocabulary(
+                    content, is_qwen=_is_qwen(path, content, conventions)
+                )
             else:
                 vocabulary = SentencePieceVocabulary(content, config, conventions)
         except Exception as error:  # the libraries have no error classes of their own
-            raise StartupError(f"{path} is not a tokenizer: {error}") from error
+            raise StartupError(f"{path} is not a tokenizer for this model: {error}") from error
         return cls(vocabulary, config, conventions)
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
@@ -88,3 +91,12 @@ class Tokenizer:
             if (token := self.vocabulary.id_of(spelling)) is not None:
                 table[token] = shown.encode()
         return table
+
+
+def _is_qwen(path: Path, content: bytes, conventions: Conventions) -> bool:
+    """A tiktoken file does not list its control tokens, so only known kinds can be used."""
+    if path.suffix.lower() == ".tiktoken" or len(content.split()) == 2 * _QWEN_RANKS:
+        return True
+    if conventions.chat_format is not None:
+        raise ValueError("it is a tiktoken file, but neither Qwen's nor a Llama's")
+    return False

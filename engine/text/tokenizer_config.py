@@ -39,7 +39,19 @@ class TokenizerConfig(BaseModel):
                 )
             except ValidationError as error:
                 raise StartupError("{}: {}: {}".format(path, *first_problem(error))) from error
-        return cls(**settings)
+        older = folder / "added_tokens.json"
+        added = {
+            token: {"content": text}
+            for text, token in read_optional_json(older).items()
+            if isinstance(token, int)
+        }
+        try:
+            return cls(
+                **settings
+                | {"added_tokens_decoder": added | settings.get("added_tokens_decoder", {})}
+            )
+        except ValidationError as error:
+            raise StartupError("{}: {}: {}".format(older, *first_problem(error))) from error
 
     @field_validator("chat_template", mode="before")
     @classmethod

@@ -13,4 +13,5 @@ def test_it_describes_a_checkpoint_whose_weights_are_absent(tmp_path, capsys):
         "chatml",
         "2 '</s>', 4 '<|im_end|>'",
     ]
+    assert "model.safetensors is missing" in facts["weights"]
     assert [facts[f"rank {rank}"].split()[0] for rank in range(4)] == ["2", "1", "2", "1"]

@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from support.families import WRITERS
 from support.models import REAL_MODEL, edit_json
 from support.servers import interrupt, is_gone, launching, serving, wait_until
 
@@ -109,3 +110,14 @@ def test_under_nohup_a_hang_up_is_ignored(tiny_model):
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(3)
         assert server.http.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("family", ["meta-llama-2", "yuan-megatron-2x2"])
+def test_an_original_checkpoint_is_served_as_it_is(family, tmp_path):
+    oracle = WRITERS[family](tmp_path)
+    with serving(tmp_path, "--tp", 3) as server:
+        choice = server.complete(
+            "The old", max_tokens=1, temperature=0, return_token_ids=True
+        ).choices[0]
+        assert choice.token_ids == [oracle(choice.prompt_token_ids)[-1, :360].argmax()]
+        assert server.chat("Hi", max_tokens=3, min_tokens=3).usage.completion_tokens == 3

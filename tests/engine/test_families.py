@@ -1,5 +1,9 @@
 """Each family, from its real layout on disk, against transformers."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -10,6 +14,7 @@ from lockstep.engine.model.shard import Shard
 from lockstep.engine.text.chat import ChatFormat
 from support.engines import driving, ids, random_prompt, request
 from support.families import WRITERS, write_as_meta
+from support.vocabularies import tiktoken_ranks
 
 PROMPT = random_prompt(75, seed=1, vocabulary=360)
 TOLERANCE = 1e-4  # as the real model's float32 rounding; a wrong mapping is out by about 1
@@ -152,3 +157,42 @@ def test_nothing_that_a_pickle_names_is_run(tmp_path, family):
     torch.save({"trap": Trap()}, path)
     assert str(path) in refusal(tmp_path)
     assert not (tmp_path / "sprung").exists()
+
+
+def test_an_older_fine_tune_s_added_tokens_are_control_tokens(tmp_path):
+    WRITERS["internlm"](tmp_path)
+    (tmp_path / "added_tokens.json").write_text('{"<|im_end|>": 360, "<|im_start|>": 361}')
+    checkpoint = Checkpoint.open(tmp_path)
+    assert checkpoint.tokenizer.encode("<|im_start|><|im_end|>") == [1, 361, 360]
+    assert 360 in checkpoint.end_tokens
+
+
+def test_another_model_s_tokenizer_is_refused(tmp_path, real_model):
+    WRITERS["chatglm3"](tmp_path)
+    with pytest.raises(StartupError, match="another model's tokenizer"):
+        Checkpoint.open(tmp_path, str(real_model))
+    (tmp_path / "tokenizer.model").write_bytes(tiktoken_ranks())
+    assert "neither Qwen's nor a Llama's" in refusal(tmp_path)
+
+
+def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_named(tmp_path):
+    WRITERS["mistral"](tmp_path)
+    (tmp_path / "params.json").write_text("{}")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
+    assert Checkpoint.open(tmp_path).format.weight_files() == [tmp_path / "model.safetensors"]
+    (tmp_path / "special_tokens_map.json").symlink_to("../blobs/lost")
+    assert "special_tokens_map.json is a link" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("layout", ["hugging face", "meta"])
+def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layout):
+    """Mapped files do not count: the system takes those pages back whenever it needs them."""
+    if layout == "meta":
+        model = AutoModelForCausalLM.from_pretrained(real_model)
+        write_as_meta(tmp_path, model, shards=3, embedding_axis=1, vocab_size=-1)
+    folder = tmp_path if layout == "meta" else real_model
+    script = Path(__file__).with_name("peak_memory.py")
+    peak, shard = map(
+        int, subprocess.check_output([sys.executable, script, folder, real_model]).split()
+    )
+    assert peak < 1.25 * shard

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -55,8 +56,8 @@ def test_when_decoding_is_greedy(pipe):
 def test_a_stream_adds_up_to_the_whole_and_a_seed_replays_it(pipe):
     config = short(logprobs=2, **SAMPLING)
     parts = list(pipe.stream_infer(PROMPTS, config))
-    config.random_seed = parts[0].seed
-    for whole in pipe(PROMPTS, config):
+    seeds = {part.index: part.seed for part in parts}
+    for whole in pipe(PROMPTS, [replace(config, random_seed=seeds[n]) for n in range(2)]):
         own = [part for part in parts if part.index == whole.session_id]
         assert "".join(part.text for part in own) == whole.text
         assert [entry for part in own for entry in part.logprobs] == whole.logprobs
@@ -89,9 +90,11 @@ def test_a_prompt_that_is_too_long_loses_only_its_own_reply(pipe):
         ("temprature", 1),
         ("top_p", 2),
         ("max_new_tokens", "many"),
-        ("bad_words", ["a"]),
+        ("response_format", {"type": "json_object"}),
         ("stop_token_ids", [-1]),
         ("n", 2),
+        ("do_sample", "false"),
+        ("min_new_tokens", 9999),
     ],
 )
 def test_a_config_is_checked_when_it_is_used(pipe, name, value):
@@ -99,6 +102,19 @@ def test_a_config_is_checked_when_it_is_used(pipe, name, value):
     setattr(config, name, value)
     with pytest.raises(LockstepError, match=name):
         pipe("Hi", config)
+
+
+def test_the_newer_order_of_stream_infer_and_bad_words(pipe):
+    assert (
+        len(list(pipe.stream_infer("Tell a story.", None, GenerationConfig(max_new_tokens=2)))) == 2
+    )
+    assert "Paris" not in pipe("What is the capital of France?", short(bad_words=["Paris"])).text
+
+
+@pytest.mark.parametrize("prompts", [None, [5], "\ud800", [{"role": "user"}]], ids=ascii)
+def test_a_malformed_prompt_is_refused(pipe, prompts):
+    with pytest.raises(LockstepError, match="prompt"):
+        pipe(prompts)
 
 
 def test_threads_share_a_pipeline_and_an_abandoned_stream_blocks_nobody(pipe):
@@ -112,6 +128,10 @@ def test_a_bad_start_is_one_clear_error(tiny_model, tmp_path):
         pipeline(tiny_model, tp=0)
     with pytest.raises(LockstepError, match="neither a Jinja file nor"):
         pipeline(tiny_model, None, ChatTemplateConfig("vicuna"))
+    with pytest.raises(LockstepError, match="which this tokenizer lacks"):
+        pipeline(tiny_model, ChatTemplateConfig("internlm2"))
+    with pytest.raises(LockstepError, match="backend_config must be"):
+        pipeline(tiny_model, {"tp": 2})
     with pytest.raises(LockstepError, match="trained for 1024"):
         pipeline(tiny_model, PytorchEngineConfig(tp=2, session_len=5000, device_type="cpu"))
 

@@ -1,0 +1,34 @@
+"""Loads the second of three ranks. Prints the most memory that took, and the shard's size."""
+
+import sys
+from pathlib import Path
+
+import psutil
+
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.checkpoint.tensors import TensorFiles
+from lockstep.engine.model.loading import load_weights
+from lockstep.engine.model.shard import Shard
+from lockstep.kernels.cpu.kernels import CpuKernels
+
+
+def private_bytes():
+    usage = psutil.Process().memory_info()
+    return usage.rss - usage.shared
+
+
+class Watched(CpuKernels):
+    peak = 0
+
+    def _scatter(self, *arguments):
+        packed = super()._scatter(*arguments)  # the parts and their packed copy are both alive
+        self.peak = max(self.peak, private_bytes())
+        return packed
+
+
+if __name__ == "__main__":
+    checkpoint, kernels = Checkpoint.open(Path(sys.argv[1]), sys.argv[2]), Watched(threads=1)
+    before, spec = private_bytes(), checkpoint.spec
+    files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
+    weights = load_weights(files, spec, Shard.of(spec, 1, 3), kernels, None, context=128)
+    print(kernels.peak - before, weights.size_bytes)
