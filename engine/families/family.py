@@ -4,7 +4,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.text.conventions import Conventions
@@ -12,6 +12,8 @@ from lockstep.engine.text.conventions import Conventions
 
 class Family(BaseModel):
     """Its fields are the config's keys that change the mathematics. A literal is all that works."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
 
     quantization_config: Any = None
 

@@ -15,7 +15,7 @@ class Rope(BaseModel):
     past it, old keys would depend on the current length, and no cache could stay exact.
     """
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat = 10_000.0

@@ -1,8 +1,9 @@
 """Which tokens would complete a banned word, whatever tokens began it."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import accumulate
 
 from lockstep.engine.text.tokenizer import Tokenizer
 
@@ -49,9 +50,14 @@ class Bans:
         return [token for _, token in self._by_text[first:end]]
 
     def _find_holding(self, word: bytes) -> list[int]:
-        if word not in self._all_text:  # the usual answer for a phrase, and a quick one
-            return []
-        return [token for text, token in self._by_text if word in text]
+        """One search through all tokens' text, which costs little more than its hits."""
+        found, at = [], self._all_text.find(word)
+        while at >= 0:
+            index = bisect_right(self._ends, at)
+            if at + len(word) <= self._ends[index]:
+                found.append(self._by_text[index][1])
+            at = self._all_text.find(word, self._ends[index])
+        return found
 
     @cached_property
     def _by_text(self) -> list[tuple[bytes, int]]:
@@ -59,4 +65,8 @@ class Bans:
 
     @cached_property
     def _all_text(self) -> bytes:
-        return b"\0".join(text for text, _ in self._by_text)
+        return b"".join(text for text, _ in self._by_text)
+
+    @cached_property
+    def _ends(self) -> list[int]:
+        return list(accumulate(len(text) for text, _ in self._by_text))

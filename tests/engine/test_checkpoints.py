@@ -92,6 +92,7 @@ def test_a_missing_shard_is_named(tmp_path):
         {"model_type": "mamba"},
         {"hidden_act": "tanh"},
         {"hidden_size": -1},
+        {"rms_norm_eps": float("inf")},
         {"num_key_value_heads": 4},
         {"rope_parameters": {"rope_type": "longrope"}},
         {"quantization_config": {"quant_method": "bitsandbytes"}},
