@@ -64,7 +64,7 @@ def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
     except RequestError as error:
         if not (error.field and (spelling := (spellings or {}).get(error.field))):
             raise
-        raise RequestError(str(error).replace(error.field, spelling), spelling) from error
+        raise RequestError(str(error).replace(error.field, spelling, 1), spelling) from error
 
 
 def event(payload: dict[str, Any]) -> bytes:

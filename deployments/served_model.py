@@ -6,12 +6,14 @@ from typing import Any
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.generation import Generation
+from lockstep.deployments.http import naming_the_field
 from lockstep.deployments.prompts import Prompter
 from lockstep.deployments.router import Router
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.detokenizer import decode
+from lockstep.engine.text.grammars import Grammars
 from lockstep.engine.text.reply import with_control_stops
 
 
@@ -21,6 +23,7 @@ class ServedModel:
         self.created = int(time.time())
         self.prompter = Prompter(config)
         self.tokenizer = self.prompter.tokenizer
+        self._grammars = Grammars(self.tokenizer, self.prompter.checkpoint.end_tokens)
         self.router = Router(self.name, config.replicas)
         self._seats_for_one_call = max(1, config.max_num_seqs // 2)  # others are served meanwhile
 
@@ -45,6 +48,11 @@ class ServedModel:
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse here, before any stream opens, whatever the engine would refuse."""
         self.limits.check(request, prompt_field)
+
+    async def check_grammar(self, params: SamplingParams, field: str) -> None:
+        if params.grammar:
+            with naming_the_field({"grammar": field}):
+                await asyncio.to_thread(self._grammars.compile, params.grammar)
 
     async def decode(self, tokens: list[int], field: str, skip_special_tokens: bool) -> str:
         self.limits.check_ids(tokens, field)

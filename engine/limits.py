@@ -44,6 +44,11 @@ class ModelLimits:
                 f"min_tokens is {params.min_tokens}, but the reply can have at most {room} tokens",
                 "min_tokens",
             )
+        if params.grammar and (params.min_tokens or params.ignore_eos):
+            field = "min_tokens" if params.min_tokens else "ignore_eos"
+            raise RequestError(
+                f"{field} cannot go with structured output, which decides the end", field
+            )
         self.check_ids(request.prompt, prompt_field)
         self.check_ids(request.generated, "generated")
         self.check_ids(params.logit_bias, "logit_bias")

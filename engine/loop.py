@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
 from lockstep.engine.executor import Executor, StepInFlight
@@ -31,6 +31,12 @@ class _Cancel:
     request_ids: list[str]
 
 
+@dataclass(frozen=True)
+class _Compiled:
+    request_id: str
+    compilation: Future[Any]
+
+
 class _Launched(NamedTuple):
     step: Step
     flight: Future[StepInFlight]
@@ -48,9 +54,11 @@ class Engine:
         self.failure: Exception | None = None
         self._scheduler = scheduler
         self._step_timeout_s = step_timeout_s
-        self._inbox: SimpleQueue[_Submit | _Cancel | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
+        self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
+        self._compiling: dict[str, Request] = {}
         self._closing = False
 
     def start(self, deliver: Deliver) -> None:
@@ -66,6 +74,7 @@ class Engine:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
+        self._compilers.shutdown(cancel_futures=True)
         self._device.shutdown(wait=not isinstance(self.failure, TimeoutError))
 
     def _serve(self) -> None:
@@ -103,16 +112,33 @@ class Engine:
             wait = False
             match self._inbox.get():
                 case _Submit(requests):
-                    if answers := [output for output in map(self._add, requests) if output]:
+                    if answers := [output for output in map(self._receive, requests) if output]:
                         self._deliver(answers)
+                case _Compiled(request_id, compilation):
+                    request = self._compiling.pop(request_id, None)
+                    if request and (answer := self._add(request, compilation)):
+                        self._deliver([answer])
                 case _Cancel(request_ids):
                     for request_id in request_ids:
+                        self._compiling.pop(request_id, None)
                         self._scheduler.remove(request_id)
                 case None:
                     self._closing = True
 
-    def _add(self, request: Request) -> Output | None:
+    def _receive(self, request: Request) -> Output | None:
+        """A request with a grammar joins the queue only once that is compiled, off this loop."""
+        if not request.params.grammar:
+            return self._add(request)
+        self._compiling[request.id] = request
+        compile = self.executor.sampler.grammars.compile
+        compilation = self._compilers.submit(compile, request.params.grammar)
+        compilation.add_done_callback(lambda done: self._inbox.put(_Compiled(request.id, done)))
+        return None
+
+    def _add(self, request: Request, compilation: Future[Any] | None = None) -> Output | None:
         try:
+            if compilation:
+                compilation.result()
             return self._scheduler.add(request)
         except LockstepError as error:
             return Output(request.id, error=error)

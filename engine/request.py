@@ -68,6 +68,12 @@ class SamplingSettings(BaseModel):
 class SamplingParams(SamplingSettings):
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
+    grammar: str | None = None  # in llguidance's notation
+
+    @property
+    def reads_reply(self) -> bool:
+        """Whether the tokens that may come next depend on the text so far."""
+        return bool(self.bad_words or self.grammar)
 
 
 @dataclass(frozen=True)

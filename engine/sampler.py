@@ -10,7 +10,9 @@ from collections.abc import Set
 from hashlib import blake2b
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.engine.devices.device import Device
@@ -19,6 +21,7 @@ from lockstep.engine.readout import Readout
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.bans import Bans
+from lockstep.engine.text.grammars import Constraint, Grammars
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.kernels.interface import Kernels, SamplingTable
 
@@ -36,7 +39,7 @@ _COPIED_SETTINGS = (
 class _Bias(NamedTuple):
     tokens: Tensor
     values: Tensor
-    until_position: float
+    until_position: float = torch.inf
 
 
 class Sampler:
@@ -56,6 +59,8 @@ class Sampler:
         self._limits = limits
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
         self._bans = Bans(tokenizer)
+        self.grammars = Grammars(tokenizer, limits.end_tokens)
+        self._constraints: dict[int, Constraint] = {}  # by seat
 
     @property
     def size_bytes(self) -> int:
@@ -72,8 +77,13 @@ class Sampler:
             getattr(self.table, name)[seat].fill_(getattr(params, name))
         self.table.prompt_length[seat].fill_(len(request.prompt))
         self.table.noise_key[seat].fill_(_noise_key(request))
+        if params.grammar:
+            self._constraints[seat] = self.grammars.constraint(params.grammar)
         if params.logit_bias:
-            biases.append(self._bias(params.logit_bias, until_position=torch.inf))
+            tokens, values = zip(*params.logit_bias.items(), strict=True)
+            biases.append(
+                _Bias(self._device.upload(tokens), self._device.upload(values, torch.float32))
+            )
         if params.min_tokens:
             early = len(request.prompt) + params.min_tokens
             biases.append(self._ban(self._limits.stop_tokens(params), until_position=early))
@@ -118,16 +128,15 @@ class Sampler:
         biases = [bias for bias in self._biases[span.seat] if span.stop < bias.until_position]
         if words and (banned := self._bans.after(words, chunk.generated)):
             biases.append(self._ban(banned))
+        if chunk.request.params.grammar:
+            biases.append(self._ban(self._constraints[span.seat].banned_after(chunk.generated)))
         return biases
 
-    def _ban(self, tokens: Set[int], until_position: float = torch.inf) -> _Bias:
-        known = (token for token in tokens if token < self._limits.vocabulary_size)
-        return self._bias(dict.fromkeys(known, -torch.inf), until_position)
-
-    def _bias(self, values: dict[int, float], until_position: float) -> _Bias:
-        upload = self._device.upload
+    def _ban(self, tokens: Set[int] | NDArray[np.intp], until_position: float = torch.inf) -> _Bias:
+        ids = np.fromiter(tokens, np.intp) if isinstance(tokens, Set) else tokens
+        known = self._device.upload(ids[ids < self._limits.vocabulary_size])
         return _Bias(
-            upload(list(values)), upload(list(values.values()), torch.float32), until_position
+            known, torch.full(known.shape, -torch.inf, device=known.device), until_position
         )
 
 

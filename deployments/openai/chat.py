@@ -42,6 +42,7 @@ class Chat(Call):
             variables=body.chat_template_kwargs,
         )
         params = model.params(settings)
+        await model.check_grammar(params, body.grammar_field)
         requests = [
             Request(prompt, params, choice, cache_salt=body.cache_salt) for choice in range(body.n)
         ]

@@ -29,6 +29,7 @@ class Completion(Call):
             "prompt_logprobs": body.logprobs if body.echo else None,
         }
         params = model.params({"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings() | logprobs)
+        await model.check_grammar(params, body.grammar_field)
         requests: list[Request] = []
         for number, prompt in enumerate(body.prompt):
             field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Alternatives, SamplingSettings, TokenCount
+from lockstep.engine.text.structured import ResponseFormat, StructuredOutputs
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
@@ -20,7 +21,6 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "tool_choice": (["none", "auto"], _NO_TOOLS),
     "parallel_tool_calls": ([False, True], _NO_TOOLS),
     "annotations": ([[]], "annotations are not supported"),
-    "response_format": ([{"type": "text"}], "replies are plain text; JSON modes are not supported"),
     "best_of": ([1], "it is not supported; use n and logprobs"),
     "suffix": ([""], "filling in the middle is not supported"),
     "store": ([False], "nothing is stored"),
@@ -66,6 +66,12 @@ class GenerationBody(Body, SamplingSettings):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str = Field("", max_length=1024)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+
+    @property
+    def grammar_field(self) -> str:
+        return "structured_outputs" if self.structured_outputs else "response_format"
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -75,7 +81,12 @@ class GenerationBody(Body, SamplingSettings):
     def settings(self) -> dict[str, Any]:
         """Only those that the caller gave, so that the server's defaults can fill in the rest."""
         given = self.model_fields_set & SamplingSettings.model_fields.keys()
-        return {name: getattr(self, name) for name in given}
+        if self.structured_outputs and self.response_format.type != "text":
+            raise RequestError(
+                "structured_outputs cannot go with a response_format", "structured_outputs"
+            )
+        grammar = (self.structured_outputs or self.response_format).grammar
+        return {name: getattr(self, name) for name in given} | {"grammar": grammar}
 
 
 class CompletionBody(GenerationBody):

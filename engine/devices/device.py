@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.engine.devices import host
@@ -19,7 +20,9 @@ class Device:
     def activate(self) -> None:
         """Call on each thread that will use the device."""
 
-    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+    def upload(
+        self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype = torch.int32
+    ) -> Tensor:
         return torch.tensor(values, dtype=dtype)
 
     def download(self, tensor: Tensor) -> Tensor:

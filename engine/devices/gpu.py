@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.engine.devices import host
@@ -30,9 +31,11 @@ class Gpu(Device):
     def activate(self) -> None:
         torch.cuda.set_device(self.torch)
 
-    def upload(self, values: Sequence[Any], dtype: torch.dtype = torch.int32) -> Tensor:
+    def upload(
+        self, values: Sequence[Any] | NDArray[Any], dtype: torch.dtype = torch.int32
+    ) -> Tensor:
         # PyTorch recycles pinned memory, and not before the copy from it is done.
-        return torch.tensor(values, dtype=dtype, pin_memory=True).to(self.torch, non_blocking=True)
+        return super().upload(values, dtype).pin_memory().to(self.torch, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

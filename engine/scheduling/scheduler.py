@@ -164,7 +164,7 @@ class Scheduler:
             tokens_to_seat=None if known_blocks else sequence.tokens[:],
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
-            generated=sequence.tokens[len(request.prompt) :] if request.params.bad_words else (),
+            generated=sequence.tokens[len(request.prompt) :] if request.params.reads_reply else (),
         )
         sequence.unscored = unscored[len(chunk.scored) :]
         sequence.computed_tokens = stop

@@ -27,7 +27,7 @@ class Chunk:
     tokens_to_seat: "array[int] | None"  # every token so far, when the seat is newly taken
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
-    generated: Sequence[int] = ()  # the reply so far, if the request bans words
+    generated: Sequence[int] = ()  # the reply so far, if its settings read it
 
 
 Step = list[Chunk]

@@ -57,7 +57,6 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
         {"prompt": ["Hi", ""]},
         {"suffix": "end"},
         {"temprature": 0.5},
-        {"response_format": {"type": "json_object"}},
     ],
     ids=lambda fields: str(fields)[:40],
 )

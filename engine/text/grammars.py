@@ -1,0 +1,109 @@
+"""Holds a reply to a JSON schema, a regular expression or a list of choices, through llguidance."""
+
+import json
+from collections.abc import Sequence, Set
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from lockstep.engine.errors import RequestError
+from lockstep.engine.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+_GRAMMARS_REMEMBERED = 256
+_NEUTRAL_START = "\x02"  # takes SentencePiece's first space, and merges with nothing
+
+
+def json_grammar(schema: dict[str, Any]) -> str:
+    """Whitespace is fixed: a model left free to write it may never write anything else."""
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": layout}}]})
+
+
+def regex_grammar(pattern: str) -> str:
+    return LLMatcher.grammar_from_regex(pattern)
+
+
+def choice_grammar(choices: Sequence[str]) -> str:
+    return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+
+
+class Constraint:
+    """One reply's way through its grammar. It can be rebuilt from the reply's tokens."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._consumed = 0
+
+    def banned_after(self, generated: Sequence[int]) -> NDArray[np.intp]:
+        self._matcher.consume_tokens(list(generated[self._consumed :]))
+        self._consumed = len(generated)
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        if self._matcher.is_error():
+            raise ValueError(_first_line(self._matcher.get_error()))
+        return np.flatnonzero(allowed == 0)
+
+
+class Grammars:
+    """Compiling may take seconds and releases the GIL, so do it first, on a thread of its own."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._end_tokens = sorted(end_tokens)
+        self.compile = lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
+
+    def constraint(self, grammar: str) -> Constraint:
+        return Constraint(self.compile(grammar).deep_copy())
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise RequestError(
+                f"grammar: it is over {MAX_GRAMMAR_CHARACTERS} characters", "grammar"
+            )
+        if not self._end_tokens:
+            raise RequestError("grammar: this model has no end token to finish with", "grammar")
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        first_step = matcher.deep_copy()
+        first_step.compute_bitmask()  # a grammar that allows nothing fails only here
+        # A warning means that part of the grammar would not be enforced.
+        if (
+            problems := [first_step.get_error()]
+            if first_step.is_error()
+            else matcher.get_grammar_warnings()
+        ):
+            raise RequestError(f"grammar: {_first_line(problems[0])}", "grammar")
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        wrapper = TokenizerWrapper(_TokenizerView(self._tokenizer, self._end_tokens[0]))
+        return LLTokenizer(wrapper, eos_token=self._end_tokens)
+
+
+class _TokenizerView:
+    """A tokenizer in the shape that llguidance asks for."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, end_token: int) -> None:
+        self.eos_token_id = end_token
+        self.tokens = list(map(tokenizer.bytes_of, range(tokenizer.token_count)))
+        self.special_token_ids = sorted(tokenizer.control_ids)
+        self._tokenizer = tokenizer
+        self._start_tokens = len(self._encode(""))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """As the middle of a text: with no first space, and no control tokens."""
+        return self._encode(text.decode())[self._start_tokens :]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer.vocabulary.encode_parts(
+            [_NEUTRAL_START + text], self._tokenizer.control_tokens
+        )
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0][:500]

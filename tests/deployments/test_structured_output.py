@@ -1,0 +1,96 @@
+import json
+import re
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "kind": {"enum": ["鬱蒼", "<|im_end|>"]},
+        "sizes": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 0, "maximum": 99},
+            "maxItems": 3,
+        },
+    },
+    "required": ["name", "kind", "sizes"],
+    "additionalProperties": False,
+}
+
+
+def held_to(schema):
+    return {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "reply", "schema": schema},
+        }
+    }
+
+
+def test_every_sample_validates_and_is_the_same_alone_or_streamed(server):
+    fields = {"seed": 1, "temperature": 1.5, "max_tokens": 150, **held_to(SCHEMA)}
+    choices = server.complete("A boat:", n=12, **fields).choices
+    for choice in choices:
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.text), SCHEMA)
+    assert "".join(server.pieces("A boat:", **fields)) == choices[0].text
+
+
+def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server):
+    class Verdict(pydantic.BaseModel):
+        floats: bool
+
+    newline = server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"][0]
+    messages = [{"role": "user", "content": "Does a boat float?"}]
+    reply = server.client.chat.completions.parse(
+        model=server.model,
+        messages=messages,
+        response_format=Verdict,
+        max_tokens=60,
+        logit_bias={newline: 20},
+    )
+    assert (reply.choices[0].finish_reason, type(reply.choices[0].message.parsed)) == (
+        "stop",
+        Verdict,
+    )
+
+
+@pytest.mark.parametrize(
+    ("structure", "pattern"),
+    [
+        ({"regex": r"[A-C]{2}-[0-9]{3}"}, r"[A-C]{2}-[0-9]{3}"),
+        ({"choice": ["yes", 'a "no" | \\', "🦜"]}, r'yes|a "no" \| \\|🦜'),
+        ({"json": '{"type": "boolean"}'}, "true|false"),
+    ],
+)
+def test_regular_expressions_and_choices(server, structure, pattern):
+    for choice in server.chat(
+        "Say something.", n=6, temperature=2, structured_outputs=structure
+    ).choices:
+        assert re.fullmatch(pattern, choice.message.content)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": {"type": "yaml"}},
+        {"response_format": {"type": "json_schema"}},
+        held_to({"$ref": "#/$defs/absent"}),
+        held_to({"enum": []}),
+        held_to({"type": "array", "uniqueItems": True}),
+        held_to({"description": "x" * 300_000}),
+        {"structured_outputs": {"regex": "("}},
+        {"structured_outputs": {}},
+        {"min_tokens": 5, "response_format": {"type": "json_object"}},
+        {"ignore_eos": True, "response_format": {"type": "json_object"}},
+    ],
+    ids=lambda fields: str(fields)[-50:],
+)
+def test_a_grammar_that_cannot_be_enforced_is_refused_before_any_stream_opens(server, fields):
+    with pytest.raises(openai.BadRequestError) as caught:
+        server.chat("Hi", stream=True, **fields)
+    assert caught.value.param.startswith(next(iter(fields)))
