@@ -65,6 +65,10 @@ class Engine:
         self._deliver = deliver
         self._thread.start()
 
+    def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
+        """Tell, on the engine's thread, of each prefix digest that enters or leaves the cache."""
+        self._scheduler.pool.on_change = on_change
+
     def submit(self, requests: list[Request]) -> None:
         self._inbox.put(_Submit(requests))
 

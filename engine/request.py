@@ -125,6 +125,7 @@ class Output:
     tokens: list[Token] = field(default_factory=list)
     prompt_tokens: list[Token] = field(default_factory=list)  # scored, from the second token on
     cached_tokens: int = 0
+    queued_s: float = field(default=0.0, compare=False)
     finish_reason: FinishReason | None = None
     error: Exception | None = None
 

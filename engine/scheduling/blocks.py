@@ -1,7 +1,27 @@
 """Who holds each block of the KV cache, and which prefix it stores."""
 
+from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from hashlib import blake2b
+
+from lockstep.kernels.layout import BLOCK_TOKENS
+
+
+class PrefixDigests:
+    """Names each full block of `tokens` by the salt and every token up to the block's end."""
+
+    def __init__(self, salt: str, tokens: "array[int]") -> None:
+        """`tokens` may grow."""
+        self._tokens = tokens
+        self._digests = [blake2b(salt.encode(), digest_size=16).digest()]
+
+    def of(self, block: int) -> bytes:
+        while len(self._digests) <= block + 1:
+            start = (len(self._digests) - 1) * BLOCK_TOKENS
+            content = self._digests[-1] + self._tokens[start : start + BLOCK_TOKENS].tobytes()
+            self._digests.append(blake2b(content, digest_size=16).digest())
+        return self._digests[block + 1]
 
 
 class BlockPool:
@@ -9,6 +29,7 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.on_change: Callable[[bytes, bool], None] = lambda digest, is_cached: None
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))  # a stack, so that memory in use stays compact
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -48,6 +69,7 @@ class BlockPool:
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
+            self.on_change(digest, True)
 
     def release(self, blocks: list[int]) -> None:
         # Last first: a prefix's later blocks are useless without its earlier ones.
@@ -62,5 +84,6 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._digest_of.pop(block)]
+        del self._block_of[digest := self._digest_of.pop(block)]
+        self.on_change(digest, False)
         return block

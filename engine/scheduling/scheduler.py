@@ -6,6 +6,7 @@ can be handed on, or a block shared, as soon as the step that settles it is plan
 """
 
 import math
+import time
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -87,7 +88,7 @@ class Scheduler:
         sequence = self.running.get(request_id) or self.waiting.get(request_id)
         if sequence is None or sequence.request is not chunk.request:
             return False
-        output.cached_tokens = sequence.cached_tokens or 0
+        output.cached_tokens, output.queued_s = sequence.cached_tokens or 0, sequence.queued_s
         if output.error is None:
             sequence.pending_tokens -= chunk.samples
             sequence.tokens.extend(token.id for token in output.tokens)
@@ -136,6 +137,7 @@ class Scheduler:
         sequence.computed_tokens = len(reused) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
+            sequence.queued_s = time.monotonic() - sequence.arrival
         self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
         return True
 

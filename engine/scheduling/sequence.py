@@ -1,10 +1,11 @@
 """A request's progress through the scheduler."""
 
+import time
 from array import array
-from hashlib import blake2b
 
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
+from lockstep.engine.scheduling.blocks import PrefixDigests
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 NO_SEAT = -1
@@ -18,9 +19,12 @@ class Sequence:
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
         self.tokens = array("i", request.prompt + request.generated)
+        self.digest = PrefixDigests(request.cache_salt, self.tokens).of
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.cached_tokens: int | None = None  # found in the cache when first seated
+        self.arrival = time.monotonic()
+        self.queued_s = 0.0  # until first seated
         self.seat = NO_SEAT
         self.blocks: list[int] = []
         self.published_blocks = 0
@@ -28,8 +32,6 @@ class Sequence:
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
-
-        self._digests = [blake2b(request.cache_salt.encode(), digest_size=16).digest()]
 
     @property
     def length(self) -> int:
@@ -53,11 +55,3 @@ class Sequence:
         if len(self.tokens) > len(self.request.prompt) and self.tokens[-1] in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.final_length else None
-
-    def digest(self, block: int) -> bytes:
-        """Identifies the salt and every token up to the end of this full block."""
-        while len(self._digests) <= block + 1:
-            start = (len(self._digests) - 1) * BLOCK_TOKENS
-            content = self._digests[-1] + self.tokens[start : start + BLOCK_TOKENS].tobytes()
-            self._digests.append(blake2b(content, digest_size=16).digest())
-        return self._digests[block + 1]
