@@ -27,6 +27,10 @@ class UnavailableError(LockstepError):
     """No engine can take the request now. A retry may succeed."""
 
 
+class OverloadedError(UnavailableError):
+    """The queue is full."""
+
+
 def first_problem(error: ValidationError) -> tuple[str, str]:
     """The path of the field at fault, such as `messages[0].role`, and what is wrong with it."""
     problem = error.errors(include_url=False, include_input=False)[0]

@@ -42,6 +42,7 @@ class Rank:
     """Rank 0 calls `lead`, and the others `follow`."""
 
     config: EngineConfig
+    checkpoint: Checkpoint
     channel: Channel
     runner: Runner
     sampler: Sampler
@@ -121,7 +122,7 @@ def start_rank(
     blocks = min(channel.collect(blocks))
     runner.allocate_cache(blocks, cache_type)
     limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
-    return Rank(config, channel, runner, sampler, limits, blocks)
+    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks)
 
 
 def _load_alone(

@@ -1,5 +1,6 @@
 """The CPU, which is also the pattern for other devices."""
 
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,10 @@ class Device:
     def __init__(self, ranks_on_host: int = 1) -> None:
         self.torch = torch.device("cpu")
         self.ranks_on_host = ranks_on_host
+
+    @property
+    def kind(self) -> str:
+        return platform.machine()
 
     def activate(self) -> None:
         """Call on each thread that will use the device."""

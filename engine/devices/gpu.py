@@ -28,6 +28,10 @@ class Gpu(Device):
             )
         self.activate()
 
+    @property
+    def kind(self) -> str:
+        return torch.cuda.get_device_name(self.torch)
+
     def activate(self) -> None:
         torch.cuda.set_device(self.torch)
 
