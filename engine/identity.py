@@ -41,7 +41,12 @@ def build_id() -> str:
 
 def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) -> str:
     telling = EngineConfig.model_fields.keys() - _SEEN_IN_THE_FILES - _CHANGE_NO_BIT
-    facts = [build_id(), device_kind, config.model_dump_json(include=telling), repr(checkpoint.spec)]
+    facts = [
+        build_id(),
+        device_kind,
+        config.model_dump_json(include=telling),
+        repr(checkpoint.spec),
+    ]
     files = [] if config.load_format == "dummy" else checkpoint.format.weight_files()
     samples = (sample for file in [checkpoint.tokenizer_file, *files] for sample in _samples(file))
     return _digest([*map(str.encode, facts), *samples])

@@ -6,12 +6,21 @@ from dataclasses import dataclass
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request, SamplingParams
 
+# What clients send for "greedy" or for "off".
+_ASKING_FOR_NO_SAMPLING = {
+    "temperature": (0, 1),
+    "top_k": (-1, 0, 1),
+    "top_p": (0, 1),
+    "min_p": (0,),
+}
+
 
 @dataclass(frozen=True)
 class ModelLimits:
     vocabulary_size: int
     max_model_len: int
     end_tokens: frozenset[int]
+    seats: int = 1
 
     def stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         named = frozenset(params.stop_token_ids)
@@ -49,11 +58,14 @@ class ModelLimits:
             raise RequestError(
                 f"{field} cannot go with structured output, which decides the end", field
             )
+        if params.beam_width > 1:
+            self._check_search(request)
         self.check_ids(request.prompt, prompt_field)
         self.check_ids(request.generated, "generated")
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         self.check_ids(params.bad_token_ids, "bad_token_ids")
+        self.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
 
     def check_ids(self, ids: Collection[int], field: str) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -61,5 +73,27 @@ class ModelLimits:
                 raise RequestError(
                     f"{field} holds the token id {extreme}, "
                     f"but this model's ids run from 0 to {self.vocabulary_size - 1}",
+                    field,
+                )
+
+    def _check_search(self, request: Request) -> None:
+        params, width = request.params, request.params.beam_width
+        if width > self.seats:
+            raise RequestError(
+                f"beam_width is {width}, but this engine runs at most {self.seats} "
+                "sequences at once",
+                "beam_width",
+            )
+        if not 0 <= request.choice < width:
+            raise RequestError(
+                f"beam_width is {width}, so a prompt has at most {width} replies, "
+                f"but {request.choice + 1} were asked for",
+                "beam_width",
+            )
+        for field, values in _ASKING_FOR_NO_SAMPLING.items():
+            if getattr(params, field) not in values:
+                raise RequestError(
+                    f"{field} is {getattr(params, field)}, but beam search does not sample: "
+                    "leave it out",
                     field,
                 )

@@ -9,12 +9,16 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_vali
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096
+MAX_ALLOWED_TOKENS = 65_536
+MAX_BEAM_WIDTH = 64
 
 StopString = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 TokenCount = Annotated[int, Field(ge=0, lt=2**31)]
 TokenId = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+BeamWidth = Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)]
+LengthPenalty = Annotated[float, Field(ge=-10, le=10)]
 
 
 def fresh_seed() -> int:
@@ -46,6 +50,11 @@ class SamplingSettings(BaseModel):
     stop_token_ids: list[TokenId] = Field([], max_length=1024, fail_fast=True)
     bad_token_ids: list[TokenId] = Field([], max_length=MAX_BIASES, fail_fast=True)
     bad_words: list[StopString] = Field([], max_length=256, fail_fast=True)
+    allowed_token_ids: (
+        Annotated[list[TokenId], Field(min_length=1, max_length=MAX_ALLOWED_TOKENS, fail_fast=True)]
+        | None
+    ) = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)  # the lowest leaves the queue first
 
     # These act on text, outside the engine's loop.
     stop: list[StopString] = Field([], max_length=256, fail_fast=True)
@@ -69,6 +78,8 @@ class SamplingParams(SamplingSettings):
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
     grammar: str | None = None  # in llguidance's notation
+    beam_width: BeamWidth = 1  # above 1, choice i is the i-th best reply that a search finds
+    length_penalty: LengthPenalty = 1.0  # ranks a search's replies, by score / length ** this
 
     @property
     def reads_reply(self) -> bool:

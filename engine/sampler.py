@@ -41,6 +41,20 @@ class _Bias(NamedTuple):
     values: Tensor
     until_position: float = torch.inf
 
+    def apply(self, scores: Tensor) -> None:
+        scores.index_add_(0, self.tokens, self.values)
+
+
+class _Only(NamedTuple):
+    """Bans every other token."""
+
+    tokens: Tensor  # int64
+    until_position: float = torch.inf
+
+    def apply(self, scores: Tensor) -> None:
+        kept = scores.index_select(0, self.tokens)
+        scores.fill_(-torch.inf).index_copy_(0, self.tokens, kept)
+
 
 class Sampler:
     def __init__(
@@ -55,7 +69,7 @@ class Sampler:
         self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
         self._kernels = kernels
         self._device = device
-        self._biases: dict[int, list[_Bias]] = {}  # by seat
+        self._biases: dict[int, list[_Bias | _Only]] = {}  # by seat
         self._limits = limits
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
         self._bans = Bans(tokenizer)
@@ -84,6 +98,8 @@ class Sampler:
             biases.append(
                 _Bias(self._device.upload(tokens), self._device.upload(values, torch.float32))
             )
+        if params.allowed_token_ids:
+            biases.append(_Only(self._device.upload(params.allowed_token_ids, torch.int64)))
         if params.min_tokens:
             early = len(request.prompt) + params.min_tokens
             biases.append(self._ban(self._limits.stop_tokens(params), until_position=early))
@@ -118,12 +134,12 @@ class Sampler:
         penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
         scores = logits.clone() if edits or penalised else logits
         for row, bias in edits:
-            scores[row].index_add_(0, bias.tokens, bias.values)
+            bias.apply(scores[row])
         if penalised:
             self._kernels.penalise(scores, seats, positions, self.table)
         return scores
 
-    def _biases_now(self, chunk: Chunk) -> list[_Bias]:
+    def _biases_now(self, chunk: Chunk) -> list[_Bias | _Only]:
         span, words = chunk.span, chunk.request.params.bad_words
         biases = [bias for bias in self._biases[span.seat] if span.stop < bias.until_position]
         if words and (banned := self._bans.after(words, chunk.generated)):

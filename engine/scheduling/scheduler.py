@@ -7,7 +7,6 @@ can be handed on, or a block shared, as soon as the step that settles it is plan
 
 import math
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 
 from lockstep.engine.config import EngineConfig
@@ -16,6 +15,7 @@ from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.blocks import BlockPool
 from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence
 from lockstep.engine.scheduling.step import Chunk, Span, Step
+from lockstep.engine.scheduling.waiting import WaitingQueue
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 
@@ -33,7 +33,7 @@ class Scheduler:
     def __init__(self, config: EngineConfig, limits: ModelLimits, cache_blocks: int) -> None:
         self.pool = BlockPool(cache_blocks)
         self.running: dict[str, Sequence] = {}
-        self.waiting: OrderedDict[str, Sequence] = OrderedDict()
+        self.waiting = WaitingQueue()
         self._config = config
         self._limits = limits
         self._free_seats = list(reversed(range(config.max_num_seqs)))
@@ -57,11 +57,11 @@ class Scheduler:
         sequence = Sequence(request, self._limits)
         if sequence.finish_reason and not sequence.unscored:
             return Output(request.id, finish_reason=sequence.finish_reason)
-        self.waiting[request.id] = sequence
+        self.waiting.add(sequence)
         return None
 
     def remove(self, request_id: str) -> None:
-        self.waiting.pop(request_id, None)
+        self.waiting.discard(request_id)
         if sequence := self.running.pop(request_id, None):
             self._unseat(sequence)
 
@@ -113,7 +113,7 @@ class Scheduler:
     def _admit(self, budget: int, most_owed: float = math.inf) -> Step:
         chunks = []
         while self.waiting and budget > 0:
-            sequence = next(iter(self.waiting.values()))
+            sequence = self.waiting.first
             if not self._seat(sequence, most_owed):
                 break
             count = min(sequence.owed_tokens, budget)
@@ -138,7 +138,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
-        self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
+        self.waiting.discard(sequence.request.id)
+        self.running[sequence.request.id] = sequence
         return True
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
@@ -146,10 +147,9 @@ class Scheduler:
         if (missing := blocks_for(tokens) - len(sequence.blocks)) <= 0:
             return True
         while (blocks := self.pool.take(missing, [])) is None:
-            request_id, youngest = self.running.popitem()
+            _, youngest = self.running.popitem()
             self._unseat(youngest)
-            self.waiting[request_id] = youngest
-            self.waiting.move_to_end(request_id, last=False)
+            self.waiting.add(youngest)
             self._preemptions += 1
             if youngest is sequence:
                 return False

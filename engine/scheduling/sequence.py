@@ -2,6 +2,7 @@
 
 import time
 from array import array
+from itertools import count
 
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
@@ -9,6 +10,7 @@ from lockstep.engine.scheduling.blocks import PrefixDigests
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 NO_SEAT = -1
+_tickets = count()
 
 
 class Sequence:
@@ -24,6 +26,7 @@ class Sequence:
         self.computed_tokens = 0
         self.cached_tokens: int | None = None  # found in the cache when first seated
         self.arrival = time.monotonic()
+        self.ticket = next(_tickets)  # orders arrivals, as a clock that can tie would not
         self.queued_s = 0.0  # until first seated
         self.seat = NO_SEAT
         self.blocks: list[int] = []
@@ -32,6 +35,16 @@ class Sequence:
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
+
+    @property
+    def is_new(self) -> bool:
+        """Neither preempted here nor resumed from elsewhere."""
+        return self.cached_tokens is None and not self.request.generated
+
+    @property
+    def place(self) -> tuple[int, bool, int]:
+        """In the queue, where the lowest goes first."""
+        return int(self.request.params.priority), self.is_new, self.ticket
 
     @property
     def length(self) -> int:

@@ -21,6 +21,14 @@ def test_a_bias_forces_or_forbids_a_token(driver):
     assert first not in driver.tokens(PROMPT, max_tokens=9, temperature=0, logit_bias={first: -100})
 
 
+def test_only_allowed_tokens_are_drawn_and_bans_still_hold(driver):
+    settings = {"allowed_token_ids": [7, 9, 9, 300], "max_tokens": 60, "temperature": 99, "seed": 0}
+    assert set(driver.tokens(PROMPT, logit_bias={8: 100}, **settings)) == {7, 9, 300}
+    assert set(driver.tokens(PROMPT, bad_token_ids=[9], **settings)) == {7, 300}
+    (refused,) = driver.run(request(PROMPT, allowed_token_ids=[7, 10**6]))
+    assert refused.error.field == "allowed_token_ids"
+
+
 def test_end_tokens_wait_for_min_tokens_and_yield_to_ignore_eos(driver):
     eager = {"max_tokens": 9, "logit_bias": {END: 100}}
     assert driver.tokens(PROMPT, **eager) == [END]

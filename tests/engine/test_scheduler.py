@@ -39,8 +39,8 @@ class Simulation:
         self.outputs, self.steps = {}, []
         self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
 
-    def add(self, prompt, salt="", **settings):
-        request = Request(prompt, SamplingParams(**settings), cache_salt=salt)
+    def add(self, prompt, salt="", generated=(), **settings):
+        request = Request(prompt, SamplingParams(**settings), 0, list(generated), salt)
         self.outputs[request.id] = self.scheduler.add(request) or Output(request.id)
         return request
 
@@ -117,6 +117,7 @@ def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
                 max_tokens=rng.choice([0, 1, 20, 64]),
                 prompt_logprobs=scores,
                 bad_words=bans,
+                priority=rng.randrange(3),
             )
         )
         for _ in range(rng.randrange(4)):
@@ -166,6 +167,20 @@ def test_the_youngest_is_preempted_and_the_oldest_never():
     simulation.drain()
     assert simulation.scheduler.load.preemptions > 0
     assert all(step[0].request is oldest for step in simulation.steps[:90])
+
+
+def test_the_queue_goes_by_priority_then_resumed_before_new_then_by_arrival():
+    rng, simulation = random.Random(0), Simulation(max_num_seqs=1)
+    requests = [
+        simulation.add([1], "", rng.choice([[], [2]]), max_tokens=2, priority=rng.randint(-2, 2))
+        for _ in range(200)
+    ]
+    for _ in range(150):
+        simulation.scheduler.remove(requests.pop(rng.randrange(len(requests))).id)
+    simulation.drain()
+    served = dict.fromkeys(chunk.request.id for step in simulation.steps for chunk in step)
+    requests.sort(key=lambda request: (request.params.priority, not request.generated))
+    assert list(served) == [request.id for request in requests]
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one_which_still_gets_half():
