@@ -1,12 +1,22 @@
-"""Rewrites the other ways in which vLLM's users spell a command line."""
+"""Rewrites the other ways in which people, and vLLM's users above all, spell a setting."""
 
 import re
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from lockstep.deployments.config import ModelConfig
 
 _SAME_VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "generation_config": {"vllm": "none"},
     "max_model_len": {"-1": None, "auto": None},
 }
+_CHOICES = {
+    name for name, field in ModelConfig.model_fields.items() if "Literal" in repr(field.annotation)
+}
+_PARSED = ("override_generation_config", "version")
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
@@ -17,8 +27,12 @@ def with_hyphens(argument: str) -> str:
     return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
 
 
-def plain_value(name: str, value: str) -> str | None:
-    """None stands for the default."""
+def plain_setting(name: str, value: str) -> Any:
+    """None stands for the default. What cannot be read is left for the schema to refuse."""
     if name in _COUNTS and (scaled := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
         return str(int(scaled[1]) * _MULTIPLES[scaled[2]])
-    return _SAME_VALUES.get(name, {}).get(value.lower(), value)
+    if name in _PARSED:
+        with suppress(ValueError):
+            return from_json(value)
+    plain = value.lower() if name in _CHOICES else value
+    return _SAME_VALUES.get(name, {}).get(value.lower(), plain)

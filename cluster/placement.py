@@ -1,34 +1,61 @@
 """What a replica group asks of Ray, and how its leader is found again."""
 
+from collections import Counter
+from collections.abc import Sequence
+
 import ray
 
 from lockstep.engine.config import EngineConfig
 
 RANK_SLOT = "lockstep_rank"
-"""A node declares one for each CPU rank that it hosts: ranks may outnumber its cores."""
+"""A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
 
 
-def rank_resources(config: EngineConfig) -> dict[str, float]:
-    return {"GPU" if config.device == "cuda" else RANK_SLOT: 1}
+def rank_needs(config: EngineConfig) -> tuple[str, int]:
+    if config.device == "cuda" or (config.device == "auto" and "GPU" in ray.cluster_resources()):
+        return "GPU", 1
+    return (RANK_SLOT, 1) if RANK_SLOT in ray.cluster_resources() else ("CPU", config.threads or 1)
+
+
+def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
+    """One for each rank. The group's supervisor needs nothing, and sits beside the leader."""
+    return [dict([rank_needs(config)])] * config.tensor_parallel_size
 
 
 def group_strategy(config: EngineConfig, replicas: int) -> str:
     """Keep each group on one node if the nodes can hold them all so. PACK alone only tries to."""
-    (resource,) = rank_resources(config)
-    offers = (node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"])
-    whole_groups = sum(offer // config.tensor_parallel_size for offer in offers)
+    whole_groups = sum(
+        room // config.tensor_parallel_size for room in _room_by_node(config).values()
+    )
     return "STRICT_PACK" if whole_groups >= replicas else "PACK"
 
 
-def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
-    """The first bundle holds the group's supervisor, and each of the others a rank."""
-    return [{"CPU": 0.01}] + [rank_resources(config)] * config.tensor_parallel_size
+def shortage(groups: Sequence[tuple[EngineConfig, int]]) -> list[str]:
+    """What the nodes that are there now would lack for so many of each, even if they were empty."""
+    needed: Counter[str] = Counter()
+    lacks = []
+    for config, count in groups:
+        resource, amount = rank_needs(config)
+        needed[resource] += count * config.tensor_parallel_size * amount
+        if amount > 1 and not any(_room_by_node(config).values()):
+            lacks.append(f"a rank needs {amount} {resource} on one node, and no node has so many")
+    present = ray.cluster_resources()
+    return lacks + [
+        f"the ranks need {amount} {resource}, and the cluster has {present.get(resource, 0):g}"
+        for resource, amount in needed.items()
+        if amount > present.get(resource, 0)
+    ]
 
 
-def ranks_on_this_node() -> int:
-    here = ray.get_runtime_context().get_node_id()
-    (resources,) = (node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
-    return max(1, int(resources.get(RANK_SLOT, 0)))
+def ranks_on_this_node(config: EngineConfig) -> int:
+    """The most that it may come to hold. They divide its cores and memory."""
+    return max(1, _room_by_node(config)[ray.get_runtime_context().get_node_id()])
+
+
+def _room_by_node(config: EngineConfig) -> dict[str, int]:
+    resource, amount = rank_needs(config)
+    nodes = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: int(node["Resources"].get(resource, 0) // amount) for node in nodes}
 
 
 def leader_name(model: str, group_id: str) -> str:

@@ -7,21 +7,29 @@ import os
 import threading
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import ray
 
-from lockstep.cluster.dispatcher import Dispatcher
+from lockstep.cluster.dispatcher import Dispatcher, Standing
 from lockstep.cluster.gpus import pool_gpus
+from lockstep.cluster.mailbox import Mail, Notice
 from lockstep.cluster.placement import ranks_on_this_node
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
+from lockstep.engine.identity import fingerprint
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.parallel.channel import Invitation, Rendezvous, join
-from lockstep.engine.request import Output, Request
+from lockstep.engine.request import Request
 from lockstep.engine.scheduling.scheduler import Load
 
+if TYPE_CHECKING:
+    from lockstep.engine.rank import Rank
+
 logger = logging.getLogger(__name__)
+
+_PULSE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -33,64 +41,78 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class GroupInfo:
+    config: EngineConfig
     limits: ModelLimits
     ranks: list[RankInfo]
+    fingerprint: str  # groups that share one can continue each other's replies
 
 
 class RankActor:
     def __init__(self) -> None:
         log_to_stderr()
         self._follower: threading.Thread | None = None
-        self._ready = asyncio.Event()
+        self._ready = asyncio.Event()  # set on the leader only
 
     async def invite(self) -> Invitation:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
         return self._rendezvous.invitation
 
     async def start(self, config: EngineConfig, rank: int, invitation: Invitation) -> None:
-        size = config.tensor_parallel_size
-        meet = partial(join, invitation, rank) if rank > 0 else self._rendezvous.await_followers
-        channel = await asyncio.to_thread(meet, size)
-        gpu_index = await asyncio.to_thread(pool_gpus, channel)
-
-        # Only ranks load PyTorch, and only once they know which GPUs it should see.
-        from lockstep.engine.rank import start_rank
-
-        started = await asyncio.to_thread(
-            start_rank, config, channel, ranks_on_this_node(), gpu_index
-        )
-        here = RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
-        ranks = await asyncio.to_thread(channel.collect, here)
-        logger.info("Rank %d of %d is loaded. %s", rank, len(ranks), started.description)
+        started, self._info = await asyncio.to_thread(self._load, config, rank, invitation)
+        logger.info("Rank %d of %d is loaded. %s", rank, len(self._info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
             self._dispatcher = Dispatcher(started.lead())
-            self._info = GroupInfo(started.limits, ranks)
             self._ready.set()
         else:
             self._follower = threading.Thread(target=started.follow, daemon=True)
             self._follower.start()
 
-    async def check_health(self) -> None:
-        if self._follower is not None:
-            if not self._follower.is_alive():
-                raise UnavailableError("a rank has lost its group")
-        else:
-            self._dispatcher.require_working()
-            self._dispatcher.drop_abandoned()
+    async def pulse(self, patience_s: float) -> Load | None:
+        """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
+        await asyncio.sleep(_PULSE_S)
+        if self._follower and not self._follower.is_alive():
+            raise UnavailableError("it has lost the other ranks")
+        if not self._ready.is_set():
+            return None
+        self._dispatcher.require_working()
+        self._dispatcher.dismiss_silent(patience_s)
+        return self._dispatcher.engine.load
 
-    # Gateways call the rest, on the leader only.
+    def _load(
+        self, config: EngineConfig, rank: int, invitation: Invitation
+    ) -> tuple["Rank", GroupInfo]:
+        meet = partial(join, invitation, rank) if rank > 0 else self._rendezvous.await_followers
+        channel = meet(config.tensor_parallel_size)
+        gpu_index = pool_gpus(channel)
 
-    async def admit(self, gateway: str) -> GroupInfo:
+        # Only ranks load PyTorch, and only once they know which GPUs it should see.
+        from lockstep.engine.rank import start_rank
+
+        started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)
+        ranks = channel.collect(RankInfo(rank, ray.util.get_node_ip_address(), os.getpid()))
+        prints = channel.collect(
+            fingerprint(config, started.checkpoint, started.runner.device.kind)
+        )
+        return started, GroupInfo(config, started.limits, ranks, "+".join(sorted(set(prints))))
+
+    # The rest is for the leader only.
+
+    async def drain(self) -> None:
+        await self._dispatcher.drain()
+
+    async def admit(self, gateway: str) -> tuple[GroupInfo, Standing]:
         await self._ready.wait()
-        self._dispatcher.admit(gateway)
-        return self._info
+        return self._info, self._dispatcher.admit(gateway)
 
     async def send(self, gateway: str, requests: list[Request], cancelled: list[str]) -> None:
         self._dispatcher.send(gateway, requests, cancelled)
 
-    async def receive(self, gateway: str) -> list[Output]:
+    async def receive(self, gateway: str) -> tuple[Mail, Standing]:
         return await self._dispatcher.receive(gateway)
 
-    async def load(self) -> Load:
-        return self._dispatcher.engine.load
+    async def post(self, notices: dict[str, Notice]) -> None:
+        self._dispatcher.post(notices)
+
+    async def dismiss(self, gateway: str) -> None:
+        self._dispatcher.dismiss(gateway)

@@ -1,53 +1,99 @@
 """One copy of a model: rank actors in the current placement group, which live and die together."""
 
 import asyncio
+import logging
 import secrets
+from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lockstep.cluster.placement import leader_name, rank_resources
+from lockstep.cluster.placement import leader_name
 from lockstep.cluster.rank_actor import RankActor
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import UnavailableError
+from lockstep.engine.scheduling.scheduler import Load
+
+logger = logging.getLogger(__name__)
 
 
 class ReplicaGroup:
-    """The ranks belong to the process that made this, and end with it."""
+    """Watches its ranks, and ends them all when one fails. They also end with this process."""
 
-    def __init__(self, model: str, config: EngineConfig) -> None:
+    def __init__(self, model: str, config: EngineConfig, patience_s: float) -> None:
+        """A rank that is silent for `patience_s` counts as frozen."""
+        self.load: Load | None = None
+        self.failure: UnavailableError | None = None
         self._config = config
+        self._patience_s = patience_s
         if (placement_group := ray.util.get_current_placement_group()) is None:
             raise RuntimeError("a replica group needs a placement group made of `group_bundles`")
-        self._ranks = place_ranks(model, config, placement_group)
+        group_id = secrets.token_hex(4)
+        self._title = f"Group {group_id} of {model}"
+        self._ranks = place_ranks(leader_name(model, group_id), placement_group)
+        self._watches = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._ranks))]
 
     async def start(self) -> None:
-        invitation = await self._ranks[0].invite.remote()
-        await asyncio.gather(
-            *(
-                actor.start.remote(self._config, rank, invitation)
-                for rank, actor in enumerate(self._ranks)
+        try:
+            invitation = await self._ranks[0].invite.remote()
+            await asyncio.gather(
+                *(
+                    actor.start.remote(self._config, rank, invitation)
+                    for rank, actor in enumerate(self._ranks)
+                )
             )
-        )
+        except RayError:
+            self._end()
+            raise
 
-    async def check_health(self) -> None:
-        await asyncio.gather(*(actor.check_health.remote() for actor in self._ranks))
+    async def stop(self) -> None:
+        """Take no more requests, and finish those in hand."""
+        if self.failure is None and self.load is not None:
+            logger.info("%s is draining", self._title)
+            with suppress(RayError):
+                await self._ranks[0].drain.remote()
+        self._end()
+
+    async def _watch(self, rank: int) -> None:
+        try:
+            while True:
+                # Loading holds the interpreter for long stretches, which is no fault.
+                patience_s = max(self._patience_s, 0 if self.load else self._config.step_timeout)
+                async with asyncio.timeout(patience_s):
+                    load = await self._ranks[rank].pulse.remote(self._patience_s)
+                self.load = load or self.load
+        except TimeoutError:
+            cause = f"has not answered for {patience_s:g} s"
+        except RayTaskError as error:
+            cause = f"failed: {error.cause}"
+        except RayError:
+            cause = "died"
+        self.failure = UnavailableError(f"{self._title} is lost: rank {rank} {cause}")
+        logger.error("%s", self.failure)
+        self._end()
+
+    def _end(self) -> None:
+        """Gateways learn of it from the leader's death, and move their requests at once."""
+        for watch, actor in zip(self._watches, self._ranks, strict=True):
+            watch.cancel()
+            ray.kill(actor)
 
 
-def place_ranks(model: str, config: EngineConfig, placement_group: PlacementGroup) -> list[Any]:
-    resources = rank_resources(config)
-    gpus = resources.pop("GPU", 0)
+def place_ranks(leader: str, placement_group: PlacementGroup) -> list[Any]:
+    """A rank for each bundle, which it takes whole. The first is named `leader`."""
     return [
         ray.remote(RankActor)
         .options(
-            name=leader_name(model, secrets.token_hex(4)) if rank == 0 else None,
-            num_cpus=0,
-            num_gpus=gpus,
-            resources=resources,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, rank + 1),
+            name=leader if rank == 0 else None,
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            resources={name: bundle[name] for name in bundle.keys() - {"CPU", "GPU"}},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, rank),
             enable_task_events=False,
         )
         .remote()
-        for rank in range(config.tensor_parallel_size)
+        for rank, bundle in enumerate(placement_group.bundle_specs)
     ]

@@ -1,55 +1,134 @@
-"""Builds the Serve application and deploys it."""
+"""The Serve applications: one for the gateways, and one for each model.
 
-import re
+`gateway` and `model` are the import paths of the file that `serve_config` writes.
+"""
 
+from hashlib import blake2b
+from typing import Any
+
+import ray
+from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import HTTPOptions
 from ray.serve.schema import LoggingConfig
 
 from lockstep.cluster.placement import group_bundles, group_strategy
-from lockstep.deployments.config import HttpConfig, ModelConfig
+from lockstep.deployments.autoscaling import autoscaling_config
+from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.gateway import Gateway
+from lockstep.deployments.pinning import pin_revision
 from lockstep.deployments.replica import Replica
-from lockstep.engine.errors import StartupError
+from lockstep.engine.devices.discovery import with_device
+from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.identity import build_id
 
-_APPLICATION = "lockstep"
-_MAX_OPEN_REQUESTS = 10_000
-_QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
+GATEWAY_APPLICATION = "lockstep"
+QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
+
+_MAX_OPEN_CALLS = 10_000
+_START_ATTEMPTS = 3
+_FOR_GATEWAYS_AND_SERVE = {
+    *("replicas", "min_replicas", "max_replicas", "scale_up_delay", "scale_down_delay"),
+    *("routing", "max_queued_requests", "queue_timeout", "drain_timeout"),
+}
 
 
-def build_application(models: list[ModelConfig]) -> serve.Application:
-    replicas = [
-        serve.deployment(
-            Replica,
-            name="replica-" + re.sub(r"[^\w.-]", "-", model.name),
-            num_replicas=model.replicas,
-            ray_actor_options={"num_cpus": 0},
-            placement_group_bundles=group_bundles(model),
-            placement_group_strategy=group_strategy(model, model.replicas),
-            max_constructor_retry_count=1,
-            health_check_period_s=2,
-        ).bind(model)
-        for model in models
+def gateway(args: dict[str, Any]) -> serve.Application:
+    """Its settings come as the deployment's `user_config`, which changes with no restart."""
+    if args:
+        raise StartupError("the gateway takes no args: its settings go in its user_config")
+    return _bind(_gateway_deployment(), "")
+
+
+def model(args: dict[str, Any]) -> serve.Application:
+    try:
+        config = ModelConfig.model_validate(args)
+    except ValidationError as error:
+        raise StartupError(": ".join(filter(None, first_problem(error)))) from None
+    return model_application(on_this_cluster(pin_revision(config)))
+
+
+def on_this_cluster(config: ModelConfig) -> ModelConfig:
+    """Settle `device: auto`. GPUs that are asked for by name may be yet to join."""
+    has_gpus = config.device == "cuda" or "GPU" in ray.cluster_resources()
+    return with_device(config, ranks=1, gpus=int(has_gpus))
+
+
+def gateway_application(config: ServerConfig) -> serve.Application:
+    return _bind(_gateway_deployment(**_gateway_options(config)), "")
+
+
+def model_application(config: ModelConfig) -> serve.Application:
+    """Its groups are replaced only when a setting that they read, or Lockstep, changes."""
+    count: dict[str, Any] = (
+        {"autoscaling_config": autoscaling_config(config)}
+        if config.max_replicas
+        else {"num_replicas": config.fewest_replicas}
+    )
+    deployment = serve.deployment(
+        Replica,
+        name="groups",
+        ray_actor_options={"num_cpus": 0},
+        placement_group_bundles=group_bundles(config),
+        placement_group_strategy=group_strategy(config, config.most_replicas),
+        max_constructor_retry_count=_START_ATTEMPTS,
+        health_check_period_s=0.5,
+        health_check_timeout_s=config.watchdog_timeout,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=config.drain_timeout + 1,
+        logging_config=QUIET,
+        **count,
+    )
+    settings = config.model_dump_json(exclude=_FOR_GATEWAYS_AND_SERVE)
+    return _bind(deployment, settings, config)
+
+
+def serve_config(config: ServerConfig) -> dict[str, Any]:
+    """What `serve deploy` takes, and a RayService's `serveConfigV2`."""
+    gateways = {
+        "name": GATEWAY_APPLICATION,
+        "route_prefix": "/",
+        "import_path": f"{__name__}:gateway",
+        "deployments": [{"name": "gateway", **_gateway_options(config)}],
+    }
+    models = [
+        {
+            "name": each.application_name,
+            "route_prefix": None,
+            "import_path": f"{__name__}:model",
+            "args": each.model_dump(mode="json", exclude_defaults=True),
+        }
+        for each in config.models
     ]
-    gateway = serve.deployment(
+    return {
+        "http_options": {"host": config.host, "port": config.port},
+        "logging_config": {"enable_access_log": False},
+        "applications": [gateways, *models],
+    }
+
+
+def _gateway_deployment(**options: Any) -> serve.Deployment:
+    deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway),
         name="gateway",
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=_MAX_OPEN_REQUESTS,
+        max_ongoing_requests=_MAX_OPEN_CALLS,
+        max_surge_percent=100,  # a new one takes calls before an old one stops taking them
+        logging_config=QUIET,
+        **options,
     )
-    application: serve.Application = gateway.bind(models, replicas)
-    return application
+    return deployment
 
 
-def deploy(models: list[ModelConfig], http: HttpConfig) -> None:
-    """Returns once every replica group has loaded."""
-    serve.start(http_options=HTTPOptions(host=http.host, port=http.port), logging_config=_QUIET)
-    try:
-        serve.run(build_application(models), name=_APPLICATION, logging_config=_QUIET)
-    except RuntimeError as error:
-        statuses = serve.status().applications[_APPLICATION].deployments.values()
-        reports = "\n".join(status.message for status in statuses)
-        # Serve reports a replica's failure only as the text of its traceback.
-        if refusal := re.search(r"\.StartupError: (.+)", reports):
-            raise StartupError(refusal[1]) from error
-        raise StartupError(f"the model failed to start:\n{reports}") from error
+def _gateway_options(config: ServerConfig) -> dict[str, Any]:
+    return {
+        "num_replicas": config.gateways,
+        "graceful_shutdown_timeout_s": max(each.drain_timeout for each in config.models) + 5,
+        "user_config": config.model_dump(mode="json", exclude_defaults=True),
+    }
+
+
+def _bind(deployment: Any, settings: str, *arguments: Any) -> serve.Application:
+    """Without a version, `serve.run` replaces every replica every time."""
+    version = blake2b((build_id() + settings).encode(), digest_size=8).hexdigest()
+    versioned: serve.Deployment = deployment.options(version=version, _internal=True)
+    return versioned.bind(*arguments)

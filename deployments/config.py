@@ -1,18 +1,47 @@
-"""What an operator decides about a server."""
+"""What an operator decides about a server: the one schema of flags, files and the Helm chart."""
 
+import re
+from collections import Counter
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lockstep.engine.config import EngineConfig
 
+MAX_REPLICAS = 1024
 
-class ModelConfig(EngineConfig):
+Seconds = Annotated[float, Field(ge=0, le=86_400)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                nearest = get_close_matches(str(key)[:80], cls.model_fields, n=1, cutoff=0.4)
+                hint = f": did you mean {nearest[0]}?" if nearest else ""
+                raise ValueError(f"there is no key {str(key)[:80]!r} here{hint}")
+        return values
+
+
+class SamplingDefaults(_Section):
+    temperature: float | None = Field(None, ge=0, le=1000)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+
+
+class ModelConfig(_Section, EngineConfig):
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that clients ask for (default: as given)"
     )
-    replicas: int = Field(1, ge=1, le=1024, description="copies of the model")
     chat_template: Path | None = Field(
         None, description="a Jinja file to use in place of the checkpoint's chat template"
     )
@@ -20,22 +49,108 @@ class ModelConfig(EngineConfig):
         "none",
         description="auto takes sampling defaults from the checkpoint's generation_config.json",
     )
+    override_generation_config: SamplingDefaults | None = Field(
+        None, description='sampling defaults of your own, such as {"top_k": 5}'
+    )
+
+    replicas: int | None = Field(
+        None, ge=1, le=MAX_REPLICAS, description="a fixed number of copies (default: 1)"
+    )
+    min_replicas: int | None = Field(
+        None, ge=0, le=MAX_REPLICAS, description="fewest copies when autoscaling (default: 1)"
+    )
+    max_replicas: int | None = Field(
+        None, ge=1, le=MAX_REPLICAS, description="most copies; giving it turns autoscaling on"
+    )
+    target_requests: int | None = Field(
+        None,
+        ge=1,
+        description="requests running or waiting for each copy, above which one is added "
+        "(default: --max-num-seqs)",
+    )
+    scale_up_delay: Seconds = Field(10, description="seconds of load before a copy is added")
+    scale_down_delay: Seconds = Field(300, description="seconds of slack before a copy is removed")
+
+    routing: Literal["prefix", "least-busy", "random"] = Field(
+        "prefix", description="how a request's copy is chosen"
+    )
+    max_queued_requests: int = Field(
+        1024, ge=1, le=100_000, description="most requests waiting for a seat; more get 429"
+    )
+    queue_timeout: Seconds = Field(
+        300, ge=1, description="seconds that a request may wait to start, or to resume"
+    )
+    watchdog_timeout: Seconds = Field(
+        15, ge=2, description="seconds of silence after which a rank or a gateway counts as lost"
+    )
+    drain_timeout: Seconds = Field(
+        300, description="seconds that a copy which is being removed has to finish its requests"
+    )
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
 
+    @property
+    def application_name(self) -> str:
+        """Each model is a Serve application of its own, so that it can change alone."""
+        return "lockstep-" + re.sub(r"[^A-Za-z0-9_.-]", "-", self.name)
 
-class HttpConfig(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    @property
+    def fewest_replicas(self) -> int:
+        return self.replicas or (1 if self.min_replicas is None else self.min_replicas)
 
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.fewest_replicas
+
+    @model_validator(mode="after")
+    def _check_replicas(self) -> Self:
+        if self.replicas and self.max_replicas:
+            raise ValueError("give either replicas or max_replicas, not both")
+        for name in ("min_replicas", "target_requests", "scale_up_delay", "scale_down_delay"):
+            if (
+                not self.max_replicas
+                and getattr(self, name) != ModelConfig.model_fields[name].default
+            ):
+                raise ValueError(f"{name} is for autoscaling, which needs max_replicas")
+        if self.fewest_replicas > self.most_replicas:
+            raise ValueError("min_replicas is above max_replicas")
+        return self
+
+
+class GatewayConfig(_Section):
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
-    port: int = Field(8000, ge=1, le=65535, description="the port to listen on")
+    port: Port = Field(8000, description="the port to listen on")
+    grpc_port: Port | None = Field(None, description="a port for Triton's gRPC protocol")
+    gateways: int = Field(1, ge=1, le=256, description="processes that speak the protocols")
+    default_model: str | None = Field(
+        None, description="the model for calls that name none (default: the first)"
+    )
 
     @property
     def url(self) -> str:
-        return (
-            f"http://[{self.host}]:{self.port}"
-            if ":" in self.host
-            else f"http://{self.host}:{self.port}"
+        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+
+class ServerConfig(GatewayConfig):
+    version: Literal[1] = 1  # of the file's format
+    api_key_sha256: list[Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]] = Field(
+        [], max_length=1024
+    )
+    models: list[ModelConfig] = Field(min_length=1, max_length=256, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names = [model.name for model in self.models]
+        ((commonest, count),) = Counter(each.application_name for each in self.models).most_common(
+            1
         )
+        if count > 1:
+            alike = [each.name for each in self.models if each.application_name == commonest]
+            raise ValueError(f"{' and '.join(alike)} need served_model_names that differ more")
+        if self.default_model not in (None, *names):
+            raise ValueError(f"default_model must be one of {', '.join(names)}")
+        if self.grpc_port == self.port:
+            raise ValueError("grpc_port and port must differ")
+        return self

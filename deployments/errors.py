@@ -1,22 +1,29 @@
 """Every failure as an HTTP answer, in the shape of the protocol that was asked."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from lockstep.engine.errors import LockstepError, RequestError, UnavailableError
+from lockstep.deployments.keys import KeyRefusedError
+from lockstep.engine.errors import LockstepError, OverloadedError, RequestError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
+_HEADERS = {
+    401: {"www-authenticate": "Bearer"},
+    429: {"retry-after": "1"},
+    503: {"retry-after": "5"},
+}
+
 
 class UnknownModelError(RequestError):
-    def __init__(self, name: str, served: list[str]) -> None:
-        super().__init__(
-            f"there is no model {name[:200]!r}; this server has {', '.join(served)}", "model"
-        )
+    def __init__(self, name: str, served: Sequence[str] = ()) -> None:
+        others = f"; this server has {', '.join(served)}" if served else ""
+        super().__init__(f"there is no model {name[:200]!r}{others}", "model")
 
 
 class Failure(NamedTuple):
@@ -34,6 +41,10 @@ class Failure(NamedTuple):
                 return cls(400, str(error), error.field)
             case HTTPException():
                 return cls(error.status_code, error.detail)
+            case KeyRefusedError():
+                return cls(401, str(error), code="invalid_api_key")
+            case OverloadedError():
+                return cls(429, str(error), code="overloaded")
             case UnavailableError():
                 return cls(503, str(error))
             case LockstepError():
@@ -51,12 +62,14 @@ class Failure(NamedTuple):
         return {"error": self.message}
 
 
-async def _respond(request: Request, error: Exception) -> Response:
+async def respond_with_error(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
     body = failure.for_triton() if request.url.path.startswith("/v2") else failure.for_openai()
     return JSONResponse(
-        body, failure.status, error.headers if isinstance(error, HTTPException) else None
+        body,
+        failure.status,
+        error.headers if isinstance(error, HTTPException) else _HEADERS.get(failure.status),
     )
 
 
-ERROR_HANDLERS = dict.fromkeys([LockstepError, HTTPException, Exception], _respond)
+ERROR_HANDLERS = dict.fromkeys([LockstepError, HTTPException, Exception], respond_with_error)

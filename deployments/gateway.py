@@ -1,29 +1,40 @@
 """The deployment that holds clients' sockets and speaks the protocols."""
 
-from starlette.applications import Starlette
+from typing import Any
 
-from lockstep.deployments.config import ModelConfig
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+
+from lockstep.deployments.access import Access
+from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
-from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.routes import triton_routes
 from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
 
+_PROTOCOLS = (openai_routes, triton_routes, yuan_routes, status_routes)
+
 
 class Gateway:
-    def __init__(self, configs: list[ModelConfig], replicas: list[object]) -> None:
-        """`replicas` only ties the groups' deployments into the application.
+    """Requests go straight to each group's leader.
 
-        Requests go straight to each group's leader: a stream through a Serve handle costs more
-        CPU for each token than a small model does.
-        """
+    A stream through a Serve handle would cost more CPU for each token than a small model does.
+    """
+
+    def __init__(self) -> None:
         log_to_stderr()
-        self._models = [ServedModel(config) for config in configs]
+        self._catalog = Catalog()
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Serve calls this before the first request, and whenever the settings change."""
+        self._catalog.configure(ServerConfig.model_validate(user_config))
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        routes = [*openai_routes(self._models), *status_routes(self._models)]
-        default_model = self._models[0]
-        routes += [*triton_routes(default_model), *yuan_routes(default_model)]
-        return Starlette(routes=routes, exception_handlers=ERROR_HANDLERS)
+        return Starlette(
+            routes=[route for routes in _PROTOCOLS for route in routes(self._catalog)],
+            middleware=[Middleware(Access, self._catalog)],
+            exception_handlers=ERROR_HANDLERS,
+        )

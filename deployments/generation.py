@@ -1,56 +1,58 @@
 """The requests of one API call, from submission to their last piece of text."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncGenerator
+from functools import partial
 
-from lockstep.deployments.router import Router
+from lockstep.deployments.edition import Edition
+from lockstep.deployments.routing.router import Router
+from lockstep.deployments.routing.ticket import Ticket
+from lockstep.deployments.tally import Stopwatch
+from lockstep.deployments.visit import Visit
 from lockstep.engine.request import Output, Request
 from lockstep.engine.text.reply import Delta, Reply
-from lockstep.engine.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Generation:
-    """Nothing runs until `stream` is read, and closing the stream cancels what still does."""
+    """It runs from the moment it is made, until it is finished or closed."""
 
     def __init__(
-        self, router: Router, tokenizer: Tokenizer, requests: list[Request], width: int
+        self, router: Router, edition: Edition, requests: list[Request], visit: Visit
     ) -> None:
-        """At most `width` requests are with the engine at once."""
-        self.replies = [Reply(tokenizer, request) for request in requests]
+        self.replies = [Reply(edition.prompter.tokenizer, request) for request in requests]
         self._router = router
-        self._width = width
-        self._arrived: list[Output] = []
+        self._edition = edition
+        self._visit = visit
+        # Half the seats at most, so that others are served meanwhile.
+        self._width = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
+        self._submitted = 0
+        self._running: dict[int, tuple[Ticket, Stopwatch]] = {}  # by reply
+        self._unread: dict[int, Delta] = {}
+        self._error: Exception | None = None
         self._has_news = asyncio.Event()
+        self._began = time.monotonic()
+        self._is_closed = False
+        self._submit_more()
 
     async def stream(self) -> AsyncGenerator[dict[int, Delta]]:
         """Yield, by reply, all that is new. A slow reader gets fewer and larger deltas."""
-        link = self._router.pick()  # one group, so that choices share their prompt's cache
-        unfinished = {reply.request.id: index for index, reply in enumerate(self.replies)}
-        submitted = 0
         try:
-            while unfinished:
-                due = len(self.replies) - len(unfinished) + self._width
-                for reply in self.replies[submitted:due]:
-                    link.submit(reply.request, self._receive)
-                submitted = due
+            while self._running or self._unread or self._error:
                 await self._has_news.wait()
                 self._has_news.clear()
-                outputs, self._arrived = self._arrived, []
-                deltas: dict[int, Delta] = {}
-                for output in outputs:
-                    if (index := unfinished.get(output.request_id)) is None:
-                        continue
-                    delta = self.replies[index].add(output)
-                    if delta.tokens or delta.finish_reason:
-                        deltas.setdefault(index, Delta()).extend(delta)
-                    if delta.finish_reason:
-                        del unfinished[output.request_id]
-                        link.cancel(output.request_id)  # the engine knows nothing of stop strings
+                deltas, self._unread = self._unread, {}
+                if not self._error:
+                    self._submit_more()
                 if deltas:
                     yield deltas
+                if self._error and not self._unread:
+                    raise self._error
         finally:
-            for request_id in unfinished:
-                link.cancel(request_id)
+            self.close()
 
     async def complete(self) -> list[Delta]:
         wholes = [Delta() for _ in self.replies]
@@ -59,6 +61,53 @@ class Generation:
                 wholes[index].extend(delta)
         return wholes
 
-    def _receive(self, output: Output) -> None:
-        self._arrived.append(output)
-        self._has_news.set()
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        is_finished = not self._running and self._submitted == len(self.replies)
+        logger.info(
+            "Request %s for %s %s after %.2f s: %d prompt and %d generated tokens",
+            self._visit.id,
+            self._router.config.name,
+            f"failed ({type(self._error).__name__})"
+            if self._error
+            else "finished"
+            if is_finished
+            else "was cancelled",
+            time.monotonic() - self._began,
+            sum(len(reply.request.prompt) for reply in self.replies),
+            sum(len(reply.generated) for reply in self.replies),
+        )
+        self._cancel_all()
+
+    def _submit_more(self) -> None:
+        while self._submitted < len(self.replies) and len(self._running) < self._width:
+            index, request = self._submitted, self.replies[self._submitted].request
+            ticket = Ticket(request, self._edition, partial(self._receive, index), self._visit.id)
+            self._running[index] = ticket, Stopwatch(self._router.tally, len(request.prompt))
+            self._router.submit(ticket)
+            self._submitted += 1
+
+    def _receive(self, index: int, output: Output) -> None:
+        ticket, stopwatch = self._running[index]
+        try:
+            delta = self.replies[index].add(output)
+        except Exception as error:  # the link that calls this carries other callers' replies too
+            self._error = error
+            self._cancel_all()
+            self._has_news.set()
+            return
+        stopwatch.note(output)
+        if delta.finish_reason:
+            stopwatch.stop(delta.finish_reason)
+            self._router.cancel(ticket)  # the engine knows nothing of stop strings
+            del self._running[index]
+        if delta.tokens or delta.finish_reason:
+            self._unread.setdefault(index, Delta()).extend(delta)
+            self._has_news.set()
+
+    def _cancel_all(self) -> None:
+        while self._running:
+            _, (ticket, _) = self._running.popitem()
+            self._router.cancel(ticket)

@@ -1,6 +1,8 @@
 """Reading bounded bodies, and writing event streams."""
 
+import asyncio
 import codecs
+import time
 import zlib
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
@@ -11,13 +13,16 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
-from starlette.types import Send
+from starlette.types import Message, Send
 
 from lockstep.engine.errors import RequestError, first_problem
 
 MAX_BODY_BYTES = 8 * 2**20
 
 _GZIP_OR_DEFLATE = zlib.MAX_WBITS | 32
+_KEEP_ALIVE_S = 10
+_COMMENT = {"type": "http.response.body", "body": b": waiting\n\n", "more_body": True}
+_UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -76,14 +81,30 @@ class EventStream(StreamingResponse):
     """Closes its source however the response ends, so a disconnect cancels the work at once."""
 
     def __init__(self, events: AsyncGenerator[bytes]) -> None:
-        super().__init__(
-            events, media_type="text/event-stream", headers={"cache-control": "no-cache"}
-        )
+        super().__init__(events, media_type="text/event-stream", headers=_UNBUFFERED)
         self._events = events
 
     async def stream_response(self, send: Send) -> None:
-        async with aclosing(self._events):
-            await super().stream_response(send)
+        last_sent = time.monotonic()
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal last_sent
+            last_sent = time.monotonic()
+            await send(message)
+
+        async def keep_alive() -> None:
+            """Proxies cut a connection that is silent, as one is while it waits for a group."""
+            while True:
+                await asyncio.sleep(last_sent + _KEEP_ALIVE_S - time.monotonic())
+                if time.monotonic() >= last_sent + _KEEP_ALIVE_S:
+                    await send_and_note(_COMMENT)
+
+        comments = asyncio.create_task(keep_alive())
+        try:
+            async with aclosing(self._events):
+                await super().stream_response(send_and_note)
+        finally:
+            comments.cancel()
 
 
 def _require_within_limit(size_bytes: int) -> None:

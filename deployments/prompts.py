@@ -22,6 +22,8 @@ class Prompter:
         self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
+        if config.override_generation_config:
+            self.defaults |= config.override_generation_config.model_dump(exclude_none=True)
         self._chat = ChatFormat.load(
             checkpoint.tokenizer_file.parent, self.tokenizer, config.chat_template
         )

@@ -1,36 +1,80 @@
 """The routes that operators and load balancers read."""
 
-import asyncio
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from ray.exceptions import RayError
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.cluster.link import GroupLink
-from lockstep.deployments.served_model import ServedModel
+from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.errors import UnknownModelError
+from lockstep.deployments.metrics import exposition
+from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import UnavailableError
 
 
-def status_routes(models: list[ServedModel]) -> list[Route]:
+def status_routes(catalog: Catalog) -> list[Route]:
+    """The probes need no key, so they name no model that the caller did not."""
+
     async def health(request: Request) -> Response:
-        if waiting := [model.name for model in models if not model.is_ready]:
-            raise UnavailableError(f"no replica of {waiting[0]} is ready")
+        if not all(router.is_healthy for router in catalog.routers.values()):
+            raise UnavailableError("a model has no replica ready: /cluster says which")
+        return JSONResponse({"status": "ok"})
+
+    async def ready(request: Request) -> Response:
+        names = request.query_params.getlist("model") or list(catalog.routers)
+        if unknown := [name for name in names if name not in catalog.routers]:
+            raise UnknownModelError(unknown[0])
+        if not all(catalog.routers[name].is_ready for name in names):
+            raise UnavailableError("no replica is ready")
         return JSONResponse({"status": "ok"})
 
     async def cluster(request: Request) -> Response:
-        links = [(model.name, link) for model in models for link in model.router.links]
-        replicas = await asyncio.gather(*(_describe(*pair) for pair in links))
-        return JSONResponse({"replicas": sorted(replicas, key=lambda replica: replica["id"])})
+        routers = list(catalog.routers.values())
+        return JSONResponse(
+            {
+                "failovers": sum(router.tally.failovers_everywhere for router in routers),
+                "models": list(map(_model, routers)),
+                "replicas": [replica for router in routers for replica in _replicas(router)],
+            }
+        )
 
-    return [Route("/health", health), Route("/cluster", cluster)]
+    async def metrics(request: Request) -> Response:
+        return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return [Route(f"/{handler.__name__}", handler) for handler in (health, ready, cluster, metrics)]
 
 
-async def _describe(model: str, link: GroupLink) -> dict[str, Any]:
-    replica = {"id": link.group_id, "model": model, "ranks": list(map(asdict, link.info.ranks))}
-    try:
-        return replica | {"state": "ready"} | asdict(await link.load())
-    except RayError:
-        return replica | {"state": "lost"}
+def _model(router: Router) -> dict[str, Any]:
+    return {
+        "name": router.config.name,
+        "state": "ready" if router.is_ready else "asleep" if router.is_healthy else "unavailable",
+        "problem": None if router.is_ready else router.roster.problem,
+        "min_replicas": router.config.fewest_replicas,
+        "max_replicas": router.config.most_replicas,
+        "held": router.held,
+    }
+
+
+def _replicas(router: Router) -> Iterator[dict[str, Any]]:
+    model = router.config.name
+    for link in sorted(router.roster.editions, key=lambda link: link.group_id):
+        yield {
+            "id": link.group_id,
+            "model": model,
+            "state": "draining" if link.standing.is_draining else "ready",
+            **asdict(link.standing.load),
+            "ranks": list(map(asdict, link.info.ranks)),
+        }
+    for group_id in sorted(router.roster.starting):
+        yield {
+            "id": group_id,
+            "model": model,
+            "state": "starting",
+            "running": 0,
+            "waiting": 0,
+            "ranks": [],
+        }

@@ -8,9 +8,12 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
+from lockstep.deployments.access import caller_of
+from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import Failure
 from lockstep.deployments.http import naming_the_field, read_body
 from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.errors import OverloadedError
 from lockstep.engine.request import Request, TokenCount, number_repeats
 
 _DEFAULT_TOKENS = 1024
@@ -64,10 +67,11 @@ class YuanBody(BaseModel):
         return {name: value for name, value in settings.items() if value is not None}
 
 
-def yuan_routes(model: ServedModel) -> list[Route]:
+def yuan_routes(catalog: Catalog) -> list[Route]:
     async def yuan(request: HttpRequest) -> Response:
         try:
-            output = await _answer(model, await read_body(request, YuanBody))
+            body = await read_body(request, YuanBody)
+            output = await _answer(await caller_of(request).model(), body)
             envelope = {
                 "flag": True,
                 "errCode": "0",
@@ -75,6 +79,8 @@ def yuan_routes(model: ServedModel) -> list[Route]:
                 "exceptionMsg": "",
                 "resData": output,
             }
+        except OverloadedError:
+            raise  # a status of its own, so that load balancers and clients back off
         except Exception as error:
             failure = Failure.of(error)
             code = _BAD_INPUT if failure.status < 500 else _GENERATION_FAILED

@@ -7,42 +7,40 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.deployments.errors import UnknownModelError
+from lockstep.deployments.access import caller_of
+from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.http import read_body
 from lockstep.deployments.openai.chat import Chat
 from lockstep.deployments.openai.completions import Completion
 from lockstep.deployments.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
-from lockstep.deployments.served_model import ServedModel
+from lockstep.deployments.routing.router import Router
 
 
-def openai_routes(models: list[ServedModel]) -> list[Route]:
-    by_name = {model.name: model for model in models}
-
-    def find(name: str | None) -> ServedModel:
-        if name and name not in by_name:
-            raise UnknownModelError(name, list(by_name))
-        return by_name[name] if name else models[0]
-
+def openai_routes(catalog: Catalog) -> list[Route]:
     async def completions(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
-        return await (await Completion.prepare(find(body.model), body)).respond()
+        return await (
+            await Completion.prepare(await caller_of(request).model(body.model), body)
+        ).respond()
 
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody)
-        return await (await Chat.prepare(find(body.model), body)).respond()
+        return await (
+            await Chat.prepare(await caller_of(request).model(body.model), body)
+        ).respond()
 
     async def with_tokens(
         schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request
     ) -> Response:
         body = cast(TokenizeBody | DetokenizeBody | EncodeBody, await read_body(request, schema))
-        return JSONResponse(await body.answer(find(body.model)))
+        return JSONResponse(await body.answer(await caller_of(request).model(body.model)))
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": list(map(_card, models))})
+        return JSONResponse({"object": "list", "data": list(map(_card, catalog.routers.values()))})
 
     async def get_model(request: Request) -> Response:
-        return JSONResponse(_card(find(request.path_params["name"])))
+        return JSONResponse(_card(catalog.router(request.path_params["name"])))
 
     return [
         Route("/v1/completions", completions, methods=["POST"]),
@@ -55,11 +53,12 @@ def openai_routes(models: list[ServedModel]) -> list[Route]:
     ]
 
 
-def _card(model: ServedModel) -> dict[str, Any]:
+def _card(router: Router) -> dict[str, Any]:
+    edition = router.roster.last_edition
     return {
-        "id": model.name,
+        "id": router.config.name,
         "object": "model",
-        "created": model.created,
+        "created": router.created,
         "owned_by": "lockstep",
-        "max_model_len": model.limits.max_model_len if model.is_ready else None,
+        "max_model_len": edition.limits.max_model_len if edition else None,
     }

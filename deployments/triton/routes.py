@@ -8,8 +8,9 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from lockstep.deployments.access import caller_of
+from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import UnknownModelError
-from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.generate import generate
 from lockstep.deployments.triton.infer import infer
 from lockstep.deployments.triton.models import ENSEMBLE, MAX_BATCH, MODELS, Declared, TritonModel
@@ -18,7 +19,7 @@ from lockstep.engine.errors import RequestError
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def triton_routes(served: ServedModel) -> list[Route]:
+def triton_routes(catalog: Catalog) -> list[Route]:
     def find(request: Request) -> tuple[str, TritonModel]:
         name, version = request.path_params["name"], request.path_params.get("version", "1")
         if name not in MODELS or version != "1":
@@ -33,7 +34,7 @@ def triton_routes(served: ServedModel) -> list[Route]:
     async def ready(request: Request) -> Response:
         if request.path_params:
             find(request)
-        return Response(status_code=200 if served.is_ready else 400)
+        return Response(status_code=200 if catalog.router().is_healthy else 400)
 
     async def about_server(request: Request) -> Response:
         return JSONResponse(
@@ -45,7 +46,7 @@ def triton_routes(served: ServedModel) -> list[Route]:
         )
 
     async def index(request: Request) -> Response:
-        state = "READY" if served.is_ready else "UNAVAILABLE"
+        state = "READY" if catalog.router().is_healthy else "UNAVAILABLE"
         return JSONResponse([{"name": name, "version": "1", "state": state} for name in MODELS])
 
     async def metadata(request: Request) -> Response:
@@ -67,7 +68,8 @@ def triton_routes(served: ServedModel) -> list[Route]:
         )
 
     async def run_tensors(request: Request) -> Response:
-        return await infer(request, served, *find(request))
+        name, model = find(request)
+        return await infer(request, await caller_of(request).model(), name, model)
 
     async def run_text(as_events: bool, request: Request) -> Response:
         name, model = find(request)
@@ -75,7 +77,7 @@ def triton_routes(served: ServedModel) -> list[Route]:
             raise RequestError(
                 f"{name} generates nothing: use ensemble, or this model's infer route"
             )
-        return await generate(request, served, name, as_events)
+        return await generate(request, await caller_of(request).model(), name, as_events)
 
     for_each_model: list[tuple[str, str, Handler]] = [
         ("GET", "", metadata),

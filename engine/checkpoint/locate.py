@@ -54,7 +54,8 @@ def locate_tokenizer(named: str | None, folders: list[Path]) -> Path:
     if named is not None:
         if (path := Path(named).expanduser()).is_file():
             return path.absolute()
-        folders = [locate(named, weights=False)]
+        name, _, revision = (named, "", "") if path.exists() else named.partition("@")
+        folders = [locate(name, revision or None, weights=False)]
     for folder in folders:
         for pattern in _TOKENIZER_FILES:
             if found := sorted(folder.glob(pattern)):

@@ -28,6 +28,10 @@ class Load:
     preemptions: int
     generated_tokens: int
 
+    @property
+    def kv_cache_usage(self) -> float:
+        return self.kv_cache_tokens_held / self.kv_cache_tokens
+
 
 class Scheduler:
     def __init__(self, config: EngineConfig, limits: ModelLimits, cache_blocks: int) -> None:

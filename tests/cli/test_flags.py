@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from lockstep.cli import serve
-from lockstep.cli.flags import read_flags
 from lockstep.cli.main import main
+from lockstep.cli.settings import read_settings
 from lockstep.deployments.config import ModelConfig
 from support.servers import LOCKSTEP, free_port
 
@@ -32,7 +32,10 @@ def complaint(*arguments):
         (["--device", "cuda", "--tp", 64], "need a GPU each"),
         (["--revision", "main"], "no revision"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
-        (["--quantization", "awq"], "unrecognized arguments: --quantization"),
+        (["--enable-lora"], "unrecognized arguments: --enable-lora"),
+        (["--min-replicas", 0], "needs max_replicas"),
+        (["--api-key", ""], "--api-key: a key must be"),
+        (["--address", "127.0.0.1:1"], "cannot join the Ray cluster"),
     ],
     ids=str,
 )
@@ -51,9 +54,7 @@ def test_a_benchmark_with_no_server():
 
 def test_vllm_s_spellings_mean_the_same(monkeypatch):
     configs = []
-    monkeypatch.setattr(
-        serve, "run", lambda options: configs.append(read_flags(options, ModelConfig))
-    )
+    monkeypatch.setattr(serve, "run", lambda options: configs.append(read_settings(options)))
     main(["serve", "a_b", "--tp", "2", "--dtype", "float16", "--max-model-len", "4096"])
     theirs = "--model=a_b --tensor_parallel_size 2 --dtype Half --max_model_len=4K"
     main(["serve", *theirs.split(), "--generation-config", "vllm", "--trust-remote-code"])

@@ -31,7 +31,7 @@ def place(ray, size):
 
     config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
     group = ray.util.placement_group(group_bundles(config), group_strategy(config, replicas=1))
-    actors = place_ranks(f"size {size}", config, group)
+    actors = place_ranks(group.id.hex(), group)
     invitation = ray.get(actors[0].invite.remote())
     calls = [
         actor.__ray_call__.remote(meet_and_pool, n, invitation) for n, actor in enumerate(actors)

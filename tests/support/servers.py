@@ -62,7 +62,8 @@ class Server:
         return [chunk.choices[0].text for chunk in self.complete(prompt, stream=True, **fields)]
 
     def replicas(self):
-        return self.http.get("/cluster").json()["replicas"]
+        replicas = self.http.get("/cluster").json()["replicas"]
+        return [replica for replica in replicas if replica["state"] == "ready"]
 
     def gauge(self, name):
         return sum(replica[name] for replica in self.replicas())

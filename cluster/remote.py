@@ -1,0 +1,35 @@
+"""A Ray cluster that somebody else started."""
+
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import ray
+
+from lockstep.engine.errors import StartupError
+
+
+@contextmanager
+def connected_to(address: str) -> Iterator[None]:
+    """Run this on one of its nodes. What is deployed through Serve outlives the connection."""
+    try:
+        if address != "auto":
+            _require_listening(address)
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"cannot join the Ray cluster at {address}: {cause}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _require_listening(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    parts = urlsplit(f"//{address}")
+    if "://" in address or not (parts.hostname and parts.port):
+        raise ValueError("give the head's HOST:PORT, such as 10.0.0.1:6379, or auto")
+    socket.create_connection((parts.hostname, parts.port), timeout=10).close()

@@ -1,0 +1,37 @@
+"""Stands before every HTTP route, so that a new one needs a key without anyone remembering to."""
+
+from contextlib import ExitStack
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lockstep.deployments.catalog import Caller, Catalog
+from lockstep.deployments.errors import respond_with_error
+from lockstep.deployments.keys import KeyRefusedError
+
+OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+
+
+class Access:
+    def __init__(self, app: ASGIApp, catalog: Catalog) -> None:
+        self._app = app
+        self._catalog = catalog
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        with ExitStack() as stack:
+            if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
+                request = Request(scope)
+                headers = (
+                    request.headers.get(name, "") for name in ("authorization", "x-request-id")
+                )
+                try:
+                    scope["caller"] = stack.enter_context(self._catalog.admitting(*headers))
+                except KeyRefusedError as error:
+                    answer = await respond_with_error(request, error)
+            await answer(scope, receive, send)
+
+
+def caller_of(request: Request) -> Caller:
+    caller: Caller = request.scope["caller"]
+    return caller

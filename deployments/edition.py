@@ -1,0 +1,26 @@
+"""How text becomes tokens for one version of a model. During an upgrade, a model has two."""
+
+from lockstep.cluster.rank_actor import GroupInfo
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.prompts import Prompter
+from lockstep.engine.text.grammars import Grammars
+
+
+class Edition:
+    """Made from a group's own settings, whose revision is pinned, so that the two agree."""
+
+    def __init__(self, group: GroupInfo) -> None:
+        assert isinstance(group.config, ModelConfig)
+        self.limits = group.limits
+        self.prompter = Prompter(group.config)
+        self.grammars = Grammars(self.prompter.tokenizer, group.limits.end_tokens)
+        self._group = group
+
+    def describes(self, group: GroupInfo) -> bool:
+        ours = self._group
+        return (group.config, group.fingerprint) == (ours.config, ours.fingerprint)
+
+    def shares_tokens_with(self, group: GroupInfo) -> bool:
+        theirs, ours = group.config, self._group.config
+        sources = ("model", "revision", "tokenizer")
+        return all(getattr(theirs, name) == getattr(ours, name) for name in sources)

@@ -1,0 +1,41 @@
+"""API keys. Only their digests are kept, or sent through Ray."""
+
+import hmac
+import os
+import re
+from collections.abc import Iterable
+from hashlib import sha256
+
+from lockstep.engine.errors import LockstepError, StartupError
+
+KEY_VARIABLE = "LOCKSTEP_API_KEY"
+
+
+class KeyRefusedError(LockstepError):
+    pass
+
+
+def digests_of(keys: Iterable[str], source: str) -> list[str]:
+    """An empty key is most often an unset variable, and must not leave a server open."""
+    keys = list(keys)
+    if not all(re.fullmatch(r"[!-+\--~]+", key) for key in keys):
+        raise StartupError(f"{source}: a key must be printable ASCII with no space or comma")
+    return [sha256(key.encode()).hexdigest() for key in keys]
+
+
+def digests_from_environment() -> list[str]:
+    if (keys := os.environ.get(KEY_VARIABLE)) is None:
+        return []
+    return digests_of(keys.replace(",", " ").split() or [""], KEY_VARIABLE)
+
+
+def tenant_of(authorization: str, digests: list[str]) -> str:
+    """Names the key in an Authorization header. With no keys, all callers are one tenant."""
+    if not digests:
+        return ""
+    scheme, _, key = authorization.strip().partition(" ")
+    offered = sha256(key.strip().encode()).hexdigest()
+    matches = [hmac.compare_digest(offered, digest.lower()) for digest in digests]
+    if scheme.lower() != "bearer" or not any(matches):
+        raise KeyRefusedError("send a valid API key, as the header Authorization: Bearer KEY")
+    return offered

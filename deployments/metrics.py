@@ -1,0 +1,55 @@
+"""Prometheus' view of the cluster, under vLLM's names where it has them."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from lockstep.deployments.routing.router import Router
+from lockstep.kernels.layout import BLOCK_TOKENS
+
+
+def exposition(routers: Iterable[Router]) -> bytes:
+    registry = CollectorRegistry()
+    registry.register(_Models(list(routers)))
+    return generate_latest(registry)
+
+
+class _Models(Collector):
+    def __init__(self, routers: list[Router]) -> None:
+        self._routers = routers
+
+    def collect(self) -> Iterable[Metric]:
+        """A family appears once, with the samples of every model."""
+        families: dict[str, Metric] = {}
+        for router in self._routers:
+            for family in (*router.tally.families(), *_levels(router)):
+                if (first := families.setdefault(family.name, family)) is not family:
+                    first.samples += family.samples
+        return families.values()
+
+
+def _levels(router: Router) -> Iterator[Metric]:
+    """Sums over the model's groups, as if they were one engine."""
+
+    def sample(kind: str, name: str, meaning: str, value: float, **labels: str) -> Metric:
+        family = Metric(name, meaning, kind)
+        suffix = "_total" * (kind == "counter")
+        family.add_sample(name + suffix, {"model_name": router.config.name, **labels}, value)
+        return family
+
+    loads = {link.group_id: link.standing.load for link in router.roster.editions}
+    running, waiting, cache, held = (
+        sum(getattr(load, name) for load in loads.values())
+        for name in ("running", "waiting", "kv_cache_tokens", "kv_cache_tokens_held")
+    )
+    yield sample("gauge", "vllm:num_requests_running", "Requests in a seat", running)
+    yield sample("gauge", "vllm:num_requests_waiting", "Requests queued", waiting + router.held)
+    for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
+        yield sample("gauge", name, "Share of the cache in use, from 0 to 1", held / max(1, cache))
+    sizes = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(cache // BLOCK_TOKENS)}
+    yield sample("gauge", "vllm:cache_config_info", "The size of the cache", 1, **sizes)
+    yield sample("gauge", "lockstep:replicas_ready", "Groups in routing", len(router.roster.ready))
+    for group, load in loads.items():
+        meaning = "Requests that gave up their cache, by group"
+        yield sample("counter", "vllm:num_preemptions", meaning, load.preemptions, engine=group)

@@ -1,0 +1,60 @@
+"""Brings the connected Ray cluster to a configuration, and waits until it serves it."""
+
+import logging
+import time
+
+from ray import serve
+from ray.serve.config import HTTPOptions
+from ray.serve.schema import ApplicationStatus
+
+from lockstep.cluster.placement import shortage
+from lockstep.deployments.application import (
+    GATEWAY_APPLICATION,
+    QUIET,
+    gateway_application,
+    model_application,
+)
+from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.routing.diagnosis import failure_to_start
+from lockstep.engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+
+
+def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
+    """Models that are unchanged keep serving, and those that are left out are removed."""
+    deadline = time.monotonic() + wait_for_nodes_s
+    for lack in _shortages(config.models, deadline):
+        logger.info("Waiting for nodes: %s", lack)
+
+    serve.start(http_options=HTTPOptions(host=config.host, port=config.port), logging_config=QUIET)
+    targets = [serve.RunTarget(gateway_application(config), GATEWAY_APPLICATION)]
+    targets += [
+        serve.RunTarget(model_application(model), model.application_name, route_prefix=None)
+        for model in config.models
+    ]
+    serve.run_many(targets, wait_for_applications_running=False)
+    names = [target.name for target in targets]
+    for name in serve.status().applications.keys() - names:
+        if name.startswith(f"{GATEWAY_APPLICATION}-"):
+            logger.info("Removing %s", name)
+            serve.delete(name, _blocking=False)
+
+    while True:
+        for name in names:
+            if failure := failure_to_start(name):
+                raise StartupError(failure)
+        statuses = serve.status().applications
+        if all(statuses[name].status == ApplicationStatus.RUNNING for name in names):
+            return
+        _shortages(config.models, deadline)
+        time.sleep(_POLL_S)
+
+
+def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
+    lacks = shortage([(model, max(1, model.fewest_replicas)) for model in models])
+    if lacks and time.monotonic() >= deadline:
+        raise StartupError(f"{lacks[0]}. If nodes are on their way, use --wait-for-nodes")
+    return lacks

@@ -1,0 +1,25 @@
+"""Why a model has no group."""
+
+import re
+
+from ray import serve
+from ray.serve.schema import ApplicationStatus
+
+from lockstep.cluster.placement import shortage
+from lockstep.deployments.config import ModelConfig
+
+
+def failure_to_start(application: str) -> str | None:
+    """Blocks on Serve's controller, which reports a failure only as the text of a traceback."""
+    if (status := serve.status().applications.get(application)) is None:
+        return f"Serve has no application {application}"
+    reports = "\n".join([status.message, *(each.message for each in status.deployments.values())])
+    if refusal := re.search(r"\.StartupError: (.+)", reports):
+        return refusal[1]
+    return reports.strip() if status.status == ApplicationStatus.DEPLOY_FAILED else None
+
+
+def diagnose(config: ModelConfig) -> str | None:
+    """None if it is only asleep or loading."""
+    lacks = shortage([(config, 1)]) if config.fewest_replicas else []
+    return failure_to_start(config.application_name) or next(iter(lacks), None)

@@ -1,0 +1,11 @@
+"""One call to the API, whatever its protocol."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Visit:
+    id: str  # in the reply and in the logs
+    tenant: str  # the digest of its key. Tenants share no cached prefix
+    on_leaving: ExitStack = field(default_factory=ExitStack)
