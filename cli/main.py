@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lockstep.cli import inspect, serve
+from lockstep.cli import inspect, serve, serve_config, status
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import gpu_command as bench_gpu
 from lockstep.cli.spellings import with_hyphens
@@ -30,6 +30,8 @@ def main(arguments: list[str] | None = None) -> None:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {
         "serve": serve,
+        "serve-config": serve_config,
+        "status": status,
         "inspect": inspect,
         "bench": bench,
         "bench-gpu": bench_gpu,

@@ -143,9 +143,8 @@ class ServerConfig(GatewayConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         names = [model.name for model in self.models]
-        ((commonest, count),) = Counter(each.application_name for each in self.models).most_common(
-            1
-        )
+        applications = Counter(each.application_name for each in self.models)
+        ((commonest, count),) = applications.most_common(1)
         if count > 1:
             alike = [each.name for each in self.models if each.application_name == commonest]
             raise ValueError(f"{' and '.join(alike)} need served_model_names that differ more")

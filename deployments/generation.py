@@ -9,7 +9,7 @@ from functools import partial
 from lockstep.deployments.edition import Edition
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.routing.ticket import Ticket
-from lockstep.deployments.tally import Stopwatch
+from lockstep.deployments.stopwatch import Stopwatch
 from lockstep.deployments.visit import Visit
 from lockstep.engine.request import Output, Request
 from lockstep.engine.text.reply import Delta, Reply
@@ -65,21 +65,23 @@ class Generation:
         if self._is_closed:
             return
         self._is_closed = True
-        is_finished = not self._running and self._submitted == len(self.replies)
         logger.info(
             "Request %s for %s %s after %.2f s: %d prompt and %d generated tokens",
             self._visit.id,
             self._router.config.name,
-            f"failed ({type(self._error).__name__})"
-            if self._error
-            else "finished"
-            if is_finished
-            else "was cancelled",
+            self._outcome(),
             time.monotonic() - self._began,
             sum(len(reply.request.prompt) for reply in self.replies),
             sum(len(reply.generated) for reply in self.replies),
         )
         self._cancel_all()
+
+    def _outcome(self) -> str:
+        """Without the error's message, which might quote the request."""
+        if self._error:
+            return f"failed ({type(self._error).__name__})"
+        is_cut_short = self._running or self._submitted < len(self.replies)
+        return "was cancelled" if is_cut_short else "finished"
 
     def _submit_more(self) -> None:
         while self._submitted < len(self.replies) and len(self._running) < self._width:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from operator import itemgetter
 from typing import Any
 
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
@@ -37,6 +38,7 @@ def status_routes(catalog: Catalog) -> list[Route]:
         return JSONResponse(
             {
                 "failovers": sum(router.tally.failovers_everywhere for router in routers),
+                "recent_failovers": sorted(_losses(routers), key=itemgetter("time")),
                 "models": list(map(_model, routers)),
                 "replicas": [replica for router in routers for replica in _replicas(router)],
             }
@@ -46,6 +48,12 @@ def status_routes(catalog: Catalog) -> list[Route]:
         return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return [Route(f"/{handler.__name__}", handler) for handler in (health, ready, cluster, metrics)]
+
+
+def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
+    for router in routers:
+        for loss in router.tally.losses_everywhere:
+            yield {"model": router.config.name, **loss._asdict()}
 
 
 def _model(router: Router) -> dict[str, Any]:

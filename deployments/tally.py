@@ -5,21 +5,32 @@ So any gateway can be scraped, and no total falls when a group or a gateway dies
 """
 
 import secrets
-import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from lockstep.cluster.link import GroupLink
 from lockstep.cluster.mailbox import Notice
-from lockstep.engine.request import Output
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_RECENT_LOSSES = 20
 
 # By family, sample name and labels.
 Totals = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]
+
+
+class Loss(NamedTuple):
+    time: float  # Unix
+    group: str
+    requests: int
+
+
+class Report(NamedTuple):
+    totals: Totals
+    losses: tuple[Loss, ...]
 
 
 class Tally:
@@ -27,7 +38,8 @@ class Tally:
         self._model = model
         self._registry = CollectorRegistry()
         self._author = secrets.token_hex(8)
-        self._notices = {self._author: Notice(0, {})}
+        self._notices = {self._author: Notice(0, Report({}, ()))}
+        self.losses: deque[Loss] = deque(maxlen=_RECENT_LOSSES)  # of groups that had requests
 
         count, seconds, tokens = self._counter, self._seconds, self._tokens
         self.prompt_tokens = count("vllm:prompt_tokens", "Prompt tokens read")
@@ -50,6 +62,15 @@ class Tally:
     def failovers_everywhere(self) -> int:
         return int(self._everyones()["lockstep:failovers", "lockstep:failovers_total", ()])
 
+    @property
+    def losses_everywhere(self) -> list[Loss]:
+        """One for each group, however many gateways had requests in it."""
+        by_group: dict[str, Loss] = {}
+        for loss in sorted(loss for report in self._reports() for loss in report.losses):
+            first = by_group.get(loss.group, loss._replace(requests=0))
+            by_group[loss.group] = first._replace(requests=first.requests + loss.requests)
+        return list(by_group.values())[-_RECENT_LOSSES:]
+
     def families(self) -> Iterator[Metric]:
         totals = self._everyones()
         for own in self._registry.collect():
@@ -69,23 +90,28 @@ class Tally:
 
     def publish(self, links: Iterable[GroupLink]) -> None:
         serial, published = self._notices[self._author]
-        if (totals := self._own()) != published:
-            self._notices[self._author] = notice = Notice(serial + 1, totals)
+        if (report := self._own()) != published:
+            self._notices[self._author] = notice = Notice(serial + 1, report)
             for link in links:
                 link.post({self._author: notice})
 
-    def _own(self) -> Totals:
-        return {
+    def _own(self) -> Report:
+        totals = {
             (family.name, sample.name, tuple(sample.labels.items())): sample.value
             for family in self._registry.collect()
             for sample in family.samples
             if not sample.name.endswith("_created")
         }
+        return Report(totals, tuple(self.losses))
+
+    def _reports(self) -> list[Report]:
+        others = (each.content for author, each in self._notices.items() if author != self._author)
+        return [self._own(), *others]
 
     def _everyones(self) -> Totals:
-        totals = defaultdict(float, self._own())
-        for author, notice in self._notices.items():
-            for key, value in notice.content.items() if author != self._author else ():
+        totals: Totals = defaultdict(float)
+        for report in self._reports():
+            for key, value in report.totals.items():
                 totals[key] += value
         return totals
 
@@ -97,39 +123,3 @@ class Tally:
 
     def _tokens(self, name: str, meaning: str) -> Histogram:
         return Histogram(name, meaning, buckets=_TOKENS, registry=self._registry)
-
-
-class Stopwatch:
-    """Times one request, from the gateway's side."""
-
-    def __init__(self, tally: Tally, prompt_tokens: int) -> None:
-        self._tally = tally
-        self._prompt_tokens = prompt_tokens
-        self._began = self._first = self._latest = time.monotonic()
-        self._tokens = 0
-
-    def note(self, output: Output) -> None:
-        tally, now, later_tokens = self._tally, time.monotonic(), len(output.tokens)
-        if not output.tokens:
-            return
-        if self._tokens == 0:
-            self._first, self._latest, later_tokens = now, now, 0
-            tally.first_token_s.observe(now - self._began)
-            tally.queue_s.observe(output.queued_s)
-            tally.prefill_s.observe(max(0, now - self._began - output.queued_s))
-            tally.prompt_tokens.inc(self._prompt_tokens)
-            tally.cache_queries.inc(self._prompt_tokens)
-            tally.cache_hits.inc(output.cached_tokens)
-        for _ in range(later_tokens):  # they travel together, and share the wait
-            tally.between_tokens_s.observe((now - self._latest) / later_tokens)
-        tally.generated_tokens.inc(len(output.tokens))
-        self._tokens += len(output.tokens)
-        self._latest = now
-
-    def stop(self, reason: str) -> None:
-        tally = self._tally
-        tally.successes.labels(finished_reason=reason).inc()
-        tally.whole_s.observe(self._latest - self._began)
-        tally.decode_s.observe(self._latest - self._first)
-        tally.prompt_length.observe(self._prompt_tokens)
-        tally.reply_length.observe(self._tokens)

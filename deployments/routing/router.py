@@ -16,7 +16,7 @@ from lockstep.deployments.edition import Edition
 from lockstep.deployments.routing.choice import choose
 from lockstep.deployments.routing.roster import Roster
 from lockstep.deployments.routing.ticket import Ticket
-from lockstep.deployments.tally import Tally
+from lockstep.deployments.tally import Loss, Tally
 from lockstep.engine.errors import GenerationError, OverloadedError, UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
@@ -161,7 +161,9 @@ class Router:
                 newcomer.submit(ticket.attempt_on(newcomer), partial(self._receive, ticket))
 
     def _mourn(self, lost: GroupLink) -> None:
-        for ticket in [ticket for ticket in self._tickets if ticket.link is lost]:
+        if stranded := [ticket for ticket in self._tickets if ticket.link is lost]:
+            self.tally.losses.append(Loss(time.time(), lost.group_id, len(stranded)))
+        for ticket in stranded:
             if lost.has_delivered(ticket.attempt_id):
                 ticket.was_lost = True
                 ticket.strikes += 1
