@@ -22,6 +22,7 @@ _SETTINGS = {
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about its own calls
+    "RAY_worker_niceness": "0",  # at Ray's 15, any other program takes the cores from a step
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     # Serve's threads would otherwise take turns on the cores that the kernels need.
