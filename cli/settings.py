@@ -32,11 +32,13 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     server_flags, model_flags = (
         given_flags(options, each) for each in (GatewayConfig, ModelConfig)
     )
-    if "models" not in stored:  # as with flags, one model's settings stand beside the server's
+    if (
+        is_flat := "models" not in stored
+    ):  # as with flags, one model's settings stand beside the server's
         model = {
             key: stored.pop(key) for key in list(stored) if key not in ServerConfig.model_fields
         }
-        if "model" not in model | model_flags:
+        if not model and "model" not in model_flags:
             raise StartupError("name a MODEL, or a --config file that names one")
         stored["models"] = [model]
     if model_flags:
@@ -45,10 +47,10 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
         config = ServerConfig.model_validate(stored | server_flags)
     except ValidationError as error:
         path, problem = first_problem(error)
-        name = re.sub(r"^models\[0\]\.?", "", path).partition(".")[0]
-        if name in server_flags | model_flags:
+        within_model = re.sub(r"^models\[0\]\.?", "", path)
+        if (name := within_model.partition(".")[0]) in server_flags | model_flags:
             raise StartupError(f"{flag_name(name)}: {problem}") from error
-        place = filter(None, [options.config, options.config and path, problem])
+        place = filter(None, [options.config, within_model if is_flat else path, problem])
         raise StartupError(": ".join(map(str, place))) from error
     keys = digests_of(options.api_key, "--api-key") + digests_from_environment()
     return config.model_copy(update={"api_key_sha256": sorted({*config.api_key_sha256, *keys})})

@@ -110,18 +110,20 @@ def _gateway_deployment(**options: Any) -> serve.Deployment:
     deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway),
         name="gateway",
-        ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=_MAX_OPEN_CALLS,
         max_surge_percent=100,  # a new one takes calls before an old one stops taking them
         logging_config=QUIET,
-        **options,
+        **{"ray_actor_options": {"num_cpus": 0}} | options,
     )
     return deployment
 
 
 def _gateway_options(config: ServerConfig) -> dict[str, Any]:
+    """A lone gateway sits on the head, so that no worker's loss ends a stream. More are spread."""
+    place = {"resources": {"node:__internal_head__": 0.001}} if config.gateways == 1 else {}
     return {
         "num_replicas": config.gateways,
+        "ray_actor_options": {"num_cpus": 0, **place},
         "graceful_shutdown_timeout_s": max(each.drain_timeout for each in config.models) + 5,
         "user_config": config.model_dump(mode="json", exclude_defaults=True),
     }

@@ -24,10 +24,21 @@ class _Section(BaseModel):
     def _suggest(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
-                nearest = get_close_matches(str(key)[:80], cls.model_fields, n=1, cutoff=0.4)
-                hint = f": did you mean {nearest[0]}?" if nearest else ""
-                raise ValueError(f"there is no key {str(key)[:80]!r} here{hint}")
+                raise ValueError(_advice(str(key)[:80], cls))
         return values
+
+
+def _advice(key: str, section: type[BaseModel]) -> str:
+    if section is ModelConfig and key in ServerConfig.model_fields:
+        return f"{key} belongs at the top of the file, not to a model"
+    if section is ServerConfig and key in ModelConfig.model_fields:
+        return f"{key} belongs to a model, under models"
+    is_nested = section is SamplingDefaults
+    known = (
+        section.model_fields if is_nested else ServerConfig.model_fields | ModelConfig.model_fields
+    )
+    nearest = get_close_matches(key, known, n=1, cutoff=0.4)
+    return f"there is no key {key!r} here" + (f": did you mean {nearest[0]}?" if nearest else "")
 
 
 class SamplingDefaults(_Section):

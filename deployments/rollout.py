@@ -29,7 +29,7 @@ def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
     for lack in _shortages(config.models, deadline):
         logger.info("Waiting for nodes: %s", lack)
 
-    serve.start(http_options=HTTPOptions(host=config.host, port=config.port), logging_config=QUIET)
+    _listen(config.host, config.port)
     targets = [serve.RunTarget(gateway_application(config), GATEWAY_APPLICATION)]
     targets += [
         serve.RunTarget(model_application(model), model.application_name, route_prefix=None)
@@ -51,6 +51,17 @@ def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
             return
         _shortages(config.models, deadline)
         time.sleep(_POLL_S)
+
+
+def _listen(host: str, port: int) -> None:
+    """A Serve that is already running keeps its address, and only logs that it does."""
+    serve.start(http_options=HTTPOptions(host=host, port=port), logging_config=QUIET)
+    client = serve.context._get_global_client()
+    if client and (actual := client.http_config) and (actual.host, actual.port) != (host, port):
+        raise StartupError(
+            f"Serve already listens on {actual.host}:{actual.port} in this cluster: "
+            "use that host and port, or first run `serve shutdown`"
+        )
 
 
 def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:

@@ -1,0 +1,108 @@
+"""Config files, as people write them."""
+
+import argparse
+import codecs
+from pathlib import Path
+
+import pytest
+
+from lockstep.cli.settings import add_settings, read_settings
+from lockstep.deployments.config import ServerConfig
+from lockstep.engine.errors import StartupError
+
+ROOT = Path(__file__).parents[2]
+CLEAN = """\
+port: 9000
+models:
+  - model: org/模型
+    revision: 1.10
+    tensor_parallel_size: 2
+    dtype: float16
+    max_model_len: 4096
+    enable_prefix_caching: false
+    override_generation_config: {top_k: 5}
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.delenv("LOCKSTEP_API_KEY", raising=False)
+
+    def settings(content, *flags):
+        (path := tmp_path / "c.yaml").write_bytes(
+            content.encode() if isinstance(content, str) else content
+        )
+        parser = argparse.ArgumentParser()
+        add_settings(parser)
+        return read_settings(parser.parse_args(["--config", str(path), *flags]))
+
+    return settings
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "\n\n" + CLEAN.replace("\n", "  \n\n").rstrip(),
+        CLEAN.replace("port", "Port").replace("float16", "Half").replace("false", "No"),
+        CLEAN.replace("tensor_parallel_size", "tp").replace(
+            "max_model_len: 4096", "max-model-len: 4K"
+        ),
+        "version: 1\n" + CLEAN + "    tokenizer:\n",
+        CLEAN.replace("models:\n  - ", "").replace("    ", ""),
+    ],
+    ids=["bom", "utf-16", "crlf", "blanks", "case", "as flags", "empty key", "one model"],
+)
+def test_every_way_to_write_it_means_the_same(read, variant):
+    assert read(variant).model_dump() == read(CLEAN).model_dump()
+    assert read(variant).models[0].revision == "1.10"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN.replace("dtype", "dtpye"), r"models\[0\]: there is no key 'dtpye' .* mean dtype\?"),
+        (CLEAN.replace("port", "prot"), r"did you mean port\?"),
+        (CLEAN.replace("models", "modles"), r"did you mean models\?"),
+        ("model: a\nprot: 1", r"did you mean port\?"),
+        (CLEAN.replace("top_k", "topk"), r"did you mean top_k\?"),
+        (CLEAN + "    port: 1\n", "port belongs at the top"),
+        (CLEAN + "dtype: auto\n", "dtype belongs to a model"),
+        (CLEAN + "    tp: 3\n", "line 10: tensor_parallel_size is set twice"),
+        (CLEAN + "  - model: org/模型\n", "need served_model_names"),
+        (CLEAN + "default_model: x\n", "must be one of org/模型"),
+        (CLEAN + "version: 2\n", "version"),
+        (CLEAN + "    queue_timeout: .nan\n", "queue_timeout"),
+        (CLEAN + "    scale_up_delay: 5\n", "needs max_replicas"),
+        (CLEAN.replace("    dtype", "\tdtype"), "line 6"),
+        ("model: é".encode("latin-1"), "not UTF-8"),
+        ("", "must hold settings"),
+        ("[a]: b", "line 1"),
+        ("a: " + "[" * 5000 + "]" * 5000, "nests over"),
+        ("a: &a [*a]", "nests over"),
+        ("model: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_a_mistake_is_named(read, content, cause):
+    with pytest.raises(StartupError, match=cause):
+        read(content)
+
+
+def test_flags_take_precedence(read):
+    config = read(CLEAN, "--port", "1", "--tp", "3")
+    assert (config.port, config.models[0].tensor_parallel_size) == (1, 3)
+
+
+def test_settings_survive_their_journey_through_serve(read):
+    config = read(CLEAN + "    max_replicas: 3\n    scale_down_delay: 9\n", "--api-key", "s3cret")
+    sent = config.model_dump(mode="json", exclude_defaults=True)
+    assert ServerConfig.model_validate(sent).model_dump() == config.model_dump()
+    assert "s3cret" not in str(sent)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_the_examples_are_valid(read, example):
+    assert read(example.read_bytes()).models
