@@ -6,7 +6,6 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import psutil
 import pytest
 
@@ -67,19 +66,6 @@ def test_damaged_weights_end_start_up_with_one_line(tiny_model, tmp_path):
         assert server.process.wait(300) == 1
         assert server.log.splitlines()[-1].startswith(f"lockstep: {weights} is truncated")
         assert "Traceback" not in server.log
-
-
-def test_a_lost_rank_fails_its_streams_and_its_group_is_rebuilt(tiny_model):
-    with serving(tiny_model, "--tp", 2) as server:
-        before = server.text("The", seed=1)
-        (replica,) = server.replicas()
-        stream = server.complete("The", stream=True, n=64, max_tokens=1000, ignore_eos=True)
-        next(stream)
-        psutil.Process(replica["ranks"][1]["pid"]).kill()
-        with pytest.raises(openai.APIError):
-            list(stream)
-        wait_until(lambda: [each for each in server.replicas() if each["id"] != replica["id"]])
-        assert server.text("The", seed=1) == before
 
 
 def test_the_operator_can_ask_for_the_checkpoint_s_sampling_defaults(tiny_model, tmp_path):

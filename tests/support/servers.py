@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http.client import HTTPConnection
@@ -26,6 +26,7 @@ class Server:
     process: subprocess.Popen
     url: str
     log_path: Path
+    key: str = "unused"
 
     @property
     def log(self):
@@ -33,11 +34,12 @@ class Server:
 
     @cached_property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0)
 
     @cached_property
     def http(self):
-        return httpx.Client(base_url=self.url, timeout=300)
+        headers = {"authorization": f"Bearer {self.key}"}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=300)
 
     @cached_property
     def model(self):
@@ -60,6 +62,17 @@ class Server:
 
     def pieces(self, prompt, **fields):
         return [chunk.choices[0].text for chunk in self.complete(prompt, stream=True, **fields)]
+
+    def answers(self, path):
+        with suppress(httpx.TransportError):
+            return self.http.get(path).is_success
+        return False
+
+    def ray_logs(self):
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        (raylet,) = [process for process in family if process.name() == "raylet"]
+        folder = next(word for word in raylet.cmdline() if word.startswith("--log_dir="))
+        return [path for path in Path(folder.partition("=")[2]).rglob("*") if path.is_file()]
 
     def replicas(self):
         replicas = self.http.get("/cluster").json()["replicas"]
@@ -103,7 +116,7 @@ def free_port():
 def launching(model, *flags, under=()):
     port = free_port()
     command = [*under, LOCKSTEP, "serve", str(model), "--port", str(port), *map(str, flags)]
-    command += ["--device", "cpu"]
+    command += [] if str(model).startswith("--config") else ["--device", "cpu"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:

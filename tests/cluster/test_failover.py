@@ -1,0 +1,175 @@
+"""Two groups of two ranks on three worker nodes, and everything that can befall them.
+
+$LOCKSTEP_CHAOS_ROUNDS=3 makes the chaos run the long one. `-rP` shows the pauses.
+"""
+
+import os
+import random
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import httpx
+import psutil
+import pytest
+
+from support.clusters import ray_cluster
+from support.servers import is_gone, wait_until
+from support.traffic import listen, metric, mixed_bodies, streaming
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+
+ROUNDS = int(os.environ.get("LOCKSTEP_CHAOS_ROUNDS", "1"))
+LONG = {"prompt": "The", "seed": 1, "n": 32, "max_tokens": 1000, "ignore_eos": True}
+RANK = "ray::RankActor"
+
+
+@pytest.fixture(scope="module")
+def pair(tiny):
+    return tiny | {"tp": 2, "replicas": 2, "watchdog_timeout": 10}
+
+
+@pytest.fixture(scope="module")
+def cluster(pair):
+    with ray_cluster(2, 2, 2) as running:
+        running.deploy(pair)
+        yield running
+
+
+@pytest.fixture
+def server(cluster):
+    server = cluster.server
+    wait_until(lambda: len(server.replicas()) == 2 and server.is_idle(), 300)
+    return server
+
+
+def busiest(server):
+    wait_until(lambda: server.gauge("running"))
+    return max(server.replicas(), key=lambda group: group["running"])
+
+
+def ranks_of(group):
+    return [psutil.Process(rank["pid"]) for rank in group["ranks"]]
+
+
+def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server):
+    def kill_node(ranks):
+        (worker,) = [
+            each for each in cluster.workers if ranks[0] in cluster.processes(RANK, [each])
+        ]
+        cluster.kill_worker(worker)
+
+    faults = {
+        "kill a leader": lambda ranks: ranks[0].kill(),
+        "kill a follower": lambda ranks: ranks[1].kill(),
+        "freeze a rank": lambda ranks: rng.choice(ranks).suspend(),
+        "kill a node": kill_node,
+    }
+    rng, bodies = random.Random(0), mixed_bodies(200 if ROUNDS > 1 else 32)
+    with ThreadPoolExecutor(16) as pool:
+        twins = list(pool.map(lambda body: listen(server.http, body), bodies))
+
+    struck = []
+    with streaming(server.http, bodies, clients=8) as results:
+        for name in [name for _ in range(ROUNDS) for name in rng.sample(list(faults), 4)]:
+            while len(cluster.workers) < 3:
+                cluster.add_worker(2)
+            wait_until(lambda: len(server.replicas()) == 2, 300)
+            victim = busiest(server)
+            ranks = ranks_of(victim)
+            struck.append((name, time.monotonic()))
+            faults[name](ranks)
+            wait_until(lambda ranks=ranks: all(map(is_gone, ranks)), 60)
+            wait_until(lambda gone=victim["id"]: gone not in str(server.replicas()), 60)
+        wait_until(lambda: len(server.replicas()) == 2, 300)
+
+    assert [index for index, heard in results if heard != twins[index]] == []
+    report = server.http.get("/cluster").json()
+    assert report["failovers"] >= len(report["recent_failovers"]) >= len(struck) / 2
+    assert metric(server, "lockstep:failovers_total") == report["failovers"]
+    assert "has not answered for 10 s" in cluster.logs("worker-*.err")
+
+    wait_until(server.is_idle, 20)
+    assert set(cluster.processes(RANK)) == {
+        rank for group in server.replicas() for rank in ranks_of(group)
+    }
+    inventory = cluster.inventory()
+    assert (inventory["placement_groups"], inventory["slots"] - inventory["free_slots"]) == (2, 4)
+
+    print(f"{len(results)} streams, of which {report['failovers']} requests were resumed")
+    gaps = [gap for _, heard in results for gap in pairwise(heard.arrivals)]
+    for name, moment in struck:
+        pauses = [
+            after - before for before, after in gaps if before < moment + 0.2 and after > moment
+        ]
+        print(f"{name}: the longest pause was {max(pauses, default=0):.2f} s")
+
+
+def test_with_no_group_left_a_stream_waits_for_one_whose_first_loading_is_cut_short(
+    cluster, server
+):
+    twin, doomed = listen(server.http, LONG), cluster.processes(RANK)
+    health = []
+
+    def kill_everything_twice():
+        for rank in doomed:
+            rank.kill()
+        wait_until(lambda: not server.replicas())
+        health.append(server.http.get("/health").status_code)
+        wait_until(lambda: set(cluster.processes(RANK)) - set(doomed))
+        (set(cluster.processes(RANK)) - set(doomed)).pop().kill()
+
+    assert listen(server.http, LONG, kill_everything_twice) == twin
+    assert health == [503]
+    wait_until(lambda: len(server.replicas()) == 2, 300)
+    wait_until(lambda: len(cluster.processes(RANK)) == 4)
+
+
+def test_prefix_routing_finds_the_cache_of_a_chat_s_earlier_turns(cluster, server, pair):
+    def cached_share(seed):
+        def chat(number):
+            rng, history, found, possible = random.Random(f"{seed}/{number}"), [], 0, 0
+            for _ in range(4):
+                possible += len(history) // 16 * 16
+                history += [rng.randrange(3, 360) for _ in range(100)]
+                usage = server.complete(history, max_tokens=8).usage
+                found += usage.prompt_tokens_details.cached_tokens
+                time.sleep(0.1)  # a reader's pause, in which the other chats go on
+            return found, possible
+
+        with ThreadPoolExecutor(4) as pool:
+            found, possible = map(sum, zip(*pool.map(chat, range(24)), strict=True))
+        return found / possible
+
+    groups, before = [group["id"] for group in server.replicas()], server.replicas()
+    by_prefix = cached_share(0)
+    for old, new in zip(before, server.replicas(), strict=True):
+        assert new["generated_tokens"] > old["generated_tokens"]
+    cluster.deploy(pair | {"routing": "random"})
+    at_random = cached_share(1)
+    print(f"Of the possible share: {by_prefix:.0%} by prefix, {at_random:.0%} at random")
+    assert by_prefix >= 0.9 > at_random
+    assert [group["id"] for group in server.replicas()] == groups  # they read no routing setting
+
+
+def test_a_lost_gateway_ends_only_its_own_streams_and_frees_their_work(cluster, server, pair):
+    cluster.deploy(pair, gateways=2)
+    gateways = cluster.processes("ServeReplica:lockstep:gateway")
+    assert len(gateways) == 2
+    body, heard = LONG | {"n": 4}, []
+
+    def outcome(_):
+        try:
+            return listen(server.http, body, lambda: heard.append(None))
+        except httpx.TransportError:
+            return None
+
+    twin = listen(server.http, body)
+    with ThreadPoolExecutor(16) as pool:
+        outcomes = pool.map(outcome, range(16))
+        wait_until(lambda: len(heard) == 16)
+        gateways[0].kill()
+    survivors = list(filter(None, outcomes))
+    assert 0 < len(survivors) < 16
+    assert all(survivor == twin for survivor in survivors)
+    wait_until(server.is_idle, 30)

@@ -1,0 +1,140 @@
+"""One server from a config file: two models, two keys, and a short queue."""
+
+import json
+import os
+import re
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import httpx
+import openai
+import pytest
+import yaml
+
+from lockstep.deployments.access import OPEN_PATHS
+from support.servers import LOCKSTEP, serving, wait_until
+from support.traffic import metric
+
+pytestmark = pytest.mark.cluster
+
+KEYS = ["old-s3cret", "new-s3cret"]
+ENDLESS = {"model": "narrow", "prompt": "The", "max_tokens": 1000, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny, tmp_path_factory):
+    narrow = {"served_model_name": "narrow", "max_num_seqs": 2, "max_queued_requests": 4}
+    fixed = {"override_generation_config": {"top_k": 1}}
+    config = tmp_path_factory.mktemp("guarded") / "config.yaml"
+    config.write_text(yaml.dump({"default_model": "tiny", "models": [tiny | narrow, tiny | fixed]}))
+    under = ["env", f"LOCKSTEP_API_KEY={KEYS[0]}"]
+    with serving(f"--config={config}", "--api-key", KEYS[1], under=under) as server:
+        yield replace(server, key=KEYS[0])
+
+
+def every_route():
+    from lockstep.deployments.gateway import Gateway
+
+    for route in Gateway().__serve_build_asgi_app__().routes:
+        path = re.sub(r"\{version[^}]*\}", "1", route.path)
+        yield min(route.methods), re.sub(r"\{[^}]*\}", "ensemble", path)
+
+
+def test_every_route_but_the_probes_needs_a_key(guarded):
+    def status(method, path, authorization):
+        headers = {"authorization": authorization} if authorization else {}
+        return httpx.request(method, guarded.url + path, headers=headers).status_code
+
+    wrong = [None, "Bearer", "Bearer old-s3cre", f"Bearer {','.join(KEYS)}", f"Basic {KEYS[0]}"]
+    for method, path in [*every_route(), ("GET", "/a/route/of/next/year"), ("GET", "/health/")]:
+        assert {status(method, path, each) == 401 for each in wrong} == {path not in OPEN_PATHS}
+        assert 401 not in {status(method, path, f"bearer {key}") for key in KEYS}
+    with pytest.raises(openai.AuthenticationError):
+        replace(guarded, key="wrong").client.models.list()
+
+
+def test_keys_and_salts_share_no_cached_prefix(guarded):
+    def cached(key, **salt):
+        usage = replace(guarded, key=key).complete([300] * 65, max_tokens=1, **salt).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert [cached(key) for key in KEYS * 2] == [0, 0, 64, 64]
+    assert [cached(KEYS[0], cache_salt=salt) for salt in "abab"] == [0, 0, 64, 64]
+
+
+def test_a_call_that_names_no_model_gets_the_default_with_its_operator_s_settings(guarded):
+    replies = [guarded.http.post("/v1/completions", json={"prompt": "The"}).json() for _ in "ab"]
+    assert [reply["model"] for reply in replies] == ["tiny", "tiny"]
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert [model.id for model in guarded.client.models.list()] == ["narrow", "tiny"]
+
+
+def test_the_excess_over_the_queue_is_told_to_retry_and_the_rest_finish(guarded):
+    with ThreadPoolExecutor(30) as pool:
+        answers = list(
+            pool.map(lambda _: guarded.http.post("/v1/completions", json=ENDLESS), range(30))
+        )
+    refused = [answer for answer in answers if answer.status_code == 429]
+    served = [
+        answer.json()["usage"]["completion_tokens"] for answer in answers if answer.is_success
+    ]
+    assert len(served) >= 6
+    assert served == [1000] * (30 - len(refused))
+    assert {answer.headers["retry-after"] for answer in refused} == {"1"}
+    assert metric(guarded, "lockstep:requests_refused_total", reason="overloaded") == len(refused)
+
+
+def test_metrics_count_what_was_served_under_vllm_s_names(guarded):
+    def read():
+        return {name: metric(guarded, f"vllm:{name}", model_name="tiny") for name in expected}
+
+    latencies = ["time_to_first_token", "e2e_request_latency"]
+    latencies += [f"request_{phase}_time" for phase in ("queue", "prefill", "decode")]
+    expected = {
+        **{f"{name}_seconds_count": 2 for name in latencies},
+        "inter_token_latency_seconds_count": 18,
+        "prompt_tokens_total": 80,
+        "request_prompt_tokens_sum": 80,
+        "generation_tokens_total": 20,
+        "request_generation_tokens_sum": 20,
+        "prefix_cache_queries_total": 80,
+        "prefix_cache_hits_total": 32,
+        "request_success_total": 2,
+    }
+    before = read()
+    for _ in range(2):
+        body = {"prompt": [301] * 40, "max_tokens": 10, "ignore_eos": True}
+        guarded.http.post("/v1/completions", json=body)
+    assert {name: value - before[name] for name, value in read().items()} == expected
+    assert metric(guarded, "vllm:cache_config_info", block_size="16", num_gpu_blocks="2048") == 2
+
+
+def test_an_idle_group_is_never_taken_for_frozen(guarded):
+    before = [group["id"] for group in guarded.replicas()]
+    wait_until(lambda: time.time() - guarded.log_path.stat().st_mtime > 16)
+    assert [group["id"] for group in guarded.replicas()] == before
+
+
+def test_the_log_has_a_request_s_id_but_neither_its_key_nor_its_prompt(guarded):
+    body, headers = {"prompt": "a private matter"}, {"x-request-id": "trace-7"}
+    for mistake in ({}, {"top_k": "many"}):
+        answer = guarded.http.post("/v1/completions", json=body | mistake, headers=headers)
+        assert answer.headers["x-request-id"] == "trace-7"
+    wait_until(lambda: "Request trace-7 for tiny finished" in guarded.log)
+    logs = guarded.log + "".join(file.read_text(errors="replace") for file in guarded.ray_logs())
+    assert "trace-7" in logs
+    assert not re.search("s3cret|private matter", logs)
+
+
+def test_the_status_command(guarded):
+    def status(*flags, **environment):
+        command = [LOCKSTEP, "status", guarded.url, *flags]
+        return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+    assert "401 Unauthorized: give --api-key" in status().stderr
+    table = status(LOCKSTEP_API_KEY=",".join(KEYS)).stdout
+    replicas = json.loads(status("--json", "--api-key", KEYS[1]).stdout)["replicas"]
+    assert len(replicas) == 2
+    assert all(f"/{group['ranks'][0]['pid']}" in table for group in replicas)
