@@ -16,11 +16,11 @@ from torch import Tensor
 
 from lockstep.engine.errors import GenerationError
 from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.readout import Readout
+from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Output
 from lockstep.engine.runner import Runner, Work
 from lockstep.engine.sampler import Sampler
-from lockstep.engine.scheduling.step import Chunk, Step
+from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ class StepInFlight:
     outputs: list[Output]  # one for each chunk
     scores: list[_Delivery] = field(default_factory=list)
     draws: list[tuple[_Delivery, int]] = field(default_factory=list)  # with the readout's row
+    rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
     await_device: Callable[[], None] = lambda: None
 
     def finish(self) -> list[Output]:
@@ -45,6 +46,10 @@ class StepInFlight:
         for (output, readout), row in self.draws:
             with _failing_alone(output):
                 output.tokens.append(readout.token(row))
+        for beam, ranking in self.rankings:
+            with _failing_alone(beam):
+                beam.continuations = ranking.continuations()
+                beam.tokens.append(beam.continuations[0].token)
         return self.outputs
 
 
@@ -57,12 +62,13 @@ class Executor:
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
         """Never waits for a GPU. An exception means that the group itself is broken."""
-        flight = StepInFlight([Output(chunk.request.id) for chunk in step])
+        flight = StepInFlight([chunk.blank_output() for chunk in step])
         for chunk, output in zip(step, flight.outputs, strict=True):
             self._seat(chunk, output)
 
         ends = list(accumulate(chunk.span.stop - chunk.span.start for chunk in step))
         sampled = [index for index, chunk in enumerate(step) if chunk.samples]
+        sampled.sort(key=lambda index: isinstance(flight.outputs[index], BeamOutput))
         scored = [
             (index, chunk.scored[offset : offset + self.runner.max_logit_rows])
             for index, chunk in enumerate(step)
@@ -85,7 +91,7 @@ class Executor:
                     )
             else:
                 outputs = [flight.outputs[index] for index in sampled]
-                flight.draws = self._sample(logits, [step[index] for index in sampled], outputs)
+                self._choose(logits, [step[index] for index in sampled], outputs, flight)
         flight.await_device = self.runner.device.fence()
         return flight
 
@@ -97,6 +103,17 @@ class Executor:
         self.sampler.table.history[chunk.span.seat, : len(tokens)] = tokens
         with _failing_alone(output):
             self.sampler.configure(chunk.span.seat, chunk.request)
+
+    def _choose(
+        self, logits: Tensor, chunks: list[Chunk], outputs: list[Output], flight: StepInFlight
+    ) -> None:
+        """The rows of beams come last."""
+        beams = [output for output in outputs if isinstance(output, BeamOutput)]
+        if drawn := len(outputs) - len(beams):
+            flight.draws = self._sample(logits[:drawn], chunks[:drawn], outputs[:drawn])
+        for row, beam in enumerate(beams, start=drawn):
+            with _failing_alone(beam):
+                flight.rankings.append((beam, self.sampler.rank(logits[row, None], chunks[row])))
 
     def _sample(
         self, logits: Tensor, chunks: list[Chunk], outputs: list[Output]

@@ -20,7 +20,6 @@ class ModelLimits:
     vocabulary_size: int
     max_model_len: int
     end_tokens: frozenset[int]
-    seats: int = 1
 
     def stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         named = frozenset(params.stop_token_ids)
@@ -78,12 +77,8 @@ class ModelLimits:
 
     def _check_search(self, request: Request) -> None:
         params, width = request.params, request.params.beam_width
-        if width > self.seats:
-            raise RequestError(
-                f"beam_width is {width}, but this engine runs at most {self.seats} "
-                "sequences at once",
-                "beam_width",
-            )
+        if params.grammar:
+            raise RequestError("beam search cannot go with structured output", "beam_width")
         if not 0 <= request.choice < width:
             raise RequestError(
                 f"beam_width is {width}, so a prompt has at most {width} replies, "

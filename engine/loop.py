@@ -14,7 +14,8 @@ from lockstep.engine.executor import Executor, StepInFlight
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.engine.scheduling.step import Step
+from lockstep.engine.scheduling.searches import Searches
+from lockstep.engine.scheduling.step import BeamOutput, Step
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class Engine:
         self.load = scheduler.load
         self.failure: Exception | None = None
         self._scheduler = scheduler
+        self._searches = Searches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = step_timeout_s
         self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
@@ -89,13 +91,17 @@ class Engine:
             self.failure = error
         # A broken engine still answers, so that nobody waits on it for ever.
         while True:
-            for request_id in [*self._scheduler.running, *self._scheduler.waiting]:
-                self._scheduler.remove(request_id)
-                cause = f"the engine stopped: {self.failure or 'it was closed'}"
-                self._deliver([Output(request_id, error=UnavailableError(cause))])
+            self._turn_away([*self._searches])  # first, since their beams are in the scheduler
+            self._turn_away([*self._scheduler.running, *self._scheduler.waiting])
             if self._closing:
                 return
             self._accept(wait=True)
+
+    def _turn_away(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self._remove(request_id)
+            cause = f"the engine stopped: {self.failure or 'it was closed'}"
+            self._deliver([Output(request_id, error=UnavailableError(cause))])
 
     def _run_steps(self) -> None:
         previous: _Launched | None = None
@@ -124,8 +130,7 @@ class Engine:
                         self._deliver([answer])
                 case _Cancel(request_ids):
                     for request_id in request_ids:
-                        self._compiling.pop(request_id, None)
-                        self._scheduler.remove(request_id)
+                        self._remove(request_id)
                 case None:
                     self._closing = True
 
@@ -143,20 +148,26 @@ class Engine:
         try:
             if compilation:
                 compilation.result()
-            return self._scheduler.add(request)
+            taker = self._searches if request.params.beam_width > 1 else self._scheduler
+            return taker.add(request)
         except LockstepError as error:
             return Output(request.id, error=error)
         except Exception as error:
             logger.exception("Request %s could not be queued", request.id)
             return Output(request.id, error=GenerationError(f"the request is malformed: {error}"))
 
+    def _remove(self, request_id: str) -> None:
+        self._compiling.pop(request_id, None)
+        self._searches.remove(request_id)
+        self._scheduler.remove(request_id)
+
     def _finish(self, launched: _Launched) -> list[Output]:
         if not wait_for([launched.flight], self._step_timeout_s).done:
             raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
-        flight = launched.flight.result()
-        return [
-            output
-            for chunk, output in zip(launched.step, flight.finish(), strict=True)
-            if self._scheduler.settle(chunk, output)
-            and (output.tokens or output.prompt_tokens or output.is_last)
-        ]
+        outputs = []
+        for chunk, output in zip(launched.step, launched.flight.result().finish(), strict=True):
+            if isinstance(output, BeamOutput):
+                outputs += self._searches.settle(chunk, output)
+            elif self._scheduler.settle(chunk, output):
+                outputs.append(output)
+        return [each for each in outputs if each.tokens or each.prompt_tokens or each.is_last]

@@ -97,9 +97,7 @@ def start_rank(
     memory = device.memory()
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
-    limits = ModelLimits(
-        checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens, config.max_num_seqs
-    )
+    limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
     cache_type = NARROW_TYPES.get(config.dtype, decoder.kernels.activation_type)
     with _together(channel, on_refusal=decoder.group.leave):
         runner = Runner(decoder, device, config, context)

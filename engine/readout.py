@@ -9,7 +9,10 @@ from torch import Tensor
 
 from lockstep.engine.devices.device import Device
 from lockstep.engine.request import MAX_TOP_LOGPROBS, Candidate, Token
+from lockstep.engine.scheduling.step import Continuation
 from lockstep.kernels.interface import NO_TOKEN, Kernels
+
+_NO_CHOICE = "the logits are not finite, or every token is banned"
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Readout:
             (_, logprob), *alternatives = self._candidates[row]
             alternatives.sort(key=lambda candidate: (-candidate.logprob, candidate.id))
         if token == NO_TOKEN or math.isnan(logprob or 0):
-            raise ArithmeticError("the logits are not finite, or every token is banned")
+            raise ArithmeticError(_NO_CHOICE)
         return Token(token, logprob, tuple(alternatives[: self.wanted[row]]))
 
     @cached_property
@@ -65,6 +68,31 @@ class Readout:
             _rows_with_logprobs(self.wanted), self.ids.tolist(), self.logprobs.tolist(), strict=True
         )
         return {row: list(map(Candidate, ids, logprobs)) for row, ids, logprobs in rows}
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best tokens to follow one beam. Read it only after the device's fence."""
+
+    ids: Tensor  # [candidates]
+    scores: Tensor  # as `ids`
+    logprobs: Tensor  # as `ids`
+    best: Readout  # of the first, for the alternatives that they all share
+
+    def continuations(self) -> list[Continuation]:
+        best, scores = self.best.token(0), self.scores.tolist()
+        if not math.isfinite(scores[0]):  # a NaN would come first
+            raise ArithmeticError(_NO_CHOICE)
+        found = [
+            Continuation(
+                score, Token(token, None if best.logprob is None else own, best.alternatives)
+            )
+            for token, score, own in zip(
+                self.ids.tolist(), scores, self.logprobs.tolist(), strict=True
+            )
+            if score > -math.inf
+        ]
+        return sorted(found, key=lambda each: (-each.score, each.token.id))
 
 
 def _rows_with_logprobs(wanted: list[int | None]) -> list[int]:

@@ -26,7 +26,7 @@ def fresh_seed() -> int:
     return secrets.randbits(53)
 
 
-def _fresh_id() -> str:
+def fresh_id() -> str:
     return secrets.token_hex(12)
 
 
@@ -96,7 +96,7 @@ class Request:
     choice: int = 0
     generated: list[int] = field(default_factory=list)
     cache_salt: str = ""
-    id: str = field(default_factory=_fresh_id)
+    id: str = field(default_factory=fresh_id)
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:
@@ -107,7 +107,7 @@ def number_repeats(requests: list[Request]) -> list[Request]:
     numbered = []
     for request in requests:
         key = (request.params.seed, frozen[id(request.prompt)])
-        numbered.append(replace(request, choice=seen[key], id=_fresh_id()))
+        numbered.append(replace(request, choice=seen[key], id=fresh_id()))
         seen[key] += 1
     return numbered
 

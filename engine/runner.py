@@ -14,7 +14,7 @@ from lockstep.engine.model.activations import Activations
 from lockstep.engine.model.decoder import Cache, Decoder
 from lockstep.engine.scheduling.step import Span
 from lockstep.kernels.interface import Batch
-from lockstep.kernels.layout import blocks_for
+from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 # A recording attends token by token, which suits prompts only when they are this short.
 _MOST_RECORDED_PROMPT_TOKENS = 64
@@ -95,8 +95,7 @@ class Runner:
             positions += range(span.start, span.stop)
             starts.append(len(seats))
             if span.new_blocks:
-                entries = slice(span.first_new_block, span.first_new_block + len(span.new_blocks))
-                self._block_tables[span.seat, entries] = self.device.upload(span.new_blocks)
+                self._add_blocks(span)
 
         count = len(seats)
         size = self._recorded_size(count, len(work.spans))
@@ -119,6 +118,15 @@ class Runner:
             states = self._activations.normed.index_select(0, self.device.upload(rows))
             self.decoder.project(states, self._logits[: len(rows)])
             yield self._logits[: len(rows)]
+
+    def _add_blocks(self, span: Span) -> None:
+        """Call in the spans' order: a later span may be given the block that this one copies."""
+        entries = slice(span.first_new_block, span.first_new_block + len(span.new_blocks))
+        self._block_tables[span.seat, entries] = self.device.upload(span.new_blocks)
+        if span.copied_block is not None:
+            block = span.new_blocks[span.start // BLOCK_TOKENS - span.first_new_block]
+            for part in self.cache:
+                part[:, block] = part[:, span.copied_block]
 
     def _recorded_size(self, tokens: int, sequences: int) -> int | None:
         index = bisect_left(self._sizes, tokens)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.readout import Readout
+from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.bans import Bans
@@ -67,6 +67,7 @@ class Sampler:
     ) -> None:
         """Ids past the tokenizer's pad the model's vocabulary. They have no text to be drawn."""
         self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
+        self.tokenizer = tokenizer
         self._kernels = kernels
         self._device = device
         self._biases: dict[int, list[_Bias | _Only]] = {}  # by seat
@@ -116,6 +117,23 @@ class Sampler:
         self.table.history[seats, positions + 1] = tokens
         wanted = [chunk.request.params.logprobs for chunk in chunks]
         return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
+
+    def rank(self, logits: Tensor, chunk: Chunk) -> Ranking:
+        """The candidates for one beam, whose one row is taken alone so that ties fall alike.
+
+        As in transformers, biases and penalties act on log-probabilities here.
+        """
+        params, download = chunk.request.params, self._device.download
+        seats, positions = self._device.upload([[chunk.span.seat], [chunk.span.stop - 1]])
+        normaliser = logits.new_empty(1)
+        self._kernels.log_sum_exp(logits, normaliser)
+        logprobs = logits - normaliser
+        scores = self._adjust(logprobs, [chunk], seats, positions)[0, : self._token_count]
+        # Enough to fill the search from this beam alone, though some of them would end a reply.
+        enough = 2 * params.beam_width + len(self._limits.stop_tokens(params))
+        scores, ids = scores.topk(min(enough, len(scores)))
+        best = Readout.begin(self._kernels, self._device, logits, ids[:1], [params.logprobs])
+        return Ranking(download(ids), download(scores), download(logprobs[0, ids]), best)
 
     def score(self, logits: Tensor, chunk: Chunk, positions: range) -> Readout:
         """The prompt tokens that follow `positions`, with their log-probabilities."""

@@ -28,6 +28,8 @@ class GenerationConfig:
     spaces_between_special_tokens: bool = True  # none are added, whatever it says
     logprobs: int | None = None
     response_format: dict[str, Any] | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
 
 
 @dataclass(kw_only=True)

@@ -16,6 +16,7 @@ from lockstep.engine.errors import RequestError, StartupError, UnavailableError
 from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.process import EngineProcess
 from lockstep.engine.request import Output, Request, SamplingParams
+from lockstep.engine.text.grammars import Grammars
 from lockstep.engine.text.reply import Delta, Reply, with_control_stops
 from lockstep.prompting import Prompt, Prompting, is_single
 from lockstep.responses import Response
@@ -89,6 +90,7 @@ class Pipeline:
             locate(model, backend.revision, cache=backend.download_dir), tokenizer
         )
         self._tokenizer = checkpoint.tokenizer
+        self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
         self._prompting = Prompting(checkpoint, chat)
         logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
@@ -182,6 +184,8 @@ class Pipeline:
         params = sampling_params(config)
         try:
             self._engine.limits.check(Request([0], self._fitted(params, prompt_tokens=1)))
+            if params.grammar:
+                self._grammars.compile(params.grammar)
         except RequestError as error:
             raise in_their_spelling(error) from error
         stops = params.stop + self._prompting.stop_strings(do_preprocess)

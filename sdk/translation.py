@@ -10,6 +10,7 @@ from lockstep.configs import GenerationConfig, PytorchEngineConfig
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import RequestError, StartupError, first_problem
 from lockstep.engine.request import SamplingParams
+from lockstep.engine.text.structured import ResponseFormat
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ _ONLY_VALUES: dict[str, list[Any]] = {
 _WITHOUT_EFFECT = ("model_name", "eviction_type", "prefill_interval", "num_cpu_blocks")
 
 _SAMPLING_DEFAULTS = {"temperature": 0.8, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+_GREEDY = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _SAME_NAMES = (
     "repetition_penalty",
     "ignore_eos",
@@ -42,12 +44,14 @@ _SAME_NAMES = (
     "skip_special_tokens",
     "include_stop_str_in_output",
     "logprobs",
+    "length_penalty",
 )
 _GENERATION_NAMES = {
     "max_tokens": "max_new_tokens",
     "min_tokens": "min_new_tokens",
     "seed": "random_seed",
     "stop": "stop_words",
+    "beam_width": "num_beams",
     **{name: name for name in (*_SAMPLING_DEFAULTS, *_SAME_NAMES)},
 }
 
@@ -78,8 +82,6 @@ def sampling_params(theirs: GenerationConfig) -> SamplingParams:
         )
     if stray := _strays(theirs):
         raise RequestError(f"GenerationConfig has no setting {stray}", stray)
-    if theirs.response_format:
-        raise RequestError("response_format is not supported", "response_format")
     if theirs.do_sample not in (None, False, True):
         raise RequestError("do_sample must be True, False or None", "do_sample")
     if theirs.n != 1:
@@ -88,20 +90,38 @@ def sampling_params(theirs: GenerationConfig) -> SamplingParams:
     samples = (
         bool(settings.keys() & _SAMPLING_DEFAULTS) if theirs.do_sample is None else theirs.do_sample
     )
+    settings["grammar"] = _grammar(theirs.response_format)
     try:
         params = SamplingParams(**_SAMPLING_DEFAULTS | settings)
     except ValidationError as error:
         path, problem = first_problem(error)
         name = _GENERATION_NAMES[path.partition("[")[0]]
         raise RequestError(f"{name}: {problem}", name) from error
-    return params if samples else params.model_copy(update={"temperature": 0.0})
+    if samples and params.beam_width > 1:
+        raise RequestError(
+            "num_beams: beam search does not sample, so leave out do_sample, "
+            + ", ".join(_SAMPLING_DEFAULTS),
+            "num_beams",
+        )
+    return params if samples else params.model_copy(update=_GREEDY)
 
 
 def in_their_spelling(error: RequestError) -> RequestError:
-    message = str(error)
-    for ours in ("min_tokens", "max_tokens"):
-        message = message.replace(ours, _GENERATION_NAMES[ours])
-    return RequestError(message, _GENERATION_NAMES.get(error.field or ""))
+    message, names = str(error), _GENERATION_NAMES | {"grammar": "response_format"}
+    for ours in ("min_tokens", "max_tokens", "grammar"):
+        message = message.replace(ours, names[ours], 1)
+    return RequestError(message, names.get(error.field or ""))
+
+
+def _grammar(response_format: Any) -> str | None:
+    try:
+        return ResponseFormat.model_validate(response_format).grammar if response_format else None
+    except ValidationError as error:
+        path, problem = first_problem(error)
+        place = f"response_format.{path}".removesuffix(".")
+        raise RequestError(f"{place}: {problem}", "response_format") from error
+    except (TypeError, ValueError) as error:  # a schema that is not JSON
+        raise RequestError(f"response_format: {error}", "response_format") from error
 
 
 def _given(config: Any, names: dict[str, str]) -> dict[str, Any]:

@@ -7,6 +7,9 @@ from hashlib import blake2b
 
 from lockstep.kernels.layout import BLOCK_TOKENS
 
+Name = bytes | str
+"""A full block's digest, or the label of a part-filled block that has been set aside."""
+
 
 class PrefixDigests:
     """Names each full block of `tokens` by the salt and every token up to the block's end."""
@@ -23,6 +26,10 @@ class PrefixDigests:
             self._digests.append(blake2b(content, digest_size=16).digest())
         return self._digests[block + 1]
 
+    def adopt(self, other: "PrefixDigests", blocks: int) -> None:
+        """Save hashing the first `blocks`, which `other` has in common with these tokens."""
+        self._digests = other._digests[: blocks + 1]
+
 
 class BlockPool:
     """A block is blank, held by one or more sequences, or idle: unheld but worth keeping."""
@@ -33,8 +40,8 @@ class BlockPool:
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))  # a stack, so that memory in use stays compact
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        self._block_of: dict[Name, int] = {}
+        self._name_of: dict[int, Name] = {}
 
     @property
     def available(self) -> int:
@@ -43,13 +50,13 @@ class BlockPool:
     def holders(self, block: int) -> int:
         return self._holders[block]
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The blocks that store the longest leading run of `digests`."""
+    def find(self, names: Iterable[Name]) -> list[int]:
+        """The blocks that store the longest leading run of `names`."""
         blocks = []
-        for digest in digests:
-            if digest not in self._block_of:
+        for name in names:
+            if name not in self._block_of:
                 break
-            blocks.append(self._block_of[digest])
+            blocks.append(self._block_of[name])
         return blocks
 
     def take(self, count: int, shared: list[int]) -> list[int] | None:
@@ -68,8 +75,17 @@ class BlockPool:
     def publish(self, block: int, digest: bytes) -> None:
         if digest not in self._block_of:
             self._block_of[digest] = block
-            self._digest_of[block] = digest
+            self._name_of[block] = digest
             self.on_change(digest, True)
+
+    def set_aside(self, block: int, label: str) -> None:
+        """Let a held block idle once it is released, until it is discarded or evicted."""
+        self._block_of[label], self._name_of[block] = block, label
+
+    def discard(self, label: str) -> None:
+        if (block := self._block_of.pop(label, None)) is not None:
+            del self._name_of[block], self._idle[block]
+            self._blank.append(block)
 
     def release(self, blocks: list[int]) -> None:
         # Last first: a prefix's later blocks are useless without its earlier ones.
@@ -77,13 +93,14 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block] > 0:
                 continue
-            if block in self._digest_of:
+            if block in self._name_of:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[digest := self._digest_of.pop(block)]
-        self.on_change(digest, False)
+        del self._block_of[name := self._name_of.pop(block)]
+        if isinstance(name, bytes):
+            self.on_change(name, False)
         return block

@@ -38,8 +38,8 @@ class Scheduler:
         self.pool = BlockPool(cache_blocks)
         self.running: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
-        self._config = config
-        self._limits = limits
+        self.config = config
+        self.limits = limits
         self._free_seats = list(reversed(range(config.max_num_seqs)))
         self._preemptions = 0
         self._generated_tokens = 0
@@ -57,8 +57,8 @@ class Scheduler:
 
     def add(self, request: Request) -> Output | None:
         """Queue a request, or answer it at once if it needs no computing."""
-        self._limits.check(request)
-        sequence = Sequence(request, self._limits)
+        self.limits.check(request)
+        sequence = Sequence(request, self.limits)
         if sequence.finish_reason and not sequence.unscored:
             return Output(request.id, finish_reason=sequence.finish_reason)
         self.waiting.add(sequence)
@@ -71,7 +71,7 @@ class Scheduler:
 
     def plan(self) -> Step:
         """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
-        budget, preemptions = self._config.step_tokens, self._preemptions
+        budget, preemptions = self.config.step_tokens, self._preemptions
         short = max(1, budget // 4)
         owing = [sequence for sequence in self.running.values() if sequence.owed_tokens]
         long_ones = [sequence for sequence in owing if sequence.owed_tokens > short]
@@ -129,8 +129,10 @@ class Scheduler:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
         if not self._free_seats:
             return False
-        reused = self.pool.find(map(sequence.digest, range(sequence.reusable_blocks)))
-        if sequence.length - len(reused) * BLOCK_TOKENS > most_owed:
+        found = self.pool.find(sequence.names_of_blocks())
+        reused = found[: sequence.reusable_blocks]
+        computed_tokens = min(len(found) * BLOCK_TOKENS, sequence.length - 1)
+        if sequence.length - computed_tokens > most_owed:
             return False
         blocks = self.pool.take(blocks_for(sequence.length) - len(reused), reused)
         if blocks is None:
@@ -138,7 +140,8 @@ class Scheduler:
         sequence.seat = self._free_seats.pop()
         sequence.blocks = blocks
         sequence.published_blocks = len(reused)
-        sequence.computed_tokens = len(reused) * BLOCK_TOKENS
+        sequence.copied_block = found[-1] if len(found) > len(reused) else None
+        sequence.computed_tokens = computed_tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
@@ -164,26 +167,27 @@ class Scheduler:
         """`known_blocks` are in the seat's block table already: none, if the seat is new."""
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
         request, unscored = sequence.request, sequence.unscored
+        new_blocks = sequence.blocks[known_blocks:]
         chunk = Chunk(
             request,
-            Span(sequence.seat, start, stop, known_blocks, sequence.blocks[known_blocks:]),
+            Span(sequence.seat, start, stop, known_blocks, new_blocks, sequence.copied_block),
             tokens_to_seat=None if known_blocks else sequence.tokens[:],
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
             generated=sequence.tokens[len(request.prompt) :] if request.params.reads_reply else (),
         )
         sequence.unscored = unscored[len(chunk.scored) :]
-        sequence.computed_tokens = stop
+        sequence.computed_tokens, sequence.copied_block = stop, None
         sequence.pending_tokens += chunk.samples
         self._publish(sequence)
         return chunk
 
     def _publish(self, sequence: Sequence) -> None:
-        if not self._config.enable_prefix_caching:
+        if not (self.config.enable_prefix_caching or sequence.has_heirs):
             return
         full_blocks = min(sequence.computed_tokens, len(sequence.tokens)) // BLOCK_TOKENS
         for index in range(sequence.published_blocks, full_blocks):
-            self.pool.publish(sequence.blocks[index], sequence.digest(index))
+            self.pool.publish(sequence.blocks[index], sequence.digests.of(index))
         sequence.published_blocks = full_blocks
 
     def _unseat(self, sequence: Sequence) -> None:

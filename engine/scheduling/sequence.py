@@ -2,11 +2,12 @@
 
 import time
 from array import array
+from collections.abc import Iterator
 from itertools import count
 
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
-from lockstep.engine.scheduling.blocks import PrefixDigests
+from lockstep.engine.scheduling.blocks import Name, PrefixDigests
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 NO_SEAT = -1
@@ -16,12 +17,14 @@ _tickets = count()
 class Sequence:
     """Its counts include the steps that are planned but have not finished."""
 
+    has_heirs = False  # which need its blocks, even if prefixes are not cached
+
     def __init__(self, request: Request, limits: ModelLimits) -> None:
         self.request = request
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
         self.tokens = array("i", request.prompt + request.generated)
-        self.digest = PrefixDigests(request.cache_salt, self.tokens).of
+        self.digests = PrefixDigests(request.cache_salt, self.tokens)
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.cached_tokens: int | None = None  # found in the cache when first seated
@@ -31,6 +34,7 @@ class Sequence:
         self.seat = NO_SEAT
         self.blocks: list[int] = []
         self.published_blocks = 0
+        self.copied_block: int | None = None  # for its next chunk's span
 
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
@@ -63,8 +67,31 @@ class Sequence:
         first_needed = self.unscored.start if self.unscored else len(self.tokens) - 1
         return first_needed // BLOCK_TOKENS
 
+    def names_of_blocks(self) -> Iterator[Name]:
+        """What to look for in the cache. A block past the reusable ones is copied, not shared."""
+        return map(self.digests.of, range(self.reusable_blocks))
+
     @property
     def finish_reason(self) -> FinishReason | None:
         if len(self.tokens) > len(self.request.prompt) and self.tokens[-1] in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.final_length else None
+
+
+class Beam(Sequence):
+    """One hypothesis of a search, for one token. It takes up the cache where its parent left it."""
+
+    has_heirs = True
+
+    def __init__(self, request: Request, limits: ModelLimits, parent: "Beam | None") -> None:
+        super().__init__(request, limits)
+        self.final_length = len(self.tokens) + 1
+        self._parent_id = parent.request.id if parent else None
+        if parent:
+            self.ticket = parent.ticket
+            self.digests.adopt(parent.digests, self.reusable_blocks)
+
+    def names_of_blocks(self) -> Iterator[Name]:
+        yield from super().names_of_blocks()
+        if self._parent_id:
+            yield self._parent_id

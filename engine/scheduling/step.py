@@ -2,10 +2,10 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lockstep.engine.request import Request
+from lockstep.engine.request import Output, Request, Token
 
 
 class Span(NamedTuple):
@@ -16,6 +16,7 @@ class Span(NamedTuple):
     stop: int
     first_new_block: int
     new_blocks: list[int]
+    copied_block: int | None = None  # what the block that holds `start` must first be filled from
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,5 +30,20 @@ class Chunk:
     samples: bool  # whether the last position's logits yield a new token
     generated: Sequence[int] = ()  # the reply so far, if its settings read it
 
+    def blank_output(self) -> Output:
+        return (BeamOutput if self.request.params.beam_width > 1 else Output)(self.request.id)
+
 
 Step = list[Chunk]
+
+
+class Continuation(NamedTuple):
+    score: float  # the log-probability, after biases and penalties
+    token: Token
+
+
+@dataclass(slots=True)
+class BeamOutput(Output):
+    """What a chunk of a search yields. It never leaves the engine."""
+
+    continuations: list[Continuation] = field(default_factory=list)  # the best first

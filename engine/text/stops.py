@@ -1,7 +1,8 @@
 """Finds stop strings in a growing text, however it is cut into tokens."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 
 class StopFinder:
@@ -38,3 +39,19 @@ class StopFinder:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
+
+
+class StopTail(NamedTuple):
+    """As much of a text's end as a stop string could span. Unlike a `StopFinder`, it can branch."""
+
+    stops: Sequence[bytes]
+    text_of: Callable[[int], bytes]
+    tail: bytes = b""
+    has_stop: bool = False  # whether the last token completed one
+
+    def after(self, token: int) -> "StopTail":
+        if not self.stops:
+            return self
+        known, seen = len(self.tail), self.tail + self.text_of(token)
+        found = any(seen.find(stop, max(0, known - len(stop) + 1)) >= 0 for stop in self.stops)
+        return self._replace(tail=seen[-max(map(len, self.stops)) :], has_stop=found)

@@ -68,7 +68,7 @@ class Simulation:
         return self._tables[seat][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def _write(self, chunk):
-        seat, start, stop, first_new_block, new_blocks = chunk.span
+        seat, start, stop, first_new_block, new_blocks, _ = chunk.span
         if chunk.tokens_to_seat is not None:
             self._history[seat] = list(chunk.tokens_to_seat)
         self._tables.setdefault(seat, [])[first_new_block:] = new_blocks

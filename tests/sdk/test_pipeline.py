@@ -53,6 +53,28 @@ def test_when_decoding_is_greedy(pipe):
     assert replies(repetition_penalty=3, do_sample=False) != {greedy}
 
 
+def test_beams_find_a_likelier_reply_than_greedy_decoding(pipe):
+    def likelihood(**settings):
+        response = pipe("Name a boat.", short(logprobs=0, ignore_eos=True, **settings))
+        return sum(map(dict.get, response.logprobs, response.token_ids))
+
+    assert likelihood(num_beams=4, length_penalty=0) > likelihood()
+    with pytest.raises(LockstepError, match="num_beams: beam search does not sample"):
+        pipe("Name a boat.", num_beams=4, top_k=40)
+
+
+def test_a_response_format_holds(pipe):
+    schema = {"type": "object", "properties": {"afloat": {"type": "boolean"}}}
+    schema |= {"required": ["afloat"], "additionalProperties": False}
+    formats = [
+        {"type": "json_schema", "json_schema": {"name": "boat", "schema": schema}},
+        {"type": "regex_schema", "regex_schema": "[0-9]{3}"},
+    ]
+    boat, number = pipe(PROMPTS, [short(response_format=each) for each in formats])
+    assert boat.text in ('{"afloat": true}', '{"afloat": false}')
+    assert (len(number.text), number.text.isdigit()) == (3, True)
+
+
 def test_a_stream_adds_up_to_the_whole_and_a_seed_replays_it(pipe):
     config = short(logprobs=2, **SAMPLING)
     parts = list(pipe.stream_infer(PROMPTS, config))
@@ -90,7 +112,11 @@ def test_a_prompt_that_is_too_long_loses_only_its_own_reply(pipe):
         ("temprature", 1),
         ("top_p", 2),
         ("max_new_tokens", "many"),
-        ("response_format", {"type": "json_object"}),
+        ("response_format", {"type": "yaml"}),
+        ("response_format", {"type": "regex_schema", "regex_schema": "("}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"enum": {1}}}}),
+        ("num_beams", 0),
+        ("length_penalty", 99),
         ("stop_token_ids", [-1]),
         ("n", 2),
         ("do_sample", "false"),

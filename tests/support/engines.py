@@ -46,6 +46,12 @@ def request(prompt, **settings):
     return Request(prompt, SamplingParams(**settings))
 
 
+def search(prompt, beam_width, **settings):
+    """A request for each of a beam search's replies."""
+    params = SamplingParams(beam_width=beam_width, **settings)
+    return [Request(prompt, params, choice) for choice in range(beam_width)]
+
+
 def ids(output):
     return [token.id for token in output.tokens]
 

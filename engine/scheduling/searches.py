@@ -1,0 +1,159 @@
+"""Runs beam searches on the scheduler, which sees each round of each beam as a one-token request.
+
+Between rounds a search holds nothing. Its blocks idle in the cache, where the next round finds
+them: full ones to share, and each parent's last one to copy. So searches cannot deadlock over
+seats or blocks, and one that loses its blocks only computes them again.
+"""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from lockstep.engine.errors import GenerationError, RequestError
+from lockstep.engine.request import Output, Request, SamplingParams, fresh_id
+from lockstep.engine.scheduling.beam_search import BeamSearch
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.sequence import Beam
+from lockstep.engine.scheduling.step import BeamOutput, Chunk, Continuation
+from lockstep.engine.text.stops import StopTail
+from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.kernels.layout import BLOCK_TOKENS
+
+logger = logging.getLogger(__name__)
+
+_Question = tuple[tuple[int, ...], str, str]  # the prompt, the salt and the settings
+
+
+@dataclass
+class _Search:
+    question: _Question
+    request: Request  # the pattern of its beams' requests
+    state: BeamSearch
+    common: Output  # what every answer says about the prompt
+    askers: dict[str, Request] = field(default_factory=dict)
+    beams: list[Beam] = field(default_factory=list)  # one for each open hypothesis
+    parents: list[Beam] = field(default_factory=list)
+    continuations: dict[str, list[Continuation]] = field(default_factory=dict)  # by beam
+
+
+class Searches:
+    """Requests that ask the same question share a search. Iterates over their ids."""
+
+    def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._by_question: dict[_Question, _Search] = {}
+        self._by_asker: dict[str, _Search] = {}
+        self._by_beam: dict[str, _Search] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_asker)
+
+    def add(self, request: Request) -> Output | None:
+        """Join or begin a search, or answer at once if the request needs no computing."""
+        self._scheduler.limits.check(request)
+        if request.params.max_tokens == 0:
+            params = request.params.model_copy(update={"beam_width": 1})
+            return self._scheduler.add(replace(request, params=params))
+        settings = request.params.model_dump_json(exclude={"seed"})
+        question = (tuple(request.prompt), request.cache_salt, settings)
+        search = self._by_question.get(question) or self._begin(question, request)
+        search.askers[request.id] = request
+        self._by_asker[request.id] = search
+        return None
+
+    def remove(self, request_id: str) -> None:
+        if search := self._by_asker.pop(request_id, None):
+            del search.askers[request_id]
+            if not search.askers:
+                self._begin_round(search, [])
+                self._discard_last_blocks(search.parents)
+                del self._by_question[search.question]
+
+    def settle(self, chunk: Chunk, output: BeamOutput) -> list[Output]:
+        """Take in a beam's output, and return the answers if that ends its search."""
+        if (search := self._by_beam.get(output.request_id)) is None:
+            return []
+        beam = self._scheduler.running.get(output.request_id)
+        if beam and chunk.samples and chunk.span.stop % BLOCK_TOKENS:
+            self._scheduler.pool.set_aside(beam.blocks[-1], output.request_id)
+        self._scheduler.settle(chunk, output)
+        error = output.error
+        try:
+            if not error and self._goes_on(search, chunk, output):
+                return []
+        except Exception as cause:
+            logger.exception("A beam search failed")
+            error = GenerationError(f"beam search failed for this request: {cause}")
+        answers = [
+            Output(asker.id, error=error) if error else _answer(search, asker)
+            for asker in search.askers.values()
+        ]
+        for answer in answers:
+            self.remove(answer.request_id)
+        return answers
+
+    def _begin(self, question: _Question, request: Request) -> _Search:
+        scheduler = self._scheduler
+        salt = request.cache_salt if scheduler.config.enable_prefix_caching else fresh_id()
+        request = replace(request, generated=[], cache_salt=salt, id=fresh_id())
+        state = BeamSearch(request, scheduler.limits, self._empty_text(request.params))
+        search = _Search(question, request, state, Output(request.id))
+        self._begin_round(search, [Beam(request, scheduler.limits, parent=None)])
+        self._by_question[question] = search
+        return search
+
+    def _goes_on(self, search: _Search, chunk: Chunk, output: BeamOutput) -> bool:
+        if chunk.request is search.request:
+            search.common.prompt_tokens += output.prompt_tokens
+            search.common.cached_tokens = output.cached_tokens
+            search.common.queued_s = output.queued_s
+        if chunk.samples:
+            search.continuations[output.request_id] = output.continuations
+        if len(search.continuations) == len(search.beams):
+            search.state.advance([search.continuations[each.request.id] for each in search.beams])
+            heirs = []
+            for hypothesis in search.state.open:
+                generated = [token.id for token in hypothesis.tokens]
+                request = replace(search.request, generated=generated, id=fresh_id())
+                heirs.append(Beam(request, self._scheduler.limits, search.beams[hypothesis.parent]))
+            self._begin_round(search, heirs)
+        return bool(search.beams)
+
+    def _begin_round(self, search: _Search, beams: list[Beam]) -> None:
+        for beam in search.beams:
+            self._scheduler.remove(beam.request.id)
+            del self._by_beam[beam.request.id]
+        self._discard_last_blocks(search.parents)
+        search.parents, search.beams, search.continuations = search.beams, beams, {}
+        for beam in beams:
+            self._scheduler.waiting.add(beam)
+            self._by_beam[beam.request.id] = search
+
+    def _discard_last_blocks(self, beams: list[Beam]) -> None:
+        for beam in beams:
+            self._scheduler.pool.discard(beam.request.id)
+
+    def _empty_text(self, params: SamplingParams) -> StopTail:
+        tokenizer = self._tokenizer
+        skipped = tokenizer.control_ids if params.skip_special_tokens else frozenset()
+        return StopTail(
+            [stop.encode() for stop in params.stop],
+            lambda token: b"" if token in skipped else tokenizer.bytes_of(token),
+        )
+
+
+def _answer(search: _Search, asker: Request) -> Output:
+    found = search.state.finished
+    if asker.choice >= len(found):
+        problem = (
+            f"{asker.choice + 1} replies were asked for, but these settings allow only {len(found)}"
+        )
+        return Output(asker.id, error=RequestError(problem, "beam_width"))
+    return replace(
+        search.common,
+        request_id=asker.id,
+        tokens=list(found[asker.choice].tokens[len(asker.generated) :]),
+        prompt_tokens=[] if asker.generated else list(search.common.prompt_tokens),
+        finish_reason=found[asker.choice].finish_reason,
+    )
