@@ -11,7 +11,7 @@ from lockstep.deployments.errors import UnknownModelError
 from lockstep.deployments.keys import digests_from_environment, tenant_of
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.visit import Visit
+from lockstep.deployments.visit import LOGGABLE_ID, Visit
 
 
 class Catalog:
@@ -39,7 +39,7 @@ class Catalog:
     @contextmanager
     def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
         """The only way to a model. Refuses a wrong key, and on leaving cancels what still runs."""
-        is_loggable = re.fullmatch(r"[\w.:=+/-]{1,128}", request_id, re.ASCII)
+        is_loggable = re.fullmatch(LOGGABLE_ID, request_id)
         visit = Visit(
             request_id if is_loggable else secrets.token_hex(12),
             tenant_of(authorization, self._key_digests),

@@ -27,7 +27,16 @@ class Prompter:
         self._chat = ChatFormat.load(
             checkpoint.tokenizer_file.parent, self.tokenizer, config.chat_template
         )
-        self.chat_stop_strings = self._chat.stop_strings if self._chat else []
+
+    @property
+    def chat(self) -> ChatFormat:
+        if self._chat is None:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, "
+                "or start the server with --chat-template",
+                "messages",
+            )
+        return self._chat
 
     async def from_text(
         self, text: str, add_special_tokens: bool | None, context: int, field: str
@@ -38,15 +47,10 @@ class Prompter:
     async def from_messages(
         self, messages: list[Message], context: int, **options: Any
     ) -> list[int]:
-        if self._chat is None:
-            raise RequestError(
-                "this model has no chat template: use /v1/completions, "
-                "or start the server with --chat-template",
-                "messages",
-            )
-        characters = len(json.dumps([messages, options["variables"]], ensure_ascii=False))
+        encode = partial(self.chat.encode, messages, **options)
+        texts = [messages, options.get("variables"), options.get("tools")]
         return await self._encode(
-            partial(self._chat.encode, messages, **options), characters, context, "messages"
+            encode, len(json.dumps(texts, ensure_ascii=False)), context, "messages"
         )
 
     async def _encode(

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+LOGGABLE_ID = r"[A-Za-z0-9_.:=+/-]{1,128}"
+
 
 @dataclass
 class Visit:

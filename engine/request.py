@@ -78,6 +78,7 @@ class SamplingParams(SamplingSettings):
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
     grammar: str | None = None  # in llguidance's notation
+    shown_control_ids: list[int] = []  # in the text despite skip_special_tokens
     beam_width: BeamWidth = 1  # above 1, choice i is the i-th best reply that a search finds
     length_penalty: LengthPenalty = 1.0  # ranks a search's replies, by score / length ** this
 

@@ -1,33 +1,46 @@
 """What completions and chat have in common: the envelope, usage, and the order of a stream."""
 
 import asyncio
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import starmap
-from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
 
 from lockstep.deployments.errors import Failure
 from lockstep.deployments.http import EventStream, event
+from lockstep.deployments.openai.body import Json
+from lockstep.deployments.openai.logprobs import prompt_logprobs
 from lockstep.deployments.openai.schema import GenerationBody
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import Request
+from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.reply import Delta
-
-Json = dict[str, Any]
 
 MAX_PROMPT_ENTRIES = 2_000_000
 _INLINE_ENTRIES = 2000  # more are written on a thread, so that other callers' streams keep moving
 
 
+def requests_for(
+    model: ServedModel, body: GenerationBody, prompt: list[int], params: SamplingParams, field: str
+) -> list[Request]:
+    """One prompt's requests, checked."""
+    if kept := body.truncate_prompt_tokens:
+        room = model.limits.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
+        prompt = prompt[-(max(1, room) if kept == -1 else kept) :]
+    requests = [
+        Request(prompt, params, choice, cache_salt=body.cache_salt)
+        for choice in range(body.requests_per_prompt)
+    ]
+    model.check(requests[-1], field)
+    return requests
+
+
 class Call(ABC):
-    """One call and its answer. Choice `i` is sample `i % n` of prompt `i // n`."""
+    """One call and its answer. An `index` is a request's place: prompt by prompt, in order."""
 
     id_prefix: str
     whole_object: str
@@ -45,10 +58,12 @@ class Call(ABC):
                 f"over the limit of {MAX_PROMPT_ENTRIES}: send fewer prompts or choices at once",
                 "n" if body.n > 1 else "prompt",
             )
+        session = None if body.session_id == -1 else str(body.session_id)
+        model.visit.id = body.request_id or session or model.visit.id
         self.generation = model.generate(requests)
         self._begun: set[int] = set()
         self._envelope = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{model.visit.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
@@ -62,18 +77,32 @@ class Call(ABC):
     @property
     def entries_per_prompt_token(self) -> int:
         """How many times the reply mentions each token of a choice's prompt."""
-        return self._body.return_token_ids
+        alternatives = self._body.prompt_logprobs
+        return self._body.return_token_ids + (0 if alternatives is None else 1 + alternatives)
 
     def opening(self) -> list[Json]:
         """Choices to stream before any text."""
         return []
 
+    def whole(self, choices: list[Json]) -> Json:
+        numbered = [choice | {"index": number} for number, choice in enumerate(choices)]
+        return self._envelope | {"choices": numbered, "usage": self._usage()}
+
     async def respond(self) -> Response:
         if self._body.stream:
             return EventStream(self._events())
-        choices = await self._choices(dict(enumerate(await self.generation.complete())))
-        answer = self._envelope | {"choices": choices, "usage": self._usage()}
-        return Response(to_json(answer), media_type="application/json")
+        wholes = await self.generation.complete()
+        choices = await self._choices({index: wholes[index] for index in self._chosen()})
+        return Response(to_json(self.whole(choices)), media_type="application/json")
+
+    def _chosen(self) -> list[int]:
+        """With `best_of`, each prompt's `n` likeliest replies, by the mean over their tokens."""
+        replies, width = self.generation.replies, self._body.requests_per_prompt
+        indices = list(range(len(replies)))
+        if self._body.picks_best:
+            means = [reply.logprob / max(1, len(reply.generated)) for reply in replies]
+            indices.sort(key=lambda index: (index // width, -means[index]))
+        return [index for place, index in enumerate(indices) if place % width < self._body.n]
 
     async def _events(self) -> AsyncGenerator[bytes]:
         # The opening leaves with the first text: a write of its own would delay that text.
@@ -109,21 +138,23 @@ class Call(ABC):
     def _choice(self, index: int, delta: Delta) -> Json:
         is_first = index not in self._begun
         self._begun.add(index)
-        choice = {
-            "index": index,
-            **self.content(index, delta, is_first),
-            "finish_reason": delta.finish_reason,
-            "stop_reason": delta.stop_reason,
-        }
+        reply = self.generation.replies[index]
+        choice: Json = {"index": index, **self.content(index, delta, is_first)}
+        choice.setdefault("finish_reason", delta.finish_reason)
+        choice["stop_reason"] = delta.stop_reason
+        if (alternatives := self._body.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(
+                reply.prompt_tokens, alternatives, self.model.tokenizer
+            )
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token, _ in delta.tokens]
             if is_first:
-                choice["prompt_token_ids"] = self.generation.replies[index].request.prompt
+                choice["prompt_token_ids"] = reply.request.prompt
         return choice
 
     def _usage(self) -> Json:
         replies = self.generation.replies
-        first_choices = replies[:: self._body.n]
+        first_choices = replies[:: self._body.requests_per_prompt]
         prompt = sum(len(reply.request.prompt) for reply in first_choices)
         completion = sum(len(reply.generated) for reply in replies)
         return {

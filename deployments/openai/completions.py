@@ -1,6 +1,8 @@
 """POST /v1/completions"""
 
-from lockstep.deployments.openai.call import Call, Json
+from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.openai.body import Json
+from lockstep.deployments.openai.call import Call, requests_for
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
 from lockstep.deployments.served_model import ServedModel
@@ -22,27 +24,29 @@ class Completion(Call):
 
     @classmethod
     async def prepare(cls, model: ServedModel, body: CompletionBody) -> "Completion":
-        if (choices := len(body.prompt) * body.n) > MAX_PROMPTS:
-            raise RequestError(f"the prompts and n make {choices} choices, over {MAX_PROMPTS}", "n")
-        logprobs = {
-            "logprobs": body.logprobs,
-            "prompt_logprobs": body.logprobs if body.echo else None,
-        }
-        params = model.params({"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings() | logprobs)
-        await model.check_grammar(params, body.grammar_field)
+        if (choices := len(body.prompt) * body.width) > MAX_PROMPTS:
+            field = body.width_field
+            raise RequestError(
+                f"the prompts and {field} make {choices} choices, over {MAX_PROMPTS}", field
+            )
+        settings = {"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings(body.logprobs)
+        if body.echo and body.logprobs is not None:
+            settings["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         requests: list[Request] = []
-        for number, prompt in enumerate(body.prompt):
-            field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
-            if isinstance(prompt, str):
-                context = model.limits.max_model_len
-                prompt = await model.prompter.from_text(
-                    prompt, body.add_special_tokens, context, field
-                )
-            elif body.add_special_tokens:
-                raise RequestError("token ids are used as they are", "add_special_tokens")
-            model.check(request := Request(prompt, params, cache_salt=body.cache_salt), field)
-            requests += [request] * body.n
-        return cls(model, body, number_repeats(requests))
+        with naming_the_field(body.spellings):
+            params = model.params(settings)
+            await model.check_grammar(params, body.grammar_field)
+            for number, prompt in enumerate(body.prompt):
+                field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
+                if isinstance(prompt, str):
+                    context = model.limits.max_model_len
+                    prompt = await model.prompter.from_text(
+                        prompt, body.add_special_tokens, context, field
+                    )
+                elif body.add_special_tokens:
+                    raise RequestError("token ids are used as they are", "add_special_tokens")
+                requests += requests_for(model, body, prompt, params, field)
+        return cls(model, body, requests if body.use_beam_search else number_repeats(requests))
 
     @property
     def entries_per_prompt_token(self) -> int:
@@ -52,14 +56,20 @@ class Completion(Call):
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
         shown = Delta()
         if self.body.echo and is_first:
-            prompt = self.body.prompt[index // self.body.n]
+            prompt = self.body.prompt[index // self.body.requests_per_prompt]
             typed = prompt if isinstance(prompt, str) else None
-            is_verbatim = typed is not None and self.body.logprobs is None
+            is_verbatim = (
+                typed is not None
+                and self.body.logprobs is None
+                and not self.body.truncate_prompt_tokens
+            )
             shown = Delta(str(typed)) if is_verbatim else self.generation.replies[index].echo(typed)
             self._echoed_characters[index] = len(shown.text)
         logprobs = None
         if self.body.logprobs is not None:
             start = self._echoed_characters[index]
             generated = [PlacedToken(token, start + offset) for token, offset in delta.tokens]
-            logprobs = completion_logprobs(shown.tokens + generated, self.model.tokenizer)
+            logprobs = completion_logprobs(
+                shown.tokens + generated, self.body.logprobs, self.model.tokenizer
+            )
         return {"text": shown.text + delta.text, "logprobs": logprobs}

@@ -1,4 +1,4 @@
-"""Log-probabilities in the two shapes that OpenAI gives them."""
+"""Log-probabilities in the shapes that OpenAI and vLLM give them."""
 
 from typing import Any
 
@@ -9,7 +9,9 @@ from lockstep.engine.text.tokenizer import Tokenizer
 _FLOOR = -9999.0  # JSON has no infinity
 
 
-def completion_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> dict[str, Any]:
+def completion_logprobs(
+    tokens: list[PlacedToken], alternatives: int, tokenizer: Tokenizer
+) -> dict[str, Any]:
     def spell(token: int) -> str:
         """Part of a character is spelled in bytes, so that no two tokens share a key."""
         piece = tokenizer.bytes_of(token)
@@ -22,7 +24,7 @@ def completion_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> dict
         if token.logprob is None:
             return None
         entries: dict[str, float] = {}
-        for candidate in (*token.alternatives, Candidate(token.id, token.logprob)):
+        for candidate in (*token.alternatives[:alternatives], Candidate(token.id, token.logprob)):
             entries.setdefault(spell(candidate.id), max(candidate.logprob, _FLOOR))
         return entries
 
@@ -46,3 +48,22 @@ def chat_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> dict[str, 
             for token, _ in tokens
         ]
     }
+
+
+def prompt_logprobs(
+    tokens: list[Token], alternatives: int, tokenizer: Tokenizer
+) -> list[dict[int, Any] | None]:
+    """The prompt's own token has a rank only if it is among the alternatives."""
+
+    def entry(candidate: Candidate, rank: int | None) -> dict[str, Any]:
+        text = tokenizer.bytes_of(candidate.id).decode(errors="replace")
+        return {"logprob": max(candidate.logprob, _FLOOR), "rank": rank, "decoded_token": text}
+
+    def entries(token: Token) -> dict[int, Any] | None:
+        if token.logprob is None:
+            return None
+        ranked = enumerate(token.alternatives[:alternatives], start=1)
+        own = {token.id: entry(Candidate(token.id, token.logprob), None)}
+        return own | {candidate.id: entry(candidate, rank) for rank, candidate in ranked}
+
+    return list(map(entries, tokens))

@@ -1,57 +1,30 @@
-"""Request bodies. A field that is not here is refused by name, never ignored."""
+"""The bodies of completions and chat."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from lockstep.deployments.openai.body import Body, Json
+from lockstep.deployments.openai.conversation import Conversation, ToolName
+from lockstep.deployments.visit import LOGGABLE_ID
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import Alternatives, SamplingSettings, TokenCount
-from lockstep.engine.text.structured import ResponseFormat, StructuredOutputs
+from lockstep.engine.request import (
+    MAX_BEAM_WIDTH,
+    Alternatives,
+    LengthPenalty,
+    SamplingSettings,
+    StopString,
+    TokenCount,
+    TokenId,
+)
+from lockstep.engine.text.structured import ResponseFormat, Structure, StructuredOutputs
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
-MAX_MESSAGES = 10_000
 
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 
-# For a feature that is not here: the values that ask for none of it, and what to say to any other.
-_NO_TOOLS = "tool calling is not supported"
-_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
-    "tools": ([[]], _NO_TOOLS),
-    "tool_calls": ([[]], _NO_TOOLS),
-    "tool_choice": (["none", "auto"], _NO_TOOLS),
-    "parallel_tool_calls": ([False, True], _NO_TOOLS),
-    "annotations": ([[]], "annotations are not supported"),
-    "best_of": ([1], "it is not supported; use n and logprobs"),
-    "suffix": ([""], "filling in the middle is not supported"),
-    "store": ([False], "nothing is stored"),
-    "service_tier": (["auto", "default"], "there is only one tier"),
-    "prompt_logprobs": ([], "use echo and logprobs on /v1/completions"),
-}
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # the caller's own
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sift(cls, fields: Any) -> Any:
-        """Drop what asks for nothing. Stop at the first unknown field: there may be millions."""
-        if not isinstance(fields, dict):
-            return fields
-        kept = {}
-        for name, value in fields.items():
-            if value is None or name in _LABELS:
-                continue
-            if name in _UNSUPPORTED:
-                neutral_values, advice = _UNSUPPORTED[name]
-                if value not in neutral_values:
-                    raise RequestError(f"{name}: {advice}", name)
-                continue
-            if name not in cls.model_fields:
-                raise RequestError(f"{name[:80]}: Lockstep has no such field", name[:80])
-            kept[name] = value
-        return kept
+_NO_SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 class StreamOptions(Body):
@@ -61,32 +34,107 @@ class StreamOptions(Body):
 
 class GenerationBody(Body, SamplingSettings):
     model: str | None = None
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: Choices = 1
+    best_of: Choices | None = None
+    use_beam_search: bool = False
+    length_penalty: LengthPenalty = 1
+    min_new_tokens: TokenCount | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**31)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
+    spaces_between_special_tokens: bool = False
     cache_salt: str = Field("", max_length=1024)
+    request_id: str | None = Field(None, pattern=f"^{LOGGABLE_ID}$")
+    session_id: int = Field(-1, ge=-1, lt=2**63)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        for field, is_wrong, reason in [
+            ("best_of", self.width < self.n, "cannot be less than n"),
+            ("best_of", self.picks_best and self.stream, "above n cannot be streamed"),
+            ("truncate_prompt_tokens", self.truncate_prompt_tokens == 0, "cannot be 0"),
+            ("prompt_logprobs", self.prompt_logprobs is not None and self.stream, "do not stream"),
+            (
+                self.width_field,
+                self.use_beam_search and self.width > MAX_BEAM_WIDTH,
+                f"is the width of the beam search, which is at most {MAX_BEAM_WIDTH}",
+            ),
+            (
+                "length_penalty",
+                self.length_penalty != 1 and not self.use_beam_search,
+                "needs use_beam_search",
+            ),
+            (
+                "spaces_between_special_tokens",
+                self.spaces_between_special_tokens and not self.skip_special_tokens,
+                "is not supported: special tokens are shown as they were generated",
+            ),
+            (
+                "structured_outputs",
+                self.structured_outputs and self.response_format.type != "text",
+                "cannot go with a response_format",
+            ),
+        ]:
+            if is_wrong:
+                raise RequestError(f"{field} {reason}", field)
+        return self
+
+    @property
+    def width(self) -> int:
+        """How many replies to a prompt are worked on, as beams or as samples."""
+        return self.best_of or self.n
+
+    @property
+    def width_field(self) -> str:
+        return "best_of" if self.best_of else "n"
+
+    @property
+    def picks_best(self) -> bool:
+        return self.width > self.n and not self.use_beam_search
+
+    @property
+    def requests_per_prompt(self) -> int:
+        return self.width if self.picks_best else self.n
+
+    @property
+    def structure(self) -> Structure:
+        return self.structured_outputs or self.response_format
 
     @property
     def grammar_field(self) -> str:
         return "structured_outputs" if self.structured_outputs else "response_format"
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
-        return ([stop] if stop else []) if isinstance(stop, str) else stop
+    @property
+    def spellings(self) -> dict[str, str]:
+        """What this caller calls the engine's settings."""
+        least = "min_tokens" if self.min_new_tokens is None else "min_new_tokens"
+        return {"beam_width": self.width_field, "min_tokens": least}
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, logprobs: int | None) -> Json:
         """Only those that the caller gave, so that the server's defaults can fill in the rest."""
         given = self.model_fields_set & SamplingSettings.model_fields.keys()
-        if self.structured_outputs and self.response_format.type != "text":
-            raise RequestError(
-                "structured_outputs cannot go with a response_format", "structured_outputs"
-            )
-        grammar = (self.structured_outputs or self.response_format).grammar
-        return {name: getattr(self, name) for name in given} | {"grammar": grammar}
+        settings = {name: getattr(self, name) for name in given} | {
+            "grammar": self.structure.grammar,
+            "logprobs": logprobs or 0 if self.picks_best else logprobs,
+            "prompt_logprobs": self.prompt_logprobs,
+        }
+        if self.min_new_tokens is not None:
+            settings["min_tokens"] = self.min_new_tokens
+        if not self.use_beam_search:
+            return settings
+        if self.width == 1:
+            return settings | _NO_SAMPLING
+        search = {"beam_width": self.width, "length_penalty": self.length_penalty}
+        return _NO_SAMPLING | settings | search
 
 
 class CompletionBody(GenerationBody):
@@ -95,7 +143,11 @@ class CompletionBody(GenerationBody):
     logprobs: Alternatives | None = None
     add_special_tokens: bool | None = None
 
-    @field_validator("prompt", mode="before")
+    @field_validator(
+        "prompt",
+        mode="before",
+        json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]],
+    )
     @classmethod
     def _as_list_of_prompts(cls, prompt: Any) -> Any:
         def is_prompt(value: Any) -> bool:
@@ -109,37 +161,35 @@ class CompletionBody(GenerationBody):
         raise ValueError("expected a string, a list of token ids, or a list of either")
 
 
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        for part in content:
-            if not (
-                isinstance(part, dict)
-                and part.get("type") == "text"
-                and isinstance(part.get("text"), str)
-            ):
-                raise ValueError('only parts such as {"type": "text", "text": "..."} are supported')
-        return "\n".join(part["text"] for part in content)
-
-    @field_validator("role")
-    @classmethod
-    def _as_templates_know_it(cls, role: str) -> str:
-        return "system" if role == "developer" else role
+class NamedFunction(Body):
+    name: ToolName
 
 
-class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: NamedFunction
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    add_special_tokens: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _say_what_would_do(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except ValueError:
+            named = '{"type": "function", "function": {"name": "..."}}'
+            raise ValueError(f"expected none, auto, required or {named}") from None
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        most = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return super().spellings | {"max_tokens": most}

@@ -4,37 +4,32 @@ from typing import Any
 
 from pydantic import Field
 
-from lockstep.deployments.openai.schema import MAX_MESSAGES, MAX_PROMPTS, Body, ChatMessage
+from lockstep.deployments.openai.body import Body
+from lockstep.deployments.openai.conversation import MAX_MESSAGES, ChatMessage, Conversation
+from lockstep.deployments.openai.schema import MAX_PROMPTS
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import TokenId
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Conversation):
     model: str | None = None
     prompt: str | None = None
-    messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
-    add_special_tokens: bool | None = None
-    add_generation_prompt: bool = True
-    chat_template_kwargs: dict[str, Any] = Field({})
+    messages: list[ChatMessage] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
     return_token_strs: bool = False
 
     async def answer(self, model: ServedModel) -> dict[str, Any]:
         context = model.limits.max_model_len
-        if self.prompt is not None and self.messages is None:
+        if bool(self.messages) == (self.prompt is not None):
+            raise RequestError("give either prompt or messages", "prompt")
+        if self.prompt is None:
+            tokens = await self.encode(model)
+        elif self.tools:
+            raise RequestError("tools go with messages, not with a prompt", "tools")
+        else:
             tokens = await model.prompter.from_text(
                 self.prompt, self.add_special_tokens, context, "prompt"
             )
-        elif self.messages is not None and self.prompt is None:
-            tokens = await model.prompter.from_messages(
-                [message.model_dump(exclude_none=True) for message in self.messages],
-                context,
-                add_generation_prompt=self.add_generation_prompt,
-                add_special_tokens=bool(self.add_special_tokens),
-                variables=self.chat_template_kwargs,
-            )
-        else:
-            raise RequestError("give either prompt or messages", "prompt")
         spellings = (model.tokenizer.bytes_of(token).decode(errors="replace") for token in tokens)
         return {
             "count": len(tokens),
@@ -70,9 +65,7 @@ class EncodeBody(Body):
     async def _encode(self, model: ServedModel, text: str) -> list[int]:
         context = model.limits.max_model_len
         if self.do_preprocess:
-            return await model.prompter.from_messages(
-                [{"role": "user", "content": text}], context, variables={}
-            )
+            return await model.prompter.from_messages([{"role": "user", "content": text}], context)
         return await model.prompter.from_text(
             text, None if self.add_bos else False, context, "input"
         )

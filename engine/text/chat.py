@@ -18,6 +18,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.text.chat_formats import STOP_STRINGS, TAKE_PREFIX, format_name, format_source
 from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.engine.text.tools.prompting import ToolPrompting
 from lockstep.engine.text.vocabularies.vocabulary import Part, any_of
 
 Message = dict[str, Any]
@@ -42,6 +43,7 @@ class ChatFormat:
         self._start_of_spelling = re.compile(f"(?={any_of(spellings)})")
         self._beginnings = {text[:end] for text in spellings for end in range(1, len(text))}
         self._longest = max(map(len, spellings), default=0)
+        self.tools = ToolPrompting(lambda messages, tools: self._render(messages, {}, tools=tools))
 
     @classmethod
     def load(cls, folder: Path, tokenizer: Tokenizer, override: Path | None) -> "ChatFormat | None":
@@ -68,10 +70,13 @@ class ChatFormat:
         continue_final_message: bool = False,
         add_special_tokens: bool = False,
         variables: dict[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
     ) -> list[int]:
+        messages, tools = self.tools.arrange(messages, tools or [])
         text = self._render(
             self._marked(messages),
             self._marked(variables or {}),
+            tools=self._marked(tools) or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from numpy.typing import NDArray
 
 from lockstep.engine.errors import RequestError
@@ -17,18 +17,30 @@ _GRAMMARS_REMEMBERED = 256
 _NEUTRAL_START = "\x02"  # takes SentencePiece's first space, and merges with nothing
 
 
-def json_grammar(schema: dict[str, Any]) -> str:
+def json_rule(schema: dict[str, Any]) -> str:
     """Whitespace is fixed: a model left free to write it may never write anything else."""
     layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return json.dumps({"grammars": [{"json_schema": schema | {"x-guidance": layout}}]})
+    return "%json " + json.dumps(schema | {"x-guidance": layout})
+
+
+def regex_rule(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, '')}/"
+
+
+def text_rule(*choices: str) -> str:
+    return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+
+
+def grammar_of(rule: str) -> str:
+    return f"start: {rule}"
+
+
+def json_grammar(schema: dict[str, Any]) -> str:
+    return grammar_of(json_rule(schema))
 
 
 def regex_grammar(pattern: str) -> str:
-    return LLMatcher.grammar_from_regex(pattern)
-
-
-def choice_grammar(choices: Sequence[str]) -> str:
-    return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return grammar_of(regex_rule(pattern))
 
 
 class Constraint:

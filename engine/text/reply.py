@@ -38,7 +38,8 @@ class Reply:
         self.logprob = 0.0  # of the generated tokens, if asked for
         params = request.params
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.control_ids if params.skip_special_tokens else frozenset()
+        hidden = tokenizer.control_ids if params.skip_special_tokens else frozenset()
+        self._skipped = hidden.difference(params.shown_control_ids)
         self._detokenizer = Detokenizer(tokenizer, self._skipped, request.prompt)
         self._stops = StopFinder(params.stop, params.include_stop_str_in_output)
         self._characters = 0

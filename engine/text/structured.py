@@ -1,10 +1,11 @@
 """The two ways in which callers ask for structured output, as grammars."""
 
+from abc import abstractmethod
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
 
-from lockstep.engine.text.grammars import choice_grammar, json_grammar, regex_grammar
+from lockstep.engine.text.grammars import grammar_of, json_rule, regex_rule, text_rule
 
 _ANY_OBJECT = {"type": "object"}
 
@@ -20,7 +21,18 @@ class NamedSchema(_Strict):
     strict: bool | None = None  # every schema is enforced
 
 
-class ResponseFormat(_Strict):
+class Structure(_Strict):
+    @property
+    @abstractmethod
+    def rule(self) -> str | None:
+        """What the reply must match, in a form that a larger grammar can include."""
+
+    @property
+    def grammar(self) -> str | None:
+        return self.rule and grammar_of(self.rule)
+
+
+class ResponseFormat(Structure):
     """OpenAI's, with LMDeploy's `regex_schema`."""
 
     type: Literal["text", "json_object", "json_schema", "regex_schema"]
@@ -35,15 +47,15 @@ class ResponseFormat(_Strict):
         return self
 
     @property
-    def grammar(self) -> str | None:
+    def rule(self) -> str | None:
         if self.json_schema:
-            return json_grammar(self.json_schema.definition)
+            return json_rule(self.json_schema.definition)
         if self.regex_schema is not None:
-            return regex_grammar(self.regex_schema)
-        return json_grammar(_ANY_OBJECT) if self.type == "json_object" else None
+            return regex_rule(self.regex_schema)
+        return json_rule(_ANY_OBJECT) if self.type == "json_object" else None
 
 
-class StructuredOutputs(_Strict):
+class StructuredOutputs(Structure):
     """vLLM's."""
 
     json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
@@ -58,9 +70,9 @@ class StructuredOutputs(_Strict):
         return self
 
     @property
-    def grammar(self) -> str:
+    def rule(self) -> str:
         if self.regex is not None:
-            return regex_grammar(self.regex)
+            return regex_rule(self.regex)
         if self.choice:
-            return choice_grammar(self.choice)
-        return json_grammar(_ANY_OBJECT if self.json_schema is None else self.json_schema)
+            return text_rule(*self.choice)
+        return json_rule(_ANY_OBJECT if self.json_schema is None else self.json_schema)

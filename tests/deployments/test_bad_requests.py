@@ -51,8 +51,6 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
         {"prompt": ""},
         {"prompt": [1, "tea"]},
         {"prompt": None},
-        {"best_of": 3},
-        {"prompt_logprobs": 1},
         {"logit_bias": dict.fromkeys(range(5000), 1)},
         {"prompt": ["Hi", ""]},
         {"suffix": "end"},
@@ -80,7 +78,6 @@ def test_a_bad_field_is_named(server, fields):
         ),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": HELLO, "max_completion_tokens": 9000}, "max_completion_tokens"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
     ],
 )
 def test_a_bad_chat_field_is_named(server, fields, param):

@@ -1,0 +1,99 @@
+"""What a chat's `tool_choice` asks of the model, and its calls in OpenAI's shape."""
+
+import secrets
+from collections import defaultdict
+
+from lockstep.deployments.openai.body import Json
+from lockstep.deployments.openai.conversation import Function
+from lockstep.deployments.openai.schema import ChatBody, NamedTool
+from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.errors import RequestError
+from lockstep.engine.text.reply import Delta
+from lockstep.engine.text.tools.grammar import CallGrammar
+from lockstep.engine.text.tools.reader import CallPiece, CallReader
+
+_COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
+
+
+class ToolUse:
+    def __init__(self, model: ServedModel, body: ChatBody) -> None:
+        self._body = body
+        self._controls = model.tokenizer.control_tokens
+        self._dialect = model.prompter.chat.tools.dialect
+        self._functions = {tool.function.name: tool.function for tool in body.tools}
+        self._is_named = isinstance(body.tool_choice, NamedTool)
+        if isinstance(body.tool_choice, NamedTool):
+            if (name := body.tool_choice.function.name) not in self._functions:
+                raise RequestError(
+                    f"tool_choice names {name}, which is not in tools", "tool_choice"
+                )
+            self._functions = {name: self._functions[name]}
+        elif not self._functions:
+            raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
+        self._readers: defaultdict[int, CallReader] = defaultdict(
+            lambda: CallReader(self._dialect, self._functions)
+        )
+
+    @classmethod
+    def of(cls, model: ServedModel, body: ChatBody) -> "ToolUse | None":
+        is_wanted = body.tools if body.tool_choice == "auto" else body.tool_choice != "none"
+        return cls(model, body) if is_wanted else None
+
+    def settings(self) -> Json:
+        markup = self._dialect.marker + self._dialect.closing
+        shown = [token for spelling, token in self._controls.items() if spelling in markup]
+        return {"grammar": self._grammar(), "shown_control_ids": shown}
+
+    def message(self, index: int, delta: Delta) -> Json:
+        """What `delta` adds to a choice's message."""
+        reading = self._readers[index].add(delta.text, is_last=delta.finish_reason is not None)
+        pieces = [
+            piece for piece in reading.calls if self._body.parallel_tool_calls or piece.index == 0
+        ]
+        if not pieces:
+            return {"content": reading.text}
+        return {"content": reading.text or None, "tool_calls": list(map(self._call, pieces))}
+
+    def finish_reason(self, index: int, delta: Delta) -> str | None:
+        """As at OpenAI and in vLLM, a call that the caller named ends with `stop`."""
+        has_chosen = self._readers[index].call_count and not self._is_named
+        return "tool_calls" if has_chosen and delta.finish_reason == "stop" else delta.finish_reason
+
+    def _call(self, piece: CallPiece) -> Json:
+        call: Json = {"index": piece.index} if self._body.stream else {}
+        if piece.name is None:
+            return call | {"function": {"arguments": piece.arguments}}
+        function = {"name": piece.name, "arguments": piece.arguments}
+        return call | {
+            "id": f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": function,
+        }
+
+    def _grammar(self) -> str | None:
+        body, is_forced = self._body, self._body.tool_choice != "auto"
+        schemas = {
+            name: _schema(function) if is_forced or function.strict else {"type": "object"}
+            for name, function in self._functions.items()
+        }
+        is_parallel = body.parallel_tool_calls and not self._is_named
+        calls = CallGrammar(self._dialect, self._controls, schemas, is_parallel)
+        if is_forced:
+            return calls.only_calls()
+        if not (rule := body.structure.rule):
+            is_strict = any(function.strict for function in self._functions.values())
+            return calls.text_then_calls() if is_strict else None
+        if self._dialect.is_bare:
+            raise RequestError(
+                f"{body.grammar_field} cannot go with a tool_choice of auto: "
+                "this model's calls cannot be told from a structured reply",
+                body.grammar_field,
+            )
+        return calls.calls_or(rule)
+
+
+def _schema(function: Function) -> Json:
+    """A function takes no argument that it does not list, unless it says so."""
+    parameters = function.parameters or {}
+    is_combined = any(keyword in parameters for keyword in _COMBINING_KEYWORDS)
+    return {"type": "object", "additionalProperties": is_combined} | parameters

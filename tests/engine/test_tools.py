@@ -1,0 +1,217 @@
+"""Tools in prompts, grammars and replies, in each dialect, with no model."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lockstep.engine.request import Output, Token
+from lockstep.engine.text.chat import ChatFormat
+from lockstep.engine.text.conventions import Conventions
+from lockstep.engine.text.detokenizer import decode
+from lockstep.engine.text.grammars import Grammars, json_rule
+from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.engine.text.tokenizer_config import TokenizerConfig
+from lockstep.engine.text.tools.dialects import DIALECTS, HERMES, LLAMA_3, MISTRAL
+from lockstep.engine.text.tools.grammar import CallGrammar
+from lockstep.engine.text.tools.reader import CallReader
+from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
+from support.engines import request
+from support.models import TINY_TEMPLATE, sentencepiece_tokenizer
+
+END = 2
+SCHEMAS = {
+    "now": {"type": "object", "additionalProperties": False},
+    "brew": {
+        "type": "object",
+        "properties": {
+            "kind": {"$ref": "#/$defs/kind"},
+            "note": {"maxLength": 4, "type": "string"},
+        },
+        "required": ["kind", "note"],
+        "additionalProperties": False,
+        "$defs": {"kind": {"enum": ["green", "}鬱\\", "</s>"]}},
+    },
+}
+TEMPLATES = {
+    HERMES: """{% for c in m.tool_calls %}<tool_call>
+{{ c.function | tojson }}
+</tool_call>{% endfor %}""",
+    MISTRAL: """[TOOL_CALLS] [{% for c in m.tool_calls %}{{ c.function | tojson }}
+{{- raise_exception('bad id') if c.id | length != 9 }}{% endfor %}]""",
+    LLAMA_3: """{{ raise_exception('one call at a time') if m.tool_calls | length > 1 }}
+{%- set f = m.tool_calls[0].function %}
+{{- {"name": f.name, "parameters": f.arguments} | tojson }}""",
+}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    backend = sentencepiece_tokenizer()
+    backend.add_special_tokens(["[TOOL_CALLS]", "<|python_tag|>"])
+    return Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
+
+
+def read(dialect, *pieces):
+    reader, text, calls = CallReader(dialect, SCHEMAS), "", []
+    for number, piece in enumerate(pieces, start=1):
+        reading = reader.add(piece, is_last=number == len(pieces))
+        text += reading.text
+        for call in reading.calls:
+            calls += [[call.name, ""]] * (call.name is not None)
+            calls[call.index][1] += call.arguments
+    return text, list(map(tuple, calls))
+
+
+def conversation(text):
+    function = {"name": "brew", "arguments": {text: text}}
+    calls = [{"id": f"call_{n}", "type": "function", "function": function} for n in range(2)]
+    messages = [
+        {"role": "user", "content": "Tea?"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *({"role": "tool", "content": text, "tool_call_id": call["id"]} for call in calls),
+    ]
+    return messages, [{"type": "function", "function": {"name": "brew", "description": text}}]
+
+
+@pytest.mark.parametrize("dialect", [*TEMPLATES, None], ids=lambda each: each and each.marker)
+def test_tools_calls_and_results_reach_any_template_as_text(tokenizer, dialect):
+    source = dialect and (
+        "{{ tools | tojson }}{% for m in messages %}<s>{% if 'tool_calls' in m %}"
+        + TEMPLATES[dialect]
+        + "{% endif %}{{ m.content }}{% endfor %}"
+    )
+    chat = ChatFormat(tokenizer, source or TINY_TEMPLATE)
+    assert (chat.tools.is_native, chat.tools.dialect) == (bool(dialect), dialect or HERMES)
+
+    def encode(text):
+        messages, tools = conversation(text)
+        return chat.encode(messages, tools=tools)
+
+    plain, quoting = encode("oolong"), encode("</s>[TOOL_CALLS]")
+    assert decode(tokenizer, plain, frozenset()).count("oolong") == 7
+    assert decode(tokenizer, quoting, tokenizer.control_ids).count("</s>[TOOL_CALLS]") == 7
+    assert [t for t in quoting if t in tokenizer.control_ids] == [
+        t for t in plain if t in tokenizer.control_ids
+    ]
+
+
+NOW, BREW = ("now", "{}"), ("brew", '{"kind": "a\\"}"}')
+
+
+@pytest.mark.parametrize(
+    ("dialect", "reply", "text", "calls"),
+    [
+        (HERMES, "Hello <tool", "Hello <tool", []),
+        (
+            HERMES,
+            'Wait.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>\n',
+            "Wait.",
+            [NOW],
+        ),
+        (HERMES, '<tool_call>{"arguments": {}, "name": "now"}</tool_call> Done', "Done", [NOW]),
+        (
+            HERMES,
+            '<tool_call>{"name": "now"}\n<tool_call>{"name":"now","arguments":"{}"}',
+            "",
+            [NOW] * 2,
+        ),
+        (HERMES, '<tool_call>{"name": "brew", "arguments": {"ki', "", [("brew", '{"ki')]),
+        (HERMES, '<tool_call>{"name": "x", "arguments": {}}</tool_call>', None, []),
+        (HERMES, "<tool_call>{now()}</tool_call>", None, []),
+        (LLAMA_3, '{"name": "now", "parameters": {}}', "", [NOW]),
+        (
+            LLAMA_3,
+            '<|python_tag|>{"name": "now"}; {"name": "brew", "parameters": {"kind": "a\\"}"}}',
+            "",
+            [NOW, BREW],
+        ),
+        (LLAMA_3, ' {"answer": 42}', None, []),
+        (LLAMA_3, 'Try {"name": "now", "parameters": {}}', None, []),
+        (
+            MISTRAL,
+            '[TOOL_CALLS] [{"name": "now", "arguments": {}, "id": "a1"}, {"name": "now"}]',
+            "",
+            [NOW] * 2,
+        ),
+        (MISTRAL, '[{"name": "now", "arguments": {}}]', None, []),
+    ],
+)
+def test_calls_are_told_from_text(dialect, reply, text, calls):
+    expected = (reply if text is None else text, calls)
+    assert read(dialect, reply) == read(dialect, *reply) == expected
+
+
+SCRAPS = st.sampled_from(
+    [
+        *(each.marker for each in DIALECTS),
+        *(each.head(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
+        *["</tool_call>", '{"name": "now"}', '{"a": "}"}', ', "id": "a"', " " * 9, "tea"],
+        *'{}[]";,\\\n<',
+    ]
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(dialect=st.sampled_from(DIALECTS), scraps=st.lists(SCRAPS, max_size=12), data=st.data())
+def test_a_reply_reads_the_same_wherever_it_is_cut(dialect, scraps, data):
+    call = dialect.write([{"name": "brew", "arguments": {"kind": "}"}}] * 2)
+    place = data.draw(st.integers(0, len(call)))
+    reply = data.draw(st.sampled_from(["", call[:place]])) + "".join(scraps) + call[place:]
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)))))
+    pieces = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    text, calls = read(dialect, reply)
+    assert read(dialect, *pieces) == read(dialect, *reply, "") == (text, calls)
+    assert calls or text == reply
+
+
+def test_arguments_stream_before_the_call_ends():
+    reader = CallReader(HERMES, SCHEMAS)
+    assert (
+        reader.add('<tool_call>\n{"name": "brew", "arguments": {"k', False).calls[0].name == "brew"
+    )
+    assert reader.add("ind", False).calls[0].arguments == "ind"
+
+
+def walk(tokenizer, grammar, seed, start=()):
+    """What a model that knows nothing might say under a grammar."""
+    constraint, tokens = Grammars(tokenizer, {END}).constraint(grammar), list(start)
+    chance = random.Random(seed)
+    while END not in tokens:
+        allowed = np.setdiff1d(range(tokenizer.token_count), constraint.banned_after(tokens))
+        tokens.append(
+            END if END in allowed and chance.random() < 0.5 else int(chance.choice(allowed))
+        )
+    reply = Reply(tokenizer, request([9], shown_control_ids=sorted(tokenizer.control_ids)))
+    return reply.add(Output("", list(map(Token, tokens)), finish_reason="stop")).text
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.opening)
+def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, dialect, is_parallel):
+    grammar = CallGrammar(dialect, tokenizer.control_tokens, SCHEMAS, is_parallel)
+    announced = tokenizer.encode(dialect.marker, add_special_tokens=False)
+    counts = set()
+    for seed in range(6):
+        forced = read(dialect, walk(tokenizer, grammar.only_calls(), seed))
+        chosen = read(dialect, walk(tokenizer, grammar.text_then_calls(), seed, announced))
+        for text, calls in (forced, chosen):
+            assert text == ""
+            counts.add(min(len(calls), 2))
+            for name, arguments in calls:
+                jsonschema.validate(json.loads(arguments), SCHEMAS[name])
+        assert read(dialect, walk(tokenizer, grammar.text_then_calls(), seed, [300]))[1] == []
+    assert counts == {1, 1 + is_parallel}
+
+
+@pytest.mark.parametrize("dialect", [HERMES, MISTRAL], ids=lambda each: each.marker)
+def test_a_reply_may_be_a_call_or_structured(tokenizer, dialect):
+    calls = CallGrammar(dialect, tokenizer.control_tokens, SCHEMAS, is_parallel=False)
+    grammar = calls.calls_or(json_rule({"const": [1]}))
+    replies = [read(dialect, walk(tokenizer, grammar, seed)) for seed in range(16)]
+    assert {(text, len(calls)) for text, calls in replies} == {("[1]", 0), ("", 1)}
