@@ -117,7 +117,7 @@ class GenerationBody(Body, SamplingSettings):
     def spellings(self) -> dict[str, str]:
         """What this caller calls the engine's settings."""
         least = "min_tokens" if self.min_new_tokens is None else "min_new_tokens"
-        return {"beam_width": self.width_field, "min_tokens": least}
+        return {"beam_width": "use_beam_search", "min_tokens": least}
 
     def settings(self, logprobs: int | None) -> Json:
         """Only those that the caller gave, so that the server's defaults can fill in the rest."""

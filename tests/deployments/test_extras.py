@@ -82,6 +82,7 @@ def test_lmdeploy_s_spellings_and_allowed_tokens(server):
         {"length_penalty": 2},
         {"n": 65, "use_beam_search": True},
         {"temperature": 0.7, "n": 2, "use_beam_search": True},
+        {"use_beam_search": True, "n": 2, "response_format": {"type": "json_object"}},
         {"min_new_tokens": 5},
         {"request_id": "two\nlines"},
         {"do_preprocess": False},

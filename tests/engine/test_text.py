@@ -1,5 +1,7 @@
 """Detokenising and stop strings, against the tokenizer's own decoding and a plain search."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from lockstep.engine.request import Output, Token
 from lockstep.engine.text.bans import Bans
 from lockstep.engine.text.detokenizer import Detokenizer
-from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.reply import Delta, Reply
 from lockstep.engine.text.stops import StopFinder
 from support.engines import request
 from support.models import tokenizer_in
@@ -54,6 +56,28 @@ def test_a_stop_string_is_found_however_the_text_is_cut(pieces, stops, include):
     end, start = min(matches, default=(len(whole), len(whole)))
     assert shown + finder.finish() == whole[: end if include else start]
     assert finder.found == (whole[start:end] or None)
+
+
+@settings(derandomize=True)
+@given(words=TEXTS, data=st.data(), include=st.booleans())
+def test_joined_deltas_are_the_whole_reply_for_any_stop_list(tokenizer, words, data, include):
+    text = "".join(words)
+    spans = data.draw(st.lists(st.tuples(st.integers(0, len(text)), st.integers(1, 6)), max_size=4))
+    stops = [text[start : start + length] or "absent" for start, length in spans]
+    tokens = list(map(Token, tokenizer.encode(text, add_special_tokens=False)))
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(tokens)))))
+
+    def read(cuts):
+        reply = Reply(tokenizer, request([300], stop=stops, include_stop_str_in_output=include))
+        whole = Delta()
+        for start, end in pairwise([0, *cuts, None]):
+            if not whole.finish_reason:
+                finish_reason = "length" if end is None else None
+                whole.extend(reply.add(Output("", tokens[start:end], finish_reason=finish_reason)))
+        return whole
+
+    assert read(cuts) == read([])
+    assert include or not any(stop in read(cuts).text for stop in stops)
 
 
 def test_only_a_possible_start_of_a_stop_is_held_back():

@@ -1,30 +1,25 @@
 """Tools in prompts, grammars and replies, in each dialect, with no model."""
 
 import json
-import random
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.engine.request import Output, Token
 from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
-from lockstep.engine.text.grammars import Grammars, json_rule
-from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.grammars import json_rule
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.tools.dialects import DIALECTS, HERMES, LLAMA_3, MISTRAL
 from lockstep.engine.text.tools.grammar import CallGrammar
 from lockstep.engine.text.tools.reader import CallReader
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
-from support.engines import request
+from support.grammars import walk
 from support.models import TINY_TEMPLATE, sentencepiece_tokenizer
 
-END = 2
 SCHEMAS = {
     "now": {"type": "object", "additionalProperties": False},
     "brew": {
@@ -176,19 +171,6 @@ def test_arguments_stream_before_the_call_ends():
         reader.add('<tool_call>\n{"name": "brew", "arguments": {"k', False).calls[0].name == "brew"
     )
     assert reader.add("ind", False).calls[0].arguments == "ind"
-
-
-def walk(tokenizer, grammar, seed, start=()):
-    """What a model that knows nothing might say under a grammar."""
-    constraint, tokens = Grammars(tokenizer, {END}).constraint(grammar), list(start)
-    chance = random.Random(seed)
-    while END not in tokens:
-        allowed = np.setdiff1d(range(tokenizer.token_count), constraint.banned_after(tokens))
-        tokens.append(
-            END if END in allowed and chance.random() < 0.5 else int(chance.choice(allowed))
-        )
-    reply = Reply(tokenizer, request([9], shown_control_ids=sorted(tokenizer.control_ids)))
-    return reply.add(Output("", list(map(Token, tokens)), finish_reason="stop")).text
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])
