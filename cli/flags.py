@@ -11,15 +11,21 @@ from lockstep.cli.spellings import plain_setting
 _SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"]}
 
 
-def add_flags(parser: argparse.ArgumentParser, schema: type[BaseModel]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, schema: type[BaseModel], unlisted: bool = False
+) -> None:
+    """`unlisted` adds only the optional settings, and keeps them out of the help."""
     for name, field in schema.model_fields.items():
+        if field.is_required() and unlisted:
+            continue
         if field.is_required():  # either in its place or by name
             either = parser.add_mutually_exclusive_group()
             either.add_argument(name, nargs="?", metavar=name.upper(), help=field.description)
             either.add_argument(f"--{name}", dest=f"named_{name}", help=argparse.SUPPRESS)
             continue
         default = "" if field.default is None else f" (default: {field.default})"
-        options: dict[str, Any] = {"help": f"{field.description}{default}", "dest": name}
+        help = argparse.SUPPRESS if unlisted else f"{field.description}{default}"
+        options: dict[str, Any] = {"help": help, "dest": name}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:

@@ -5,7 +5,8 @@ import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lockstep.cli import inspect, serve, serve_config, status
+from lockstep.cli import chat, inspect, serve, serve_config, status
+from lockstep.cli.batch import command as batch
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import gpu_command as bench_gpu
 from lockstep.cli.spellings import with_hyphens
@@ -32,6 +33,8 @@ def main(arguments: list[str] | None = None) -> None:
         "serve": serve,
         "serve-config": serve_config,
         "status": status,
+        "chat": chat,
+        "batch": batch,
         "inspect": inspect,
         "bench": bench,
         "bench-gpu": bench_gpu,

@@ -1,1 +1,1 @@
-"""`lockstep bench`: fixed workloads against any OpenAI-compatible server."""
+"""`lockstep bench`: fixed workloads against Lockstep, its peers and any OpenAI server."""

@@ -1,64 +1,98 @@
-"""Measure first-token time, inter-token time and throughput of OpenAI-compatible servers."""
+"""Measure latency and throughput: of a model beside other engines, or of any OpenAI server."""
 
 import argparse
-import json
-import logging
-import os
-from dataclasses import asdict, replace
-from typing import Protocol
+import re
+from pathlib import Path
 
-from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Timing, Workload
+from lockstep.cli.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload, streams
+from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, is_url, model_settings
 from lockstep.engine.errors import LockstepError
 
-logger = logging.getLogger(__name__)
-
-
-class Contender(Protocol):
-    name: str
-
-    def run(self, workload: Workload) -> list[Timing]: ...
+_MAX_CLIENTS = 1024
+_MAX_TOKENS = 2**24  # over all the clients of a workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("urls", nargs="*", metavar="URL", help="servers to time (default: http://127.0.0.1:8000)")
-    add("--model", help="the model to ask for (default: each server's first)")
-    add("--workload", action="append", choices=WORKLOADS, help="may be repeated (default: all)")
+    add("targets", nargs="*", default=[DEFAULT_URL], metavar="MODEL|URL", help=TARGET_HELP)
+    add(
+        "--workload",
+        action="append",
+        type=_workload,
+        default=[],
+        metavar="NAME",
+        help=f"{', '.join(WORKLOADS)} or CLIENTS:IN:OUT; may be repeated "
+        f"(default: {', '.join(USUAL_WORKLOADS)})",
+    )
+    add(
+        "--sweep",
+        type=_sweep,
+        default=[],
+        metavar="N,N,...",
+        help="time these numbers of streams, and plot latency against throughput",
+    )
     add("--rounds", type=int, default=3, metavar="N", help="medians are of this many (default: 3)")
-    add("--transformers", metavar="MODEL", help="also time transformers' generate on this model")
-    add("--api-key", default=os.environ.get("OPENAI_API_KEY"), help="(default: $OPENAI_API_KEY)")
-    add("--json", action="store_true", help="print JSON in place of a table")
+    add("--json", action="store_true", help="print JSON in place of tables")
+    add_target_flags(parser)
+
+    add = parser.add_argument_group("others to time").add_argument
+    add("--engine", action="store_true", help="MODEL's engine alone, to show what serving costs")
+    add("--llama-cpp", type=Path, metavar="ENV", help="a virtual environment with llama-cpp-python")
+    add("--gguf", type=Path, metavar="FILE", help="the weights for llama.cpp")
+    add("--vllm", type=Path, metavar="ENV", help="a virtual environment with vLLM's CPU build")
+    add("--vllm-mode", choices=["eager", "compiled"], help="(default: both)")
+    add("--transformers", nargs="?", const=True, metavar="MODEL", help="transformers' generate")
 
 
 def run(options: argparse.Namespace) -> None:
-    from lockstep.cli.bench.server import Server
-    from lockstep.cli.bench.table import print_table
+    from lockstep.cli.bench.lineup import peer_entries, server_entries, started
+    from lockstep.cli.bench.model import Model
+    from lockstep.cli.bench.report import Report
+    from lockstep.cli.bench.roofline import Machine
+    from lockstep.cli.bench.rounds import measure
 
     if options.rounds < 1:
         raise LockstepError("--rounds must be at least 1")
-    urls = options.urls or ["http://127.0.0.1:8000"]
-    contenders: list[Contender] = [Server(url, options.model, options.api_key) for url in urls]
-    if options.transformers:
-        from lockstep.cli.bench.baseline import TransformersBaseline
+    names = [target for target in options.targets if not is_url(target)]
+    if len(names) > 1:
+        raise LockstepError("name one MODEL at most; a URL has a port, or starts with http://")
+    chosen = options.workload + options.sweep or map(WORKLOADS.get, USUAL_WORKLOADS)
+    workloads = list(dict.fromkeys(chosen))
+    settings = model_settings(options, options.targets)
+    model = Model.open(names[0], settings, workloads) if names else None
+    peers = peer_entries(options, workloads, model)
 
-        contenders.append(TransformersBaseline(options.transformers))
-    results = {
-        name: measure(WORKLOADS[name], contenders, options.rounds)
-        for name in options.workload or WORKLOADS
-    }
-    if options.json:
-        print(json.dumps(results, default=asdict, indent=2))
-    else:
-        print_table(results)
+    with started(server_entries(options, settings) + peers) as contenders:
+        results = {each.name: measure(each, contenders, options.rounds) for each in workloads}
+        machine, ceilings = None, {}
+        if model and model.config.device == "cpu":
+            machine, spec = Machine.measure(), model.checkpoint.spec
+            ceilings = {
+                each.name: machine.ceiling(spec, model.weight_bits, each) for each in workloads
+            }
+        report = Report(results, contenders, machine, ceilings, options.sweep)
+        print(report.as_json() if options.json else report.as_text(), flush=True)
 
 
-def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dict[str, Measurement]:
-    """Contenders take turns, so that a change in the machine's mood falls on all alike."""
-    for contender in contenders:
-        contender.run(replace(workload, output_tokens=min(workload.output_tokens, 4)))  # warm up
-    measured: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
-    for number in range(rounds):
-        logger.info("%s: round %d of %d", workload.name, number + 1, rounds)
-        for contender in contenders:
-            measured[contender.name].append(Measurement.of(workload, contender.run(workload)))
-    return {name: Measurement.median_of(each) for name, each in measured.items()}
+def _workload(text: str) -> Workload:
+    if text in WORKLOADS:
+        return WORKLOADS[text]
+    if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*){2}", text):
+        names = ", ".join(WORKLOADS)
+        raise argparse.ArgumentTypeError(f"give {names}, or CLIENTS:IN:OUT such as 4:256:64")
+    clients, prompt_tokens, output_tokens = map(int, text.split(":"))
+    return _within_limits(Workload(text, clients, prompt_tokens, output_tokens))
+
+
+def _sweep(text: str) -> list[Workload]:
+    if not re.fullmatch(r"[1-9]\d*(,[1-9]\d*)*", text):
+        raise argparse.ArgumentTypeError("give numbers of streams, such as 1,8,64")
+    return [_within_limits(streams(count)) for count in sorted(set(map(int, text.split(","))))]
+
+
+def _within_limits(workload: Workload) -> Workload:
+    if workload.clients > _MAX_CLIENTS or workload.clients * workload.context_tokens > _MAX_TOKENS:
+        raise argparse.ArgumentTypeError(
+            f"a workload has at most {_MAX_CLIENTS:,} clients and {_MAX_TOKENS:,} tokens"
+        )
+    return workload

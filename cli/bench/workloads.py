@@ -15,14 +15,19 @@ class Workload:
     prompt_tokens: int
     output_tokens: int
 
+    @property
+    def context_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
     def prompts(self) -> list[list[int]]:
         """Fresh each time, so that no prefix cache flatters a server."""
         return [random.choices(_PROMPT_IDS, k=self.prompt_tokens) for _ in range(self.clients)]
 
     @property
     def counted_tokens(self) -> int:
-        """Tokens written, or tokens read by a workload that writes only one."""
-        return self.clients * (self.output_tokens if self.output_tokens > 1 else self.prompt_tokens)
+        """Tokens written, or tokens read by a workload that does little but read."""
+        reads = self.output_tokens == 1 or self.prompt_tokens > 100 * self.output_tokens
+        return self.clients * (self.prompt_tokens if reads else self.output_tokens)
 
 
 WORKLOADS = {
@@ -31,8 +36,15 @@ WORKLOADS = {
         Workload("single", clients=1, prompt_tokens=32, output_tokens=128),
         Workload("batch", clients=16, prompt_tokens=128, output_tokens=128),
         Workload("prefill", clients=1, prompt_tokens=1024, output_tokens=1),
+        Workload("long", clients=1, prompt_tokens=8000, output_tokens=32),
     )
 }
+USUAL_WORKLOADS = ["single", "batch", "prefill"]
+
+
+def streams(clients: int) -> Workload:
+    """One point of a sweep."""
+    return Workload(f"streams-{clients}", clients, prompt_tokens=32, output_tokens=64)
 
 
 @dataclass(frozen=True)

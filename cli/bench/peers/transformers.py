@@ -1,6 +1,7 @@
 """Times a workload on transformers' `generate`, in this process and in one batch."""
 
 import time
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -8,7 +9,6 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.utils.logging import disable_progress_bar
 
 from lockstep.cli.bench.workloads import Timing, Workload
-from lockstep.engine.checkpoint.locate import locate
 
 
 class _Clock(BaseStreamer):
@@ -24,12 +24,10 @@ class _Clock(BaseStreamer):
         pass
 
 
-class TransformersBaseline:
-    name = "transformers"
-
-    def __init__(self, model: str) -> None:
+class Transformers:
+    def __init__(self, folder: Path, dtype: str) -> None:
         disable_progress_bar()
-        self._model = AutoModelForCausalLM.from_pretrained(locate(model), dtype=torch.float32)
+        self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def run(self, workload: Workload) -> list[Timing]:
         prompts, clock = torch.tensor(workload.prompts()), _Clock()

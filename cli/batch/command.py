@@ -1,0 +1,110 @@
+"""Answer a file of requests in OpenAI's batch format. Run it again to resume."""
+
+import argparse
+import asyncio
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from tqdm import tqdm
+
+from lockstep.cli.batch.input import read_lines
+from lockstep.cli.batch.output import Error, Record, resumed
+from lockstep.cli.batch.sending import send_all
+from lockstep.cli.targets import (
+    DEFAULT_URL,
+    TARGET_HELP,
+    add_target_flags,
+    endpoint_for,
+    model_settings,
+)
+from lockstep.engine.errors import LockstepError
+
+_MAX_CONCURRENCY = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN.jsonl", help="a request on each line")
+    add("output", type=Path, metavar="OUT.jsonl", help="gets a record for each line")
+    add("target", nargs="?", default=DEFAULT_URL, metavar="MODEL|URL", help=TARGET_HELP)
+    add("--concurrency", type=int, default=64, metavar="N", help="requests at once (default: 64)")
+    add_target_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if not 1 <= options.concurrency <= _MAX_CONCURRENCY:
+        raise LockstepError(f"--concurrency must be from 1 to {_MAX_CONCURRENCY}")
+    model_settings(options, [options.target])
+    source, sink = options.input.expanduser(), options.output.expanduser()
+    try:
+        _check_paths(source, sink)
+        total, failed = _answer(source, sink, options)
+    except OSError as error:
+        raise LockstepError(f"{error.filename or sink}: {error.strerror}") from error
+    if failed:
+        raise LockstepError(f"{failed:,} of {total:,} lines failed; a second run tries only those")
+    print(f"{sink} has the answers to all {total:,} requests", file=sys.stderr)
+
+
+def _check_paths(source: Path, sink: Path) -> None:
+    source.stat()
+    if sink.exists() and sink.samefile(source):
+        raise LockstepError(f"{sink} is the input: name another file for the output")
+    for path in (source, sink):
+        if path.exists() and not path.is_file():
+            raise LockstepError(f"{path} is not a regular file, which resuming needs")
+
+
+def _answer(source: Path, sink: Path, options: argparse.Namespace) -> tuple[int, int]:
+    """The numbers of lines, and of those that failed."""
+    ids, total = _survey(source, options.model)
+    failed = 0
+
+    def write(record: Record) -> None:
+        nonlocal failed
+        output.append(record)
+        if error := record.error:
+            failed += 1
+            tqdm.write(f"{source}, line {error.line}: {error.message}", sys.stderr)
+
+    with resumed(sink, ids) as output:
+        if total > len(ids):  # report these now, and not hours into the run
+            for line in read_lines(source, options.model):
+                if not line.call:
+                    error = Error(code="invalid_line", message=line.problem, line=line.number)
+                    write(Record(id=line.id, custom_id=line.custom_id, response=None, error=error))
+        if len(output.answered) < len(ids):
+            lines = read_lines(source, options.model)
+            unanswered = (line for line in lines if line.id not in output.answered)
+            with (
+                endpoint_for(options.target, options) as endpoint,
+                _progress_bar(len(output.answered) + failed, total) as bar,
+            ):
+
+                def advance(record: Record) -> None:
+                    write(record)
+                    bar.update()
+
+                asyncio.run(send_all(endpoint, unanswered, options.concurrency, advance))
+    return total, failed
+
+
+def _survey(source: Path, model: str | None) -> tuple[set[str], int]:
+    """The ids of the good lines, and the number of all."""
+    ids, total, first_fault = set(), 0, ""
+    for line in read_lines(source, model):
+        total += 1
+        if line.call:
+            ids.add(line.id)
+        else:
+            first_fault = first_fault or f"; line {line.number}: {line.problem}"
+    if not ids:
+        raise LockstepError(f"{source} holds no request{first_fault}")
+    return ids, total
+
+
+def _progress_bar(done: int, total: int) -> "tqdm[NoReturn]":
+    return tqdm(
+        total=total, initial=done, unit="line", mininterval=0.1 if sys.stderr.isatty() else 10
+    )

@@ -1,0 +1,56 @@
+"""The MODEL of a benchmark: what its peers and its ceiling need to know."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from lockstep.cli.bench.workloads import Workload
+from lockstep.cli.flags import flag_name
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.pinning import pin_files
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.devices.discovery import count_gpus, with_device
+from lockstep.engine.errors import LockstepError, first_problem
+from lockstep.engine.model.shard import Shard
+
+_BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16}
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    checkpoint: Checkpoint
+
+    @classmethod
+    def open(cls, name: str, settings: dict[str, Any], workloads: list[Workload]) -> "Model":
+        try:
+            config = ModelConfig(model=name, **settings)
+        except ValidationError as error:
+            path, problem = first_problem(error)
+            raise LockstepError(f"{flag_name(path)}: {problem}" if path else problem) from error
+        config = pin_files(with_device(config, config.tensor_parallel_size, count_gpus()))
+        checkpoint = Checkpoint.open(Path(config.model), config.tokenizer)
+        context = config.max_model_len or checkpoint.spec.context_length
+        for workload in workloads:
+            if workload.context_tokens > context:
+                raise LockstepError(
+                    f"{workload.name} needs a context of {workload.context_tokens:,} tokens, "
+                    f"and {name} has {context:,}"
+                )
+        return cls(config, checkpoint)
+
+    @property
+    def cached_values_per_token(self) -> float:
+        return Shard.of(self.checkpoint.spec, 0, 1).cached_values_per_token(self.checkpoint.spec)
+
+    @property
+    def weight_bits(self) -> float:
+        """As the files have them, unless a flag narrows them."""
+        spec, stored = self.checkpoint.spec, 16.0
+        if self.config.load_format != "dummy":
+            file_bytes = sum(path.stat().st_size for path in self.checkpoint.format.weight_files())
+            stored = 8 * file_bytes / Shard.of(spec, 0, 1).parameters(spec)
+        narrowings = (self.config.dtype, getattr(self.config, "quantization", ""))
+        return min(stored, *(_BITS.get(each, stored) for each in narrowings))

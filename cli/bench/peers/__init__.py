@@ -1,0 +1,1 @@
+"""The other engines that `lockstep bench` can start and time."""

@@ -1,0 +1,28 @@
+"""A peer lives in a virtual environment of its own, since its pins clash with Lockstep's."""
+
+from dataclasses import dataclass
+from importlib.metadata import distributions
+from pathlib import Path
+
+from lockstep.engine.errors import LockstepError
+
+
+@dataclass(frozen=True)
+class Environment:
+    folder: Path
+    version: str  # of the peer
+
+    @classmethod
+    def holding(cls, folder: Path, *packages: str) -> "Environment":
+        """`packages` are the names under which the peer may be installed."""
+        folder = folder.expanduser().absolute()
+        sites = list(map(str, folder.glob("lib/python*/site-packages")))
+        if (folder / "bin" / "python").exists():
+            for package in packages:
+                for found in distributions(name=package, path=sites):
+                    return cls(folder, f"{package} {found.version}")
+        raise LockstepError(f"{folder} is not a virtual environment that holds {packages[0]}")
+
+    @property
+    def python(self) -> list[str]:
+        return [str(self.folder / "bin" / "python"), "-I"]  # nothing of ours on its import path

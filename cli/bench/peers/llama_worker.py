@@ -1,0 +1,69 @@
+"""A script for llama-cpp-python's interpreter: a line of JSON in, a line of clock readings out."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import llama_cpp as llama
+import numpy as np
+
+_STEP_TOKENS = 512
+
+
+def generate(
+    model: Any, threads: int, prompts: list[list[int]], output_tokens: int
+) -> list[tuple[float, float, float]]:
+    """Greedy. The prompts are read one by one, and then each step has a token of every reply."""
+    context = _context(model, threads, len(prompts), len(prompts[0]) + output_tokens)
+    batch = llama.llama_batch_init(max(len(prompts), len(prompts[0])), 0, 1)
+    vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
+
+    def step(additions: dict[int, list[int]], position: int) -> list[int]:
+        row = 0
+        for sequence, tokens in additions.items():
+            for offset, token in enumerate(tokens):
+                batch.token[row], batch.pos[row] = token, position + offset
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
+                batch.logits[row] = offset == len(tokens) - 1
+                row += 1
+        batch.n_tokens = row
+        if status := llama.llama_decode(context, batch):
+            sys.exit(f"llama_decode failed with status {status}")
+        shape = (len(additions), vocabulary)
+        return list(np.ctypeslib.as_array(llama.llama_get_logits(context), shape).argmax(axis=1))
+
+    sent, first_tokens, latest = time.perf_counter(), [], []
+    for sequence, prompt in enumerate(prompts):
+        latest += step({sequence: prompt}, 0)
+        first_tokens.append(time.perf_counter())
+    for position in range(len(prompts[0]), len(prompts[0]) + output_tokens - 1):
+        latest = step({sequence: [token] for sequence, token in enumerate(latest)}, position)
+    last_token = time.perf_counter()
+    llama.llama_batch_free(batch)
+    llama.llama_free(context)
+    return [(sent, first_token, last_token) for first_token in first_tokens]
+
+
+def _context(model: Any, threads: int, sequences: int, tokens_each: int) -> Any:
+    settings = llama.llama_context_default_params()
+    settings.n_seq_max, settings.kv_unified = sequences, False
+    settings.n_ctx = settings.n_batch = sequences * -(-tokens_each // 256) * 256
+    settings.n_ubatch = _STEP_TOKENS
+    settings.n_threads = settings.n_threads_batch = threads
+    settings.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    return llama.llama_init_from_model(model, settings) or sys.exit("no context could be made")
+
+
+def main(gguf: str, threads: str) -> None:
+    llama.llama_backend_init()
+    model = llama.llama_model_load_from_file(gguf.encode(), llama.llama_model_default_params())
+    if not model:
+        sys.exit(f"lockstep: llama.cpp cannot load {gguf}")
+    print("[]", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(generate(model, int(threads), **json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

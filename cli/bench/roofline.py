@@ -1,0 +1,67 @@
+"""The most that this machine's CPU could do on a workload, given its bandwidth and arithmetic."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from lockstep.cli.bench.workloads import Workload
+from lockstep.engine.devices.host import cores
+from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.spec import ModelSpec
+
+_READ_BYTES = 2**30  # far more than any cache holds
+_MATRIX_SIZE = 1536
+_TRIES = 5
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    read_bytes_per_s: float
+    float32_flops: float
+
+    @classmethod
+    def measure(cls) -> "Machine":
+        """Each figure is the best of two ways, since PyTorch's libraries favour some processors."""
+        torch.set_num_threads(cores())
+        memory, square = torch.ones(_READ_BYTES // 4096, 1024), torch.ones(2 * [_MATRIX_SIZE])
+        reads: list[Callable[[], torch.Tensor]] = [memory.sum, lambda: memory @ memory[0]]
+        products = [lambda: square @ square]
+        if torch.backends.mkldnn.is_available():
+            blocked = square.to_mkldnn()
+            products.append(lambda: torch.nn.functional.linear(blocked, blocked))
+        return cls(cores(), _READ_BYTES / _least_s(reads), 2 * _MATRIX_SIZE**3 / _least_s(products))
+
+    def ceiling(self, spec: ModelSpec, weight_bits: float, workload: Workload) -> float:
+        """In tokens a second. Each step takes as long as its reading or its sums, not both."""
+        active = replace(
+            spec, experts=min(spec.experts, spec.experts_per_token), ties_embedding=True
+        )
+        whole = Shard.of(active, 0, 1)
+        weights, head = whole.parameters(active), spec.vocabulary_size * spec.hidden_size
+        products_per_key = 2 * spec.layers * spec.query_heads * spec.head_size
+
+        def step_s(positions: range) -> float:
+            keys = [min(position + 1, spec.window or position + 1) for position in positions]
+            products = (weights - head) * len(positions) + head + products_per_key * sum(keys)
+            cache_bytes = 2 * whole.cached_values_per_token(spec) * keys[-1]
+            return max(
+                (weights * weight_bits / 8 + workload.clients * cache_bytes)
+                / self.read_bytes_per_s,
+                2 * workload.clients * products / self.float32_flops,
+            )
+
+        later = range(workload.prompt_tokens, workload.context_tokens - 1)
+        steps = [range(workload.prompt_tokens), *(range(each, each + 1) for each in later)]
+        return workload.counted_tokens / sum(map(step_s, steps))
+
+
+def _least_s(operations: list[Callable[[], torch.Tensor]]) -> float:
+    times = []
+    for operation in operations * _TRIES:
+        began = time.perf_counter()
+        operation()
+        times.append(time.perf_counter() - began)
+    return min(times)

@@ -1,0 +1,50 @@
+"""Contenders take turns, so that a change in the machine's mood falls on all alike."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from lockstep.cli.bench.workloads import Measurement, Timing, Workload
+from lockstep.cli.child import Child
+
+logger = logging.getLogger(__name__)
+
+LOCKSTEP, ENGINE = "lockstep", "engine alone"
+
+Results = dict[str, dict[str, Measurement]]  # by workload, then by contender
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[Workload], list[Timing]]
+    version: str | None = None
+    child: Child | None = None  # suspended outside its turns, since idle servers poll and spin
+    startup_s: float | None = None
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.child:
+            self.child.resume()
+        yield
+        if self.child:
+            self.child.suspend()
+
+
+def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dict[str, Measurement]:
+    warm_up = replace(
+        workload,
+        prompt_tokens=min(workload.prompt_tokens, 8),
+        output_tokens=min(workload.output_tokens, 4),
+    )
+    measured: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
+    for number in range(1, rounds + 1):
+        for contender in contenders:
+            with contender.turn():
+                contender.run(warm_up)
+                result = Measurement.of(workload, contender.run(workload))
+            measured[contender.name].append(result)
+            place = f"{workload.name}, round {number} of {rounds}, {contender.name}"
+            logger.info("%s: %.1f tokens/s", place, result.tokens_per_s)
+    return {name: Measurement.median_of(each) for name, each in measured.items()}

@@ -1,0 +1,85 @@
+"""An OpenAI-compatible server, as its clients see it."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+from lockstep.deployments.keys import KEY_VARIABLE
+from lockstep.engine.errors import LockstepError
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)
+_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str  # without /v1
+    api_key: str | None = field(default=None, repr=False)
+    model: str = ""
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
+        try:
+            async with aiohttp.ClientSession(
+                headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
+                connector=aiohttp.TCPConnector(limit=0),
+                timeout=_TIMEOUT,
+            ) as session:
+                yield session
+        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            cause = str(error) or "it timed out"
+            raise LockstepError(
+                f"{self.url} did not answer as an OpenAI server: {cause}"
+            ) from error
+
+    def first_model(self) -> str:
+        async def ask() -> str:
+            async with (
+                self.session() as session,
+                session.get(f"{self.url}/v1/models", timeout=_LISTING_TIMEOUT) as response,
+            ):
+                await require_success(response)
+                return str((await response.json())["data"][0]["id"])
+
+        return asyncio.run(ask())
+
+    async def stream(
+        self, session: aiohttp.ClientSession, route: str, body: dict[str, Any]
+    ) -> AsyncIterator[dict[str, Any]]:
+        body = {"model": self.model, "stream": True} | body
+        async with session.post(self.url + route, json=body) as response:
+            await require_success(response)
+            async for line in response.content:
+                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
+                    if "error" in (chunk := json.loads(line[5:])):
+                        raise LockstepError(f"{self.url} failed mid-stream: {error_text(chunk)}")
+                    yield chunk
+
+
+async def require_success(response: aiohttp.ClientResponse) -> None:
+    if not response.ok:
+        hint = f" (give --api-key, or set ${KEY_VARIABLE})" if response.status == 401 else ""
+        cause = error_text(await body_of(response))
+        raise LockstepError(f"{response.url} answered {response.status}: {cause}{hint}")
+
+
+async def body_of(response: aiohttp.ClientResponse) -> Any:
+    """JSON, or the text of a page such as a proxy sends."""
+    text = await response.text(errors="replace")
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def error_text(body: Any) -> str:
+    """One printable line."""
+    match body:
+        case {"error": {"message": message}} | {"error": message}:
+            body = message
+    return "".join(filter(str.isprintable, " ".join(str(body)[:500].split())))
