@@ -18,7 +18,7 @@ class Stopwatch:
         if not output.tokens:
             return
         if self._tokens == 0:
-            self._first, self._latest, later_tokens = now, now, 0
+            self._first, self._latest, later_tokens = now, now, later_tokens - 1
             tally.first_token_s.observe(now - self._began)
             tally.queue_s.observe(output.queued_s)
             tally.prefill_s.observe(max(0, now - self._began - output.queued_s))

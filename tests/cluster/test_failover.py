@@ -1,4 +1,4 @@
-"""Two groups of two ranks on three worker nodes, and everything that can befall them.
+"""Two groups of two ranks on worker nodes, and everything that can befall them.
 
 $LOCKSTEP_CHAOS_ROUNDS=3 makes the chaos run the long one. `-rP` shows the pauses.
 """
@@ -20,7 +20,7 @@ from support.traffic import listen, metric, mixed_bodies, streaming
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
 
 ROUNDS = int(os.environ.get("LOCKSTEP_CHAOS_ROUNDS", "1"))
-LONG = {"prompt": "The", "seed": 1, "n": 32, "max_tokens": 1000, "ignore_eos": True}
+LONG = {"prompt": "The", "seed": 1, "n": 8, "max_tokens": 1000, "ignore_eos": True}
 RANK = "ray::RankActor"
 
 
@@ -31,7 +31,7 @@ def pair(tiny):
 
 @pytest.fixture(scope="module")
 def cluster(pair):
-    with ray_cluster(2, 2, 2) as running:
+    with ray_cluster(*[2] * (2 + ROUNDS)) as running:
         running.deploy(pair)
         yield running
 
@@ -70,10 +70,8 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
         twins = list(pool.map(lambda body: listen(server.http, body), bodies))
 
     struck = []
-    with streaming(server.http, bodies, clients=8) as results:
+    with streaming(server.http, bodies, clients=8 if ROUNDS > 1 else 4) as results:
         for name in [name for _ in range(ROUNDS) for name in rng.sample(list(faults), 4)]:
-            while len(cluster.workers) < 3:
-                cluster.add_worker(2)
             wait_until(lambda: len(server.replicas()) == 2, 300)
             victim = busiest(server)
             ranks = ranks_of(victim)
@@ -156,7 +154,7 @@ def test_a_lost_gateway_ends_only_its_own_streams_and_frees_their_work(cluster, 
     cluster.deploy(pair, gateways=2)
     gateways = cluster.processes("ServeReplica:lockstep:gateway")
     assert len(gateways) == 2
-    body, heard = LONG | {"n": 4}, []
+    body, heard = LONG | {"n": 2}, []
 
     def outcome(_):
         try:

@@ -120,7 +120,7 @@ class Cluster:
         self._nodes.append(node)
 
         def has_started():
-            assert node.poll() is None, self.server.log
+            assert node.poll() is None, self.server.log[-2000:]
             return self.server.log.count("Ray runtime started") == len(self._nodes)
 
         wait_until(has_started, 300)
