@@ -11,6 +11,7 @@ from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.status import status_routes
+from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.deployments.triton.routes import triton_routes
 from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
@@ -27,10 +28,17 @@ class Gateway:
     def __init__(self) -> None:
         log_to_stderr()
         self._catalog = Catalog()
+        self._grpc = GrpcPort(self._catalog)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Serve calls this before the first request, and whenever the settings change."""
-        self._catalog.configure(ServerConfig.model_validate(user_config))
+        config = ServerConfig.model_validate(user_config)
+        self._catalog.configure(config)
+        await self._grpc.configure(config)
+
+    async def __del__(self) -> None:
+        """Serve awaits this once the HTTP calls have ended, for the rest of the drain timeout."""
+        await self._grpc.close()
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(

@@ -26,9 +26,9 @@ class ServedModel:
         self._edition = edition
 
     def params(self, settings: dict[str, Any]) -> SamplingParams:
-        return with_control_stops(
-            SamplingParams(**self.prompter.defaults | settings), self.tokenizer
-        )
+        """A beam search does not sample, so it takes none of the server's sampling defaults."""
+        defaults = self.prompter.defaults if settings.get("beam_width", 1) == 1 else {}
+        return with_control_stops(SamplingParams(**defaults | settings), self.tokenizer)
 
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse here, before any stream opens, whatever the engine would refuse."""

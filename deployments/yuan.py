@@ -13,8 +13,8 @@ from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import Failure
 from lockstep.deployments.http import naming_the_field, read_body
 from lockstep.deployments.served_model import ServedModel
-from lockstep.engine.errors import OverloadedError
-from lockstep.engine.request import Request, TokenCount, number_repeats
+from lockstep.engine.errors import OverloadedError, RequestError
+from lockstep.engine.request import BeamWidth, LengthPenalty, Request, TokenCount, number_repeats
 
 _DEFAULT_TOKENS = 1024
 _BAD_INPUT, _GENERATION_FAILED = 1, 2
@@ -51,13 +51,24 @@ class YuanBody(BaseModel):
     prevent_newline_after_colon: Literal[False] = False
     top_p_decay: Literal[0] = 0
     top_p_bound: Literal[0] = 0
-    beam_width: Literal[1] | None = None
-    num_beams: Literal[1] = 1
-    length_penalty: Literal[1] = 1
+    beam_width: BeamWidth | None = None
+    num_beams: BeamWidth = 1  # the Hugging Face server's spelling, where 1 means no search
+    length_penalty: LengthPenalty | None = None
 
     def settings(self) -> dict[str, Any]:
+        if self.beam_width and self.num_beams not in (1, self.beam_width):
+            raise RequestError("num_beams and beam_width differ: send one of them", "num_beams")
+        if self.do_sample and (self.beam_width or self.num_beams > 1):
+            raise RequestError("do_sample is true, but beam search does not sample", "do_sample")
+        temperature = self.temperature
+        if self.do_sample is False or self.beam_width == 1:
+            temperature = 0
+        elif self.do_sample and temperature is None:
+            temperature = 1  # even on a server that is greedy by default
         settings = {
-            "temperature": 0 if self.do_sample is False else self.temperature,
+            "beam_width": self.beam_width or self.num_beams,
+            "length_penalty": self.length_penalty,
+            "temperature": temperature,
             "top_k": self.top_k,
             "top_p": self.top_p or None,
             "seed": self.random_seed,
@@ -110,7 +121,8 @@ async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
             requests.append(Request(prompt, params.model_copy(update={"max_tokens": max_tokens})))
             model.check(requests[-1], field)
 
-    generation = model.generate(number_repeats(requests))
+    # A repeated question draws a new sample, but a search gives each its best beam.
+    generation = model.generate(requests if params.beam_width > 1 else number_repeats(requests))
     separator = model.tokenizer.control_tokens.get("<sep>")
     output = []
     for question, whole in zip(body.ques_list, await generation.complete(), strict=True):

@@ -12,7 +12,8 @@ from starlette.responses import JSONResponse, Response
 from lockstep.deployments.errors import Failure
 from lockstep.deployments.http import EventStream, event, read_body
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.ensemble import INPUT_NAMES, Inference, Inputs, Outputs
+from lockstep.deployments.triton.ensemble import Inference, Outputs
+from lockstep.deployments.triton.inputs import INPUT_NAMES, Inputs
 from lockstep.engine.errors import RequestError
 
 _MOST_IGNORED = 64

@@ -9,12 +9,11 @@ from starlette.responses import Response
 
 from lockstep.deployments.http import parse_body, read_bytes
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.models import Tensors, TritonModel
-from lockstep.deployments.triton.tensors import Input, Parameters, encode
+from lockstep.deployments.triton.models import Tensors, TritonModel, chosen
+from lockstep.deployments.triton.tensors import MAX_TENSORS, Input, Parameters, as_bytes, describe
 from lockstep.engine.errors import RequestError
 
 _HEADER_LENGTH = "inference-header-content-length"
-_MAX_TENSORS = 64
 
 
 class _Wanted(BaseModel):
@@ -25,8 +24,8 @@ class _Wanted(BaseModel):
 class _Header(BaseModel):
     id: str | None = None
     parameters: Parameters = Parameters()
-    inputs: list[Input] = Field(min_length=1, max_length=_MAX_TENSORS, fail_fast=True)
-    outputs: list[_Wanted] = Field([], max_length=_MAX_TENSORS, fail_fast=True)
+    inputs: list[Input] = Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)
+    outputs: list[_Wanted] = Field([], max_length=MAX_TENSORS, fail_fast=True)
 
 
 async def infer(request: Request, served: ServedModel, name: str, model: TritonModel) -> Response:
@@ -39,20 +38,20 @@ async def infer(request: Request, served: ServedModel, name: str, model: TritonM
             "Inference-Header-Content-Length must be a number within the body's size"
         )
     header = parse_body(body[: int(stated)], _Header)
-    for tensors, declared in ((header.inputs, model.inputs), (header.outputs, model.outputs)):
-        if unknown := [tensor.name for tensor in tensors if tensor.name not in declared]:
-            raise RequestError(f"{name} does not support the tensor {unknown[0]}", unknown[0])
+    wanted = [each.name for each in header.outputs]
+    model.check_names([each.name for each in header.inputs], wanted)
 
     results = await model.run(served, _decode(header.inputs, body[int(stated) :]))
+    own_choices = {each.name: each.parameters.binary_data for each in header.outputs}
     outputs, binary = [], b""
-    for wanted in header.outputs or [_Wanted(name=each) for each in results]:
-        if wanted.name not in results:
-            raise RequestError(f"{wanted.name} is produced only if its return_ input is true")
-        own_choice = wanted.parameters.binary_data
-        as_binary = header.parameters.binary_data_output if own_choice is None else own_choice
-        description, raw = encode(wanted.name, results[wanted.name], as_binary)
-        outputs.append(description)
-        binary += raw
+    for output, tensor in chosen(results, wanted).items():
+        own_choice = own_choices.get(output)
+        if header.parameters.binary_data_output if own_choice is None else own_choice:
+            binary += (raw := as_bytes(tensor))
+            values: dict[str, Any] = {"parameters": {"binary_data_size": len(raw)}}
+        else:
+            values = {"data": tensor.ravel().tolist()}
+        outputs.append(describe(output, tensor) | values)
 
     answer: dict[str, Any] = {"model_name": name, "model_version": "1", "outputs": outputs}
     content = to_json(answer | ({} if header.id is None else {"id": header.id}))

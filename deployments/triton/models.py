@@ -1,14 +1,17 @@
 """The models that KServe clients see: `ensemble`, `preprocessing` and `postprocessing`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from lockstep.deployments.errors import UnknownModelError
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.ensemble import Inference, Inputs
+from lockstep.deployments.triton.ensemble import Inference, Outputs
+from lockstep.deployments.triton.inputs import INPUT_NAMES, Inputs
 from lockstep.deployments.triton.tensors import Tensor, padded
 from lockstep.engine.errors import RequestError
 
@@ -25,6 +28,55 @@ class TritonModel:
     inputs: Declared
     outputs: Declared
     run: Callable[[ServedModel, Tensors], Awaitable[Tensors]]
+
+    def check_names(self, inputs: list[str], outputs: list[str]) -> None:
+        for names, known in ((inputs, self._input_names), (outputs, self.outputs)):
+            for name in names:
+                if name not in known:
+                    raise RequestError(f"this model does not support the tensor {name[:200]}")
+                if names.count(name) > 1:
+                    raise RequestError(f"the tensor {name} is named twice")
+
+    async def stream(
+        self, model: ServedModel, tensors: Tensors
+    ) -> AsyncGenerator[tuple[Tensors, bool]]:
+        """Each response, and whether it is the last."""
+        yield await self.run(model, tensors), True
+
+    @property
+    def _input_names(self) -> set[str]:
+        return set(self.inputs)
+
+
+class _TextModel(TritonModel):
+    async def stream(
+        self, model: ServedModel, tensors: Tensors
+    ) -> AsyncGenerator[tuple[Tensors, bool]]:
+        inference = await Inference.prepare(model, _batch(tensors))
+        async with aclosing(inference.stream()) as stream:
+            async for news in stream:
+                for outputs in news:
+                    yield _as_tensors(outputs, rows=1), inference.is_over and outputs is news[-1]
+
+    @property
+    def _input_names(self) -> set[str]:
+        return INPUT_NAMES  # clients send even those that are not supported, set to false
+
+
+def find_model(name: str, version: str) -> TritonModel:
+    """An empty version means the latest."""
+    if name not in MODELS:
+        raise UnknownModelError(name, list(MODELS))
+    if version not in ("", "1"):
+        raise UnknownModelError(f"{name}, version {version}")
+    return MODELS[name]
+
+
+def chosen(results: Tensors, wanted: list[str]) -> Tensors:
+    """A request that names no outputs gets them all."""
+    if missing := [name for name in wanted if name not in results]:
+        raise RequestError(f"{missing[0]} is produced only if its return_ input is true")
+    return {name: results[name] for name in wanted or results}
 
 
 def _rows(tensors: Tensors) -> list[dict[str, list[Any]]]:
@@ -47,28 +99,40 @@ def _required(tensors: Tensors, kinds: str, *spellings: str) -> Tensor:
     return found
 
 
-async def _generate(model: ServedModel, tensors: Tensors) -> Tensors:
+def _batch(tensors: Tensors) -> list[Inputs]:
     batch = list(map(Inputs.parse, _rows(tensors)))
-    counts = {row.num_return_sequences for row in batch}
+    counts = {row.sequences for row in batch}
     if len(counts) > 1 or len(batch) * max(counts) > _MAX_SEQUENCES:
         raise RequestError(
-            f"rows must share num_return_sequences, and make at most {_MAX_SEQUENCES} in all"
+            "rows must share num_return_sequences and beam_width, "
+            f"and make at most {_MAX_SEQUENCES} sequences in all"
         )
+    return batch
+
+
+async def _generate(model: ServedModel, tensors: Tensors) -> Tensors:
+    batch = _batch(tensors)
     if any(row.stream for row in batch):
-        raise RequestError("stream needs the generate_stream route", "stream")
-    outputs = await (await Inference.prepare(model, batch)).whole()
-    outputs["seed"] = [seed % 2**64 for seed in outputs["seed"]]
-    types = {"text_output": object, "seed": np.uint64, "cum_log_probs": np.float32}
-    results = {
-        name: padded(entries, np.float32)
-        if name == "output_log_probs"
-        else np.array(entries, types.get(name, np.int32))
-        for name, entries in outputs.items()
-    }
-    return {
-        name: each.reshape(len(batch), max(counts), *each.shape[1:])
-        for name, each in results.items()
-    }
+        raise RequestError("stream needs generate_stream, or gRPC's ModelStreamInfer", "stream")
+    return _as_tensors(await (await Inference.prepare(model, batch)).whole(), len(batch))
+
+
+def _as_tensors(outputs: Outputs, rows: int) -> Tensors:
+    """Each is `[rows, sequences, ...]`, but as in Triton, the texts are one flat list."""
+    tensors: Tensors = {}
+    for name, entries in outputs.items():
+        match name:
+            case "text_output":
+                tensors[name] = np.array(entries, object)
+                continue
+            case "output_log_probs":
+                tensor = padded(entries, np.float32)
+            case "seed":
+                tensor = np.array([seed % 2**64 for seed in entries], np.uint64)
+            case _:
+                tensor = np.array(entries, np.float32 if name == "cum_log_probs" else np.int32)
+        tensors[name] = tensor.reshape(rows, len(entries) // rows, *tensor.shape[1:])
+    return tensors
 
 
 async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
@@ -140,12 +204,12 @@ def _declared_input(name: str) -> tuple[str, list[int]]:
         return "BOOL", [1]
     if name.endswith(("_penalty", "temperature", "top_p")):
         return "FP32", [1]
-    return {"text_input": "BYTES", "seed": "UINT64", "random_seed": "UINT64"}.get(name, "INT32"), [
-        1
-    ]
+    if name.startswith(("text_", "guided_")):
+        return "BYTES", [1]
+    return "UINT64" if name.endswith("seed") else "INT32", [1]
 
 
-ENSEMBLE = TritonModel(
+ENSEMBLE = _TextModel(
     inputs={
         name: _declared_input(name) for name in [*Inputs.model_fields, "min_length", "random_seed"]
     },
@@ -155,7 +219,8 @@ ENSEMBLE = TritonModel(
         "output_log_probs": ("FP32", [-1, -1]),
         "seed": ("UINT64", [-1]),
         **dict.fromkeys(
-            ("sequence_index", "num_input_tokens", "num_output_tokens"), ("INT32", [-1])
+            ("batch_index", "sequence_index", "num_input_tokens", "num_output_tokens"),
+            ("INT32", [-1]),
         ),
     },
     run=_generate,

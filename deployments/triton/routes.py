@@ -1,8 +1,7 @@
-"""Triton's routes. Its fixed model names reach the default model."""
+"""Triton's HTTP routes. Its fixed model names reach the default model."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -10,70 +9,44 @@ from starlette.routing import Route
 
 from lockstep.deployments.access import caller_of
 from lockstep.deployments.catalog import Catalog
-from lockstep.deployments.errors import UnknownModelError
+from lockstep.deployments.triton import descriptions
 from lockstep.deployments.triton.generate import generate
 from lockstep.deployments.triton.infer import infer
-from lockstep.deployments.triton.models import ENSEMBLE, MAX_BATCH, MODELS, Declared, TritonModel
+from lockstep.deployments.triton.models import ENSEMBLE, find_model
 from lockstep.engine.errors import RequestError
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
 def triton_routes(catalog: Catalog) -> list[Route]:
-    def find(request: Request) -> tuple[str, TritonModel]:
-        name, version = request.path_params["name"], request.path_params.get("version", "1")
-        if name not in MODELS or version != "1":
-            raise UnknownModelError(
-                name if version == "1" else f"{name}, version {version}", list(MODELS)
-            )
-        return name, MODELS[name]
-
     async def live(request: Request) -> Response:
         return Response()
 
     async def ready(request: Request) -> Response:
         if request.path_params:
-            find(request)
+            find_model(*_name_and_version(request))
         return Response(status_code=200 if catalog.router().is_healthy else 400)
 
     async def about_server(request: Request) -> Response:
-        return JSONResponse(
-            {
-                "name": "lockstep",
-                "version": "2",
-                "extensions": ["binary_tensor_data", "model_configuration"],
-            }
-        )
+        return JSONResponse(descriptions.SERVER_METADATA)
 
     async def index(request: Request) -> Response:
-        state = "READY" if catalog.router().is_healthy else "UNAVAILABLE"
-        return JSONResponse([{"name": name, "version": "1", "state": state} for name in MODELS])
+        return JSONResponse(descriptions.repository_index(catalog.router().is_healthy))
 
     async def metadata(request: Request) -> Response:
-        name, model = find(request)
-        tensors = {"inputs": _as_metadata(model.inputs), "outputs": _as_metadata(model.outputs)}
-        return JSONResponse({"name": name, "versions": ["1"], "platform": "lockstep", **tensors})
+        return JSONResponse(descriptions.model_metadata(*_name_and_version(request)))
 
     async def config(request: Request) -> Response:
-        name, model = find(request)
-        tensors = {"input": _as_config(model.inputs), "output": _as_config(model.outputs)}
-        return JSONResponse(
-            {
-                "name": name,
-                "platform": "lockstep",
-                "backend": "lockstep",
-                "max_batch_size": MAX_BATCH,
-                **tensors,
-            }
-        )
+        return JSONResponse(descriptions.model_config(*_name_and_version(request)))
 
     async def run_tensors(request: Request) -> Response:
-        name, model = find(request)
+        name, version = _name_and_version(request)
+        model = find_model(name, version)
         return await infer(request, await caller_of(request).model(), name, model)
 
     async def run_text(as_events: bool, request: Request) -> Response:
-        name, model = find(request)
-        if model is not ENSEMBLE:
+        name, version = _name_and_version(request)
+        if find_model(name, version) is not ENSEMBLE:
             raise RequestError(
                 f"{name} generates nothing: use ensemble, or this model's infer route"
             )
@@ -100,15 +73,5 @@ def triton_routes(catalog: Catalog) -> list[Route]:
     ]
 
 
-def _as_metadata(tensors: Declared) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "datatype": kind, "shape": [-1, *shape]}
-        for name, (kind, shape) in tensors.items()
-    ]
-
-
-def _as_config(tensors: Declared) -> list[dict[str, Any]]:
-    return [
-        {"name": name, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
-        for name, (kind, shape) in tensors.items()
-    ]
+def _name_and_version(request: Request) -> tuple[str, str]:
+    return request.path_params["name"], request.path_params.get("version", "")

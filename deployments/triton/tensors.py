@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from lockstep.engine.errors import RequestError
 
 MAX_ELEMENTS = 2**20
+MAX_TENSORS = 64
 _NUMBERS = {
     "BOOL": "?",
     **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -51,24 +52,24 @@ class Input(BaseModel):
         if self.datatype != "BYTES":
             dtype = _NUMBERS[self.datatype]
             return np.frombuffer(raw, dtype) if is_binary else np.array(self.data or [], dtype)
-        texts = np.array(
-            _split_texts(raw, math.prod(self.shape)) if is_binary else self.data or [], object
-        )
+        if is_binary:
+            return np.array(_split_texts(raw, math.prod(self.shape)), object)
+        listed = [each.decode() if isinstance(each, bytes) else each for each in self.data or []]
+        texts = np.array(listed, object)
         if not all(isinstance(text, str) for text in texts.flat):
             raise ValueError("BYTES elements must be strings")
         return texts
 
 
-def encode(name: str, tensor: Tensor, as_binary: bool) -> tuple[dict[str, Any], bytes]:
-    header = {"name": name, "datatype": _NAME_OF[tensor.dtype], "shape": tensor.shape}
-    if not as_binary:
-        return header | {"data": tensor.ravel().tolist()}, b""
-    if tensor.dtype == object:
-        texts = map(str.encode, tensor.flat)
-        raw = b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
-    else:
-        raw = tensor.tobytes()
-    return header | {"parameters": {"binary_data_size": len(raw)}}, raw
+def describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {"name": name, "datatype": _NAME_OF[tensor.dtype], "shape": tensor.shape}
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    if tensor.dtype != object:
+        return tensor.tobytes()
+    texts = map(str.encode, tensor.flat)
+    return b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
 
 
 def padded(rows: list[list[Any]], dtype: type, filler: int = 0) -> Tensor:

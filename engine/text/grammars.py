@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+_MAX_EBNF_CHARACTERS = 16 * 1024  # it is translated in Python, in quadratic time at worst
 _GRAMMARS_REMEMBERED = 256
 _NEUTRAL_START = "\x02"  # takes SentencePiece's first space, and merges with nothing
 
@@ -41,6 +43,16 @@ def json_grammar(schema: dict[str, Any]) -> str:
 
 def regex_grammar(pattern: str) -> str:
     return grammar_of(regex_rule(pattern))
+
+
+def ebnf_grammar(rules: str) -> str:
+    """In GBNF, the dialect of llama.cpp and XGrammar, which starts at the rule `root`."""
+    if len(rules) > _MAX_EBNF_CHARACTERS:
+        raise RequestError(f"grammar: it is over {_MAX_EBNF_CHARACTERS} characters", "grammar")
+    try:
+        return gbnf_to_lark(rules)
+    except Exception as error:  # the translator has no error class of its own
+        raise RequestError(f"grammar: {_first_line(str(error))}", "grammar") from error
 
 
 class Constraint:

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from lockstep.deployments.access import OPEN_PATHS
+from support.kserve import GRPC_PROBES, grpc_refusals
 from support.servers import LOCKSTEP, serving, wait_until
 from support.traffic import metric
 
@@ -53,6 +54,13 @@ def test_every_route_but_the_probes_needs_a_key(guarded):
         assert 401 not in {status(method, path, f"bearer {key}") for key in KEYS}
     with pytest.raises(openai.AuthenticationError):
         replace(guarded, key="wrong").client.models.list()
+
+
+def test_every_grpc_call_but_the_probes_needs_a_key(guarded):
+    for wrong in (None, "old-s3cre"):
+        refusals = grpc_refusals(guarded, wrong)
+        assert {name for name, is_refused in refusals.items() if not is_refused} == GRPC_PROBES
+    assert list(grpc_refusals(guarded, KEYS[1]).values()) == [False] * 9
 
 
 def test_keys_and_salts_share_no_cached_prefix(guarded):

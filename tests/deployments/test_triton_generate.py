@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -80,6 +81,21 @@ def test_log_probabilities_counts_and_biases(server):
     assert biased["text_output"] == TEA + " cat cat"
 
 
+@pytest.mark.parametrize(
+    ("kind", "guide", "pattern"),
+    [
+        ("json", "", r"\{.*"),
+        ("json_schema", '{"enum": [[1, "tea"]]}', r'\[1, "tea"\]'),
+        ("regex", "[0-9]{3} cups", "[0-9]{3} cups"),
+        ("ebnf_grammar", 'root ::= kind " tea"\nkind ::= "red" | "white"', "(red|white) tea"),
+    ],
+)
+def test_a_guide_is_followed(server, kind, guide, pattern):
+    guided = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+    reply = generate(server, max_tokens=12, min_length=1, exclude_input_in_output=True, **guided)
+    assert re.fullmatch(pattern, reply["text_output"], re.DOTALL)
+
+
 def test_without_the_stream_flag_there_is_one_event(server, tea):
     assert [each["text_output"] for each in events(server)] == [TEA + tea]
 
@@ -92,12 +108,23 @@ def test_without_the_stream_flag_there_is_one_event(server, tea):
         {"top_p": 2},
         {"end_id": 49_152},
         {"stop_words": [1]},
-        {"beam_width": 4},
+        {"beam_width": 65},
+        {"top_k": 40, "beam_width": 2},
+        {"beam_width": 2, "num_return_sequences": 3},
+        {"guided_decoding_guide": "a+"},
+        {"guided_decoding_guide_type": "structural_tag"},
+        {"guided_decoding_guide": "{", "guided_decoding_guide_type": "json_schema"},
+        {"guided_decoding_guide": "(", "guided_decoding_guide_type": "regex"},
+        {"guided_decoding_guide": "root ::= a", "guided_decoding_guide_type": "ebnf_grammar"},
+        {
+            "guided_decoding_guide": "root ::= " + "(" * 9000,
+            "guided_decoding_guide_type": "ebnf_grammar",
+        },
         {"lora_task_id": 3},
         {"unheard_of": [1, 2]},
         {"embedding_bias_words": ["a"]},
     ],
-    ids=str,
+    ids=lambda inputs: str(inputs)[:60],
 )
 @pytest.mark.parametrize("route", ["", "_stream"])
 def test_a_bad_input_is_named_before_any_stream_opens(server, inputs, route):

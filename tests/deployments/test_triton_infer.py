@@ -9,6 +9,8 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from support.kserve import column
+
 PROMPTS = ["Here is how to make tea:", "鬱蒼"]
 
 
@@ -25,10 +27,6 @@ def tensors(binary=True, **arrays):
         )
         for name, array in arrays.items()
     ]
-
-
-def column(values, dtype=object):
-    return np.array(values, dtype)[:, None]
 
 
 def test_health_metadata_and_config(client):
@@ -67,7 +65,7 @@ def test_a_batch_generates_what_completions_does(server, client, binary, compres
         prompt + server.text(prompt, max_tokens=count, top_k=40, seed=seed)
         for prompt, count, seed in zip(PROMPTS, (9, 4), (1, 2**63), strict=True)
     ]
-    assert [text.decode() for (text,) in result.as_numpy("text_output")] == expected
+    assert [text.decode() for text in result.as_numpy("text_output")] == expected
     assert result.as_numpy("output_log_probs").shape == (2, 1, 9)
     assert result.get_response()["id"] == "7"
 

@@ -27,6 +27,7 @@ class Server:
     url: str
     log_path: Path
     key: str = "unused"
+    grpc_address: str = ""
 
     @property
     def log(self):
@@ -114,13 +115,16 @@ def free_port():
 
 @contextmanager
 def launching(model, *flags, under=()):
-    port = free_port()
+    port, grpc_port = free_port(), free_port()
     command = [*under, LOCKSTEP, "serve", str(model), "--port", str(port), *map(str, flags)]
     command += [] if str(model).startswith("--config") else ["--device", "cpu"]
+    command += ["--grpc-port", str(grpc_port)]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
-            yield Server(process, f"http://127.0.0.1:{port}", Path(log.name))
+            yield Server(
+                process, f"http://127.0.0.1:{port}", Path(log.name), f"127.0.0.1:{grpc_port}"
+            )
         finally:
             if process.poll() is None:
                 interrupt(process)

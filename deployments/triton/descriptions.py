@@ -1,0 +1,53 @@
+"""What KServe clients are told about the server and its models, over HTTP and gRPC alike."""
+
+from typing import Any
+
+from lockstep.deployments.triton.models import MAX_BATCH, MODELS, Declared, find_model
+
+Json = dict[str, Any]
+
+SERVER_METADATA = {
+    "name": "lockstep",
+    "version": "2",
+    "extensions": ["binary_tensor_data", "model_configuration"],
+}
+
+
+def repository_index(is_ready: bool) -> list[Json]:
+    state = "READY" if is_ready else "UNAVAILABLE"
+    return [{"name": name, "version": "1", "state": state} for name in MODELS]
+
+
+def model_metadata(name: str, version: str) -> Json:
+    def describe(tensors: Declared) -> list[Json]:
+        return [
+            {"name": tensor, "datatype": kind, "shape": [-1, *shape]}
+            for tensor, (kind, shape) in tensors.items()
+        ]
+
+    model = find_model(name, version)
+    return {
+        "name": name,
+        "versions": ["1"],
+        "platform": "lockstep",
+        "inputs": describe(model.inputs),
+        "outputs": describe(model.outputs),
+    }
+
+
+def model_config(name: str, version: str) -> Json:
+    def describe(tensors: Declared) -> list[Json]:
+        return [
+            {"name": tensor, "data_type": f"TYPE_{kind.replace('BYTES', 'STRING')}", "dims": shape}
+            for tensor, (kind, shape) in tensors.items()
+        ]
+
+    model = find_model(name, version)
+    return {
+        "name": name,
+        "platform": "lockstep",
+        "backend": "lockstep",
+        "max_batch_size": MAX_BATCH,
+        "input": describe(model.inputs),
+        "output": describe(model.outputs),
+    }

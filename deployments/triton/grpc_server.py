@@ -1,0 +1,60 @@
+"""The gateway's gRPC port.
+
+Serve's own gRPC ingress would listen on every address, and cost a hop for each token.
+"""
+
+import asyncio
+
+import grpc
+
+from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.http import MAX_BODY_BYTES
+from lockstep.deployments.triton.grpc_service import InferenceService
+from lockstep.engine.errors import StartupError
+
+_MAX_OPEN_CALLS = 10_000
+_OPTIONS = [
+    ("grpc.so_reuseport", 1),  # the gateways on one node share the port
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+]
+
+
+class GrpcPort:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._address: str | None = None
+        self._open: tuple[grpc.aio.Server, InferenceService] | None = None
+        self._draining: list[asyncio.Task[None]] = []
+        self._grace_s = 0.0
+
+    async def configure(self, config: ServerConfig) -> None:
+        """Calls on a port that is given up run to their end."""
+        self._grace_s = max(model.drain_timeout for model in config.models)
+        address = config.address(config.grpc_port) if config.grpc_port else None
+        if address != self._address:
+            opened = await self._listen(address) if address else None
+            self._start_draining()
+            self._address, self._open = address, opened
+
+    async def close(self) -> None:
+        self._start_draining()
+        await asyncio.gather(*self._draining)
+
+    async def _listen(self, address: str) -> tuple[grpc.aio.Server, InferenceService]:
+        service = InferenceService(self._catalog)
+        server = grpc.aio.server(
+            handlers=[service.handler()], options=_OPTIONS, maximum_concurrent_rpcs=_MAX_OPEN_CALLS
+        )
+        try:
+            server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen for gRPC on {address}") from error
+        await server.start()
+        return server, service
+
+    def _start_draining(self) -> None:
+        if self._open:
+            (server, service), self._open = self._open, None
+            self._draining.append(asyncio.create_task(server.stop(self._grace_s)))
+            service.stop_reading()
