@@ -4,6 +4,7 @@ from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
+from starlette.routing import Route
 
 from lockstep.deployments.access import Access
 from lockstep.deployments.catalog import Catalog
@@ -17,6 +18,10 @@ from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
 
 _PROTOCOLS = (openai_routes, triton_routes, yuan_routes, status_routes)
+
+
+def all_routes(catalog: Catalog) -> list[Route]:
+    return [route for routes in _PROTOCOLS for route in routes(catalog)]
 
 
 class Gateway:
@@ -42,7 +47,7 @@ class Gateway:
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(
-            routes=[route for routes in _PROTOCOLS for route in routes(self._catalog)],
+            routes=all_routes(self._catalog),
             middleware=[Middleware(Access, self._catalog)],
             exception_handlers=ERROR_HANDLERS,
         )

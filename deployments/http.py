@@ -49,11 +49,14 @@ async def read_bytes(request: Request) -> bytes:
         return bytes(body)
     if encoding not in ("gzip", "deflate"):
         raise HTTPException(415, "Content-Encoding must be gzip or deflate")
+    inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
     try:
-        content = zlib.decompressobj(_GZIP_OR_DEFLATE).decompress(body, MAX_BODY_BYTES + 1)
+        content = inflater.decompress(body, MAX_BODY_BYTES + 1)
     except zlib.error as error:
         raise RequestError(f"the request body is not valid {encoding}: {error}") from error
     _require_within_limit(len(content))
+    if not inflater.eof or inflater.unused_data:
+        raise RequestError(f"the request body is not one whole {encoding} stream")
     return content
 
 

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from lockstep.deployments.access import OPEN_PATHS
+from lockstep.deployments.catalog import Catalog
 from support.kserve import GRPC_PROBES, grpc_refusals
 from support.servers import LOCKSTEP, serving, wait_until
 from support.traffic import metric
@@ -36,9 +37,9 @@ def guarded(tiny, tmp_path_factory):
 
 
 def every_route():
-    from lockstep.deployments.gateway import Gateway
+    from lockstep.deployments.gateway import all_routes
 
-    for route in Gateway().__serve_build_asgi_app__().routes:
+    for route in all_routes(Catalog()):
         path = re.sub(r"\{version[^}]*\}", "1", route.path)
         yield min(route.methods), re.sub(r"\{[^}]*\}", "ensemble", path)
 

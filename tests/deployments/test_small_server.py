@@ -1,5 +1,6 @@
 """A SentencePiece model on two ranks, with a cache of 512 tokens."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,11 @@ def test_the_first_space_of_a_reply_is_kept(small, prompt):
     assert choice.text == "".join(small.pieces(prompt, **fields)) == " made made made"
     assert prompt + choice.text == tokenizer.decode(choice.prompt_token_ids + choice.token_ids)
     assert small.text(prompt, echo=True, **fields) == prompt + choice.text
+
+    biased = {"embedding_bias_words": "made", "embedding_bias_weights": 100, "stream": True}
+    body = {"text_input": prompt, "max_tokens": 3, **biased}
+    events = small.http.post("/v2/models/ensemble/generate_stream", json=body).text
+    assert "".join(re.findall('"text_output":"(.*?)"', events)) == choice.text
 
 
 def test_chat_text_and_ids_each_get_one_beginning_token(small):

@@ -49,25 +49,23 @@ def test_it_stops_after_the_first_generated_stop_word(server, tea, part):
 def test_a_stop_word_in_the_prompt_stops_only_when_generated(server):
     prompt = "def quickSort"
     whole = generate(server, text_input=prompt, max_tokens=100, end_id=-1)["text_output"]
-    stopped = generate(
-        server, text_input=prompt, max_tokens=100, bad_words="", stop_words="quickSort"
+    stopped = server.curl(
+        URL,
+        '{"text_input": "def quickSort", "max_tokens": 100, "bad_words": "", '
+        '"stop_words": "quickSort"}',
     )
-    assert (
-        stopped["text_output"] == whole[: whole.index("quickSort", len(prompt)) + len("quickSort")]
-    )
+    end = whole.index("quickSort", len(prompt)) + len("quickSort")
+    assert stopped["text_output"] == whole[:end]
 
 
 def test_sampling_varies_unless_seeded_and_agrees_with_the_other_protocols(server):
-    poem = {
-        "text_input": "背一首诗",
-        "max_tokens": 20,
-        "stop_words": "</s>",
-        "top_k": 100,
-        "top_p": 1,
-    }
-    assert len({generate(server, **poem)["text_output"] for _ in range(4)}) > 2
-    seeded = generate(server, random_seed=0, **poem)["text_output"]
-    assert seeded == generate(server, seed=0, **poem)["text_output"]
+    def poem(seed=""):
+        body = '"text_input": "背一首诗", "max_tokens": 20, "bad_words": "", "stop_words": "</s>"'
+        return server.curl(URL, f'{{{body}, "top_k": 100, "top_p": 1{seed}}}')["text_output"]
+
+    assert len({poem() for _ in range(4)}) > 2
+    seeded = poem(', "random_seed": 0')
+    assert seeded == poem(', "seed": 0')
     assert seeded == "背一首诗" + server.text("背一首诗", max_tokens=20, top_k=100, seed=0)
     assert len(set(generate(server, temperature=0.9, num_return_sequences=4)["text_output"])) > 2
 

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import zlib
 
 import numpy as np
 import pytest
@@ -101,17 +102,27 @@ def test_errors_reach_the_client_with_their_cause(client):
         client.infer("ensemble", tensors(lora_weights=column([1], np.float16)))
 
 
-def test_a_compressed_body_is_held_to_the_limit(server):
-    def status(content, encoding="gzip"):
-        return server.http.post(
-            "/v2/models/ensemble/infer", content=content, headers={"content-encoding": encoding}
-        ).status_code
+def test_bad_bodies_are_refused_beside_a_stream_that_stays_intact(server):
+    one = tensors(text_input=column(["Hi"]), max_tokens=column([1], np.int32))
+    body, size = triton.InferenceServerClient.generate_request_body(one)
+    packed = gzip.compress(body)
 
-    assert [status(gzip.compress(b" " * 2**27)), status(b"not gzip"), status(b"", "br")] == [
-        413,
-        400,
-        415,
-    ]
+    def status(content, encoding="gzip", length=size):
+        headers = {"content-encoding": encoding, "inference-header-content-length": str(length)}
+        url = "/v2/models/ensemble/infer"
+        return server.http.post(url, content=content, headers=headers).status_code
+
+    fields = {"max_tokens": 40, "temperature": 0}
+    running = server.complete(PROMPTS[0], stream=True, **fields)
+    assert [status(packed), status(zlib.compress(body), "DEFLATE")] == [200, 200]
+    assert [status(gzip.compress(b" " * 2**27)), status(body, "br")] == [413, 415]
+    assert {status(packed[:cut]) for cut in (0, 1, 10, 50, -9, -1)} == {400}
+    assert {status(body), status(packed + b"more"), status(packed, "identity")} == {400}
+    lengths = ["", "-1", "1e3", "9" * 5000, 0, size - 1, size + 1, len(body) + 1]
+    assert {status(packed, length=length) for length in lengths} == {400}
+    claims_4_gib = body[:size] + b"\xff" * 4 + body[size + 4 :]
+    assert {status(each, "identity") for each in (claims_4_gib, body[:-1], body + b"0")} == {400}
+    assert "".join(each.choices[0].text for each in running) == server.text(PROMPTS[0], **fields)
 
 
 @pytest.mark.parametrize("model", ["ensemble", "preprocessing", "postprocessing"])

@@ -26,6 +26,15 @@ def test_an_answer_is_whole_and_is_what_completions_gives(server):
     ]
 
 
+def test_yuan_s_own_example_works_from_curl(server):
+    body = f'{{"ques_list":[{{"id":"000","ques":"{POEM}"}}], "tokens_to_generate":500, "top_k":5}}'
+    reply = server.curl("/yuan", body, "-X", "PUT")
+    (answer,) = reply["resData"]["output"]
+    start = server.text(POEM, max_tokens=12, top_k=5, seed=reply["resData"]["seed"])
+    assert answer["id"] == "000"
+    assert answer["ans"].startswith(POEM + start.rstrip("\ufffd"))
+
+
 def test_there_is_no_fixed_seed(server):
     outputs = [
         each for _ in range(2) for each in ask(server, POEM, POEM, top_k=50)["resData"]["output"]

@@ -75,6 +75,11 @@ class Server:
         folder = next(word for word in raylet.cmdline() if word.startswith("--log_dir="))
         return [path for path in Path(folder.partition("=")[2]).rglob("*") if path.is_file()]
 
+    def curl(self, path, body, *options):
+        """`curl -d`, which labels the JSON as a form."""
+        command = ["curl", "-sS", "--noproxy", "*", *options, self.url + path, "-d", body]
+        return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+
     def replicas(self):
         replicas = self.http.get("/cluster").json()["replicas"]
         return [replica for replica in replicas if replica["state"] == "ready"]
@@ -122,9 +127,8 @@ def launching(model, *flags, under=()):
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
-            yield Server(
-                process, f"http://127.0.0.1:{port}", Path(log.name), f"127.0.0.1:{grpc_port}"
-            )
+            url, grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
+            yield Server(process, url, Path(log.name), grpc_address=grpc_address)
         finally:
             if process.poll() is None:
                 interrupt(process)
