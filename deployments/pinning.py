@@ -18,6 +18,8 @@ def pin_revision(config: ModelConfig) -> ModelConfig:
             pinned["tokenizer"] = str(Path(name).expanduser().absolute())
         elif "@" not in name:
             pinned["tokenizer"] = f"{name}@{locate(name, weights=False).name}"
+    if config.draft_model and _is_here(config.draft_model):
+        pinned["draft_model"] = str(locate(config.draft_model))
     if config.chat_template:
         pinned["chat_template"] = config.chat_template.expanduser().absolute()
     config = config.model_copy(update=pinned)
@@ -31,6 +33,8 @@ def pin_files(config: ModelConfig) -> ModelConfig:
     folder = locate(config.model, config.revision, weights=has_weights)
     template = config.chat_template and config.chat_template.expanduser().absolute()
     pinned = {"model": str(folder), "revision": None, "served_model_name": config.name}
+    if config.draft_model:
+        pinned["draft_model"] = str(locate(config.draft_model, weights=has_weights))
     config = config.model_copy(update=pinned | {"chat_template": template})
     checkpoint = Prompter(config).checkpoint
     context_length(config, checkpoint.spec.context_length)

@@ -57,6 +57,17 @@ class EngineConfig(BaseModel):
         description="most tokens in one step (default: 4096 on a GPU, 512 on a CPU)",
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
+    prompt_lookup: bool = Field(
+        False, description="speculate that a reply will repeat what came before it"
+    )
+    draft_model: str | None = Field(
+        None,
+        min_length=1,
+        description="speculate with this smaller model, which has the same vocabulary",
+    )
+    num_speculative_tokens: int = Field(
+        8, ge=1, le=32, description="when speculating, most tokens guessed for a reply in one step"
+    )
     shared_memory: bool = Field(
         True, description="let CPU ranks on one host exchange results without Gloo"
     )
@@ -78,6 +89,10 @@ class EngineConfig(BaseModel):
         le=86_400,
         description="seconds after which a step or a collective counts as hung",
     )
+
+    @property
+    def speculates(self) -> bool:
+        return self.prompt_lookup or self.draft_model is not None
 
     @property
     def step_tokens(self) -> int:

@@ -21,6 +21,7 @@ from lockstep.engine.request import Output
 from lockstep.engine.runner import Runner, Work
 from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
+from lockstep.engine.speculation.drafting import draft
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class StepInFlight:
     scores: list[_Delivery] = field(default_factory=list)
     draws: list[tuple[_Delivery, int]] = field(default_factory=list)  # with the readout's row
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
+    guesses: dict[str, Tensor] = field(default_factory=dict)  # by request
     await_device: Callable[[], None] = lambda: None
 
     def finish(self) -> list[Output]:
@@ -44,20 +46,30 @@ class StepInFlight:
             with _failing_alone(output):
                 output.prompt_tokens += map(readout.token, range(len(readout.wanted)))
         for (output, readout), row in self.draws:
-            with _failing_alone(output):
-                output.tokens.append(readout.token(row))
+            if self._guessed_right_so_far(output):
+                with _failing_alone(output):
+                    output.tokens.append(readout.token(row))
         for beam, ranking in self.rankings:
             with _failing_alone(beam):
                 beam.continuations = ranking.continuations()
                 beam.tokens.append(beam.continuations[0].token)
         return self.outputs
 
+    def _guessed_right_so_far(self, output: Output) -> bool:
+        if not output.tokens:
+            return output.error is None
+        guess = self.guesses[output.request_id][len(output.tokens) - 1]
+        return output.error is None and output.tokens[-1].id == int(guess)
+
 
 class Executor:
-    def __init__(self, runner: Runner, sampler: Sampler, channel: Channel) -> None:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, channel: Channel, drafter: Runner | None = None
+    ) -> None:
         self.runner = runner
         self.sampler = sampler
         self._channel = channel
+        self._drafter = drafter
 
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
@@ -65,21 +77,22 @@ class Executor:
         flight = StepInFlight([chunk.blank_output() for chunk in step])
         for chunk, output in zip(step, flight.outputs, strict=True):
             self._seat(chunk, output)
+        flight.guesses = self._guess(step)
 
-        ends = list(accumulate(chunk.span.stop - chunk.span.start for chunk in step))
-        sampled = [index for index, chunk in enumerate(step) if chunk.samples]
-        sampled.sort(key=lambda index: isinstance(flight.outputs[index], BeamOutput))
+        ends = accumulate(chunk.span.stop - chunk.span.start for chunk in step)
+        offsets = [end - chunk.span.stop for end, chunk in zip(ends, step, strict=True)]
+        sampled = [(index, draw) for index, chunk in enumerate(step) for draw in chunk.draws()]
+        sampled.sort(key=lambda pair: isinstance(flight.outputs[pair[0]], BeamOutput))
         scored = [
             (index, chunk.scored[offset : offset + self.runner.max_logit_rows])
             for index, chunk in enumerate(step)
             for offset in range(0, len(chunk.scored), self.runner.max_logit_rows)
         ]
         projections = [
-            [ends[index] - step[index].span.stop + position for position in positions]
-            for index, positions in scored
+            [offsets[index] + position for position in positions] for index, positions in scored
         ]
         if sampled:
-            projections.append([ends[index] - 1 for index in sampled])
+            projections.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
 
         work = self._channel.announce(Work([chunk.span for chunk in step], projections))
         for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
@@ -90,8 +103,8 @@ class Executor:
                         _Delivery(output, self.sampler.score(logits, step[index], positions))
                     )
             else:
-                outputs = [flight.outputs[index] for index in sampled]
-                self._choose(logits, [step[index] for index in sampled], outputs, flight)
+                outputs = [flight.outputs[index] for index, _ in sampled]
+                self._choose(logits, [draw for _, draw in sampled], outputs, flight)
         flight.await_device = self.runner.device.fence()
         return flight
 
@@ -103,6 +116,20 @@ class Executor:
         self.sampler.table.history[chunk.span.seat, : len(tokens)] = tokens
         with _failing_alone(output):
             self.sampler.configure(chunk.span.seat, chunk.request)
+
+    def _guess(self, step: Step) -> dict[str, Tensor]:
+        """Put the guesses into the history, and return copies: the draws will replace them."""
+        if self._drafter:
+            draft(self._drafter, self.sampler, step)
+        device, copies = self.runner.device, {}
+        for chunk in step:
+            if guesses := chunk.guesses:
+                seat, stop = chunk.span.seat, chunk.span.stop
+                place = self.sampler.table.history[seat, stop - guesses.length : stop]
+                if guesses.tokens:
+                    place.copy_(device.upload(guesses.tokens))
+                copies[chunk.request.id] = device.download(place.clone())
+        return copies
 
     def _choose(
         self, logits: Tensor, chunks: list[Chunk], outputs: list[Output], flight: StepInFlight

@@ -16,6 +16,7 @@ _SAMPLE_BYTES = 4096
 # Any other setting, such as one added later, is taken to change the results.
 _SEEN_IN_THE_FILES = {"model", "revision", "tokenizer"}
 _CHANGE_NO_BIT = {
+    "draft_model",
     "enable_prefix_caching",
     "enforce_eager",
     "gpu_memory_utilization",
@@ -23,6 +24,8 @@ _CHANGE_NO_BIT = {
     "kv_cache_tokens",
     "max_num_batched_tokens",
     "max_num_seqs",
+    "num_speculative_tokens",
+    "prompt_lookup",
     "shared_memory",
     "step_timeout",
     "tensor_parallel_size",

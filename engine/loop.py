@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
 from lockstep.engine.executor import Executor, StepInFlight
-from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.searches import Searches
 from lockstep.engine.scheduling.step import BeamOutput, Step
+from lockstep.engine.speculation.guessers import Guesser
+from lockstep.engine.speculation.planning import Speculation
 
 logger = logging.getLogger(__name__)
 
@@ -46,16 +47,15 @@ class _Launched(NamedTuple):
 class Engine:
     """Its methods may be called from any thread. Outputs arrive on its own, one call a step."""
 
-    def __init__(
-        self, scheduler: Scheduler, executor: Executor, limits: ModelLimits, step_timeout_s: float
-    ) -> None:
-        self.limits = limits
+    def __init__(self, scheduler: Scheduler, executor: Executor, guessers: list[Guesser]) -> None:
+        self.limits = scheduler.limits
+        self.speculation = Speculation(scheduler, guessers)
         self.executor = executor
         self.load = scheduler.load
         self.failure: Exception | None = None
         self._scheduler = scheduler
         self._searches = Searches(scheduler, executor.sampler.tokenizer)
-        self._step_timeout_s = step_timeout_s
+        self._step_timeout_s = scheduler.config.step_timeout
         self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
@@ -106,16 +106,21 @@ class Engine:
     def _run_steps(self) -> None:
         previous: _Launched | None = None
         while not self._closing:
+            if previous and self.speculation.awaits(previous.step):
+                self._report(self._finish(previous))
+                previous = None
             self._accept(wait=previous is None and not self.load.running + self.load.waiting)
-            step = self._scheduler.plan()
+            step = self.speculation.add_guesses(self._scheduler.plan())
             launched = (
                 _Launched(step, self._device.submit(self.executor.launch, step)) if step else None
             )
-            outputs = self._finish(previous) if previous else []
-            self.load = self._scheduler.load
-            if outputs:
-                self._deliver(outputs)
+            self._report(self._finish(previous) if previous else [])
             previous = launched
+
+    def _report(self, outputs: list[Output]) -> None:
+        self.load = self._scheduler.load
+        if outputs:
+            self._deliver(outputs)
 
     def _accept(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
@@ -166,6 +171,7 @@ class Engine:
             raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
         outputs = []
         for chunk, output in zip(launched.step, launched.flight.result().finish(), strict=True):
+            self.speculation.settle(chunk, output)
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)
             elif self._scheduler.settle(chunk, output):

@@ -34,6 +34,8 @@ from lockstep.engine.rehearsal import rehearse
 from lockstep.engine.runner import Runner
 from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.speculation.startup import choose_guessers, open_draft
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 
@@ -48,6 +50,7 @@ class Rank:
     sampler: Sampler
     limits: ModelLimits
     cache_blocks: int
+    drafter: Runner | None  # only on the leader
 
     @property
     def description(self) -> str:
@@ -63,9 +66,8 @@ class Rank:
         scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
         return Engine(
             scheduler,
-            Executor(self.runner, self.sampler, self.channel),
-            self.limits,
-            self.config.step_timeout,
+            Executor(self.runner, self.sampler, self.channel, self.drafter),
+            choose_guessers(self.config, self.runner, self.drafter),
         )
 
     @torch.inference_mode()
@@ -91,9 +93,15 @@ def start_rank(
     with _together(channel):
         checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
         context = context_length(config, checkpoint.spec.context_length)
+        draft = open_draft(config, checkpoint) if channel.rank == 0 else None
         device = open_device(config, gpu_index, ranks_on_host)
         untouched = device.memory()
         decoder = _load_alone(config, checkpoint, channel, device, context)
+        draft_decoder = (
+            _load_alone(config, draft, Channel(), device, context, decoder.kernels)
+            if draft
+            else None
+        )
     memory = device.memory()
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
@@ -101,32 +109,40 @@ def start_rank(
     cache_type = NARROW_TYPES.get(config.dtype, decoder.kernels.activation_type)
     with _together(channel, on_refusal=decoder.group.leave):
         runner = Runner(decoder, device, config, context)
+        drafter = Runner(draft_decoder, device, config, context) if draft_decoder else None
+        runners = [runner, drafter] if drafter else [runner]
         sampler = Sampler(
             decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer
         )
     with _together(channel, on_refusal=runner.leave_group):
-        runner.allocate_cache(0, cache_type)
-        loaded_bytes, step_bytes = (
-            decoder.weights.size_bytes,
-            runner.size_bytes + sampler.size_bytes,
-        )
+        for each in runners:
+            each.allocate_cache(0, cache_type)
+        loaded_bytes = sum(each.decoder.weights.size_bytes for each in runners)
+        step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
         if isinstance(device, Gpu):
             # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
-            rehearse(Executor(runner, sampler, Channel()), config, context)
+            for each in runners:
+                rehearse(Executor(each, sampler, Channel()), config, context)
             loaded_bytes = untouched.free_bytes - memory.free_bytes
             step_bytes = memory.free_bytes - device.memory().free_bytes
 
-    footprint = Footprint(loaded_bytes, step_bytes, block_bytes=runner.cache_bytes)
+    footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache_bytes for each in runners))
     with _together(channel, on_refusal=runner.leave_group):
         blocks = cache_blocks(config, footprint, memory, context)
     blocks = min(channel.collect(blocks))
-    runner.allocate_cache(blocks, cache_type)
+    for each in runners:
+        each.allocate_cache(blocks, cache_type)
     limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
-    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks)
+    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, drafter)
 
 
 def _load_alone(
-    config: EngineConfig, checkpoint: Checkpoint, channel: Channel, device: Device, context: int
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    channel: Channel,
+    device: Device,
+    context: int,
+    kernels: Kernels | None = None,
 ) -> Decoder:
     spec = checkpoint.spec
     if isinstance(device, Gpu):
@@ -137,7 +153,7 @@ def _load_alone(
         if is_random
         else TensorFiles(checkpoint.folder, checkpoint.format.tensors())
     )
-    kernels = choose_kernels(
+    kernels = kernels or choose_kernels(
         config, device, source.stored_type(f"{spec.layout.embedding.name}.weight")
     )
     shard = Shard.of(spec, channel.rank, channel.size, exact=config.exact)

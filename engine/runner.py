@@ -13,6 +13,7 @@ from lockstep.engine.devices.device import Device
 from lockstep.engine.model.activations import Activations
 from lockstep.engine.model.decoder import Cache, Decoder
 from lockstep.engine.scheduling.step import Span
+from lockstep.engine.speculation.planning import MOST_ROWS
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
@@ -37,7 +38,9 @@ class Runner:
         self.decoder = decoder
         self.device = device
         self.cache = Cache(torch.empty(0), torch.empty(0))
-        self.max_logit_rows = self._spare_seat = config.max_num_seqs
+        self.max_rows = config.step_tokens
+        self.max_logit_rows = max(config.max_num_seqs, MOST_ROWS if config.speculates else 0)
+        self._spare_seat = config.max_num_seqs
 
         spec, tokens = decoder.spec, config.step_tokens
         self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device.torch)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
@@ -109,14 +110,14 @@ class Sampler:
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
-        places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
-        seats, positions = self._device.upload(places)
-        tokens = torch.empty_like(seats)
-        scores = self._adjust(logits, chunks, seats, positions)
-        self._kernels.sample(scores[:, : self._token_count], seats, positions, self.table, tokens)
-        self.table.history[seats, positions + 1] = tokens
+        tokens = self._draw(logits, chunks)
         wanted = [chunk.request.params.logprobs for chunk in chunks]
         return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
+
+    def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
+        """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
+        padded = pad(logits, (0, self._limits.vocabulary_size - logits.shape[1]))  # or cut
+        self._draw(padded, chunks)
 
     def rank(self, logits: Tensor, chunk: Chunk) -> Ranking:
         """The candidates for one beam, whose one row is taken alone so that ties fall alike.
@@ -124,7 +125,7 @@ class Sampler:
         As in transformers, biases and penalties act on log-probabilities here.
         """
         params, download = chunk.request.params, self._device.download
-        seats, positions = self._device.upload([[chunk.span.seat], [chunk.span.stop - 1]])
+        seats, positions = self._places([chunk])
         normaliser = logits.new_empty(1)
         self._kernels.log_sum_exp(logits, normaliser)
         logprobs = logits - normaliser
@@ -141,6 +142,19 @@ class Sampler:
         wanted = [chunk.request.params.prompt_logprobs] * len(tokens)
         # A copy: by the time it is read, the seat may be another request's.
         return Readout.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
+
+    def _places(self, chunks: list[Chunk]) -> Tensor:
+        """`[2, chunks]`: their seats, and their last positions."""
+        places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
+        return self._device.upload(places)
+
+    def _draw(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
+        seats, positions = self._places(chunks)
+        tokens = torch.empty_like(seats)
+        scores = self._adjust(logits, chunks, seats, positions)
+        self._kernels.sample(scores[:, : self._token_count], seats, positions, self.table, tokens)
+        self.table.history[seats, positions + 1] = tokens
+        return tokens
 
     def _adjust(
         self, logits: Tensor, chunks: list[Chunk], seats: Tensor, positions: Tensor

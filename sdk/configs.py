@@ -47,6 +47,9 @@ class PytorchEngineConfig:
     enable_prefix_caching: bool = True
     download_dir: str | None = None
     revision: str | None = None
+    prompt_lookup: bool = False
+    draft_model: str | None = None
+    num_speculative_tokens: int | None = None
 
     # Lockstep has nothing that these could tune.
     model_name: str = ""

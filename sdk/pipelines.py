@@ -94,6 +94,8 @@ class Pipeline:
         self._prompting = Prompting(checkpoint, chat)
         logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
+        if config.draft_model:
+            pinned["draft_model"] = str(locate(config.draft_model, cache=backend.download_dir))
         self._engine = EngineProcess(config.model_copy(update=pinned))
         logger.info("Loaded. Kernels: %s", self._engine.description)
 

@@ -24,6 +24,9 @@ _ENGINE_NAMES = {
     "kv_cache_share": "cache_max_entry_count",
     "enforce_eager": "eager_mode",
     "enable_prefix_caching": "enable_prefix_caching",
+    "prompt_lookup": "prompt_lookup",
+    "draft_model": "draft_model",
+    "num_speculative_tokens": "num_speculative_tokens",
 }
 _ONLY_VALUES: dict[str, list[Any]] = {
     "dp": [1],

@@ -14,7 +14,7 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.blocks import BlockPool
 from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence
-from lockstep.engine.scheduling.step import Chunk, Span, Step
+from lockstep.engine.scheduling.step import Chunk, Span, Step, tokens_in
 from lockstep.engine.scheduling.waiting import WaitingQueue
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
@@ -80,10 +80,10 @@ class Scheduler:
         # After a preemption there is no room, and the victim's last token may still be pending.
         may_admit = self._preemptions == preemptions
         if may_admit and long_ones:
-            step += self._admit(min(budget // 2, budget - _tokens_in(step)), most_owed=short)
-        step += self._continue(long_ones, budget - _tokens_in(step))
+            step += self._admit(min(budget // 2, budget - tokens_in(step)), most_owed=short)
+        step += self._continue(long_ones, budget - tokens_in(step))
         if may_admit:
-            step += self._admit(budget - _tokens_in(step))
+            step += self._admit(budget - tokens_in(step))
         return step
 
     def settle(self, chunk: Chunk, output: Output) -> bool:
@@ -194,8 +194,5 @@ class Scheduler:
         self._publish(sequence)
         self.pool.release(sequence.blocks)
         self._free_seats.append(sequence.seat)
-        sequence.seat, sequence.blocks, sequence.computed_tokens = NO_SEAT, [], 0
-
-
-def _tokens_in(step: Step) -> int:
-    return sum(chunk.span.stop - chunk.span.start for chunk in step)
+        sequence.seat, sequence.blocks = NO_SEAT, []
+        sequence.computed_tokens = sequence.drafted_tokens = 0

@@ -27,6 +27,7 @@ class Sequence:
         self.digests = PrefixDigests(request.cache_salt, self.tokens)
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
+        self.drafted_tokens = 0  # computed by the draft model, if there is one
         self.cached_tokens: int | None = None  # found in the cache when first seated
         self.arrival = time.monotonic()
         self.ticket = next(_tickets)  # orders arrivals, as a clock that can tie would not

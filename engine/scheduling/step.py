@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lockstep.engine.request import Output, Request, Token
@@ -19,6 +19,14 @@ class Span(NamedTuple):
     copied_block: int | None = None  # what the block that holds `start` must first be filled from
 
 
+class Guesses(NamedTuple):
+    """The last `length` tokens of a span: either these `tokens`, or the draft model's."""
+
+    length: int
+    tokens: Sequence[int] = ()
+    unread: Span | None = None  # what the draft model must read to make them
+
+
 @dataclass(frozen=True, slots=True)
 class Chunk:
     """One request's part in a step. It shares nothing mutable with the scheduler."""
@@ -29,12 +37,24 @@ class Chunk:
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
     generated: Sequence[int] = ()  # the reply so far, if its settings read it
+    guesses: Guesses | None = None
+
+    def draws(self) -> list["Chunk"]:
+        """For each token that it may yield, the chunk as it would be if it ended there."""
+        if not self.guesses:
+            return [self] * self.samples
+        stops = range(self.span.stop - self.guesses.length, self.span.stop + 1)
+        return [replace(self, span=self.span._replace(stop=stop), guesses=None) for stop in stops]
 
     def blank_output(self) -> Output:
         return (BeamOutput if self.request.params.beam_width > 1 else Output)(self.request.id)
 
 
 Step = list[Chunk]
+
+
+def tokens_in(step: Step) -> int:
+    return sum(chunk.span.stop - chunk.span.start for chunk in step)
 
 
 class Continuation(NamedTuple):

@@ -71,6 +71,13 @@ def test_whatever_the_engine_settings(real_model, probes, alone, settings):
         assert bits(driver.run(*probes())) == alone
 
 
+def test_with_prompt_lookup(real_model, probes, alone):
+    with driving(real_model, prompt_lookup=True) as driver:
+        assert bits([driver.run(probe)[0] for probe in probes()]) == alone
+        speculation = driver.engine.speculation
+        assert 0 < speculation.accepted_tokens < speculation.guessed_tokens
+
+
 def test_after_preemption(real_model, probes, alone):
     with driving(real_model, kv_cache_tokens=208) as driver:
         assert bits(driver.run(*probes())) == alone

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess several tokens, and check them all in one step."""

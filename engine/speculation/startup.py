@@ -1,0 +1,62 @@
+"""Checks the settings of speculative decoding against the models, and picks the guessers."""
+
+import logging
+
+from lockstep.engine.checkpoint.locate import locate
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import StartupError
+from lockstep.engine.runner import Runner
+from lockstep.engine.speculation.guessers import DraftModel, Guesser, PromptLookup
+
+logger = logging.getLogger(__name__)
+
+_DEAREST_USEFUL_DRAFT = 0.5  # of a step
+
+
+def open_draft(config: EngineConfig, model: Checkpoint) -> Checkpoint | None:
+    """The draft model, if there is one, once it is known that `model` can speculate."""
+    if config.speculates:
+        _require_no_filter(model)
+    if config.draft_model is None:
+        return None
+    try:
+        folder = locate(config.draft_model, weights=config.load_format != "dummy")
+        draft = Checkpoint.open(folder, config.tokenizer)
+        _require_no_filter(draft)
+        _require_same_tokens(model, draft)
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error}") from error
+    return draft
+
+
+def choose_guessers(config: EngineConfig, runner: Runner, drafter: Runner | None) -> list[Guesser]:
+    """The cheapest first. A step's time goes into reading its weights."""
+    guessers: list[Guesser] = [PromptLookup()] if config.prompt_lookup else []
+    if drafter:
+        cost = drafter.decoder.weights.size_bytes / runner.decoder.weights.size_bytes
+        if cost > _DEAREST_USEFUL_DRAFT:
+            logger.warning(
+                "The draft model is %.0f%% of a rank's weights, too large to be used much",
+                100 * cost,
+            )
+        guessers.append(DraftModel(cost))
+    return guessers
+
+
+def _require_no_filter(checkpoint: Checkpoint) -> None:
+    if checkpoint.spec.filter_widths:
+        raise StartupError(
+            "this model cannot speculate: its filter's state would keep the wrong guesses"
+        )
+
+
+def _require_same_tokens(model: Checkpoint, draft: Checkpoint) -> None:
+    """Control tokens may be spelled differently, as in a base model and one tuned from it."""
+    ours, theirs = model.tokenizer, draft.tokenizer
+    count = min(ours.token_count, model.spec.vocabulary_size)
+    if (known := min(theirs.token_count, draft.spec.vocabulary_size)) < count:
+        raise StartupError(f"it has {known} tokens, and the model has {count}")
+    for token in range(count):
+        if token not in ours.control_ids and ours.bytes_of(token) != theirs.bytes_of(token):
+            raise StartupError(f"its vocabulary differs from the model's at the token id {token}")
