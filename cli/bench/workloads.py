@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from itertools import cycle, islice
 from statistics import median
 
 # Ordinary tokens in any vocabulary of at least this size: past the control and byte tokens.
@@ -14,6 +15,7 @@ class Workload:
     clients: int
     prompt_tokens: int
     output_tokens: int
+    period: int | None = None  # the prompt repeats a passage this long, so a model goes on copying
 
     @property
     def context_tokens(self) -> int:
@@ -21,7 +23,9 @@ class Workload:
 
     def prompts(self) -> list[list[int]]:
         """Fresh each time, so that no prefix cache flatters a server."""
-        return [random.choices(_PROMPT_IDS, k=self.prompt_tokens) for _ in range(self.clients)]
+        length = self.period or self.prompt_tokens
+        passages = (random.choices(_PROMPT_IDS, k=length) for _ in range(self.clients))
+        return [list(islice(cycle(passage), self.prompt_tokens)) for passage in passages]
 
     @property
     def counted_tokens(self) -> int:
@@ -37,6 +41,7 @@ WORKLOADS = {
         Workload("batch", clients=16, prompt_tokens=128, output_tokens=128),
         Workload("prefill", clients=1, prompt_tokens=1024, output_tokens=1),
         Workload("long", clients=1, prompt_tokens=8000, output_tokens=32),
+        Workload("copy", clients=1, prompt_tokens=192, output_tokens=128, period=60),
     )
 }
 USUAL_WORKLOADS = ["single", "batch", "prefill"]

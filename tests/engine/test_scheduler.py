@@ -1,5 +1,6 @@
 """The scheduler, with no model: a toy device checks that every step reads the right cache."""
 
+import cProfile
 import random
 from collections import Counter
 from zlib import crc32
@@ -191,3 +192,16 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_which_still_gets_half():
     simulation.drain()
     assert [chunk.request for chunk in simulation.steps[1]] == [*short_ones[:4], long_one]
     assert simulation.steps[5][-1].span.stop == 64 + 5 * 32
+
+
+def test_planning_does_no_more_work_for_a_longer_queue():
+    def calls(waiting):
+        simulation, profile = Simulation(max_num_seqs=8), cProfile.Profile()
+        for number in range(waiting):
+            simulation.add([number % VOCABULARY] * 9, max_tokens=1 + number % 7)
+        with profile:
+            for _ in range(12):
+                simulation.step()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1000) <= 1.05 * calls(100)

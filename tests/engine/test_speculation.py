@@ -152,7 +152,11 @@ def test_guesses_that_miss_grow_rare_and_come_back_when_they_would_hit(
     allowed = [7, 8, 9, 10, 11]
     misleading = [token for three in product(allowed, repeat=3) for token in (*three, 50)] + [51]
     guesser, prompt, misses = {
-        "lookup": ({"prompt_lookup": True}, misleading, {"allowed_token_ids": allowed}),
+        "lookup": (
+            {"prompt_lookup": True},
+            misleading,
+            {"allowed_token_ids": allowed, "temperature": 99},
+        ),
         "draft": ({"draft_model": stranger}, [5], {"top_k": 3, "ignore_eos": True}),
     }[source]
     with watching(tiny_model, **guesser) as (driver, steps):
