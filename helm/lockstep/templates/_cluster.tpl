@@ -1,0 +1,56 @@
+{{/* A change to any of this makes a new cluster. Only requests pass through Ray's object store. */}}
+{{- define "lockstep.cluster" -}}
+{{- $needs := include "lockstep.needs" . | fromJson -}}
+{{- $workers := .Values.workers -}}
+rayVersion: 2.61.0
+authOptions: {mode: token}
+{{- if ne $needs.fewestPods $needs.mostPods }}
+enableInTreeAutoscaling: true
+autoscalerOptions:
+  version: v2
+  idleTimeoutSeconds: {{ int $workers.idleSeconds }}
+  securityContext:
+    allowPrivilegeEscalation: false
+    capabilities: {drop: [ALL]}
+{{- end }}
+{{- with .Values.redis }}
+{{- if .address }}
+gcsFaultToleranceOptions:
+  redisAddress: {{ quote .address }}
+  {{- with .username }}
+  redisUsername: {value: {{ replace "$" "$$" . | quote }}}
+  {{- end }}
+  {{- if .password.secret }}
+  redisPassword:
+    valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" .password }}}
+  {{- end }}
+{{- end }}
+{{- end }}
+headGroupSpec:
+  rayStartParams:
+    num-cpus: "0"
+    num-gpus: "0"
+    object-store-memory: "268435456"
+    dashboard-host: 0.0.0.0
+  template: {{- include "lockstep.pod" (list . "head") | nindent 4 }}
+workerGroupSpecs:
+  - groupName: gateways
+    replicas: {{ .Values.gateways.pods }}
+    minReplicas: {{ .Values.gateways.pods }}
+    maxReplicas: {{ .Values.gateways.pods }}
+    rayStartParams:
+      num-cpus: "0"
+      num-gpus: "0"
+      object-store-memory: "268435456"
+      resources: '"{\"lockstep_gateway\": 1}"' # quoted for the shell that KubeRay runs
+    template: {{- include "lockstep.pod" (list . "gateways") | nindent 6 }}
+  - groupName: workers
+    replicas: {{ $needs.fewestPods }}
+    minReplicas: {{ $needs.fewestPods }}
+    maxReplicas: {{ $needs.mostPods }}
+    rayStartParams:
+      num-cpus: "{{ $needs.ranksPerPod }}" # Ray counts a CPU rank as one CPU
+      num-gpus: "{{ $workers.gpusPerPod }}"
+      object-store-memory: "268435456"
+    template: {{- include "lockstep.pod" (list . "workers") | nindent 6 }}
+{{- end }}

@@ -1,0 +1,93 @@
+{{/* Every model with all of its settings, as a JSON list. Refuses what a schema cannot. */}}
+{{- define "lockstep.models" -}}
+{{- $entries := .Values.models -}}
+{{- if eq (empty .Values.model) (empty $entries) -}}
+  {{- fail "set one of model and models" -}}
+{{- end -}}
+{{- $models := list -}}
+{{- $names := dict -}}
+{{- range $entry := $entries | default (list (dict "model" .Values.model)) -}}
+  {{- $model := dict "tensor_parallel_size" 1 "drain_timeout" 300 -}}
+  {{- range $source := list $.Values.settings $entry -}}
+    {{- range $key, $value := $source }}{{ $_ := set $model $key $value }}{{ end -}}
+  {{- end -}}
+  {{- /* Not auto, since Serve may build the application before any GPU pod has joined. */ -}}
+  {{- $_ := set $model "device" (empty $.Values.workers.gpusPerPod | ternary "cpu" "cuda") -}}
+
+  {{- $name := $model.served_model_name | default $model.model -}}
+  {{- $application := include "lockstep.applicationName" $model -}}
+  {{- with get $names $application -}}
+    {{- fail (printf "%s and %s need served_model_names that differ more" . $name) -}}
+  {{- end -}}
+  {{- $_ := set $names $application $name -}}
+  {{- if and $model.replicas $model.max_replicas -}}
+    {{- fail (printf "%s: give either replicas or max_replicas, not both" $name) -}}
+  {{- end -}}
+  {{- range $key := list "min_replicas" "target_requests" "scale_up_delay" "scale_down_delay" -}}
+    {{- if and (hasKey $model $key) (not $model.max_replicas) -}}
+      {{- fail (printf "%s: %s is for autoscaling, which needs max_replicas" $name $key) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if gt (int $model.min_replicas) (int $model.max_replicas) -}}
+    {{- fail (printf "%s: min_replicas is above max_replicas" $name) -}}
+  {{- end -}}
+  {{- $models = append $models $model -}}
+{{- end -}}
+{{- if and .Values.defaultModel (not (has .Values.defaultModel (values $names))) -}}
+  {{- fail (printf "defaultModel must be one of %s" (values $names | sortAlpha | join ", ")) -}}
+{{- end -}}
+{{- toJson $models -}}
+{{- end }}
+
+{{- define "lockstep.applicationName" -}}
+lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" (.served_model_name | default .model) "-" }}
+{{- end }}
+
+{{/* What the models need of the cluster, as JSON. */}}
+{{- define "lockstep.needs" -}}
+{{- $ranksPerPod := .Values.workers.gpusPerPod | default .Values.workers.cpuRanksPerPod | int -}}
+{{- $fewest := 0.0 }}{{ $most := 0.0 }}{{ $drain := 0.0 -}}
+{{- range include "lockstep.models" . | fromJsonArray -}}
+  {{- $groupsPerPod := div $ranksPerPod .tensor_parallel_size -}}
+  {{- $podsPerGroup := divf .tensor_parallel_size $ranksPerPod -}}
+  {{- if $groupsPerPod }}{{ $podsPerGroup = divf 1 $groupsPerPod }}{{ end -}}
+  {{- $replicas := .replicas | default (dig "min_replicas" 1 .) -}}
+  {{- $fewest = addf $fewest (mulf $podsPerGroup $replicas) -}}
+  {{- $most = addf $most (mulf $podsPerGroup (.max_replicas | default $replicas)) -}}
+  {{- $drain = maxf $drain .drain_timeout -}}
+{{- end -}}
+{{- /* Rounding first keeps six sixths from coming to two pods. */ -}}
+{{- dict
+  "ranksPerPod" $ranksPerPod
+  "fewestPods" (round $fewest 6 | ceil)
+  "mostPods" (round $most 6 | ceil)
+  "drainSeconds" (ceil $drain)
+  | toJson -}}
+{{- end }}
+
+{{/* What `lockstep serve-config` prints, but with each gateway held to a pod of its own. */}}
+{{- define "lockstep.serveConfig" -}}
+{{- $models := include "lockstep.models" . | fromJsonArray -}}
+{{- $server := dict "host" "0.0.0.0" "gateways" .Values.gateways.pods "models" $models -}}
+{{- if .Values.gateways.grpc }}{{ $_ := set $server "grpc_port" 8001 }}{{ end -}}
+{{- with .Values.defaultModel }}{{ $_ := set $server "default_model" . }}{{ end -}}
+http_options: {host: 0.0.0.0, port: 8000}
+logging_config: {enable_access_log: false}
+applications:
+  - name: lockstep
+    route_prefix: /
+    import_path: lockstep.deployments.application:gateway
+    deployments:
+      - name: gateway
+        num_replicas: {{ .Values.gateways.pods }}
+        graceful_shutdown_timeout_s: {{ add (include "lockstep.needs" . | fromJson).drainSeconds 5 }}
+        max_surge_percent: 0
+        ray_actor_options: {num_cpus: 0, resources: {lockstep_gateway: 1}}
+        user_config: {{- toYaml $server | nindent 10 }}
+  {{- range $models }}
+  - name: {{ include "lockstep.applicationName" . }}
+    route_prefix: null
+    import_path: lockstep.deployments.application:model
+    args: {{- toYaml . | nindent 6 }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,160 @@
+{{/* The pod template of a role: head, gateways or workers. Takes (list $ role). */}}
+{{- define "lockstep.pod" -}}
+{{- $root := first . }}{{ $role := last . -}}
+{{- $values := $root.Values }}{{ $own := get $values $role -}}
+{{- $needs := include "lockstep.needs" $root | fromJson -}}
+{{- $annotations := deepCopy ($own.annotations | default dict) -}}
+{{- /* KubeRay ignores a change to the number of pods, unless the template changes with it. */ -}}
+{{- if eq $role "workers" -}}
+  {{- $_ := set $annotations "lockstep/pods" (print $needs.fewestPods " to " $needs.mostPods) -}}
+{{- else if eq $role "gateways" -}}
+  {{- $_ := set $annotations "lockstep/pods" (toString $own.pods) -}}
+{{- end -}}
+metadata:
+  labels:
+    {{- include "lockstep.selector" $root | nindent 4 }}
+    app.kubernetes.io/component: {{ $role }}
+  annotations: {{- toYaml $annotations | nindent 4 }}
+spec:
+  {{- range $key := list "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+  {{- with get $own $key }}
+  {{ $key }}: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- end }}
+  {{- with $values.serviceAccountName }}
+  serviceAccountName: {{ quote . }}
+  {{- end }}
+  {{- with $values.image.pullSecrets }}
+  imagePullSecrets:
+    {{- range . }}
+    - name: {{ quote . }}
+    {{- end }}
+  {{- end }}
+  {{- if ne $role "head" }}
+  automountServiceAccountToken: false
+  {{- end }}
+  securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
+  terminationGracePeriodSeconds: {{ add $needs.drainSeconds 30 }}
+  containers:
+    - name: ray
+      image: {{ print $values.image.repository ":" ($values.image.tag | default $root.Chart.AppVersion) | quote }}
+      imagePullPolicy: {{ $values.image.pullPolicy }}
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+          {{- if and (eq $role "workers") $values.nccl.rdma.resource }}
+          add: [IPC_LOCK]
+          {{- end }}
+      resources: {{- include "lockstep.resources" . | nindent 8 }}
+      env: {{- include "lockstep.env" . | nindent 8 }}
+      {{- if eq $role "head" }}
+      ports:
+        - {name: gcs-server, containerPort: 6379}
+        - {name: dashboard, containerPort: 8265}
+        - {name: serve, containerPort: 8000}
+      {{- else if eq $role "gateways" }}
+      ports:
+        - {name: serve, containerPort: 8000}
+        {{- if $own.grpc }}
+        - {name: grpc, containerPort: 8001}
+        {{- end }}
+      {{- end }}
+      {{- include "lockstep.probes" $role | nindent 6 }}
+      lifecycle:
+        preStop: # a stream needs all three kinds of pod until it ends
+          exec:
+            {{- if eq $role "gateways" }}
+            command: [sh, -c, 'touch "$LOCKSTEP_DRAIN_FILE"; sleep {{ $needs.drainSeconds }}; rm "$LOCKSTEP_DRAIN_FILE"']
+            {{- else }}
+            command: [sleep, "{{ $needs.drainSeconds }}"]
+            {{- end }}
+      volumeMounts:
+        - {name: shared-mem, mountPath: /dev/shm}
+        {{- if $values.weights.claim }}
+        - {name: weights, mountPath: /models, readOnly: {{ $values.weights.readOnly }}}
+        {{- end }}
+        {{- with $values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
+  volumes:
+    - name: shared-mem
+      emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory }}}
+    {{- with $values.weights.claim }}
+    - name: weights
+      persistentVolumeClaim: {claimName: {{ quote . }}}
+    {{- end }}
+    {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
+{{- end }}
+
+{{/* The kubelet makes these calls itself, so the image needs no wget. */}}
+{{- define "lockstep.probes" -}}
+livenessProbe: # asks only Ray, so loading a model cannot trip it
+  httpGet: {path: /api/healthz, port: 52365}
+  initialDelaySeconds: 30
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 60
+readinessProbe:
+  {{- if eq . "gateways" }}
+  httpGet: {path: /-/healthz, port: 8000}
+  {{- else }}
+  httpGet: {path: /api/healthz, port: 52365} # KubeRay's own needs a proxy, which a rank's pod may lack
+  {{- end }}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 3
+{{- if eq . "gateways" }}
+startupProbe: # keeps calls away until the models have first loaded, however long that takes
+  httpGet: {path: /health, port: 8000}
+  periodSeconds: 5
+  timeoutSeconds: 5
+  failureThreshold: 1000000
+{{- end }}
+{{- end }}
+
+{{- define "lockstep.resources" -}}
+{{- $values := (first .).Values }}{{ $role := last . -}}
+{{- $resources := deepCopy (get $values $role).resources -}}
+{{- if eq $role "workers" -}}
+  {{- $limits := $resources.limits | default dict -}}
+  {{- with $values.workers.gpusPerPod }}{{ $_ := set $limits "nvidia.com/gpu" . }}{{ end -}}
+  {{- with $values.nccl.rdma.resource }}{{ $_ := set $limits . $values.nccl.rdma.perPod }}{{ end -}}
+  {{- $_ := set $resources "limits" $limits -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end }}
+
+{{- define "lockstep.env" -}}
+{{- $values := (first .).Values }}{{ $role := last . -}}
+{{- $env := dict
+  "RAY_USAGE_STATS_ENABLED" 0
+  "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" 0
+  "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" 0 -}}
+{{- if and $values.weights.claim (not $values.weights.readOnly) -}}
+  {{- $_ := set $env "HF_HOME" "/models/huggingface" -}}
+{{- end -}}
+{{- if eq $role "gateways" }}{{ $_ := set $env "LOCKSTEP_DRAIN_FILE" "/tmp/lockstep-draining" }}{{ end -}}
+{{- if and (eq $role "workers") $values.workers.gpusPerPod -}}
+  {{- $nccl := $values.nccl -}}
+  {{- $_ := set $env "NCCL_DEBUG" $nccl.debug -}}
+  {{- with $nccl.interface }}{{ $_ := set $env "NCCL_SOCKET_IFNAME" . }}{{ end -}}
+  {{- with $nccl.rdma.adapters }}{{ $_ := set $env "NCCL_IB_HCA" . }}{{ end -}}
+  {{- if not (kindIs "invalid" $nccl.rdma.gidIndex) }}{{ $_ := set $env "NCCL_IB_GID_INDEX" $nccl.rdma.gidIndex }}{{ end -}}
+{{- else -}}
+  {{- /* Without this, NVIDIA's runtime shows a node's every GPU to a pod that asked for none. */ -}}
+  {{- $_ := set $env "NVIDIA_VISIBLE_DEVICES" "void" -}}
+{{- end -}}
+{{- range $name, $value := $values.env }}{{ $_ := set $env $name $value }}{{ end -}}
+{{- range $name, $value := $env }}
+{{- /* Kubernetes would expand $(NAME). */}}
+- name: {{ quote $name }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | replace "$" "$$" | quote }}
+{{- end }}
+{{- if $values.hubToken.secret }}
+- name: HF_TOKEN
+  valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" $values.hubToken }}}
+{{- end }}
+{{- if and (eq $role "gateways") $values.apiKeys.secret }}
+- name: LOCKSTEP_API_KEY
+  valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" $values.apiKeys }}}
+{{- end }}
+{{- end }}

@@ -1,0 +1,21 @@
+{{- with .Values.serviceMonitor }}
+{{- if .enabled }}
+{{- $key := empty .apiKey.secret | ternary $.Values.apiKeys .apiKey }}
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ include "lockstep.name" $ }}
+  labels: {{- merge (include "lockstep.labels" $ | fromYaml) .labels | toYaml | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "lockstep.selector" $ | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      interval: {{ .interval }}
+      {{- if $key.secret }}
+      authorization:
+        credentials: {{ include "lockstep.secretKey" $key }}
+      {{- end }}
+{{- end }}
+{{- end }}
