@@ -9,6 +9,7 @@ from starlette.routing import Route
 from lockstep.deployments.access import Access
 from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.draining import Draining
 from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.status import status_routes
@@ -48,6 +49,6 @@ class Gateway:
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(
             routes=all_routes(self._catalog),
-            middleware=[Middleware(Access, self._catalog)],
+            middleware=[Middleware(Draining), Middleware(Access, self._catalog)],
             exception_handlers=ERROR_HANDLERS,
         )

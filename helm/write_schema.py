@@ -1,4 +1,4 @@
-"""Writes the chart's values.schema.json. Run it after changing schema.yaml or a model's settings."""
+"""Writes the chart's values.schema.json, from schema.yaml and the settings of a model."""
 
 import json
 from collections.abc import Iterator

@@ -83,11 +83,11 @@ applications:
         graceful_shutdown_timeout_s: {{ add (include "lockstep.needs" . | fromJson).drainSeconds 5 }}
         max_surge_percent: 0
         ray_actor_options: {num_cpus: 0, resources: {lockstep_gateway: 1}}
-        user_config: {{- toYaml $server | nindent 10 }}
+        user_config: {{- toPrettyJson $server | nindent 10 }}
   {{- range $models }}
   - name: {{ include "lockstep.applicationName" . }}
     route_prefix: null
     import_path: lockstep.deployments.application:model
-    args: {{- toYaml . | nindent 6 }}
+    args: {{- toPrettyJson . | nindent 6 }}
   {{- end }}
 {{- end }}

@@ -47,7 +47,7 @@ spec:
           add: [IPC_LOCK]
           {{- end }}
       resources: {{- include "lockstep.resources" . | nindent 8 }}
-      env: {{- include "lockstep.env" . | nindent 8 }}
+      env: {{- include "lockstep.env" . | trim | nindent 8 }}
       {{- if eq $role "head" }}
       ports:
         - {name: gcs-server, containerPort: 6379}
@@ -127,6 +127,8 @@ startupProbe: # keeps calls away until the models have first loaded, however lon
 {{- $values := (first .).Values }}{{ $role := last . -}}
 {{- $env := dict
   "RAY_USAGE_STATS_ENABLED" 0
+  "RAY_worker_niceness" 0
+  "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH" "lockstep.deployments.slow_readers.middleware"
   "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" 0
   "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" 0 -}}
 {{- if and $values.weights.claim (not $values.weights.readOnly) -}}

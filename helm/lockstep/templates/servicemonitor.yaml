@@ -13,6 +13,10 @@ spec:
     - port: http
       path: /metrics
       interval: {{ .interval }}
+      relabelings: # each gateway reports the whole cluster, so make them one target
+        - targetLabel: __address__
+          replacement: {{ include "lockstep.name" $ }}.{{ $.Release.Namespace }}.svc:{{ $.Values.service.port }}
+        - {action: labeldrop, regex: pod}
       {{- if $key.secret }}
       authorization:
         credentials: {{ include "lockstep.secretKey" $key }}

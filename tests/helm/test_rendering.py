@@ -1,0 +1,209 @@
+import json
+import random
+import runpy
+
+import pytest
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
+from ray.serve.schema import ServeDeploySchema
+
+from lockstep.deployments.application import serve_config
+from lockstep.deployments.config import ModelConfig, ServerConfig
+from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
+
+AWKWARD = "a: \"b\" 'c' #d {{ .Values }} $(HOME) $$ \\n é\n---\n  - e: [f\n"
+
+
+def server_of(rendering):
+    (gateway,) = rendering.serve_config["applications"][0]["deployments"]
+    return ServerConfig.model_validate(gateway["user_config"])
+
+
+def selected(selector, rendering):
+    pods = rendering.pods.items()
+    return {role for role, pod in pods if selector.items() <= pod["metadata"]["labels"].items()}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_passes_the_linter(example):
+    result = helm("lint", "--strict", CHART, "-f", example, values={"image": REQUIRED["image"]})
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("values", [REQUIRED, EVERYTHING], ids=["least", "most"])
+def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
+    def meaning(config):
+        ServeDeploySchema.model_validate(config)
+        (gateway,) = config["applications"][0]["deployments"]
+        gateway["user_config"] = ServerConfig.model_validate(gateway["user_config"]).model_dump()
+        for key in "ray_actor_options", "max_surge_percent":
+            gateway.pop(key, None)
+        for application in config["applications"][1:]:
+            application["args"] = ModelConfig.model_validate(application["args"]).model_dump()
+        return config
+
+    rendering = Rendering(**values)
+    ours = serve_config(server_of(rendering))
+    assert meaning(rendering.serve_config) == meaning(ours)
+
+
+def test_the_schema_names_only_settings_that_exist():
+    stored = json.loads((CHART / "values.schema.json").read_text())
+    fresh = runpy.run_path(CHART.parent / "write_schema.py")["values_schema"]()
+    named, existing = (each["definitions"]["settings"]["properties"] for each in (stored, fresh))
+    assert named.keys() <= existing.keys()
+    assert stored | {"definitions": None} == fresh | {"definitions": None}
+    if stored != fresh:
+        pytest.skip("the chart lacks the newest settings: run helm/write_schema.py")
+
+
+def test_a_models_own_settings_win_even_when_they_are_false_or_zero():
+    shared = {"exact": True, "min_replicas": 2, "max_replicas": 3, "kv_cache_tokens": 16_000_000}
+    models = [{"model": "a", "exact": False, "min_replicas": 0}, {"model": "b"}]
+    fraction = "--set=settings.gpu_memory_utilization=0.85"
+    a, b = server_of(Rendering(fraction, model="", models=models, settings=shared)).models
+    assert (a.exact, a.min_replicas, b.exact, b.min_replicas) == (False, 0, True, 2)
+    assert (a.kv_cache_tokens, a.gpu_memory_utilization) == (16_000_000, 0.85)
+
+
+@pytest.mark.parametrize("text", [AWKWARD, "no", "1e3", "0x10", "null", "1:30", " edge ", "a\n\n"])
+def test_text_stays_text(text):
+    annotated = {"annotations": {"note": text}}
+    rendering = Rendering(
+        model=text,
+        defaultModel=text,
+        settings={"tokenizer": text},
+        env={"NOTE": text, "COUNT": 10_000_000},
+        workers=annotated,
+        service=annotated,
+    )
+    server, application = server_of(rendering), rendering.serve_config["applications"][1]
+    assert application["name"] == server.models[0].application_name
+    assert rendering.variables("head")["COUNT"] == "10000000"
+    assert [text] * 6 == [
+        server.default_model,
+        application["args"]["model"],
+        application["args"]["tokenizer"],
+        rendering.variables("workers")["NOTE"],
+        rendering.pods["workers"]["metadata"]["annotations"]["note"],
+        rendering.of_kind("Service")[0]["metadata"]["annotations"]["note"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        ("image.repository=", "/image/repository"),
+        ("image.repository=lockstep:v1", "/image/repository"),
+        ("model=", "set one of model and models"),
+        ("models[0].model=b", "set one of model and models"),
+        ("model=,models[0].replicas=2", "missing property 'model'"),
+        ("modle=b", "'modle' not allowed"),
+        ("settings.tensorParallelSize=2", "'tensorParallelSize' not allowed"),
+        ("settings.device=cuda", "'device' not allowed"),
+        ("settings.dtype=int3", "/settings/dtype"),
+        ("settings.gpu_memory_utilization=most", "/settings/gpu_memory_utilization"),
+        ("settings.tensor_parallel_size=2", "got 2, want 1"),
+        ("settings.tensor_parallel_size=8,workers.gpusPerPod=4", "got 8, want 4"),
+        ("model=,models[0].model=a,models[0].tensor_parallel_size=3", "got 3, want 1"),
+        ("model=,models[0].model=a/b,models[1].model=a-b", "differ more"),
+        ("settings.replicas=2,settings.max_replicas=3", "not both"),
+        ("settings.min_replicas=0", "needs max_replicas"),
+        ("settings.min_replicas=3,settings.max_replicas=2", "above max_replicas"),
+        ("defaultModel=other", "must be one of org/model"),
+        ("workers.gpusPerPod=1,workers.cpuRanksPerPod=2", "/workers/cpuRanksPerPod"),
+        (r"workers.resources.limits.nvidia\.com/gpu=1", "/workers/resources/limits"),
+        ("workers.resources.limits.memory=8GB", "/workers/resources/limits/memory"),
+        ("sharedMemory=64Mi", "/sharedMemory"),
+        ("nccl.interface=eth0", "/nccl/interface"),
+        ("redis.password.secret=redis", "/redis/password/secret"),
+        ("ingress.tlsSecret=tls", "/ingress/tlsSecret"),
+        ("gateways.pods=0", "/gateways/pods"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(mistake, cause):
+    result = helm("template", "demo", CHART, f"--set={mistake}")
+    assert result.returncode != 0
+    assert cause in result.stderr
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_there_are_pods_enough_and_none_to_spare(seed):
+    rng = random.Random(seed)
+    gpus, size, fewest = rng.randint(1, 8), rng.randint(1, 9), rng.randint(0, 7)
+    most = fewest + rng.randint(1, 6)
+    rendering = Rendering(
+        settings={"tensor_parallel_size": size, "min_replicas": fewest, "max_replicas": most},
+        workers={"gpusPerPod": gpus, "groupsAcrossPods": size > gpus},
+    )
+
+    def holds(pods):
+        return pods * (gpus // size) if size <= gpus else pods * gpus // size
+
+    # Ray's own reading of the cluster.
+    resource = {"metadata": {"name": "a", "namespace": "b"}, "spec": rendering.cluster}
+    workers = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"]["workers"]
+    assert workers["resources"]["GPU"] == gpus
+    for pods, groups in (workers["min_workers"], fewest), (workers["max_workers"], most):
+        assert holds(pods - 1) < groups <= holds(pods)
+    is_elastic = workers["min_workers"] < workers["max_workers"]
+    assert rendering.cluster.get("enableInTreeAutoscaling", False) == is_elastic
+
+
+def test_more_replicas_change_the_pod_template_so_that_kuberay_acts():
+    one, two = (Rendering(settings={"replicas": count}) for count in (1, 2))
+    assert one.pods["workers"] != two.pods["workers"]
+
+
+def test_every_wait_outlasts_the_longest_drain():
+    models = [{"model": "a"}, {"model": "b", "drain_timeout": 900}]
+    rendering = Rendering(model="", models=models)
+    assert rendering.spec["rayClusterDeletionDelaySeconds"] == 900
+    for role, pod in rendering.pods.items():
+        hook = rendering.containers[role]["lifecycle"]["preStop"]["exec"]["command"]
+        assert "sleep 900" in " ".join(hook)
+        assert pod["spec"]["terminationGracePeriodSeconds"] > 905
+
+
+def test_every_pod_has_its_shared_memory():
+    rendering = Rendering(sharedMemory="3Gi")
+    for role, pod in rendering.pods.items():
+        mounts = {each["mountPath"]: each for each in rendering.containers[role]["volumeMounts"]}
+        volumes = {each["name"]: each for each in pod["spec"]["volumes"]}
+        shared = volumes[mounts["/dev/shm"]["name"]]
+        assert shared["emptyDir"] == {"medium": "Memory", "sizeLimit": "3Gi"}
+
+
+def test_only_the_api_and_the_operators_ports_are_open():
+    rendering = Rendering(**EVERYTHING)
+    inside, *openings = (each["spec"] for each in rendering.of_kind("NetworkPolicy"))
+    assert selected(inside["podSelector"]["matchLabels"], rendering) == set(rendering.pods)
+    assert inside["ingress"] == [{"from": [{"podSelector": inside["podSelector"]}]}]
+    opened = {
+        (role, port["port"])
+        for policy in openings
+        for role in selected(policy["podSelector"]["matchLabels"], rendering)
+        for rule in policy["ingress"]
+        for port in rule["ports"]
+    }
+    assert opened == {("gateways", 8000), ("gateways", 8001), ("head", 8000), ("head", 8265)}
+    assert selected(rendering.of_kind("Service")[0]["spec"]["selector"], rendering) == {"gateways"}
+
+
+def test_secrets_and_devices_go_only_where_they_are_needed():
+    rendering = Rendering(**EVERYTHING)
+
+    def having(name):
+        every = {role: rendering.variables(role) for role in rendering.pods}
+        return {role: variables[name] for role, variables in every.items() if name in variables}
+
+    keys = {"secretKeyRef": {"name": "keys", "key": "keys"}}
+    assert having("LOCKSTEP_API_KEY") == {"gateways": keys}
+    assert having("HF_TOKEN").keys() == having("HF_HOME").keys() == rendering.pods.keys()
+    assert having("NCCL_SOCKET_IFNAME") == {"workers": "^docker"}
+    assert having("NCCL_IB_GID_INDEX") == {"workers": "0"}
+    assert having("NVIDIA_VISIBLE_DEVICES").keys() == {"head", "gateways"}
+    limits = rendering.containers["workers"]["resources"]["limits"]
+    assert (limits["nvidia.com/gpu"], limits["rdma/hca"]) == (8, 1)
+    assert {model.device for model in server_of(rendering).models} == {"cuda"}

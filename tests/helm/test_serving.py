@@ -1,0 +1,123 @@
+"""The rendered pods and `serveConfigV2` on a real Ray, with this file in KubeRay's place."""
+
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import pytest
+
+from support.charts import Rendering
+from support.hosts import Host, network
+from support.servers import LOCKSTEP, Server, wait_until
+from support.traffic import listen
+
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
+
+KEY = "a-key-for-the-tests"
+TOKEN = secrets.token_hex(32)
+PROBER = httpx.Client(timeout=30)
+PROBES = ("startupProbe", "livenessProbe", "readinessProbe")
+
+
+@dataclass
+class Pod:
+    host: Host
+    container: dict
+    variables: dict
+
+    def passes(self, *probes):
+        calls = (self.container[name]["httpGet"] for name in probes if name in self.container)
+        return all(answers("http://{}:{port}{path}".format(self.host.address, **c)) for c in calls)
+
+
+def answers(url, **options):
+    with suppress(httpx.TransportError):
+        return PROBER.get(url, **options).is_success
+    return False
+
+
+def start_pod(rendering, role, host, joining):
+    variables = rendering.variables(role) | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN}
+    variables |= {name: KEY for name, value in variables.items() if isinstance(value, dict)}
+    parameters = rendering.groups[role]["rayStartParams"].items()
+    flags = " ".join(f"--{name}={value}" for name, value in parameters)
+    (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
+    host.start(f"{Path(LOCKSTEP).with_name('ray')} start --block {joining} {flags}", variables)
+    return Pod(host, rendering.containers[role], variables)
+
+
+@pytest.fixture(scope="module")
+def rendering(tiny_model):
+    return Rendering(
+        model=str(tiny_model),
+        settings={"tensor_parallel_size": 2, "watchdog_timeout": 300},
+        workers={"groupsAcrossPods": True},
+        gateways={"pods": 1},
+        apiKeys={"secret": "keys"},
+    )
+
+
+@pytest.fixture(scope="module")
+def pods(rendering, tmp_path_factory):
+    """The last worker is slow to come, so that the probes are seen before the model has loaded."""
+    with network(tmp_path_factory.mktemp("pods")) as add_host:
+        head = start_pod(rendering, "head", add_host("head", "1g"), "--head")
+        wait_until(lambda: head.passes("readinessProbe"), 400)
+
+        def join(role, name):
+            address = f"--address={head.host.address}:6379"
+            return start_pod(rendering, role, add_host(name, "1g"), address)
+
+        gateway, first = join("gateways", "gateway"), join("workers", "first")
+        url = f"http://{head.host.address}:8265/api/serve/applications/"
+        headers = {"authorization": f"Bearer {TOKEN}"}
+        wait_until(lambda: answers(url, headers=headers), 400)
+        httpx.put(url, json=rendering.serve_config, headers=headers, timeout=400).raise_for_status()
+
+        wait_until(lambda: answers(f"http://{gateway.host.address}:8000/v2/health/live"), 400)
+        wait_until(lambda: all(pod.passes("livenessProbe") for pod in (head, gateway, first)))
+        assert not gateway.passes("startupProbe")
+
+        assert rendering.groups["workers"]["replicas"] == 2
+        second = join("workers", "second")
+        wait_until(lambda: gateway.passes("startupProbe"), 400)
+        yield {"head": head, "gateway": gateway, "first": first, "second": second}
+
+
+@pytest.fixture
+def server(pods):
+    host = pods["gateway"].host
+    return Server(None, f"http://{host.address}:8000", host.folder / "log", KEY)
+
+
+def test_it_answers_from_a_group_across_pods(pods, server):
+    assert server.complete("The old", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
+    nodes = {rank["node"] for rank in server.replicas()[0]["ranks"]}
+    assert nodes == {pods[name].host.address for name in ("first", "second")}
+    assert [name for name in pods if pods[name].host.processes(":gateway")] == ["gateway"]
+    assert httpx.get(f"{server.url}/v1/models").status_code == 401
+
+
+def test_every_probe_passes_even_on_a_pod_with_only_a_rank(pods, server):
+    follower = server.replicas()[0]["ranks"][1]["node"]
+    assert not answers(f"http://{follower}:8000/-/healthz")  # what KubeRay's own probe asks
+    wait_until(lambda: all(pod.passes(*PROBES) for pod in pods.values()))
+
+
+def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clients(pods, server):
+    gateway, body = pods["gateway"], {"prompt": "The old", "ignore_eos": True, "seed": 1}
+
+    def connection():
+        reply = server.http.post("/v1/completions", json=body | {"max_tokens": 1})
+        return reply.raise_for_status().headers.get("connection")
+
+    def run_the_hook():
+        _, _, script = gateway.container["lifecycle"]["preStop"]["exec"]["command"]
+        gateway.host.start(script, gateway.variables)
+        wait_until(lambda: connection() == "close")
+
+    assert connection() is None
+    heard = listen(server.http, body | {"max_tokens": 200}, on_first_event=run_the_hook)
+    assert heard == listen(server.http, body | {"max_tokens": 200})
