@@ -5,6 +5,7 @@ import os
 import socket
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -71,8 +72,19 @@ class DistributedGroup(RankGroup):
                 os.environ[f"{backend}_SOCKET_IFNAME"] = socket.if_indextoname(1)
             nameless = os.memfd_create("lockstep-store") if self.rank == 0 else None
             return FileStore(channel.announce(f"/proc/{os.getpid()}/fd/{nameless}"), self.size)
+        # Gloo would take the host name's address, which on Debian is a loopback one.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_towards(host))
         if self.rank > 0:
             return TCPStore(host, channel.announce(), self.size, timeout=self._timeout)
         store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)
         channel.announce(store.port)
         return store
+
+
+def _interface_towards(host: str) -> str:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 1))  # picks a route, and sends nothing
+        ours = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, held in interfaces if any(each.address == ours for each in held))
