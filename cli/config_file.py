@@ -1,6 +1,6 @@
 """Reads a YAML file of settings, in any of the spellings that flags allow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lockstep.engine.errors import StartupError
 
 MAX_FILE_BYTES = 2**20
 _MAX_VALUES = 100_000  # an alias counts each time it is used
-_MAX_DEPTH = 8
+_MAX_DEPTH = 16
 _SAME_KEYS = {"tp": "tensor_parallel_size"}
 
 
@@ -37,11 +37,25 @@ for _kind in ("int", "float", "bool", "timestamp"):
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    return _read(path, lambda content: _tidy(yaml.load(content, _Loader), "", *_limits()))
+
+
+def read_yaml_file(path: Path) -> dict[str, Any]:
+    """Another program's settings: held to the same limits, but left as they are written."""
+
+    def load(content: bytes) -> Any:
+        _tidy(settings := yaml.safe_load(content), "", *_limits())
+        return settings
+
+    return _read(path, load)
+
+
+def _read(path: Path, load: Callable[[bytes], Any]) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             if len(content := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
                 raise StartupError(f"{path} is over {MAX_FILE_BYTES} bytes")
-        settings = _tidy(yaml.load(content, _Loader), "", iter(range(_MAX_VALUES)), _MAX_DEPTH)
+        settings = load(content)
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
@@ -56,6 +70,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise StartupError(f"{path} must hold settings, as lines of `key: value`")
     return settings
+
+
+def _limits() -> tuple[Iterator[int], int]:
+    return iter(range(_MAX_VALUES)), _MAX_DEPTH
 
 
 def _tidy(value: Any, key: str, budget: Iterator[int], depth: int) -> Any:

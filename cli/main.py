@@ -5,7 +5,17 @@ import sys
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lockstep.cli import chat, inspect, serve, serve_config, status
+from lockstep.cli import (
+    bring_up,
+    chat,
+    doctor,
+    examples,
+    inspect,
+    launch_config,
+    serve,
+    serve_config,
+    status,
+)
 from lockstep.cli.batch import command as batch
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import gpu_command as bench_gpu
@@ -32,9 +42,13 @@ def main(arguments: list[str] | None = None) -> None:
     for name, module in {
         "serve": serve,
         "serve-config": serve_config,
+        "launch-config": launch_config,
+        "bring-up": bring_up,
+        "examples": examples,
         "status": status,
         "chat": chat,
         "batch": batch,
+        "doctor": doctor,
         "inspect": inspect,
         "bench": bench,
         "bench-gpu": bench_gpu,

@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> None:
             "Anyone who can reach %s can use this server: set $%s", config.url, KEY_VARIABLE
         )
     if options.address:
-        _deploy(config, options.address, options.wait_for_nodes)
+        deploy(config, options.address, options.wait_for_nodes)
     elif options.wait_for_nodes:
         raise StartupError("--wait-for-nodes needs --address")
     else:
@@ -78,7 +78,7 @@ def _serve_here(config: ServerConfig) -> None:
     logger.info("Stopped")
 
 
-def _deploy(config: ServerConfig, address: str, wait_for_nodes_s: int) -> None:
+def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int) -> None:
     from lockstep.cluster.remote import connected_to
     from lockstep.deployments.application import on_this_cluster
     from lockstep.deployments.pinning import pin_revision

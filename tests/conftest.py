@@ -52,3 +52,15 @@ def server(real_model):
 
     with serving(REAL_MODEL) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """Built as the Dockerfile builds it."""
+    from support.installs import Environment, copy_source, pip_steps_of_dockerfile
+
+    folder = tmp_path_factory.mktemp("wheel")
+    build, _ = pip_steps_of_dockerfile(folder)
+    Environment(folder / "env").run(build, copy_source(folder / "source"))
+    (built,) = folder.glob("*.whl")
+    return built

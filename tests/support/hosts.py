@@ -31,7 +31,7 @@ mount -t tmpfs -o size=$shared_memory shm /dev/shm
 mount -t tmpfs run /run
 mount --rbind $folder/tmp /tmp
 echo booted
-sleep infinity & wait
+read  # until the tests end, however they do
 """
 
 _networks = count(1)
@@ -129,7 +129,7 @@ def _booted(folder, named_address, shared_memory):
     command = ["unshare", "--net", "--pid", "--mount", "--uts", "--ipc", "--mount-proc"]
     command += ["--kill-child", "bash", "-ec", _BOOT, "init", folder, folder.name, shared_memory]
     command += filter(Path.is_dir, seen)
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as outside:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as outside:
         try:
             assert outside.stdout.readline() == b"booted\n"
             (init,) = psutil.Process(outside.pid).children()

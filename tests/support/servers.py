@@ -119,9 +119,9 @@ def free_port():
 
 
 @contextmanager
-def launching(model, *flags, under=()):
+def launching(model, *flags, under=(), program=LOCKSTEP):
     port, grpc_port = free_port(), free_port()
-    command = [*under, LOCKSTEP, "serve", str(model), "--port", str(port), *map(str, flags)]
+    command = [*under, program, "serve", str(model), "--port", str(port), *map(str, flags)]
     command += [] if str(model).startswith("--config") else ["--device", "cpu"]
     command += ["--grpc-port", str(grpc_port)]
     with tempfile.NamedTemporaryFile() as log:
@@ -136,8 +136,8 @@ def launching(model, *flags, under=()):
 
 
 @contextmanager
-def serving(model, *flags, under=()):
-    with launching(model, *flags, under=under) as server:
+def serving(model, *flags, under=(), program=LOCKSTEP):
+    with launching(model, *flags, under=under, program=program) as server:
         wait_until(lambda: "Serving " in server.log or server.process.poll() is not None, 400)
         assert server.process.poll() is None, server.log
         yield server

@@ -1,0 +1,32 @@
+# For GPUs:  docker build -t lockstep .
+# For CPUs:  docker build -t lockstep --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
+#
+# PyTorch's wheels bring CUDA, NCCL and Triton, and the container runtime brings the driver.
+
+FROM python:3.12-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+
+
+FROM python:3.12-slim-bookworm
+
+# Triton compiles its launchers at run time, and NCCL looks for RDMA through the verbs library.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc ibverbs-providers libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+
+ARG TORCH_INDEX=https://pypi.org/simple
+RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+
+RUN useradd --create-home --uid 1000 lockstep
+USER 1000
+WORKDIR /home/lockstep
+# A volume on .cache takes this owner. Without the file, Ray asks the cloud's metadata service.
+RUN mkdir .cache && echo '{}' > ray_bootstrap_config.yaml
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+EXPOSE 8000
+ENTRYPOINT ["lockstep"]
+CMD ["doctor"]

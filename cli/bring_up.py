@@ -1,0 +1,72 @@
+"""On a head node: wait for the workers, deploy, and have each model answer. `ray up` runs this."""
+
+import argparse
+import http.client
+import json
+import logging
+import secrets
+import time
+from contextlib import closing
+
+from lockstep.cli.serve import deploy
+from lockstep.cli.settings import add_settings, read_settings
+from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.keys import digests_of
+from lockstep.engine.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--nodes", type=int, required=True, metavar="N", help="how many, counting the head")
+    add("--timeout", type=int, required=True, metavar="SECONDS", help="how long they have to join")
+    add_settings(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    config = read_settings(options)
+    key = secrets.token_hex(32)  # the operator's are here only as digests; this one is then lost
+    if config.api_key_sha256:
+        digests = config.api_key_sha256 + digests_of([key], "")
+        config = config.model_copy(update={"api_key_sha256": digests})
+
+    deadline = time.monotonic() + options.timeout
+    _await_nodes(options.nodes, deadline)
+    deploy(config, "auto", max(0, round(deadline - time.monotonic())))
+    for model in config.models:
+        _require_answer(config, model, key)
+        logger.info("%s has answered a request", model.name)
+
+
+def _await_nodes(wanted: int, deadline: float) -> None:
+    """Devices and placement are chosen from the nodes that are there."""
+    import ray
+
+    from lockstep.cluster.remote import connected_to
+
+    reported = None
+    with connected_to("auto"):
+        while (joined := sum(node["Alive"] for node in ray.nodes())) < wanted:
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"only {joined} of {wanted} nodes have joined: "
+                    "see /tmp/ray/session_latest/logs/monitor.* on the head"
+                )
+            if joined != reported:
+                logger.info("Waiting for nodes: %d of %d have joined", joined, wanted)
+                reported = joined
+            time.sleep(0.5)
+
+
+def _require_answer(config: ServerConfig, model: ModelConfig, key: str) -> None:
+    body = json.dumps({"model": model.name, "prompt": "a", "max_tokens": 1})
+    timeout_s = model.queue_timeout + model.step_timeout
+    try:
+        with closing(http.client.HTTPConnection(config.host, config.port, timeout_s)) as connection:
+            connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
+            response = connection.getresponse()
+            if response.status != 200:
+                raise StartupError(f"{model.name} failed a request: {response.read().decode()}")
+    except (OSError, http.client.HTTPException) as error:
+        raise StartupError(f"{model.name} did not answer a request: {error}") from error

@@ -1,0 +1,101 @@
+"""Print a file for `ray up` that starts a cluster and serves these models on it."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from lockstep.cli.config_file import read_yaml_file
+from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cluster.cluster_file import ClusterFile, Groups
+from lockstep.cluster.launch import Launch
+from lockstep.deployments.config import ModelConfig
+from lockstep.engine.devices.discovery import with_device
+from lockstep.engine.errors import StartupError, first_problem
+
+_PLACEHOLDER = "CHANGE-ME"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--cluster",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the machines: your copy of a file that `lockstep examples` lists under ray/",
+    )
+    add(
+        "--package",
+        required=True,
+        metavar="SOURCE",
+        help="Lockstep, for the nodes to install: a git+https:// URL, an sdist or a wheel",
+    )
+    add(
+        "--timeout",
+        type=int,
+        default=1800,
+        metavar="SECONDS",
+        help="how long `ray up` waits for the workers (default: %(default)s)",
+    )
+    add_settings(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.timeout < 1:
+        raise StartupError("--timeout must be at least 1")
+    config = read_settings(options)
+    cluster = _read_cluster(options.cluster)
+    models = config.models
+    if cluster.is_cloud:
+        has_gpus = any(each.has_gpus for each in cluster.worker_types.values())
+        models = [with_device(each, 1, has_gpus or each.device == "cuda") for each in models]
+        cluster = cluster.fitted_to(
+            [Groups(each, each.fewest_replicas, each.most_replicas) for each in models]
+        )
+
+    launch = Launch(cluster)
+    config = config.model_copy(update={"models": [_for_nodes(each, launch) for each in models]})
+    serving_config = _dump(config.model_dump(mode="json", exclude_defaults=True))
+    print(_dump(launch.contents(options.package, serving_config, options.timeout)), end="")
+
+
+def _read_cluster(path: Path) -> ClusterFile:
+    stored = read_yaml_file(path)
+    for line in _dump(stored).splitlines():
+        if _PLACEHOLDER in line:
+            raise StartupError(f"{path} still says `{line.strip()}`")
+    try:
+        return ClusterFile.model_validate(stored)
+    except ValidationError as error:
+        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+
+
+def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
+    """Single files are copied to the nodes. Folders may be huge, and must be there already."""
+    shipped: dict[str, Any] = {}
+    if model.chat_template:
+        shipped["chat_template"] = Path(launch.ship(model.chat_template))
+    if model.tokenizer and Path(model.tokenizer).expanduser().is_file():
+        shipped["tokenizer"] = launch.ship(Path(model.tokenizer))
+    for name in filter(None, [model.model, model.tokenizer]):
+        if not name.startswith(("/", "~")) and Path(name).is_dir():
+            raise StartupError(
+                f"{name} is a folder here, and is not copied: give its absolute path on the nodes"
+            )
+    return model.model_copy(update=shipped)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def _dump(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, width=math.inf)

@@ -1,0 +1,101 @@
+"""The commands with which `ray up` installs Lockstep, starts Ray and deploys the models."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+from shlex import join, quote
+from typing import Any
+
+from lockstep.cluster.cluster_file import ClusterFile
+from lockstep.engine.errors import StartupError
+
+_HOME = "~/.lockstep"
+_ENVIRONMENT = (
+    "RAY_USAGE_STATS_ENABLED=0",
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.slow_readers.middleware",
+    "RAY_worker_niceness=0",
+    # `ray down` stops only the head of a cluster over SSH. Workers stop once they miss it.
+    "RAY_gcs_rpc_server_reconnect_timeout_s=15",
+    f"LOCKSTEP_DRAIN_FILE={_HOME}/draining",
+    f'PATH={_HOME}/env/bin:"$PATH"',
+)
+# Only requests pass through the object store, which would take 30% of the memory.
+_RAY_START = f"ulimit -n $(ulimit -Hn); ray start --object-store-memory={256 * 2**20}"
+
+
+class Launch:
+    def __init__(self, cluster: ClusterFile) -> None:
+        self._cluster = cluster
+        self._mounts: dict[str, str] = {}
+
+    def ship(self, file: Path) -> str:
+        """Have it copied to every node. Returns its path there, which a shell reads as it is."""
+        file = file.expanduser()
+        if not file.is_file():
+            raise StartupError(f"there is no file {file}")
+        name = re.sub(r"[^\w.+-]", "_", file.name, flags=re.ASCII)
+        remote = f"{_HOME}/files/{len(self._mounts)}/{name}"
+        self._mounts[remote] = str(file.resolve())
+        return remote
+
+    def contents(self, package: str, serving_config: str, timeout_s: int) -> dict[str, Any]:
+        cluster = self._cluster
+        setup = [*cluster.setup_commands, *_install(self._requirement(package))]
+        deploy = (
+            f"lockstep bring-up --config {_HOME}/serving.yaml "
+            f"--nodes {cluster.starting_nodes} --timeout {timeout_s}"
+        )
+        return cluster.model_dump(exclude_unset=True) | {
+            "file_mounts": cluster.file_mounts | self._mounts,
+            "setup_commands": setup,
+            "head_setup_commands": [  # never left out: Ray's defaults install old libraries
+                *cluster.head_setup_commands,
+                f"printf %s {quote(serving_config)} > {_HOME}/serving.yaml",
+            ],
+            "head_start_ray_commands": [*self._start_head(), deploy],
+            "worker_start_ray_commands": self._start_worker(),
+        }
+
+    def _requirement(self, package: str) -> str:
+        if re.match(r"(git\+\w+|https?)://", package):
+            return quote(package)
+        if not package.endswith((".whl", ".tar.gz")):
+            raise StartupError(
+                "--package takes a git+https:// URL, a wheel, or an sdist such as "
+                "`python -m build --sdist` makes in a clone"
+            )
+        return self.ship(Path(package))
+
+    def _start_head(self) -> list[str]:
+        start = f"{_RAY_START} --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml"
+        if self._cluster.is_cloud:
+            return ["ray stop", start]
+        # The head's record outlasts `ray down`, and would say that the workers are still running.
+        forget = f"rm -f /tmp/ray/cluster-{self._cluster.cluster_name}.state"
+        address = quote(str(self._cluster.provider.head_ip))
+        # Ray's newer autoscaler waits for ever for this provider to list the head.
+        older_autoscaler = "export RAY_enable_autoscaler_v2=0"
+        return ["ray stop", forget, f"{older_autoscaler}; {start} --node-ip-address={address}"]
+
+    def _start_worker(self) -> list[str]:
+        start = f"{_RAY_START} --address=$RAY_HEAD_IP:6379"
+        if not self._cluster.is_cloud:  # of a machine's addresses, the one that the head reached
+            start += " --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)"
+        return ["ray stop", start]
+
+
+def _install(requirement: str) -> list[str]:
+    """A worker may be set up weeks after the head, and must have the same Ray and PyTorch."""
+    pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("ray", "torch")]
+    source = quote(f". {_HOME}/profile")
+    return [
+        f"test -x {_HOME}/env/bin/pip || python3 -m venv {_HOME}/env",
+        f"printf 'export %s\\n' {join(_ENVIRONMENT)} > {_HOME}/profile",
+        # `ray down` and `ray exec` find Ray only through this file.
+        f"grep -qsxF {source} ~/.bashrc || printf '\\n%s\\n' {source} >> ~/.bashrc",
+        # Two commits may share a version, which pip would take for no change.
+        f"{_HOME}/env/bin/pip uninstall -q -y lockstep-serve",
+        f"{_HOME}/env/bin/pip install -q {join(pins)} {requirement}",
+    ]

@@ -1,0 +1,1 @@
+"""Installed as `lockstep.examples`, for `lockstep examples` to print."""

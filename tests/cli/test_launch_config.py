@@ -1,0 +1,124 @@
+import codecs
+import math
+import random
+import shlex
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+
+from lockstep.cli.main import main
+from lockstep.cluster import local
+from lockstep.deployments.config import ServerConfig
+from support.charts import Rendering
+from support.installs import ROOT
+
+URL = "git+https://git.example/lockstep@main"
+
+
+@pytest.fixture
+def launch(tmp_path, capsys):
+    def run(provider, *flags, edit=str.encode, package=URL):
+        text = (ROOT / f"configs/ray/{provider}.yaml").read_text()
+        (file := tmp_path / "cluster.yaml").write_bytes(edit(text.replace("CHANGE-ME", "ours")))
+        main(["launch-config", "--cluster", str(file), "--package", package, *map(str, flags)])
+        return yaml.safe_load(capsys.readouterr().out)
+
+    return run
+
+
+def workers_of(launched):
+    types = launched["available_node_types"].items()
+    return {name: (each["min_workers"], each["max_workers"]) for name, each in list(types)[1:]}
+
+
+def serving_config_of(launched):
+    _, _, text, *_ = shlex.split(launched["head_setup_commands"][-1])
+    return ServerConfig.model_validate(yaml.safe_load(text))
+
+
+def changing(old, new):
+    return lambda text: text.replace(old, new).encode()
+
+
+@pytest.mark.parametrize("provider", ["aws", "gcp", "ssh"])
+def test_rays_schema_takes_each_file_as_it_ships_and_once_fitted(launch, provider):
+    validate_config(prepare_config(launch(provider, "--config", ROOT / "configs/gpu-cluster.yaml")))
+    shipped = (ROOT / f"configs/ray/{provider}.yaml").read_text()
+    validate_config(prepare_config(yaml.safe_load(shipped) | {"max_workers": 1}))
+
+
+def test_one_kind_of_worker_holds_all_the_gpu_models(launch):
+    launched = launch("aws", "--config", ROOT / "configs/gpu-cluster.yaml")
+    assert workers_of(launched) == {"four-gpus": (1, 4)}
+    assert launched["max_workers"] == 4
+    assert "--nodes 2 " in launched["head_start_ray_commands"][-1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_workers_are_the_smallest_that_fit_and_just_enough(launch, seed):
+    rng = random.Random(seed)
+    size, fewest = rng.randint(1, 20), rng.randint(0, 5)
+    most = fewest + rng.randint(1, 5)
+    launched = launch("gcp", "a/b", "--tp", size, "--min-replicas", fewest, "--max-replicas", most)
+    ((name, counts),) = workers_of(launched).items()
+    gpus = launched["available_node_types"][name]["resources"]["GPU"]
+    assert gpus == min(8, 2 ** math.ceil(math.log2(size)))
+
+    def holds(nodes):
+        return nodes * (gpus // size) if size <= gpus else nodes * gpus // size
+
+    for nodes, groups in zip(counts, (fewest, most), strict=True):
+        assert holds(nodes - 1) < groups <= holds(nodes)
+    assert serving_config_of(launched).models[0].device == "cuda"
+
+
+def test_cpu_ranks_get_cpu_workers(launch):
+    assert workers_of(launch("aws", "a/b", "--threads", 8, "--replicas", 3)) == {"cpu": (2, 2)}
+
+
+@pytest.mark.parametrize("name", ['it\'s $(x) `y` "z"', "a\n\nb: c\n", "no", "1e3", "é 🙂", " a"])
+def test_text_stays_text(launch, name):
+    launched = launch("ssh", "a/b", "--served-model-name", name)
+    assert serving_config_of(launched).models[0].name == name
+
+
+def test_a_file_from_windows_gives_the_same(launch):
+    def as_on_windows(text):
+        return codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()
+
+    assert launch("aws", "a/b", edit=as_on_windows) == launch("aws", "a/b")
+
+
+def test_nodes_and_pods_set_serve_up_as_a_local_server_does(launch):
+    commands = " ".join(launch("ssh", "a/b")["setup_commands"])
+    variables = Rendering().variables("gateways")
+    for name, value in local._SETTINGS.items():
+        if name.startswith(("RAY_SERVE_RUN", "RAY_SERVE_HTTP", "RAY_USAGE", "RAY_worker")):
+            assert f"{name}={value}" in commands
+            assert variables[name] == value
+
+
+@pytest.mark.parametrize(
+    ("provider", "flags", "options", "cause"),
+    [
+        ("gcp", [], {"edit": changing("ours", "CHANGE-ME")}, "still says `project_id: CHANGE-ME`"),
+        ("ssh", [], {"edit": changing("head_ip", "head")}, "needs head_ip"),
+        ("ssh", [], {"edit": changing("[ours]", "ours")}, "provider.worker_ips"),
+        ("ssh", [], {"edit": changing("auth:", "auth: [")}, "line"),
+        ("ssh", [], {"edit": changing("name: lockstep", "name: a;b")}, "cluster_name"),
+        ("aws", [], {"edit": changing("type: head", "type: chief")}, "head_node_type"),
+        ("aws", [], {"edit": changing("idle_timeout_minutes", "max_workers")}, "from the replicas"),
+        ("aws", [], {"edit": changing("head_setup", "head_start_ray")}, "remove head_start_ray"),
+        ("aws", ["--device", "cuda"], {"edit": changing("GPU:", "TPU:")}, "type with a GPU"),
+        ("aws", ["--threads", 64], {}, "enough CPUs"),
+        ("aws", ["--chat-template", "lost.jinja"], {}, "no file lost.jinja"),
+        ("aws", ["--tokenizer", "."], {}, "absolute path on the nodes"),
+        ("aws", ["--timeout", 0], {}, "at least 1"),
+        ("aws", [], {"package": "lockstep-serve"}, "--package takes"),
+        ("aws", [], {"package": "lost.whl"}, "no file lost.whl"),
+    ],
+)
+def test_a_mistake_is_named(launch, provider, flags, options, cause):
+    with pytest.raises(SystemExit, match=cause):
+        launch(provider, "a/b", *flags, **options)
