@@ -12,13 +12,14 @@ from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.draining import Draining
 from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
+from lockstep.deployments.openapi import openapi_routes
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.deployments.triton.routes import triton_routes
 from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
 
-_PROTOCOLS = (openai_routes, triton_routes, yuan_routes, status_routes)
+_PROTOCOLS = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes)
 
 
 def all_routes(catalog: Catalog) -> list[Route]:

@@ -21,7 +21,7 @@ class _Wanted(BaseModel):
     parameters: Parameters = Parameters()
 
 
-class _Header(BaseModel):
+class InferHeader(BaseModel):
     id: str | None = None
     parameters: Parameters = Parameters()
     inputs: list[Input] = Field(min_length=1, max_length=MAX_TENSORS, fail_fast=True)
@@ -37,7 +37,7 @@ async def infer(request: Request, served: ServedModel, name: str, model: TritonM
         raise RequestError(
             "Inference-Header-Content-Length must be a number within the body's size"
         )
-    header = parse_body(body[: int(stated)], _Header)
+    header = parse_body(body[: int(stated)], InferHeader)
     wanted = [each.name for each in header.outputs]
     model.check_names([each.name for each in header.inputs], wanted)
 

@@ -3,11 +3,13 @@
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import openai
 import pytest
 
 from support.models import edit_json, sentencepiece_tokenizer
+from support.routes import CONTINUING, TRITON, ask
 from support.servers import hanging_request, serving, wait_until
 
 BOS = 1
@@ -40,6 +42,10 @@ def test_the_first_space_of_a_reply_is_kept(small, prompt):
     assert choice.text == "".join(small.pieces(prompt, **fields)) == " made made made"
     assert prompt + choice.text == tokenizer.decode(choice.prompt_token_ids + choice.token_ids)
     assert small.text(prompt, echo=True, **fields) == prompt + choice.text
+    bias = {"embedding_bias_words": "made", "embedding_bias_weights": 100.0}
+    assert {ask(small, route, prompt, max_tokens=3, **bias).text for route in TRITON} == {
+        choice.text
+    }
 
     biased = {"embedding_bias_words": "made", "embedding_bias_weights": 100, "stream": True}
     body = {"text_input": prompt, "max_tokens": 3, **biased}
@@ -57,6 +63,9 @@ def test_chat_text_and_ids_each_get_one_beginning_token(small):
             chat.prompt_token_ids,
             chat.token_ids,
         )
+    for route, prompt in product(CONTINUING, ["<s>[INST] Hello [/INST]", "[INST] Hello [/INST]"]):
+        answer = ask(small, route, prompt, seed=1, max_tokens=8, temperature=1.0)
+        assert answer.text == chat.message.content
     insisting = small.chat("Hello", add_special_tokens=True, **fields).choices[0]
     assert insisting.prompt_token_ids == [BOS, *chat.prompt_token_ids]
 

@@ -2,10 +2,23 @@
 
 import json
 from typing import Literal
+from unittest import mock
 
 import openai
 import pydantic
 import pytest
+
+from lockstep.deployments.openai.schema import ChatBody
+from lockstep.deployments.openai.tools import ToolUse
+from lockstep.engine.request import Output, Token
+from lockstep.engine.text.conventions import Conventions
+from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.engine.text.tokenizer_config import TokenizerConfig
+from lockstep.engine.text.tools.dialects import MISTRAL
+from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
+from support.engines import request
+from support.models import sentencepiece_tokenizer
 
 
 class Brew(pydantic.BaseModel):
@@ -101,6 +114,23 @@ def test_a_call_and_its_result_go_back_to_the_model(server):
     assert "Make tea." not in prompt(history, tools=[BREW], tool_choice="none")
     counted = server.http.post("/tokenize", json={"messages": history, "tools": [BREW]}).json()
     assert counted["count"] == server.chat(history, tools=[BREW], max_tokens=1).usage.prompt_tokens
+
+
+def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
+    backend = sentencepiece_tokenizer()
+    backend.add_special_tokens([MISTRAL.marker])
+    tokenizer = Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
+    model = mock.Mock(tokenizer=tokenizer, **{"prompter.chat.tools.dialect": MISTRAL})
+    tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], parallel_tool_calls=False))
+    said = tokenizer.encode("<s>Yes" + MISTRAL.write([{"name": "now", "arguments": {}}] * 2))
+    reply = Reply(tokenizer, request([300], **tools.settings()))
+    message = tools.message(
+        0, reply.add(Output("", list(map(Token, said)), finish_reason="length"))
+    )
+    assert message["content"].strip() == "Yes"
+    assert [call["function"] for call in message["tool_calls"]] == [
+        {"name": "now", "arguments": "{}"}
+    ]
 
 
 def taking(parameters):

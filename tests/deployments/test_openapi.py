@@ -1,0 +1,100 @@
+"""schemathesis sends what the document allows and what it forbids, beside a running stream."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
+
+from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.gateway import all_routes
+from support.servers import wait_until
+
+LENGTHS = {"completions": "max_tokens", "yuan": "tokens_to_generate"}
+AMOUNTS = ["max_tokens", "max_completion_tokens", "tokens_to_generate", "n", "best_of"]
+AMOUNTS += ["num_return_sequences", "beam_width", "num_beams"]
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return server.http.get("/openapi.json").json()
+
+
+def test_the_document_is_valid_and_describes_every_route(document):
+    schemathesis.openapi.from_dict(document).validate()
+    for route in all_routes(Catalog()):
+        for method, operation in document["paths"][route.path_format].items():
+            assert operation["summary"] != route.name
+            assert ("requestBody" in operation) == (method != "get" and route.name != "index")
+
+
+def make_brief(case):
+    """A valid body may ask for hours of work."""
+    if isinstance(body := case.body, dict):
+        if length := LENGTHS.get(case.path.rpartition("/")[2]):
+            body[length] = body.get(length) or 2
+        for name in body.keys() & AMOUNTS:
+            if isinstance(body[name], int | float) and body[name] > 2:
+                body[name] = 2
+
+
+def blamed_field(case, response):
+    """Nearly every random body has some fault. Without it, the next try gets further."""
+    if isinstance(case.body, dict) and (response.status_code != 200 or "errCode" in response.text):
+        message = json.dumps(response.json())
+        return next((name for name in case.body if f'"{name}' in message and name), None)
+    return None
+
+
+def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(server, document):
+    def stream():
+        return "".join(server.pieces("Once", max_tokens=24, seed=1, ignore_eos=True))
+
+    def keep_streaming():
+        while not is_done.is_set():
+            assert stream() == alone
+
+    def fuzz(operation, mode):
+        @given(case=operation.as_strategy(generation_mode=mode))
+        @settings(
+            max_examples=12 if operation.body and "versions" not in operation.path else 1,
+            derandomize=True,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        def send(case):
+            while True:
+                make_brief(case)
+                response = case.call(base_url=server.url, timeout=120)
+                checks = [not_a_server_error, content_type_conformance, response_schema_conformance]
+                case.validate_response(response, checks=checks)
+                assert '"errCode":2' not in response.text
+                assert "its log has the cause" not in response.text
+                if response.status_code == 200 and '"flag":false' not in response.text:
+                    answered.add(case.path.rpartition("/")[2])
+                if (field := blamed_field(case, response)) in (None, *LENGTHS.values()):
+                    return
+                del case.body[field]
+
+        send()
+
+    alone, is_done, answered = stream(), threading.Event(), set()
+    with ThreadPoolExecutor(1) as pool:
+        streaming = pool.submit(keep_streaming)
+        try:
+            for result in schemathesis.openapi.from_dict(document).get_all_operations():
+                operation = result.ok()
+                for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
+                    fuzz(operation, mode)
+        finally:
+            is_done.set()
+    streaming.result()
+    print(answered)
+    assert answered >= {"completions", "generate", "generate_stream", "yuan", "tokenize"}
+    wait_until(server.is_idle)
