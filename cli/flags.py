@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from lockstep.cli.spellings import plain_setting
 
-_SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"]}
+_SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"], "quantization": ["-q"]}
 
 
 def add_flags(

@@ -2,9 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
-from lockstep.engine.config import MAX_RANKS
+from lockstep.engine.config import MAX_RANKS, Quantization
 from lockstep.engine.errors import LockstepError
 
 if TYPE_CHECKING:
@@ -22,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="ranks (default: 1)",
     )
+    add(
+        "--quantization",
+        type=str.lower,
+        choices=get_args(Quantization),
+        default="auto",
+        help="size the weights as `serve` would load them with this (default: auto)",
+    )
     add("--tokenizer", help="a tokenizer's file, folder or hub name (default: the model's own)")
     add("--revision", help="the hub branch, tag or commit")
 
@@ -30,6 +37,7 @@ def run(options: argparse.Namespace) -> None:
     from lockstep.engine.checkpoint.locate import locate
     from lockstep.engine.checkpoint.metadata import Checkpoint
     from lockstep.engine.memory import readable
+    from lockstep.engine.model.precision import Precision
     from lockstep.engine.model.shard import Shard
     from lockstep.engine.text.chat import ChatFormat
 
@@ -39,6 +47,7 @@ def run(options: argparse.Namespace) -> None:
         locate(options.model, options.revision, weights=False), options.tokenizer
     )
     spec, tokenizer = checkpoint.spec, checkpoint.tokenizer
+    precision = Precision.of(options.quantization, checkpoint.quantisation)
     chat = ChatFormat.load(checkpoint.tokenizer_file.parent, tokenizer, None)
     ends = (
         f"{token} {tokenizer.bytes_of(token).decode(errors='replace')!r}"
@@ -58,11 +67,14 @@ def run(options: argparse.Namespace) -> None:
     }
     for rank in range(size):
         shard = Shard.of(spec, rank, size)
-        cached_kib = shard.cached_values_per_token(spec) / 1024
+        narrow, wide, int8 = (
+            f"{shard.cached_bytes_per_token(spec, *kind) / 1024:.1f}"
+            for kind in ((2, False), (4, False), (2, True))
+        )
         facts[f"rank {rank}"] = (
             f"{shard.heads.queries} heads; "
-            f"{readable(2 * shard.parameters(spec))} of 16-bit weights; "
-            f"{2 * cached_kib:.1f} KiB a cached token, or {4 * cached_kib:.1f} in float32"
+            f"{readable(precision.weight_bytes(spec, shard))} of {precision.name} weights; "
+            f"{narrow} KiB a cached token, or {wide} in float32, or {int8} in int8"
         )
     for label, fact in facts.items():
         print(f"{label + ':':13}{fact}")

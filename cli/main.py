@@ -19,6 +19,7 @@ from lockstep.cli import (
 from lockstep.cli.batch import command as batch
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import gpu_command as bench_gpu
+from lockstep.cli.bench import perplexity
 from lockstep.cli.spellings import with_hyphens
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.logs import log_to_stderr
@@ -52,6 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
         "inspect": inspect,
         "bench": bench,
         "bench-gpu": bench_gpu,
+        "perplexity": perplexity,
     }.items():
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

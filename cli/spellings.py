@@ -11,6 +11,12 @@ from lockstep.deployments.config import ModelConfig
 _SAME_VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "generation_config": {"vllm": "none"},
+    "quantization": {
+        "awq_marlin": "awq",
+        "gptq_marlin": "gptq",
+        "fbgemm_fp8": "fp8",
+        "compressed-tensors": "auto",
+    },
     "max_model_len": {"-1": None, "auto": None},
 }
 _CHOICES = {

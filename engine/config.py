@@ -8,6 +8,8 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 
 MAX_RANKS = 256
 
+Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq"]
+
 
 class EngineConfig(BaseModel):
     """Each description is also the help of the flag with the same name."""
@@ -32,6 +34,14 @@ class EngineConfig(BaseModel):
         "auto",
         description="the type of the weights and the KV cache; "
         "auto keeps 16-bit weights as they are stored, and on a CPU caches float32",
+    )
+    quantization: Quantization = Field(
+        "auto",
+        description="int8, int4 and fp8 quantise the weights at load; auto takes them as they are, "
+        "and awq and gptq only check that they are so",
+    )
+    kv_cache_dtype: Literal["auto", "int8"] = Field(
+        "auto", description="int8 keeps keys and values in 8 bits; auto follows --dtype"
     )
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens in a prompt and its reply (default: the model's own)"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.precision import AS_STORED, Precision
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
@@ -58,7 +58,9 @@ def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, con
     return min(fitting, config.max_num_seqs * blocks_for(context))
 
 
-def require_fit_on_gpu(config: EngineConfig, spec: ModelSpec, memory: Memory) -> None:
+def require_fit_on_gpu(
+    config: EngineConfig, spec: ModelSpec, memory: Memory, precision: Precision = AS_STORED
+) -> None:
     """Refuse, before minutes go on loading it, a model that could not run."""
     allowance = _allowance(config, memory, weights_bytes=0)
     tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
@@ -68,10 +70,11 @@ def require_fit_on_gpu(config: EngineConfig, spec: ModelSpec, memory: Memory) ->
     step_bytes = _GPU_OVERHEAD_BYTES + config.step_tokens * row_bytes + logit_bytes
 
     def needs(size: int) -> tuple[int, int, int]:
-        shards = [Shard.of(spec, rank, size) for rank in range(size)]
-        cached = max(shard.cached_values_per_token(spec) for shard in shards)
-        weights = max(shard.parameters(spec) for shard in shards)
-        return 2 * weights, int(2 * cached * tokens), step_bytes
+        shards = [precision.shard(spec, rank, size) for rank in range(size)]
+        int8 = config.kv_cache_dtype == "int8"
+        cached = max(shard.cached_bytes_per_token(spec, 2, int8) for shard in shards)
+        weights = max(precision.weight_bytes(spec, shard) for shard in shards)
+        return weights, int(cached * tokens), step_bytes
 
     size = config.tensor_parallel_size
     if sum(needs(size)) <= allowance:

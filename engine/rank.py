@@ -11,7 +11,12 @@ from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.random_tensors import RandomTensors
 from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.devices.choice import NARROW_TYPES, choose_kernels, open_device
+from lockstep.engine.devices.choice import (
+    NARROW_TYPES,
+    choose_cache_type,
+    choose_kernels,
+    open_device,
+)
 from lockstep.engine.devices.device import Device
 from lockstep.engine.devices.gpu import Gpu
 from lockstep.engine.errors import StartupError
@@ -27,7 +32,7 @@ from lockstep.engine.memory import (
 )
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.loading import load_weights
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.precision import Precision
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.formation import form_group
 from lockstep.engine.rehearsal import rehearse
@@ -106,7 +111,7 @@ def start_rank(
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
-    cache_type = NARROW_TYPES.get(config.dtype, decoder.kernels.activation_type)
+    cache_type = choose_cache_type(config, decoder.kernels)
     with _together(channel, on_refusal=decoder.group.leave):
         runner = Runner(decoder, device, config, context)
         drafter = Runner(draft_decoder, device, config, context) if draft_decoder else None
@@ -144,9 +149,9 @@ def _load_alone(
     context: int,
     kernels: Kernels | None = None,
 ) -> Decoder:
-    spec = checkpoint.spec
+    spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
     if isinstance(device, Gpu):
-        require_fit_on_gpu(config, spec, device.memory())
+        require_fit_on_gpu(config, spec, device.memory(), precision)
     is_random = config.load_format == "dummy"
     source: TensorSource = (
         RandomTensors(device.torch)
@@ -156,9 +161,11 @@ def _load_alone(
     kernels = kernels or choose_kernels(
         config, device, source.stored_type(f"{spec.layout.embedding.name}.weight")
     )
-    shard = Shard.of(spec, channel.rank, channel.size, exact=config.exact)
+    shard = precision.shard(spec, channel.rank, channel.size, exact=config.exact)
     # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-    weights = load_weights(source, spec, shard, kernels, NARROW_TYPES.get(config.dtype), context)
+    weights = load_weights(
+        source, spec, shard, kernels, NARROW_TYPES.get(config.dtype), context, precision
+    )
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()  # what loading used on the way
     return Decoder(spec, shard, weights, kernels)

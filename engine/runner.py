@@ -70,7 +70,7 @@ class Runner:
         spec, kernels = decoder.spec, decoder.kernels
         empty = partial(torch.empty, spec.layers, blocks + 1, device=self.device.torch)
         self.cache = Cache(
-            empty(*kernels.cache_block_shape(decoder.shard.heads), dtype=dtype),
+            empty(*kernels.cache_block_shape(decoder.shard.heads, dtype), dtype=dtype),
             empty(2 * sum(spec.filter_widths), dtype=kernels.activation_type),
         )
         self._block_tables.fill_(blocks)

@@ -7,15 +7,20 @@ number of output columns or the number of threads.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.layout import Activation, Heads
+from lockstep.kernels.layout import SCALE_BYTES, Activation, Heads, Scheme
+from lockstep.kernels.quantised import Quantised, Scaling
 
 NO_TOKEN = -1
 """Drawn from a row that holds a NaN or an infinity, or in which every token is banned."""
+
+
+class UnlikeExpertsError(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,20 @@ class Matrix:
     data: Tensor
     outputs: int
     bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
+    scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that grow by a dimension when experts are stacked."""
+        scaling = [self.scaling.scales, self.scaling.order] if self.scaling else []
+        return [tensor for tensor in (self.data, *scaling) if tensor is not None]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """With each of its `tensors` changed."""
+        if scaling := self.scaling:
+            order = None if scaling.order is None else change(scaling.order)
+            scaling = replace(scaling, scales=change(scaling.scales), order=order)
+        return replace(self, data=change(self.data), scaling=scaling)
 
 
 @dataclass(frozen=True)
@@ -101,27 +120,62 @@ class Kernels(ABC):
     records_pytorch = False
     """Whether a recording also takes in PyTorch's operations and collectives."""
 
-    @abstractmethod
-    def pack(self, parts: Sequence[Tensor]) -> Matrix:
-        """Fuse `[outputs, inputs]` weights of one dtype, their outputs side by side."""
+    def pack(self, parts: Sequence[Tensor | Quantised]) -> Matrix:
+        """Fuse `[outputs, inputs]` weights, their outputs side by side.
 
-    @abstractmethod
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
+        They have one dtype, or else one scheme and one order of inputs.
+        """
+        return self._pack(parts, sum(map(len, parts)), gated=False)
+
+    def pack_gated(self, gate: Tensor | Quantised, up: Tensor | Quantised) -> Matrix:
         """Fuse the two weights of `gated_linear`."""
+        return self._pack([gate, up], len(gate), gated=True)
 
     def pack_experts(self, experts: Iterable[Matrix], count: int) -> Matrix:
-        """Stack packed matrices, holding no more than one of them twice."""
+        """Stack packed matrices of one kind, holding no more than one of them twice."""
         stacked = None
         for index, expert in enumerate(experts):
-            if stacked is None:
-                stacked = Matrix(expert.data.new_empty(count, *expert.data.shape), expert.outputs)
-            stacked.data[index] = expert.data
+            stacked = stacked or expert.map(lambda tensor: tensor.new_empty(count, *tensor.shape))
+            if len(expert.tensors) != len(stacked.tensors):
+                raise UnlikeExpertsError("the experts are not all quantised alike")
+            for stack, tensor in zip(stacked.tensors, expert.tensors, strict=True):
+                stack[index] = tensor
         assert stacked is not None
         return stacked
 
+    def _pack(self, parts: Sequence[Tensor | Quantised], outputs: int, gated: bool) -> Matrix:
+        if plain := [part for part in parts if isinstance(part, Tensor)]:
+            assert len(plain) == len(parts)
+            return Matrix(self._arrange(plain, gated), outputs)
+        quantised = [part for part in parts if isinstance(part, Quantised)]
+        scaling = quantised[0].scaling
+        codes = [self._as_words(part.codes, scaling.scheme) for part in quantised]
+        scaling = replace(
+            scaling,
+            scales=self._arrange([part.scaling.scales for part in quantised], gated),
+            order=None if scaling.order is None else scaling.order.to(self.device),
+        )
+        return Matrix(self._arrange(codes, gated), outputs, scaling=scaling)
+
+    def _as_words(self, codes: Tensor, scheme: Scheme) -> Tensor:
+        """A row's bytes of codes, in the units that this path keeps together."""
+        return codes
+
     @abstractmethod
-    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
-        """The shape of one block in one layer. A layer's cache is `[blocks, *shape]`."""
+    def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
+        """Lay out matrices with a row for each output: weights, or else codes or their scales."""
+
+    def cache_block_shape(self, heads: Heads, dtype: torch.dtype | None = None) -> tuple[int, ...]:
+        """The shape of one block in one layer. A layer's cache is `[blocks, *shape]`.
+
+        An int8 cache also keeps a scale for each key and value, that takes 127 to its peak.
+        """
+        *rows, width = self._block_shape(heads)
+        return (*rows, width + SCALE_BYTES * (dtype == torch.int8))
+
+    @abstractmethod
+    def _block_shape(self, heads: Heads) -> tuple[int, ...]:
+        """Its last size is that of one key or value."""
 
     @abstractmethod
     def embed(

@@ -4,8 +4,27 @@ from dataclasses import dataclass
 from typing import Literal
 
 BLOCK_TOKENS = 16
+SCALE_BYTES = 4  # of a group of quantised weights, or of a head in an int8 cache
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
+
+Encoding = Literal["int4", "int8", "fp8"]
+GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a matrix is quantised: each `group_size` inputs of an output share a scale."""
+
+    encoding: Encoding
+    group_size: int
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.encoding == "int4" else 8
+
+    def row_bytes(self, inputs: int) -> int:
+        return -(-inputs // self.group_size) * (self.group_size * self.bits // 8 + SCALE_BYTES)
 
 
 def blocks_for(tokens: int) -> int:

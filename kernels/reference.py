@@ -4,6 +4,8 @@ PyTorch picks summation orders by shape, so this path is accurate but not batch-
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -19,7 +21,8 @@ from lockstep.kernels.interface import (
     Routing,
     SamplingTable,
 )
-from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
+from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES, Activation, Heads
+from lockstep.kernels.quantised import Quantised
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -32,14 +35,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 class ReferenceKernels(Kernels):
     description = "PyTorch reference (not batch-invariant)"
 
-    def pack(self, parts: Sequence[Tensor]) -> Matrix:
-        weights = torch.cat(list(parts))
-        return Matrix(weights, len(weights))
+    def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
+        return torch.cat(list(parts))
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        return Matrix(torch.cat([gate, up]), len(gate))
-
-    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+    def _block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.key_values, heads.size)
 
     def embed(
@@ -48,7 +47,7 @@ class ReferenceKernels(Kernels):
         rows = tokens.long() - first_token
         held = (rows >= 0) & (rows < table.outputs)
         out.zero_()
-        out[held] = (table.data[rows[held]].float() * scale).to(out.dtype)
+        out[held] = (_widened(table, rows[held]) * scale).to(out.dtype)
 
     def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         out.copy_(_normed(x if addend is None else x.add_(addend), weights))
@@ -77,7 +76,7 @@ class ReferenceKernels(Kernels):
         self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
     ) -> None:
         for row, expert in enumerate(routing.experts.flatten().tolist()):
-            matrix = Matrix(weights.data[expert], weights.outputs)
+            matrix = weights.map(itemgetter(expert))
             if gate:
                 self.gated_linear(
                     x[row // routing.experts.shape[1], None], matrix, out[row, None], gate
@@ -122,7 +121,7 @@ class ReferenceKernels(Kernels):
             rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
         blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
         entries = torch.stack([keys, values], dim=1)
-        cache[blocks, batch.positions % BLOCK_TOKENS] = entries.to(cache.dtype)
+        cache[blocks, batch.positions % BLOCK_TOKENS] = _cached(entries, cache.dtype)
 
     def attend(
         self,
@@ -140,7 +139,7 @@ class ReferenceKernels(Kernels):
             positions = batch.positions[tokens]
             past = torch.arange(int(positions.max()) + 1, device=positions.device)
             entries = cache[batch.block_tables[seat, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
-            keys, values = entries[:, :, kv_heads].float().unbind(1)
+            keys, values = _uncached(entries)[:, :, kv_heads].unbind(1)
             scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * heads.size**-0.5
             ages = positions[:, None] - past
             if slopes is not None:
@@ -179,7 +178,28 @@ class ReferenceKernels(Kernels):
 
 
 def _product(x: Tensor, weights: Matrix) -> Tensor:
-    return x.float() @ weights.data.float().T + (0 if weights.bias is None else weights.bias)
+    return x.float() @ _widened(weights).T + (0 if weights.bias is None else weights.bias)
+
+
+def _widened(weights: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
+    if (scaling := weights.scaling) is None:
+        return weights.data[rows].float()
+    return Quantised(weights.data[rows], replace(scaling, scales=scaling.scales[rows])).widened()
+
+
+def _cached(entries: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype != torch.int8:
+        return entries.to(dtype)
+    scales = entries.float().abs().amax(-1, keepdim=True).clamp(1e-30) / 127
+    scale_bytes = scales.flatten().view(dtype).view(*scales.shape[:-1], SCALE_BYTES)
+    return torch.cat([(entries / scales).round().to(dtype), scale_bytes], -1)
+
+
+def _uncached(entries: Tensor) -> Tensor:
+    if entries.dtype != torch.int8:
+        return entries.float()
+    codes, scales = entries[..., :-SCALE_BYTES], entries[..., -SCALE_BYTES:].flatten().clone()
+    return codes * scales.view(torch.float32).view(*codes.shape[:-1], 1)
 
 
 def _normed(x: Tensor, norm: Norm) -> Tensor:

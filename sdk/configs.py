@@ -50,6 +50,8 @@ class PytorchEngineConfig:
     prompt_lookup: bool = False
     draft_model: str | None = None
     num_speculative_tokens: int | None = None
+    model_format: str | None = None  # it is detected; "int8", "int4" and "fp8" quantise at load
+    quant_policy: int = 0  # 8 keeps the KV cache in int8
 
     # Lockstep has nothing that these could tune.
     model_name: str = ""
@@ -61,8 +63,6 @@ class PytorchEngineConfig:
     # Only these values are supported.
     dp: int = 1
     adapters: dict[str, str] | None = None
-    model_format: str | None = None  # or "hf" or "llama": it is detected
-    quant_policy: int = 0
 
 
 @dataclass(kw_only=True)

@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from lockstep.configs import GenerationConfig, PytorchEngineConfig
-from lockstep.engine.config import EngineConfig
+from lockstep.engine.config import EngineConfig, Quantization
 from lockstep.engine.errors import RequestError, StartupError, first_problem
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.structured import ResponseFormat
@@ -28,11 +28,15 @@ _ENGINE_NAMES = {
     "draft_model": "draft_model",
     "num_speculative_tokens": "num_speculative_tokens",
 }
+_MODEL_FORMATS: dict[str | None, str] = {None: "auto", "hf": "auto", "llama": "auto"} | {
+    name: name for name in get_args(Quantization)
+}
+_QUANT_POLICIES = {0: "auto", 8: "int8"}
 _ONLY_VALUES: dict[str, list[Any]] = {
     "dp": [1],
     "adapters": [None, {}],
-    "model_format": [None, "hf", "llama"],
-    "quant_policy": [0],
+    "model_format": list(_MODEL_FORMATS),
+    "quant_policy": list(_QUANT_POLICIES),
 }
 _WITHOUT_EFFECT = ("model_name", "eviction_type", "prefill_interval", "num_cpu_blocks")
 
@@ -69,6 +73,8 @@ def engine_config(theirs: PytorchEngineConfig, model: str, tokenizer: str | None
         if getattr(theirs, name) != getattr(PytorchEngineConfig, name):
             logger.warning("%s has no effect in Lockstep", name)
     settings = _given(theirs, _ENGINE_NAMES)
+    settings["quantization"] = _MODEL_FORMATS[theirs.model_format]
+    settings["kv_cache_dtype"] = _QUANT_POLICIES[theirs.quant_policy]
     if theirs.num_gpu_blocks:
         settings["kv_cache_tokens"] = theirs.num_gpu_blocks * theirs.block_size
     try:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import ValidationError
 
+from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
 
@@ -28,6 +29,9 @@ class Format(ABC):
 
     @abstractmethod
     def tensors(self) -> "dict[str, Pieces]": ...
+
+    def quantisation(self) -> Quantisation | None:
+        return None
 
     @property
     def tokenizer_folders(self) -> list[Path]:

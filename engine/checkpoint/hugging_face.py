@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from lockstep.engine.checkpoint.files import read_json, require_file
 from lockstep.engine.checkpoint.format import Format, parse
+from lockstep.engine.checkpoint.quantisation import Quantisation, read_quantisation
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.registry import family_for
@@ -26,6 +27,9 @@ class HuggingFace(Format):
     def family(self, tokenizer: str | None) -> Family:
         config = read_json(path := self.folder / "config.json")
         return parse(family_for(config.get("model_type"), path), config, path)
+
+    def quantisation(self) -> Quantisation | None:
+        return read_quantisation(self.folder)
 
     def weight_files(self) -> list[Path]:
         """A hub snapshot may hold the index of a format whose shards were never fetched."""

@@ -13,6 +13,7 @@ from lockstep.engine.checkpoint.hugging_face import HuggingFace
 from lockstep.engine.checkpoint.locate import locate_tokenizer
 from lockstep.engine.checkpoint.megatron import TRACKER, Megatron
 from lockstep.engine.checkpoint.meta import Meta
+from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
 from lockstep.engine.model.spec import ModelSpec
@@ -32,6 +33,7 @@ class Checkpoint:
     format: Format
     family: Family
     spec: ModelSpec
+    quantisation: Quantisation | None
     tokenizer_file: Path
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
@@ -44,7 +46,7 @@ class Checkpoint:
     def open(cls, folder: Path, tokenizer_name: str | None = None) -> "Checkpoint":
         format = detect_format(folder)
         family = format.family(tokenizer_name)
-        spec = family.spec()
+        spec, quantisation = family.spec(), format.quantisation()
         file = locate_tokenizer(tokenizer_name, format.tokenizer_folders)
         tokenizer = Tokenizer.load(file, family.conventions(folder))
         _check_fit(tokenizer, spec, file)
@@ -54,7 +56,7 @@ class Checkpoint:
             *tokenizer.end_tokens,
         ]
         ends = frozenset(token for token in named if 0 <= token < spec.vocabulary_size)
-        return cls(format, family, spec, file, tokenizer, ends)
+        return cls(format, family, spec, quantisation, file, tokenizer, ends)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The publisher's suggestions, which apply only if the operator asks for them."""

@@ -13,7 +13,7 @@ from lockstep.engine.errors import StartupError
 from lockstep.engine.model.stored import Rows
 
 ALL = slice(None)
-_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TensorSource(Protocol):
@@ -70,27 +70,34 @@ class TensorFiles:
             found[axis] = sum(piece.shape[axis] for piece in pieces)
         if tuple(found) != shape:
             hint = "; is a shard missing?" if path.is_dir() else ""
-            raise StartupError(
-                f"{path}: {name} has shape {tuple(found)}, but the config implies {shape}{hint}"
+            raise self.fault(
+                name, f"has shape {tuple(found)}, but the config implies {shape}{hint}"
             )
 
         tensor = _take(pieces, axis, rows)
         tensor = tensor[:, columns] if tensor.dim() > 1 else tensor
         self.unread.discard(name)
         if not _is_finite(tensor):
-            raise StartupError(f"{path}: {name} holds a NaN or an infinity")
+            raise self.fault(name, "holds a NaN or an infinity")
         if dtype not in (None, tensor.dtype) and not _is_finite(tensor := tensor.to(dtype)):
-            raise StartupError(f"{path}: {name} holds values too large for {dtype}")
+            raise self.fault(name, f"holds values too large for {dtype}")
         return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
 
-    def _map(self, name: str) -> list[Tensor]:
+    def whole(self, name: str, types: tuple[torch.dtype, ...] = FLOAT_TYPES) -> Tensor:
+        """A tensor that is in one piece: mapped, and with no value checked."""
+        (tensor,) = self._map(name, types)
+        self.unread.discard(name)
+        return tensor
+
+    def fault(self, name: str, problem: str) -> StartupError:
+        return StartupError(f"{self._tensors[name].path}: {name} {problem}")
+
+    def _map(self, name: str, types: tuple[torch.dtype, ...] = FLOAT_TYPES) -> list[Tensor]:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
         pieces = self._tensors[name].map()
-        if (stored := pieces[0].dtype) not in _FLOAT_TYPES:
-            raise StartupError(
-                f"{self._tensors[name].path}: {name} has the unsupported type {stored}"
-            )
+        if (stored := pieces[0].dtype) not in types:
+            raise self.fault(name, f"has the unsupported type {stored}")
         return pieces
 
 

@@ -38,6 +38,12 @@ def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtyp
         raise StartupError(str(error)) from error
 
 
+def choose_cache_type(config: EngineConfig, kernels: Kernels) -> torch.dtype:
+    if config.kv_cache_dtype == "int8":
+        return torch.int8
+    return NARROW_TYPES.get(config.dtype, kernels.activation_type)
+
+
 def _triton_kernels(config: EngineConfig, device: Device, stored_type: torch.dtype) -> Kernels:
     if not isinstance(device, Gpu) and os.environ.get("TRITON_INTERPRET") != "1":
         raise StartupError("--kernels triton needs a GPU, or TRITON_INTERPRET=1")

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -12,13 +11,14 @@ from torch.nn.functional import normalize
 from lockstep.engine.checkpoint.tensors import ALL, TensorSource
 from lockstep.engine.errors import StartupError
 from lockstep.engine.model.alibi import alibi_slopes
+from lockstep.engine.model.precision import AS_STORED, Precision
+from lockstep.engine.model.reading import Reader, Weight
 from lockstep.engine.model.shard import Shard, Split
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.stored import Stored
 from lockstep.engine.model.weights import FilterWeights, LayerWeights, Weights
-from lockstep.kernels.interface import Kernels, Matrix, Norm
-
-_DERIVED_SUFFIXES = ("inv_freq", "rope.freqs")  # old checkpoints store what the config determines
+from lockstep.kernels.interface import Kernels, Matrix, Norm, UnlikeExpertsError
+from lockstep.kernels.quantised import Quantised
 
 
 def load_weights(
@@ -28,11 +28,13 @@ def load_weights(
     kernels: Kernels,
     dtype: torch.dtype | None,
     context: int,
+    precision: Precision = AS_STORED,
 ) -> Weights:
     """`dtype` None keeps the stored type."""
-    loader, layout, size = _Loader(source, spec, shard, kernels, dtype), spec.layout, spec.head_size
+    reader = Reader(source, precision, dtype, kernels.device)
+    loader, layout, size = _Loader(reader, spec, shard, kernels), spec.layout, spec.head_size
     embedding = loader.token_table(layout.embedding)
-    tied = spec.ties_embedding and f"{layout.output_head.name}.weight" not in source
+    tied = spec.ties_embedding and not reader.finds(layout.output_head)
     rotations = spec.rope.rotations(size, context, rotated=int(size * spec.rotated_share))
     slopes = alibi_slopes(spec.query_heads)[shard.queries.mine.start // size :][
         : shard.heads.queries
@@ -45,36 +47,32 @@ def load_weights(
         ).item(),
         rotations=torch.from_numpy(rotations).to(kernels.device),
         alibi_slopes=torch.tensor(slopes, device=kernels.device) if spec.has_alibi else None,
-        layers=[replace(loader, layer=number).layer_weights() for number in range(spec.layers)],
+        layers=[loader.at(layer=number).layer_weights() for number in range(spec.layers)],
         final_norm=loader.norm(layout.final_norm),
         output_head=embedding
         if tied
         else loader.token_table(layout.output_head, spec.normalises_output_head),
     )
-    if unused := sorted(
-        name for name in source.unread if not name.endswith(_DERIVED_SUFFIXES + layout.unused)
-    ):
-        raise StartupError(
-            f"the config has no place for {len(unused)} of the stored tensors, such as {unused[0]}"
-        )
+    reader.refuse_leftovers(layout.unused)
     return weights
 
 
 @dataclass(frozen=True)
 class _Loader:
-    source: TensorSource
+    reader: Reader
     spec: ModelSpec
     shard: Shard
     kernels: Kernels
-    dtype: torch.dtype | None
-    layer: int = 0
-    expert: int = 0
+
+    def at(self, **place: Any) -> "_Loader":
+        return replace(self, reader=replace(self.reader, **place))
 
     def token_table(self, stored: Stored, normalised: bool = False) -> Matrix:
-        rows = self._matrix(stored, self.spec.vocabulary_size, self.shard.vocabulary.mine)
-        if normalised:  # the result has more digits than the stored type
-            rows = normalize(rows.float()).to(self.dtype or torch.float32)
-        return self.kernels.pack([rows])
+        reader, mine = self.reader, self.shard.vocabulary.mine
+        rows = reader.matrix(stored, (self.spec.vocabulary_size, self.spec.hidden_size), mine)
+        if normalised:
+            rows = _normalised(rows).to(reader.dtype or torch.float32)
+        return self.kernels.pack([reader.rounded(rows, reader.precision.tables)])
 
     def norm(self, stored: Stored) -> Norm:
         spec = self.spec
@@ -105,7 +103,7 @@ class _Loader:
                 layout.attention_output, query_width, shard.queries, spec.has_output_bias
             ),
             mlp_norm=self.norm(layout.mlp_norm) if layout.mlp_norm else None,
-            router=self._fused([(layout.router, spec.experts, ALL)]) if layout.router else None,
+            router=self._router(layout.router) if layout.router else None,
             up=self._each_expert(_Loader._up),
             down=self._each_expert(_Loader._down),
         )
@@ -115,8 +113,12 @@ class _Loader:
         if layout.gate is None:
             return self._fused([(layout.up, size, mine)])
         return self.kernels.pack_gated(
-            *_in_one_type([self._matrix(each, size, mine) for each in (layout.gate, layout.up)])
+            *self._side_by_side([(each, size, mine) for each in (layout.gate, layout.up)])
         )
+
+    def _router(self, stored: Stored) -> Matrix:
+        shape = (self.spec.experts, self.spec.hidden_size)
+        return self.kernels.pack([self.reader.matrix(stored, shape)])
 
     def _down(self) -> Matrix:
         return self._into_residual(self.spec.layout.down, self.spec.mlp_size, self.shard.mlp)
@@ -124,14 +126,17 @@ class _Loader:
     def _each_expert(self, load: "Callable[[_Loader], Matrix]") -> Matrix:
         if not (count := self.spec.experts):
             return load(self)
-        return self.kernels.pack_experts(
-            (load(replace(self, expert=n)) for n in range(count)), count
-        )
+        try:
+            return self.kernels.pack_experts((load(self.at(expert=n)) for n in range(count)), count)
+        except UnlikeExpertsError as error:
+            raise StartupError(f"layer {self.reader.layer}: {error}") from error
 
     def _filter(self, prefix: str, value: Matrix) -> FilterWeights:
         def convolution(name: str, outputs: int, inputs: int) -> Matrix:
             stored = Stored(f"{prefix}.{name}")
-            taps = self._read(stored, "weight", (outputs, inputs, 2, 1), ALL, ALL, self.dtype)
+            taps = self.reader.tensor(
+                stored, "weight", (outputs, inputs, 2, 1), dtype=self.reader.dtype
+            )
             packed = self.kernels.pack([torch.cat(taps[..., 0].unbind(2), dim=1)])
             return replace(packed, bias=self._vector(stored, "bias", outputs))
 
@@ -142,7 +147,7 @@ class _Loader:
 
     def _fused(self, parts: list[tuple[Stored, int, slice]], biased: bool = False) -> Matrix:
         """Each part comes with its number of outputs, and those that are this rank's."""
-        packed = self.kernels.pack(_in_one_type([self._matrix(*part) for part in parts]))
+        packed = self.kernels.pack(self._side_by_side(parts))
         if not biased:
             return packed
         biases = [self._vector(stored, "bias", outputs, mine) for stored, outputs, mine in parts]
@@ -153,49 +158,25 @@ class _Loader:
     ) -> Matrix:
         hidden, by_inputs = self.spec.hidden_size, self.shard.splits_inputs
         rows, columns = (ALL, split.mine) if by_inputs else (self.shard.hidden.mine, ALL)
-        packed = self.kernels.pack(
-            [self._read(stored, "weight", (hidden, inputs), rows, columns, self.dtype)]
-        )
+        weight = self.reader.matrix(stored, (hidden, inputs), rows, columns)
+        packed = self.kernels.pack([self.reader.rounded(weight, self.reader.precision.layers)])
         bias = self._vector(stored, "bias", hidden, rows) if biased else None
         # When ranks add their products together, only the first brings the bias.
         return packed if by_inputs and split.mine.start > 0 else replace(packed, bias=bias)
 
-    def _matrix(self, stored: Stored, outputs: int, mine: slice) -> Tensor:
-        return self._read(stored, "weight", (outputs, self.spec.hidden_size), mine, ALL, self.dtype)
+    def _side_by_side(self, parts: list[tuple[Stored, int, slice]]) -> list[Weight]:
+        reader, inputs = self.reader, self.spec.hidden_size
+        weights = [
+            reader.rounded(reader.matrix(stored, (outputs, inputs), mine), reader.precision.layers)
+            for stored, outputs, mine in parts
+        ]
+        return reader.of_one_kind(weights, [stored.name for stored, _, _ in parts])
 
     def _vector(self, stored: Stored, kind: str, size: int, mine: slice = ALL) -> Tensor:
-        values = self._read(stored, kind, (size,), mine, ALL, None)
+        values = self.reader.tensor(stored, kind, (size,), mine)
         return values.to(self.kernels.device, torch.float32, copy=True)
 
-    def _read(
-        self,
-        stored: Stored,
-        kind: str,
-        shape: tuple[int, ...],
-        mine: slice,
-        columns: slice,
-        dtype: torch.dtype | None,
-    ) -> Tensor:
-        def name(module: str) -> str:
-            return f"{module.format(layer=self.layer, expert=self.expert)}.{kind}"
 
-        if stored.rows is None or stored.height is None:
-            return self.source.read(name(stored.name), shape, mine, columns, dtype)
-        rows, shape = stored.rows[mine], (stored.height, *shape[1:])
-        if stored.continued_in is None:
-            return self.source.read(name(stored.name), shape, rows, columns, dtype)
-        halves = np.split(
-            rows % stored.height, [np.searchsorted(rows, stored.height)]
-        )  # they ascend
-        modules = (stored.name, stored.continued_in)
-        return torch.cat(
-            [
-                self.source.read(name(module), shape, half, columns, dtype)
-                for module, half in zip(modules, halves, strict=True)
-            ]
-        )
-
-
-def _in_one_type(parts: list[Tensor]) -> list[Tensor]:
-    widest = reduce(torch.promote_types, (part.dtype for part in parts))
-    return [part.to(widest) for part in parts]
+def _normalised(rows: Weight) -> Tensor:
+    """The result has more digits than the stored type."""
+    return normalize(rows.widened() if isinstance(rows, Quantised) else rows.float())

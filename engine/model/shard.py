@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from lockstep.engine.model.spec import ModelSpec
-from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES, Heads
 
 _ALIGNMENT = 32  # shares start on a whole panel of packed weights
 
@@ -69,23 +69,38 @@ class Shard:
             splits_inputs=not exact and size > 1 and not spec.experts,
         )
 
+    def layer_matrices(self, spec: ModelSpec) -> list[tuple[int, int]]:
+        """This rank's outputs, over all layers and experts, and the inputs of each."""
+        mlps = spec.layers * max(spec.experts, 1)
+        return [
+            (spec.layers * self.heads.qkv_width, spec.hidden_size),
+            (spec.layers * self.hidden.width, spec.query_heads * spec.head_size),
+            (mlps * (1 + bool(spec.layout.gate)) * self.mlp.width, spec.hidden_size),
+            (mlps * self.hidden.width, spec.mlp_size),
+        ]
+
+    def token_tables(self, spec: ModelSpec) -> list[tuple[int, int]]:
+        return [(self.vocabulary.width, spec.hidden_size)] * (1 if spec.ties_embedding else 2)
+
     def parameters(self, spec: ModelSpec) -> int:
         """How many this rank holds. For a lone rank, that is the model's count."""
         hidden, layout = spec.hidden_size, spec.layout
+        matrices = self.layer_matrices(spec) + self.token_tables(spec)
         norm = hidden * (1 + spec.has_layer_norm)
-        attention = self.heads.qkv_width * (hidden + spec.has_qkv_bias)
-        attention += self.hidden.width * (spec.query_heads * spec.head_size + spec.has_output_bias)
-        attention += norm + 2 * spec.head_size * bool(layout.head_norms)
+        rest = self.heads.qkv_width * spec.has_qkv_bias + self.hidden.width * spec.has_output_bias
+        rest += norm * (1 + bool(layout.mlp_norm)) + 2 * spec.head_size * bool(layout.head_norms)
+        rest += spec.experts * hidden
         if spec.filter_widths:
             whole, half = spec.filter_widths
-            attention += 4 * whole * half + whole + half + norm
-        expert = (
-            1 + bool(layout.gate)
-        ) * self.mlp.width * hidden + self.hidden.width * spec.mlp_size
-        mlp = max(spec.experts, 1) * expert + spec.experts * hidden + norm * bool(layout.mlp_norm)
-        tables = (1 if spec.ties_embedding else 2) * self.vocabulary.width * hidden
-        return spec.layers * (attention + mlp) + tables + norm
+            rest += 4 * whole * half + whole + half + norm
+        return sum(rows * inputs for rows, inputs in matrices) + spec.layers * rest + norm
 
     def cached_values_per_token(self, spec: ModelSpec) -> float:
         keys_and_values = 2 * self.heads.key_values * spec.head_size
         return spec.layers * (keys_and_values + 2 * sum(spec.filter_widths) / BLOCK_TOKENS)
+
+    def cached_bytes_per_token(self, spec: ModelSpec, float_bytes: int, int8: bool) -> float:
+        """An int8 cache narrows the keys and values, and not the filter's state."""
+        saved_by_head = spec.head_size * (float_bytes - 1) - SCALE_BYTES if int8 else 0
+        heads = 2 * spec.layers * self.heads.key_values
+        return float_bytes * self.cached_values_per_token(spec) - heads * saved_by_head

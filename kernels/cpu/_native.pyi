@@ -13,14 +13,7 @@ class Exchange:
 class Program:
     def run(self) -> None: ...
     def embed(
-        self,
-        tokens: Tensor,
-        table: Tensor,
-        first_token: int,
-        token_count: int,
-        scale: float,
-        out: Tensor,
-        /,
+        self, tokens: Tensor, table: Matrix, first_token: int, scale: float, out: Tensor, /
     ) -> None: ...
     def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None, /) -> None: ...
     def linear(
@@ -30,7 +23,7 @@ class Program:
     def expert_linear(
         self,
         x: Tensor,
-        panels: Tensor,
+        weights: Matrix,
         count: int,
         experts: Tensor,
         mode: str,

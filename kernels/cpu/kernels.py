@@ -14,10 +14,11 @@ from lockstep.kernels.cpu._native import (
     instruction_sets,
 )
 from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
-from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
+from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads, Scheme
 
 _HALF_PANEL = PANEL_COLUMNS // 2
 _WIDEST_REGISTER_FLOATS = 16
+_FLOATS_AS_WIDE = {torch.int16: torch.float16, torch.int32: torch.float32}
 
 
 class CpuKernels(Kernels):
@@ -31,28 +32,27 @@ class CpuKernels(Kernels):
         self._processor = Processor(instruction_set, threads)
         self._recording: Program | None = None
 
-    def pack(self, parts: Sequence[Tensor]) -> Matrix:
-        heights = [len(part) for part in parts]
-        columns = torch.arange(sum(heights)).split_with_sizes(heights)
-        panels = -(-sum(heights) // PANEL_COLUMNS)
-        return Matrix(self._scatter(parts, columns, panels), sum(heights))
+    def _as_words(self, codes: Tensor, scheme: Scheme) -> Tensor:
+        return codes.view(torch.int16 if scheme.encoding == "fp8" else torch.int32)
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        rows = torch.arange(len(gate))
-        columns = rows // _HALF_PANEL * PANEL_COLUMNS + rows % _HALF_PANEL
-        panels = -(-len(gate) // _HALF_PANEL)
-        return Matrix(
-            self._scatter([gate, up], [columns, columns + _HALF_PANEL], panels), len(gate)
-        )
+    def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
+        heights = [len(part) for part in parts]
+        if not gated:
+            columns = torch.arange(sum(heights)).split_with_sizes(heights)
+            return self._scatter(parts, columns, -(-sum(heights) // PANEL_COLUMNS))
+        rows = torch.arange(heights[0])
+        gates = rows // _HALF_PANEL * PANEL_COLUMNS + rows % _HALF_PANEL
+        return self._scatter(parts, [gates, gates + _HALF_PANEL], -(-len(rows) // _HALF_PANEL))
 
     def _scatter(self, parts: Sequence[Tensor], columns: Sequence[Tensor], panels: int) -> Tensor:
         packed = torch.empty(panels, parts[0].shape[1], PANEL_COLUMNS, dtype=parts[0].dtype)
         packed[-1:] = 0  # the only panel that can have unused columns
+        moved_as = _FLOATS_AS_WIDE.get(packed.dtype, packed.dtype)
         for part, part_columns in zip(parts, columns, strict=True):
-            self._processor.pack(part, part_columns, packed)
+            self._processor.pack(part.view(moved_as), part_columns, packed.view(moved_as))
         return packed
 
-    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+    def _block_shape(self, heads: Heads) -> tuple[int, ...]:
         padded_size = heads.size + -heads.size % _WIDEST_REGISTER_FLOATS
         return (heads.key_values, 2, BLOCK_TOKENS, padded_size)
 
@@ -60,7 +60,7 @@ class CpuKernels(Kernels):
         self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
     ) -> None:
         with self._program() as program:
-            program.embed(tokens, table.data, first_token, table.outputs, scale, out)
+            program.embed(tokens, table, first_token, scale, out)
 
     def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         with self._program() as program:
@@ -89,10 +89,10 @@ class CpuKernels(Kernels):
     def expert_linear(
         self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
     ) -> None:
-        panels, mode = weights.data.flatten(0, 1), "gate" if gate else "store"
+        joined, mode = weights.map(lambda stack: stack.flatten(0, 1)), "gate" if gate else "store"
         with self._program() as program:
             program.expert_linear(
-                x, panels, len(weights.data), routing.experts, mode, gate or "none", out
+                x, joined, len(weights.data), routing.experts, mode, gate or "none", out
             )
 
     def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:

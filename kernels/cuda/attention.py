@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.kernels.cuda.cache import read_heads
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
@@ -104,7 +105,7 @@ class Attention:
 def _attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
-    cache: tl.tensor,  # [blocks, KEY_VALUES, 2, BLOCK_TOKENS, SIZE]
+    cache: tl.tensor,
     slopes: tl.tensor,
     seats: tl.tensor,
     positions: tl.tensor,
@@ -153,7 +154,6 @@ def _attend(
     position = first_position + nth_token
     first_key, end_key = tl.maximum(first_position - WINDOW + 1, 0), first_position + token_count
     table = block_tables + tl.load(seats + first_token) * table_stride
-    head_cache = cache + kv_head * 2 * BLOCK_TOKENS * SIZE
 
     peak = tl.full((TILE_QUERIES, 1), _LOWEST, tl.float32)
     total = tl.zeros((TILE_QUERIES, 1), tl.float32)
@@ -164,7 +164,7 @@ def _attend(
         start = tl.maximum(span * SPAN, first_key // TILE_KEYS * TILE_KEYS)
         end = tl.minimum(span * SPAN + SPAN, end_key)
         span_peak, span_total, span_blend = _attend_span(
-            queries, position, slope, head_cache, table, start, end,
+            queries, position, slope, cache, kv_head, table, start, end,
             SIZE, WINDOW, KEY_VALUES, SCALE, TILE_KEYS, BLOCK_TOKENS,
         )  # fmt: skip
         if partials is None:
@@ -202,7 +202,8 @@ def _attend_span(
     queries: tl.tensor,
     position: tl.tensor,
     slope: tl.tensor,
-    head_cache: tl.tensor,
+    cache: tl.tensor,
+    kv_head: tl.tensor,
     table: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -217,15 +218,13 @@ def _attend_span(
     peak = tl.full((queries.shape[0],), _LOWEST, tl.float32)
     total = tl.zeros((queries.shape[0],), tl.float32)
     blend = tl.zeros(queries.shape, tl.float32)
-    element = tl.arange(0, queries.shape[1])[None, :]
     for first_key in range(start, end, TILE_KEYS):
         key = first_key + tl.arange(0, TILE_KEYS)
         block = tl.load(table + key // BLOCK_TOKENS, key < end, 0).to(tl.int64)
-        slot = block * (2 * KEY_VALUES * BLOCK_TOKENS) + key % BLOCK_TOKENS
-        entries = head_cache + slot[:, None] * SIZE + element
-        is_written = (key < end)[:, None] & (element < SIZE)
+        plane, is_written = 2 * (block * KEY_VALUES + kv_head)[:, None], (key < end)[:, None]
 
-        scores = tl.dot(queries, tl.trans(tl.load(entries, is_written, 0.0))) * (SCALE * _LOG2_E)
+        keys = read_heads(cache, plane, key[:, None], is_written, queries, SIZE)
+        scores = tl.dot(queries, tl.trans(keys)) * (SCALE * _LOG2_E)
         age = position[:, None] - key[None, :]
         if slope is not None:
             scores -= slope[:, None] * age.to(tl.float32)
@@ -236,7 +235,7 @@ def _attend_span(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
-        values = tl.load(entries + BLOCK_TOKENS * SIZE, is_written, 0.0)
+        values = read_heads(cache, plane + 1, key[:, None], is_written, queries, SIZE)
         blend = tl.dot(weights.to(values.dtype), values, blend * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
     return peak[:, None], total[:, None], blend

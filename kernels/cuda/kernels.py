@@ -34,28 +34,22 @@ class TritonKernels(Kernels):
         for launch in launches:
             launch.run()
 
-    def pack(self, parts: Sequence[Tensor]) -> Matrix:
+    def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
         heights = [len(part) for part in parts]
-        packed = torch.empty(
-            sum(heights), parts[0].shape[1], dtype=self.activation_type, device=self.device
-        )
-        for target, part in zip(packed.split_with_sizes(heights), parts, strict=True):
+        dtype = self.activation_type if parts[0].is_floating_point() else parts[0].dtype
+        packed = torch.empty(sum(heights), parts[0].shape[1], dtype=dtype, device=self.device)
+        targets = (packed[0::2], packed[1::2]) if gated else packed.split_with_sizes(heights)
+        for target, part in zip(targets, parts, strict=True):
             target.copy_(part)
-        return Matrix(packed, len(packed))
+        return packed
 
-    def pack_gated(self, gate: Tensor, up: Tensor) -> Matrix:
-        outputs, inputs = gate.shape
-        packed = torch.empty(2 * outputs, inputs, dtype=self.activation_type, device=self.device)
-        packed[0::2], packed[1::2] = gate.to(self.device), up.to(self.device)
-        return Matrix(packed, outputs)
-
-    def cache_block_shape(self, heads: Heads) -> tuple[int, ...]:
+    def _block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (heads.key_values, 2, BLOCK_TOKENS, heads.size)
 
     def embed(
         self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
     ) -> None:
-        self.launch(rowwise.embed(tokens, table.data, first_token, out, scale))
+        self.launch(rowwise.embed(tokens, table, first_token, out, scale))
 
     def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         self.launch(rowwise.norm(x, weights, out, addend))
@@ -63,15 +57,20 @@ class TritonKernels(Kernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        self.launch(self._products.launch(x, weights, Epilogue("store", activation), out))
+        self._multiply(x, weights, Epilogue("store", activation), out)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        self.launch(self._products.launch(x, weights, Epilogue("add"), out))
+        self._multiply(x, weights, Epilogue("add"), out)
 
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        self.launch(self._products.launch(x, weights, Epilogue("gate", activation), out))
+        self._multiply(x, weights, Epilogue("gate", activation), out)
+
+    def _multiply(self, x: Tensor, weights: Matrix, epilogue: Epilogue, out: Tensor) -> None:
+        if weights.scaling and weights.scaling.order is not None:
+            x = x.index_select(1, weights.scaling.order)
+        self.launch(self._products.launch(x, weights, epilogue, out))
 
     def route(self, scores: Tensor, routing: Routing) -> None:
         self.launch(experts.route(scores, routing))
@@ -81,6 +80,9 @@ class TritonKernels(Kernels):
     ) -> None:
         members = routing.experts.new_empty(len(weights.data), 1 + len(routing.experts))
         epilogue = Epilogue("gate", gate) if gate else Epilogue("store")
+        if weights.scaling and weights.scaling.order is not None:  # each expert has its own
+            orders = weights.scaling.order.index_select(0, routing.experts.flatten())
+            x = x.repeat_interleave(len(out) // len(x), dim=0).gather(1, orders.long())
         self.launch(
             experts.list_members(routing, members),
             self._products.launch(x, weights, epilogue, out, members),
@@ -144,21 +146,27 @@ class TritonKernels(Kernels):
 
 
 class CublasKernels(TritonKernels):
-    """For `--no-exact`: cuBLAS picks a summation order by the shape of the batch."""
+    """For `--no-exact`: cuBLAS picks a summation order by the shape of the batch.
+
+    It cannot read quantised weights, so those stay with Triton.
+    """
 
     _products_by = "cuBLAS and Triton (not batch-invariant)"
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        if activation != "none" or weights.bias is not None:  # cuBLAS would need a second kernel
-            super().linear(x, weights, out, activation)
+        if weights.scaling or activation != "none" or weights.bias is not None:
+            super().linear(x, weights, out, activation)  # cuBLAS would need a second kernel
         elif out.dtype == x.dtype and out.is_contiguous():
             torch.mm(x, weights.data.T, out=out)
         else:
             out.copy_(x @ weights.data.T)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
+        if weights.scaling:
+            super().add_linear(x, weights, out)
+            return
         out.addmm_(x, weights.data.T)
         if weights.bias is not None:
             out.add_(weights.bias)
@@ -166,4 +174,7 @@ class CublasKernels(TritonKernels):
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        self.launch(rowwise.gate(x @ weights.data.T, out, activation))
+        if weights.scaling:
+            super().gated_linear(x, weights, out, activation)
+        else:
+            self.launch(rowwise.gate(x @ weights.data.T, out, activation))

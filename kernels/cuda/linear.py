@@ -5,7 +5,8 @@ from first to last, and the segments are added in order. A small product gives e
 program of its own, to fill the device; a large one walks them in turn. The bits are the same.
 
 The weights are the left operand in every variant. With 64 or more of their rows in each tile,
-one row of inputs runs on the same instruction as thousands.
+one row of inputs runs on the same instruction as thousands. Quantised weights are widened to the
+inputs' type on their way there.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.activation import activate
 from lockstep.kernels.cuda.launch import Launch
+from lockstep.kernels.cuda.quantised import dequantised, scales_of, scheme_of
 from lockstep.kernels.interface import Matrix
 from lockstep.kernels.layout import Activation
 
@@ -67,7 +69,7 @@ class Products:
     ) -> Launch:
         """With `members`, from `experts.list_members`, one launch serves every expert."""
         rows = len(x) if members is None else members.shape[1] - 1
-        outputs, depth = weights.data.shape[-2:]
+        outputs, depth = weights.data.shape[-2], x.shape[1]
         segment = max(2, triton.cdiv(depth, _SEGMENTS * _SEGMENT_UNIT)) * _SEGMENT_UNIT
         segments = triton.cdiv(depth, segment)
         variant = ONE_ROW if rows <= ONE_ROW.rows else FEW_ROWS
@@ -81,6 +83,7 @@ class Products:
             (
                 x,
                 weights.data,
+                scales_of(weights),
                 weights.bias,
                 members,
                 out,
@@ -93,6 +96,7 @@ class Products:
             {
                 "OUTPUTS": outputs,
                 "DEPTH": depth,
+                **scheme_of(weights),
                 "SEGMENT": segment,
                 "SPLIT": split,
                 "ADD": epilogue.mode == "add",
@@ -112,6 +116,7 @@ class Products:
 def _product(
     x: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     members: tl.tensor,
     out: tl.tensor,
@@ -122,6 +127,8 @@ def _product(
     out_stride: tl.tensor,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
     SEGMENT: tl.constexpr,
     SPLIT: tl.constexpr,
     ADD: tl.constexpr,
@@ -141,6 +148,7 @@ def _product(
     )
     row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = output_tile * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    weight_row = tl.minimum(output, OUTPUTS - 1).to(tl.int64)
     if members is None:
         is_row = row < rows
     else:
@@ -150,16 +158,16 @@ def _product(
             return
         is_row = row < tl.load(listing)
         row = tl.load(listing + 1 + row, is_row, 0)
-        weights += expert * OUTPUTS * DEPTH
+        weight_row += expert * OUTPUTS
     x_rows = x + (row // OUTPUTS_PER_INPUT).to(tl.int64) * x_stride
-    weight_rows = weights + tl.minimum(output, OUTPUTS - 1).to(tl.int64) * DEPTH
 
     sums = tl.zeros((TILE_OUTPUTS, TILE_ROWS), tl.float32)
     if SPLIT:
         mine = tl.program_id(1)
         partial = _sum_segment(
-            x_rows, is_row, weight_rows, mine * SEGMENT, DEPTH, SEGMENT, TILE_DEPTH
-        )
+            x_rows, is_row, weights, scales, weight_row, mine * SEGMENT,
+            DEPTH, ENCODING, GROUP, SEGMENT, TILE_DEPTH,
+        )  # fmt: skip
         AREA: tl.constexpr = TILE_ROWS * TILE_OUTPUTS
         places = (
             tl.arange(0, TILE_OUTPUTS)[:, None] + tl.arange(0, TILE_ROWS)[None, :] * TILE_OUTPUTS
@@ -174,7 +182,10 @@ def _product(
             sums += tl.load(trays + segment * AREA, is_row[None, :], 0.0, cache_modifier=".cg")
     else:
         for start in range(0, DEPTH, SEGMENT):
-            sums += _sum_segment(x_rows, is_row, weight_rows, start, DEPTH, SEGMENT, TILE_DEPTH)
+            sums += _sum_segment(
+                x_rows, is_row, weights, scales, weight_row, start,
+                DEPTH, ENCODING, GROUP, SEGMENT, TILE_DEPTH,
+            )  # fmt: skip
 
     values = tl.trans(sums)
     if GATED:
@@ -197,23 +208,36 @@ def _product(
 def _sum_segment(
     x_rows: tl.tensor,
     is_row: tl.tensor,
-    weight_rows: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    weight_row: tl.tensor,
     start: tl.tensor,
     DEPTH: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
     SEGMENT: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Returns [outputs, rows]."""
-    sums = tl.zeros((weight_rows.shape[0], x_rows.shape[0]), tl.float32)
+    sums = tl.zeros((weight_row.shape[0], x_rows.shape[0]), tl.float32)
     for offset in range(0, tl.minimum(SEGMENT, DEPTH - start), TILE_DEPTH):
-        k = tl.multiple_of(start + offset, TILE_DEPTH) + tl.arange(0, TILE_DEPTH)
+        first = tl.multiple_of(start + offset, TILE_DEPTH)
+        k = first + tl.arange(0, TILE_DEPTH)
+        if scales is not None:
+            tile = dequantised(
+                weights, scales, weight_row, first, DEPTH, TILE_DEPTH, ENCODING, GROUP
+            ).to(x_rows.dtype.element_ty)
+        elif DEPTH % TILE_DEPTH == 0:
+            tile = tl.load(weights + weight_row[:, None] * DEPTH + k[None, :])
+        else:
+            tile = tl.load(
+                weights + weight_row[:, None] * DEPTH + k[None, :], (k < DEPTH)[None, :], 0.0
+            )
         if DEPTH % TILE_DEPTH == 0:
-            weights = tl.load(weight_rows[:, None] + k[None, :])
             inputs = tl.load(x_rows[None, :] + k[:, None], is_row[None, :], 0.0)
         else:
-            weights = tl.load(weight_rows[:, None] + k[None, :], (k < DEPTH)[None, :], 0.0)
             inputs = tl.load(
                 x_rows[None, :] + k[:, None], is_row[None, :] & (k < DEPTH)[:, None], 0.0
             )
-        sums = tl.dot(weights, inputs, sums)
+        sums = tl.dot(tile, inputs, sums)
     return sums

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lockstep.kernels.cuda.cache import write_heads
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.interface import Batch, Norm
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
@@ -50,7 +51,7 @@ def _rope_and_cache(
     seats: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
-    cache: tl.tensor,  # [blocks, KEY_VALUES, 2, BLOCK_TOKENS, SIZE]
+    cache: tl.tensor,
     qkv_stride: tl.tensor,
     table_stride: tl.tensor,
     QUERIES: tl.constexpr,
@@ -88,6 +89,6 @@ def _rope_and_cache(
     table = block_tables + tl.load(seats + token) * table_stride
     block = tl.load(table + position // BLOCK_TOKENS).to(tl.int64)
     plane = tl.where(is_value, 2 * (head - QUERIES - KEY_VALUES) + 1, 2 * (head - QUERIES))
-    slot = (block * 2 * KEY_VALUES + plane) * BLOCK_TOKENS + position % BLOCK_TOKENS
-    tl.store(cache + slot * SIZE + element, new_first, inside & ~is_query)
-    tl.store(cache + slot * SIZE + HALF + element, new_second, inside & ~is_query)
+    plane = block * 2 * KEY_VALUES + plane
+    is_cached = ~is_query & (head < QUERIES + 2 * KEY_VALUES)
+    write_heads(cache, plane, position, is_cached, new_first, new_second, SIZE)

@@ -6,19 +6,29 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.activation import activate
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Norm
+from lockstep.kernels.cuda.quantised import dequantised, scales_of, scheme_of
+from lockstep.kernels.interface import Matrix, Norm
 from lockstep.kernels.layout import Activation
 
 _TILE = 1024
 
 
-def embed(tokens: Tensor, table: Tensor, first_token: int, out: Tensor, scale: float) -> Launch:
+def embed(tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float) -> Launch:
     rows, width = out.shape
     return Launch(
         _embed,
         (rows, triton.cdiv(width, _TILE)),
-        (tokens, table, out, scale, first_token, len(table), out.stride(0)),
-        {"WIDTH": width, "TILE": _TILE},
+        (
+            tokens,
+            table.data,
+            scales_of(table),
+            out,
+            scale,
+            first_token,
+            table.outputs,
+            out.stride(0),
+        ),
+        {"WIDTH": width, "TILE": _TILE} | scheme_of(table),
     )
 
 
@@ -60,6 +70,7 @@ def gate(pairs: Tensor, out: Tensor, activation: Activation) -> Launch:
 def _embed(
     tokens: tl.tensor,
     table: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     first_token: tl.tensor,
@@ -67,17 +78,21 @@ def _embed(
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
+    column = start + tl.arange(0, TILE)[None, :]
     entry = tl.load(tokens + row).to(tl.int64) - first_token
-    held_width = tl.where((entry >= 0) & (entry < token_count), WIDTH, 0)
-    values = tl.load(table + entry * WIDTH + column, column < held_width, 0.0)
-    tl.store(
-        out + row * out_stride + column,
-        (values.to(tl.float32) * scale).to(values.dtype),
-        column < WIDTH,
-    )
+    values = tl.zeros((1, TILE), tl.float32)
+    if (entry >= 0) & (entry < token_count):
+        if scales is None:
+            values = tl.load(table + entry * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+        else:
+            entries = entry + tl.zeros((1,), tl.int64)
+            values = dequantised(table, scales, entries, start, WIDTH, TILE, ENCODING, GROUP)
+    targets = out + row * out_stride + column
+    tl.store(targets, (values * scale).to(out.dtype.element_ty), column < WIDTH)
 
 
 @triton.jit

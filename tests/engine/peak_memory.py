@@ -8,6 +8,7 @@ import psutil
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.tensors import TensorFiles
 from lockstep.engine.model.loading import load_weights
+from lockstep.engine.model.precision import Precision
 from lockstep.engine.model.shard import Shard
 from lockstep.kernels.cpu.kernels import CpuKernels
 
@@ -30,5 +31,6 @@ if __name__ == "__main__":
     checkpoint, kernels = Checkpoint.open(Path(sys.argv[1]), sys.argv[2]), Watched(threads=1)
     before, spec = private_bytes(), checkpoint.spec
     files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
-    weights = load_weights(files, spec, Shard.of(spec, 1, 3), kernels, None, context=128)
+    precision = Precision.of(sys.argv[3], None)
+    weights = load_weights(files, spec, Shard.of(spec, 1, 3), kernels, None, 128, precision)
     print(kernels.peak - before, weights.size_bytes)

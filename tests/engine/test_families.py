@@ -184,8 +184,11 @@ def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_name
     assert "special_tokens_map.json is a link" in refusal(tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["hugging face", "meta"])
-def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layout):
+@pytest.mark.parametrize(
+    ("layout", "quantization"),
+    [("hugging face", "auto"), ("meta", "auto"), ("hugging face", "int8")],
+)
+def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layout, quantization):
     """Mapped files do not count: the system takes those pages back whenever it needs them."""
     if layout == "meta":
         model = AutoModelForCausalLM.from_pretrained(real_model)
@@ -193,6 +196,7 @@ def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layou
     folder = tmp_path if layout == "meta" else real_model
     script = Path(__file__).with_name("peak_memory.py")
     peak, shard = map(
-        int, subprocess.check_output([sys.executable, script, folder, real_model]).split()
+        int,
+        subprocess.check_output([sys.executable, script, folder, real_model, quantization]).split(),
     )
     assert peak < 1.25 * shard

@@ -36,7 +36,8 @@ from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.kernels.cuda import rowwise
 from lockstep.kernels.cuda.kernels import TritonKernels
 from lockstep.kernels.interface import Batch, Matrix, Norm, Routing
-from lockstep.kernels.layout import Heads
+from lockstep.kernels.layout import Heads, Scheme
+from lockstep.kernels.quantised import Quantised
 from support.engines import request
 
 META = torch.device("meta")
@@ -151,6 +152,28 @@ def compile_the_rest(kernels):
     kernels.launch(rowwise.gate(empty(4, 8192), x, "silu"))
 
 
+def compile_quantised(kernels):
+    """Each variant of the product that the 8B shape's QKV takes, and the int8 cache."""
+
+    def empty(*shape, dtype=kernels.activation_type):
+        return torch.empty(shape, dtype=dtype, device=META)
+
+    places = empty(4, dtype=torch.int32)
+    for scheme in (Scheme("int8", 64), Scheme("int4", 128), Scheme("fp8", 128)):
+        codes, scales = empty(6144, 4096, dtype=torch.uint8), empty(6144, 4096 // scheme.group_size)
+        weights = kernels.pack([Quantised.of(scheme, codes, scales)])
+        for rows in (1, 64, 4096):
+            kernels.linear(empty(rows, 4096), weights, empty(rows, 6144))
+        kernels.embed(places, weights, 0, empty(4, 4096))
+    heads = Heads(queries=32, key_values=8, size=128, group_size=4)
+    qkv = empty(4, heads.qkv_width)
+    cache = empty(9, *kernels.cache_block_shape(heads, torch.int8), dtype=torch.int8)
+    for starts in (None, places):
+        batch = Batch(places, places, empty(4, 512, dtype=torch.int32), starts)
+        kernels.rope_and_cache(qkv, empty(9, 128, dtype=torch.float32), heads, batch, cache)
+        kernels.attend(qkv, heads, batch, cache, empty(4, 4096))
+
+
 def describe(kernel, constants):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
@@ -163,6 +186,7 @@ def describe(kernel, constants):
     reductions = re.findall(r"\}\) : \(tensor<(\w+), (#\w+)>\)", ir)
     return {
         "reductions": sorted({f"{shape} {layouts[name]}" for shape, name in reductions}),
+        "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", ir))),
         "name": kernel.name,
         "constants": constants,
         "shared_bytes": kernel.metadata.shared,
@@ -178,6 +202,8 @@ if __name__ == "__main__":
     kernels = CompilingKernels(getattr(torch, dtype))
     if shape in SHAPES:
         compile_model(kernels, shape, int(ranks))
+    elif shape == "quantised":
+        compile_quantised(kernels)
     else:
         compile_the_rest(kernels)
     for compiled in kernels.compiled.values():

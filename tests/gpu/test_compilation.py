@@ -25,6 +25,7 @@ INSTRUCTION = {80: "mma.k16", 90: "wgmma.k16"}
         ("8b", 1, "bfloat16"),
         ("70b", 8, "bfloat16"),
         ("others", 1, "bfloat16"),
+        ("quantised", 1, "bfloat16"),
     ],
 )
 def test_every_kernel_compiles_and_fits(capability, shape, ranks, dtype):
@@ -51,3 +52,11 @@ def test_every_kernel_compiles_and_fits(capability, shape, ranks, dtype):
             assert kernel["reductions"]
             orders[kernel["constants"]["SIZE"]].add(tuple(kernel["reductions"]))
     assert {len(each) for each in orders.values()} == {1}, orders
+
+    # How many neighbouring inputs a thread holds decides which 16 an instruction adds together.
+    widths = defaultdict(set)
+    for kernel in kernels:
+        if kernel["name"] in ("_product", "_attend"):
+            kind = kernel["name"], *map(kernel["constants"].get, ("ENCODING", "SIZE"))
+            widths[kind].add(tuple(kernel["operand_widths"]))
+    assert {len(each) for each in widths.values()} == {1}, widths

@@ -6,7 +6,7 @@ import torch
 from lockstep.kernels.layout import Heads
 from support.attention import attend_in_chunks
 
-CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16]
+CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 LAYOUTS = [
     Heads(queries=9, key_values=3, size=64, group_size=3),
     Heads(queries=4, key_values=2, size=64, group_size=3, group_offset=2),
@@ -30,17 +30,29 @@ def test_matches_the_reference(kernels, reference, heads, cache_type):
     )
 
 
+@pytest.mark.parametrize("cache_type", [torch.float32, torch.int8])
 @pytest.mark.parametrize("heads", LAYOUTS[:3])
-def test_prefill_and_decode_give_the_same_bits(every_native_path, heads):
+def test_prefill_and_decode_give_the_same_bits(every_native_path, heads, cache_type):
     sequences = ragged(heads)
-    whole = attend_in_chunks(every_native_path[0], heads, sequences, 150)
+    whole = attend_in_chunks(every_native_path[0], heads, sequences, 150, cache_type)
     for kernels in every_native_path:
         for chunk in (1, 7, 64):
-            assert torch.equal(attend_in_chunks(kernels, heads, sequences, chunk), whole)
-        assert torch.equal(attend_in_chunks(kernels, heads, sequences[-1:], 33), whole[-150:])
+            assert torch.equal(
+                attend_in_chunks(kernels, heads, sequences, chunk, cache_type), whole
+            )
+        last = attend_in_chunks(kernels, heads, sequences[-1:], 33, cache_type)
+        assert torch.equal(last, whole[-150:])
 
 
-@pytest.mark.parametrize("cache_type", CACHE_TYPES[1:])
+def test_an_int8_cache_keeps_a_value_to_half_a_step_at_any_scale(kernels):
+    heads = Heads(queries=1, key_values=1, size=256, group_size=1)
+    sequences = [torch.randn(1, heads.qkv_width) * scale for scale in (0, 1e-8, 1, 1e5)]
+    values = torch.cat(sequences)[:, -256:]
+    errors = attend_in_chunks(kernels, heads, sequences, 1, torch.int8) - values
+    assert (errors.abs() <= 0.501 / 127 * values.abs().amax(1, keepdim=True)).all()
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES[1:3])
 def test_a_narrow_cache_rounds_as_pytorch_does(kernels, cache_type):
     heads = Heads(queries=1, key_values=1, size=256, group_size=1)
     sequences = [torch.randn(1, heads.qkv_width) * 10.0**power for power in range(-8, 5)]

@@ -14,8 +14,9 @@ def attend_in_chunks(kernels, heads, sequences, chunk, cache_type=torch.float32,
     """Each step takes `chunk` more tokens of every sequence. Unwritten cache holds NaN."""
     device, longest = kernels.device, max(map(len, sequences))
     blocks = len(sequences) * blocks_for(longest)
-    shape = (blocks, *kernels.cache_block_shape(heads))
-    cache = torch.full(shape, torch.nan, dtype=cache_type, device=device)
+    shape = (blocks, *kernels.cache_block_shape(heads, cache_type))
+    cache = torch.empty(shape, dtype=cache_type, device=device)
+    cache.view(torch.int8).fill_(-1)  # a NaN, in every type of float
     tables = torch.randperm(blocks, dtype=torch.int32).view(len(sequences), -1).to(device)
     rotations = torch.from_numpy(Rope().rotations(heads.size, longest)).to(device)
     results = [torch.empty(len(each), heads.queries * heads.size) for each in sequences]

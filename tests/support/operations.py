@@ -2,7 +2,7 @@
 
 import torch
 
-from lockstep.kernels.interface import SamplingTable
+from lockstep.kernels.interface import Routing, SamplingTable
 
 
 def products(kernels, x, first, second):
@@ -13,6 +13,16 @@ def products(kernels, x, first, second):
     kernels.add_linear(x, kernels.pack([first]), out[:, 2 * count : 3 * count])
     kernels.gated_linear(x, kernels.pack_gated(first, second), out[:, 3 * count :])
     return out.view(len(x), 4, count).cpu()
+
+
+def expert_products(kernels, x, experts):
+    """Each row meets two of the experts, which gate themselves."""
+    x, chosen = x.to(kernels.device), torch.arange(2 * len(x)).view(-1, 2) % len(experts)
+    stack = kernels.pack_experts((kernels.pack_gated(each, each) for each in experts), len(experts))
+    routing = Routing(chosen.int().to(x.device), torch.ones(chosen.shape, device=x.device))
+    out = x.new_empty(chosen.numel(), len(experts[0]))
+    kernels.expert_linear(x, stack, routing, out, "silu")
+    return out.cpu()
 
 
 def table_of(seats, positions=64, **columns):

@@ -90,7 +90,9 @@ class AttentionTask {
     float decays[kQueries];
     score<kQueries>(first_query, blocks, weights);
     for (int q = 0; q < kQueries; ++q) {
+      apply_scales(weights[q], [&](int i) { return cache_.keys<Stored>(blocks[i], kv_head_); });
       decays[q] = soften(first_query + q, position_of(first_query + q) - start, weights[q]);
+      apply_scales(weights[q], [&](int i) { return cache_.values<Stored>(blocks[i], kv_head_); });
     }
     int64_t column = 0;
     for (; column + kSpan * kLanes <= padded_; column += kSpan * kLanes) {
@@ -119,6 +121,18 @@ class AttentionTask {
       for (int q = 0; q < kQueries; ++q) {
         LOCKSTEP_UNROLL
         for (int v = 0; v < kSpan; ++v) store(scores[q] + first_key + v * kLanes, sums[q][v]);
+      }
+    }
+  }
+
+  // An int8 key's scale goes onto its score, and a value's onto its weight.
+  template <class Plane>
+  void apply_scales(float* factors, const Plane& plane_of_block) const {
+    if constexpr (std::is_same_v<Stored, int8_t>) {
+      LOCKSTEP_UNROLL
+      for (int key = 0; key < kKeyTile; key += kLanes) {
+        const float* scales = cache_.scales(plane_of_block(key / kBlockTokens)) + key % kBlockTokens;
+        store(factors + key, load(factors + key) * load(scales));
       }
     }
   }
@@ -198,7 +212,7 @@ void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch
     }
   }
   const int64_t run_count = runs.size();
-  with_element(cache.element, [&](auto stored) {
+  with_element(cache, [&](auto stored) {
     pool.for_each(cache.heads * run_count, [&](int64_t task) {
       const TokenRun run = runs[task % run_count];
       AttentionTask<decltype(stored)>(heads, slopes, batch, cache, run, task / run_count).run(qkv, out);

@@ -19,11 +19,10 @@ void route(ThreadPool& pool, Input scores, Rows<int32_t> experts, Output weights
 }
 
 // Each expert's rows go through one product, so its weights are read once.
-void expert_linear(ThreadPool& pool, Input in, Panels all, int64_t expert_count, Rows<const int32_t> choices,
+template <class Weights, auto product>
+void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count, Rows<const int32_t> choices,
                    Epilogue epilogue, Output out) {
   std::vector<int32_t> sources, targets;
-  Panels panels = all;
-  panels.count /= expert_count;
   for (int64_t expert = 0; expert < expert_count; ++expert) {
     sources.clear(), targets.clear();
     for (int64_t row = 0; row < out.count; ++row) {
@@ -31,10 +30,9 @@ void expert_linear(ThreadPool& pool, Input in, Panels all, int64_t expert_count,
       sources.push_back(in.count == out.count ? row : row / choices.width);
       targets.push_back(row);
     }
-    const int64_t count = targets.size(), element_bytes = all.element == Element::float32 ? 4 : 2;
-    panels.data = static_cast<char*>(all.data) + expert * panels.count * all.depth * kPanelColumns * element_bytes;
-    linear(pool, {in.data, count, in.width, in.stride, sources.data()}, panels, epilogue,
-           {out.data, count, out.width, out.stride, targets.data()});
+    const int64_t count = targets.size();
+    product(pool, {in.data, count, in.width, in.stride, sources.data()}, all.part(expert, expert_count), epilogue,
+            {out.data, count, out.width, out.stride, targets.data()});
   }
 }
 

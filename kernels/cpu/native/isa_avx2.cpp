@@ -7,11 +7,22 @@ namespace lockstep::avx2 {
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 inline Floats load(const Float16* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
+}
+
+inline Floats load(const int8_t* source) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(source))));
+}
+
+inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
+  sums += (Integers)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("" : "+v"(sums));  // or else the compiler regroups the additions, and runs out of registers
+  return sums;
 }
 
 #include "operations_table.h"

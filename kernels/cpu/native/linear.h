@@ -98,15 +98,38 @@ inline const float* interleave(ThreadPool& pool, Input in, RowTiles tiles) {
   return interleaved;
 }
 
+// Some rows against one panel. It is the `turn`th of `turns` tiles that meet that panel in a row.
+struct Tile { int64_t panel, first_row, turn, turns; };
+
 // A lone tile is bound by memory and reads just ahead of itself. Several are bound by arithmetic,
 // and each fetches its part of the next panel.
 template <class Weight>
-Lookahead look_ahead(const Weight* panel, int64_t depth, int64_t tile, int64_t tiles) {
+Lookahead look_ahead(const Weight* panel, int64_t lines, Tile tile) {
   constexpr int64_t kLineBytes = kPanelColumns * sizeof(Weight);
   const char* start = reinterpret_cast<const char*>(panel);
-  if (tiles == 1) return {start + kStreamAheadBytes, kLineBytes};
-  const int64_t stride = ceil_div(kLineBytes, tiles);
-  return {start + depth * (kLineBytes + tile * stride), stride};
+  if (tile.turns == 1) return {start + kStreamAheadBytes, kLineBytes};
+  const int64_t stride = ceil_div(kLineBytes, tile.turns);
+  return {start + lines * (kLineBytes + tile.turn * stride), stride};
+}
+
+// Calls `multiply(height, tile, sums)` for every tile, and finishes the sums that it leaves.
+template <class Multiply>
+void for_each_tile(ThreadPool& pool, RowTiles tiles, int64_t row_floats, int64_t panels, Epilogue epilogue,
+                   Output out, const Multiply& multiply) {
+  const int64_t tiles_in_band = std::max<int64_t>(4, kBandBytes / (4 * kTileRows * (row_floats + 1)));
+  const int64_t bands = ceil_div(tiles.count, tiles_in_band);
+  pool.for_each(bands * panels, [&](int64_t task) {
+    const int64_t band = task / panels, panel = task % panels;
+    const int64_t first = tiles.count * band / bands, last = tiles.count * (band + 1) / bands;
+    for (int64_t tile = first; tile < last; ++tile) {
+      const int64_t start = tiles.start(tile), height = tiles.height(tile);
+      alignas(64) float sums[kTileRows][kPanelColumns];
+      with_count<kTileRows>(height, [&](auto rows) {
+        multiply(rows, Tile{panel, start, tile - first, last - first}, sums);
+      });
+      for (int row = 0; row < height; ++row) finish_row(sums[row], epilogue, panel, out[start + row], out.width);
+    }
+  });
 }
 
 void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output out) {
@@ -114,23 +137,10 @@ void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output
   const int64_t depth = panels.depth;
   const RowTiles tiles(in.count);
   const float* inputs = interleave(pool, in, tiles);
-  const int64_t tiles_in_band = std::max<int64_t>(4, kBandBytes / (4 * kTileRows * (depth + 1)));
-  const int64_t bands = ceil_div(tiles.count, tiles_in_band);
-
   with_element(panels.element, [&](auto weight) {
-    pool.for_each(bands * panels.count, [&](int64_t task) {
-      const int64_t band = task / panels.count, panel = task % panels.count;
-      const int64_t first = tiles.count * band / bands, last = tiles.count * (band + 1) / bands;
-      const auto* weights = static_cast<const decltype(weight)*>(panels.data) + panel * depth * kPanelColumns;
-      for (int64_t tile = first; tile < last; ++tile) {
-        const int64_t start = tiles.start(tile), height = tiles.height(tile);
-        const Lookahead ahead = look_ahead(weights, depth, tile - first, last - first);
-        alignas(64) float sums[kTileRows][kPanelColumns];
-        with_count<kTileRows>(height, [&](auto rows) {
-          multiply_tile<rows()>(inputs + start * depth, weights, depth, ahead, sums);
-        });
-        for (int row = 0; row < height; ++row) finish_row(sums[row], epilogue, panel, out[start + row], out.width);
-      }
+    for_each_tile(pool, tiles, depth, panels.count, epilogue, out, [&](auto rows, Tile tile, auto sums) {
+      const auto* weights = static_cast<const decltype(weight)*>(panels.data) + tile.panel * depth * kPanelColumns;
+      multiply_tile<rows()>(inputs + tile.first_row * depth, weights, depth, look_ahead(weights, depth, tile), sums);
     });
   });
 }

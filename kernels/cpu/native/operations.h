@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "thread_pool.h"
 
@@ -29,6 +30,36 @@ struct Panels {
   void* data;
   Element element;
   int64_t count, depth;
+
+  Panels part(int64_t index, int64_t parts) const {
+    const int64_t bytes = count / parts * depth * kPanelColumns * (element == Element::float32 ? 4 : 2);
+    return {static_cast<char*>(data) + index * bytes, element, count / parts, depth};
+  }
+};
+
+// The meaning of codes and scales is set out in kernels/quantised.py.
+enum class Encoding { int4, int8, fp8 };
+constexpr uint32_t kZeroMask = 0xfff;
+constexpr float kZeroStep = 1.0f / 8;
+constexpr int kRunInputs = 32;      // a group is a whole number of runs
+constexpr int kLargestGroup = 128;  // its sum of 8-bit by 16-bit products fits in 32 bits
+
+// Codes are [panels][words][32], where a word holds consecutive codes of one column, the first in
+// its lowest bits. It has 32 bits, or for fp8, 16. Scales are [panels][groups][32].
+struct QuantisedPanels {
+  const void* codes;
+  const uint32_t* scales;
+  const int32_t* order;  // [depth], the input that each code multiplies; null if they are in order
+  Encoding encoding;
+  int64_t count, depth, groups, group_size;
+
+  int64_t column_bytes() const { return groups * group_size / (encoding == Encoding::int4 ? 2 : 1); }
+
+  QuantisedPanels part(int64_t index, int64_t parts) const {
+    const int64_t skipped = index * (count / parts) * kPanelColumns;
+    return {static_cast<const char*>(codes) + skipped * column_bytes(), scales + skipped * groups,
+            order ? order + index * depth : nullptr, encoding, count / parts, depth, groups, group_size};
+  }
 };
 
 // Where a panel keeps `column`. For bfloat16, columns j and j + 16 share a 32-bit word,
@@ -38,20 +69,22 @@ constexpr int place_in_panel(Element element, int column) {
 }
 
 // One layer's cache as [blocks][heads][2][16 * padded_size]. A block holds its keys transposed,
-// [padded_size][16], and then its values, [16][padded_size].
+// [padded_size][16], and then its values, [16][padded_size]. In an int8 cache, each of those two
+// planes ends with a scale for each token.
 struct Cache {
   void* data;
-  Element element;
-  int64_t heads, padded_size;
+  std::optional<Element> element;  // none for int8
+  int64_t heads, padded_size, plane_size;
 
   template <class T>
   T* keys(int64_t block, int64_t head) const {
-    return static_cast<T*>(data) + (block * heads + head) * 2 * kBlockTokens * padded_size;
+    return static_cast<T*>(data) + (block * heads + head) * 2 * plane_size;
   }
   template <class T>
   T* values(int64_t block, int64_t head) const {
-    return keys<T>(block, head) + kBlockTokens * padded_size;
+    return keys<T>(block, head) + plane_size;
   }
+  float* scales(int8_t* plane) const { return reinterpret_cast<float*>(plane + kBlockTokens * padded_size); }
 };
 
 // Query head h reads KV head (h + group_offset) / group_size.
@@ -116,6 +149,12 @@ struct Operations {
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);
   void (*log_sum_exp)(ThreadPool&, Input logits, float* sums);
+
+  void (*quantised_embed)(ThreadPool&, const int32_t* tokens, QuantisedPanels, int64_t first_token,
+                          int64_t token_count, float scale, Output);
+  void (*quantised_linear)(ThreadPool&, Input, QuantisedPanels, Epilogue, Output);
+  void (*quantised_expert_linear)(ThreadPool&, Input, QuantisedPanels, int64_t experts, Rows<const int32_t> choices,
+                                  Epilogue, Output);
 };
 
 namespace avx512 { extern const Operations operations; }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -17,6 +18,7 @@
 
 #define LOCKSTEP_PRAGMA(text) _Pragma(#text)
 #define LOCKSTEP_UNROLL LOCKSTEP_PRAGMA(GCC unroll 16)
+#define LOCKSTEP_INLINE inline __attribute__((always_inline))
 
 #if defined(__clang__)
 #define LOCKSTEP_BEGIN_TARGET(features) \

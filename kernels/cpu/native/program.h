@@ -22,12 +22,13 @@ class Program {
     for (const auto& step : steps_) step();
   }
 
-  void embed(Object tokens, Object table, int64_t first_token, int64_t token_count, float scale, Object out) {
-    const Panels panels = hold(table).panels();
+  void embed(Object tokens, Object table, int64_t first_token, float scale, Object out) {
     const Output target = hold(out).rows<float>();
-    require(target.width == panels.depth && token_count <= panels.count * kPanelColumns, "embed: shapes differ");
-    add(operations_.embed, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count,
-        scale, target);
+    const auto token_count = table.attr("outputs").cast<int64_t>();
+    with_panels(table, 1, operations_.embed, operations_.quantised_embed, [&](auto operation, auto panels) {
+      require(target.width == panels.depth && token_count <= panels.count * kPanelColumns, "embed: shapes differ");
+      add(operation, hold(tokens).vector<const int32_t>(target.count), panels, first_token, token_count, scale, target);
+    });
   }
 
   void norm(Object in, Object weights, Object out, Object addend) {
@@ -40,13 +41,14 @@ class Program {
 
   void linear(Object in, Object weights, const std::string& mode, const std::string& activation, Object out) {
     const Input source = hold(in).rows<const float>();
-    const Panels panels = hold(weights.attr("data")).panels();
     const Output target = hold(out).rows<float>();
     const Epilogue epilogue = read_epilogue(mode, activation, optional(weights.attr("bias"), target.width));
-    require(source.count == target.count && source.width == panels.depth &&
-                panels_for(target.width, epilogue) == panels.count,
-            "linear: shapes differ");
-    add(operations_.linear, source, panels, epilogue, target);
+    with_panels(weights, 1, operations_.linear, operations_.quantised_linear, [&](auto operation, auto panels) {
+      require(source.count == target.count && source.width == panels.depth &&
+                  panels_for(target.width, epilogue) == panels.count,
+              "linear: shapes differ");
+      add(operation, source, panels, epilogue, target);
+    });
   }
 
   void route(Object scores, Object experts, Object weights) {
@@ -62,15 +64,17 @@ class Program {
   void expert_linear(Object in, Object weights, int64_t count, Object experts, const std::string& mode,
                      const std::string& activation, Object out) {
     const Input source = hold(in).rows<const float>();
-    const Panels panels = hold(weights).panels();
     const auto chosen = hold(experts).rows<const int32_t>();
     const Output target = hold(out).rows<float>();
     const Epilogue epilogue = read_epilogue(mode, activation, nullptr);
-    require(target.count == chosen.count * chosen.width &&
-                (source.count == chosen.count || source.count == target.count) && source.width == panels.depth &&
-                count * panels_for(target.width, epilogue) == panels.count,
-            "expert_linear: shapes differ");
-    add(operations_.expert_linear, source, panels, count, chosen, epilogue, target);
+    const auto add_product = [&](auto operation, auto panels) {
+      require(target.count == chosen.count * chosen.width &&
+                  (source.count == chosen.count || source.count == target.count) && source.width == panels.depth &&
+                  count * panels_for(target.width, epilogue) == panels.count,
+              "expert_linear: shapes differ");
+      add(operation, source, panels, count, chosen, epilogue, target);
+    };
+    with_panels(weights, count, operations_.expert_linear, operations_.quantised_expert_linear, add_product);
   }
 
   void add_experts(Object results, Object weights, Object out) {
@@ -152,6 +156,13 @@ class Program {
     steps_.push_back([=, &pool = pool_] { operation(pool, arguments...); });
   }
 
+  // Calls `body` with the panels of one or several `matrices`, and the operation for their kind.
+  template <class Plain, class Quantised, class Body>
+  void with_panels(const Object& weights, int64_t matrices, Plain plain, Quantised quantised, const Body& body) {
+    if (weights.attr("scaling").is_none()) return body(plain, hold(weights.attr("data")).panels());
+    body(quantised, read_quantised(weights, matrices));
+  }
+
   // The program owns a reference to every tensor that it reads or writes.
   Tensor hold(Object tensor) { return Tensor(held_.emplace_back(std::move(tensor))); }
 
@@ -162,6 +173,30 @@ class Program {
 
   const float* optional(const Object& vector, int64_t length) {
     return vector.is_none() ? nullptr : hold(vector).vector<const float>(length);
+  }
+
+  // The loader makes each matrix's order by sorting, so it is trusted to be a permutation.
+  QuantisedPanels read_quantised(const Object& weights, int64_t matrices) {
+    static const std::map<std::string, Encoding> encodings{
+        {"int4", Encoding::int4}, {"int8", Encoding::int8}, {"fp8", Encoding::fp8}};
+    const Object scaling = weights.attr("scaling"), scheme = scaling.attr("scheme"), order = scaling.attr("order");
+    QuantisedPanels panels{};
+    panels.encoding = encodings.at(scheme.attr("encoding").cast<std::string>());
+    panels.depth = scaling.attr("inputs").cast<int64_t>();
+    const int64_t size = panels.group_size = scheme.attr("group_size").cast<int64_t>();
+    require(size > 0 && size <= kLargestGroup && size % kRunInputs == 0, "unsupported group size");
+    panels.groups = (panels.depth + size - 1) / size;
+    if (!order.is_none()) panels.order = hold(order).vector<const int32_t>(matrices * panels.depth);
+
+    const auto scales = hold(scaling.attr("scales")).panels_of<uint32_t>(panels.groups);
+    panels.scales = scales.data, panels.count = scales.count;
+    const auto take_codes = [&](auto word) {
+      const auto codes = hold(weights.attr("data")).panels_of<decltype(word)>(panels.column_bytes() / sizeof word);
+      require(codes.count == panels.count, "the codes and the scales disagree");
+      panels.codes = codes.data;
+    };
+    panels.encoding == Encoding::fp8 ? take_codes(uint16_t{}) : take_codes(uint32_t{});
+    return panels;
   }
 
   Norm read_norm(const Object& norm, int64_t width) {

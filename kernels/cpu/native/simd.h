@@ -2,6 +2,7 @@
 
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t HalfWords __attribute__((vector_size(2 * kLanes)));
+typedef uint16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
@@ -21,6 +22,15 @@ inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 inline Floats load(const BFloat16* source) {
   return (Floats)(__builtin_convertvector(read_as<HalfWords>(source), Words) << 16);
+}
+
+// An E4M3 number's exponent and fraction, moved into a half, read as that number over 256.
+constexpr float kFloat8Shrinkage = 256;
+
+inline Floats shrunk_float8(HalfWords high_bytes) {
+  typedef int16_t Signed __attribute__((vector_size(2 * kLanes)));
+  const HalfWords halves = (HalfWords)((Signed)high_bytes >> 1) & 0xbf80;
+  return load(read_as<std::array<Float16, kLanes>>(&halves).data());
 }
 
 // The tail of a row goes through the same vector arithmetic as the rest, padded with `filler`.
@@ -50,6 +60,21 @@ inline float largest_lane(Floats values) {
   return std::max(std::max(parts[0][0], parts[0][1]), std::max(parts[0][2], parts[0][3]));
 }
 
+// Never so small that dividing by it overflows. A NaN if there is one: its bits, without the sign,
+// are above any number's.
+inline float largest_magnitude(const float* values, int64_t count) {
+  int32_t bits = 0;
+  for (int64_t i = 0; i < count; ++i) bits = std::max(bits, read_as<int32_t>(values + i) & INT32_MAX);
+  return std::max(read_as<float>(&bits), 1e-30f);
+}
+
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+inline int16_t nearest_short(float value) {
+  const float rounded = value + kRounder;
+  return static_cast<int16_t>(read_as<int32_t>(&rounded));
+}
+
 // A long sum is always sixteen interleaved partial sums, folded in halves at the end.
 constexpr int kStrands = 16;
 
@@ -76,7 +101,6 @@ inline float sum_of(int64_t count, const Terms& terms) {
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, where seven Taylor terms are good to the last bit or so.
 // Results below e^-80 are zero, which keeps slow subnormal numbers out of later products.
 inline Floats exp(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Floats bounded = x > 88.0f ? splat(88.0f) : x;
   const Floats rounded = fma(bounded, splat(1.44269504f), splat(kRounder));
   const Floats n = rounded - kRounder;
@@ -128,6 +152,11 @@ inline void with_element(Element element, const Body& body) {
     case Element::bfloat16: return body(BFloat16{});
     case Element::float16: return body(Float16{});
   }
+}
+
+template <class Body>
+inline void with_element(const Cache& cache, const Body& body) {
+  cache.element ? with_element(*cache.element, body) : body(int8_t{});
 }
 
 template <int kMost, class Body>

@@ -59,16 +59,26 @@ class Tensor {
     return {data_, element(), shape_[0], shape_[1]};
   }
 
+  // Packed codes or scales, as a row of `lines` words for each panel.
+  template <class Word>
+  Rows<const Word> panels_of(int64_t lines) const {
+    expect<Word>();
+    require(shape_.size() == 3 && shape_[1] == lines && shape_[2] == kPanelColumns, "expected packed codes or scales");
+    return {static_cast<const Word*>(data_), shape_[0], lines * kPanelColumns, strides_[0]};
+  }
+
   Cache cache() const {
     require(shape_.size() == 5 && shape_[2] == 2 && shape_[3] == kBlockTokens, "expected a cache");
-    return {data_, element(), shape_[1], shape_[4]};
+    const int64_t width = shape_[4], plane_size = kBlockTokens * width;
+    if (dtype_ != "torch.int8") return {data_, element(), shape_[1], width, plane_size};
+    return {data_, std::nullopt, shape_[1], width - int64_t{sizeof(float)}, plane_size};
   }
 
  private:
   template <class T>
   void expect() const {
-    const char* wanted = std::is_floating_point_v<T> ? "torch.float32" : sizeof(T) == 4 ? "torch.int32" : "torch.int64";
-    if (dtype_ != wanted) throw std::invalid_argument("expected " + std::string(wanted) + ", not " + dtype_);
+    const std::string wanted = (std::is_floating_point_v<T> ? "torch.float" : "torch.int") + std::to_string(8 * sizeof(T));
+    if (dtype_ != wanted) throw std::invalid_argument("expected " + wanted + ", not " + dtype_);
   }
 
   void* data_;

@@ -1,0 +1,191 @@
+"""Weights that are quantised at load, and checkpoints that are published so."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.checkpoint.quantised_tensors import QuantisedFiles
+from lockstep.engine.checkpoint.tensors import ALL, TensorFiles
+from lockstep.engine.errors import StartupError
+from lockstep.engine.model import reading
+from lockstep.engine.model.precision import Precision
+from lockstep.engine.model.rounding import quantise
+from support.engines import driving, random_prompt, request
+from support.families import WRITERS
+from support.models import edit_json, oracle_logprobs, write_tiny_llama
+from support.quantised import SCHEMES, awq, fp8, gptq, publish
+
+PROMPT = random_prompt(60, seed=1, vocabulary=360)
+CPU = torch.device("cpu")
+TOLERANCE = 2e-3  # the C++ rounds inputs to 16 bits; a wrong mapping is out by about 1
+DOWN = "model.layers.1.mlp.down_proj"
+FORMATS = {
+    "awq": awq(32),
+    "gptq": gptq(4, 64),
+    "gptq-act-order": gptq(4, 32, act_order=True),
+    "gptq-8-bit-ungrouped": gptq(8, -1, act_order=True),
+    "gptq-v2-wide-groups": gptq(4, 256, version="gptq_v2"),
+    **{f"compressed-{each}": fp8(each) for each in ("tensor", "channel", "block")},
+    **{f"fp8-{each}": fp8(each, method="fp8") for each in ("tensor", "block")},
+}
+
+
+def scores(folder, **settings):
+    with driving(folder, max_model_len=128, **settings) as driver:
+        (output,) = driver.run(request(PROMPT, max_tokens=0, prompt_logprobs=0))
+    assert output.error is None
+    return torch.tensor([token.logprob for token in output.prompt_tokens], dtype=torch.float64)
+
+
+def refusal(folder, **settings):
+    with pytest.raises(StartupError) as caught, driving(folder, **settings):
+        pass
+    return str(caught.value)
+
+
+@pytest.fixture
+def published(tmp_path):
+    def write(format, family="llama"):
+        (folder := tmp_path / "published").mkdir()
+        WRITERS[family](folder)
+        publish(folder, tmp_path / "twin", *FORMATS[format])
+        return folder, tmp_path / "twin"
+
+    return write
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_rounding_is_to_the_nearest_code_and_ignores_other_rows(scheme):
+    weights = (torch.randn(900, 300) * torch.logspace(-6, 3, 900)[:, None]).bfloat16()
+    weights[3], weights[4], weights[5] = 0, 1, -weights[5].abs()
+    widened = quantise(weights, scheme, CPU).widened()
+    steps = {"int8": 255, "int4": 15, "fp8": 28}[scheme.encoding]  # fp8's widest is 32 in 2 x 448
+    step = 2 * weights.abs().amax(1, keepdim=True).float() / steps
+    assert ((widened - weights).abs() <= 0.51 * step).all()
+    assert torch.equal(quantise(weights[433:440], scheme, CPU).widened(), widened[433:440])
+
+
+@pytest.mark.parametrize(
+    ("family", "asked"),
+    [
+        *((family, "int8") for family in ("gemma", "falcon-7b", "baichuan2-13b", "meta-llama-2")),
+        *((family, "int4") for family in ("mixtral", "chatglm3", "yuan-megatron-2x2")),
+        ("qwen3", "fp8"),
+    ],
+)
+def test_a_family_rounded_at_load_runs_as_its_rounded_weights_would(
+    family, asked, tmp_path, monkeypatch
+):
+    WRITERS[family](tmp_path)
+    fused = scores(tmp_path, quantization=asked)
+    monkeypatch.setattr(reading, "quantise", lambda *arguments: quantise(*arguments).widened())
+    assert (fused - scores(tmp_path, quantization=asked)).abs().max() < TOLERANCE
+    assert (fused - scores(tmp_path)).abs().max() > 10 * TOLERANCE
+
+
+@pytest.mark.parametrize("asked", ["int8", "int4", "fp8"])
+def test_the_predicted_size_is_the_loaded_size(real_shape, asked):
+    with driving(real_shape, quantization=asked, max_model_len=16) as driver:
+        decoder = driver.engine.executor.runner.decoder
+    predicted = Precision.of(asked, None).weight_bytes(decoder.spec, decoder.shard)
+    assert predicted == pytest.approx(decoder.weights.size_bytes, rel=0.01)  # norms are float32
+
+
+@pytest.fixture(scope="module")
+def real_shape(tmp_path_factory):
+    """Whole panels, so that no padding hides an error."""
+    sizes = {"vocab_size": 512, "hidden_size": 192, "intermediate_size": 480}
+    return write_tiny_llama(tmp_path_factory.mktemp("panels"), **sizes)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_published_format_is_read_bit_for_bit_and_matches_transformers(published, format):
+    folder, twin = published(format)
+    checkpoint = Checkpoint.open(folder)
+    files = QuantisedFiles(
+        TensorFiles(folder, checkpoint.format.tensors()), checkpoint.quantisation
+    )
+    weight = load_file(twin / "model.safetensors")[f"{DOWN}.weight"]
+    for rows in (ALL, slice(13, 50), slice(0)):
+        assert torch.equal(files.read(DOWN, tuple(weight.shape), rows).widened(), weight[rows])
+    expected = oracle_logprobs(twin, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
+    assert (scores(folder) - expected).abs().max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("format", "family"),
+    [
+        ("awq", "internlm2"),
+        ("awq", "chatglm3"),
+        ("gptq-act-order", "mixtral"),
+        ("gptq", "qwen"),
+        ("fp8-block", "yuan"),
+    ],
+)
+def test_fused_reordered_and_stacked_matrices(published, format, family):
+    folder, twin = published(format, family)
+    assert (scores(folder) - scores(twin)).abs().max() < TOLERANCE
+
+
+def test_ranks_may_cut_through_packed_words_and_blocks_of_scales(published):
+    folder, _ = published("gptq-act-order", "qwen3")
+    alone = scores(folder, quantization="gptq")
+    assert torch.equal(scores(folder, tensor_parallel_size=2, exact=False), alone)
+
+
+def test_an_older_release_keeps_its_settings_in_a_file_of_their_own(published):
+    folder, _ = published("gptq")
+    expected = scores(folder)
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    assert torch.equal(scores(folder), expected)
+
+
+def test_dummy_weights_take_the_published_format(published):
+    folder, _ = published("awq")
+    with driving(folder, load_format="dummy") as driver:
+        layer = driver.engine.executor.runner.decoder.weights.layers[0]
+    assert layer.down.scaling.scheme.encoding == "int4"
+
+
+def test_unsupported_settings_are_refused_by_name(published):
+    folder, _ = published("awq")
+    assert "already quantised, as awq" in refusal(folder, quantization="int8")
+    for format, change, cause in [
+        ("awq", {"version": "gemv"}, "version: input should be 'gemm', not 'gemv'"),
+        ("awq", {"group_size": 16}, "groups of 16 are not supported"),
+        ("awq", {"group_size": 64}, "scales has shape (3, 96), but the config implies (2, 96)"),
+        ("awq", {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
+        ("gptq", {"bits": 3}, "bits: input should be 4 or 8, not 3"),
+        ("gptq", {"checkpoint_format": "marlin"}, "not 'marlin'"),
+        ("gptq", {"dynamic": {"+:.*mlp": {"bits": 8}}}, "dynamic: settings that differ"),
+        ("gptq", {}, "qweight has shape"),
+        ("compressed-tensor", {"format": "pack-quantized"}, "not 'pack-quantized'"),
+    ]:
+        edit_json(folder / "config.json", quantization_config=FORMATS[format][0] | change)
+        assert cause in refusal(folder)
+
+
+def test_awq_cannot_be_made_at_load(tiny_model):
+    assert "not quantised as awq" in refusal(tiny_model, quantization="awq")
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "change", "cause"),
+    [
+        ("gptq", f"{DOWN}.scales", lambda t: t / 0, "scales holds a NaN"),
+        ("gptq", f"{DOWN}.g_idx", lambda t: t * 0, "g_idx does not put 64 inputs in each group"),
+        ("gptq", f"{DOWN}.bias", lambda t: t + 1, f"such as {DOWN}.bias"),
+        ("gptq", f"{DOWN}.qzeros", lambda t: t.float(), "qzeros has the unsupported type"),
+        ("gptq", "model.layers.0.mlp.up_proj.g_idx", lambda t: t.flip(0), "the same g_idx"),
+        ("fp8-block", f"{DOWN}.weight", lambda t: (t.float() * torch.nan).to(t.dtype), "a NaN"),
+    ],
+)
+def test_a_faulty_tensor_is_named(published, format, name, change, cause):
+    path = published(format)[0] / "model.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    save_file(tensors | {name: change(tensors[name])}, path)
+    assert cause in refusal(path.parent)

@@ -1,0 +1,141 @@
+"""Quantised matrices for the kernels, and checkpoints as their publishers write them.
+
+The packing and the dequantising here follow each format's definition, and share nothing with
+Lockstep's loader.
+"""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from lockstep.kernels.layout import Scheme
+from lockstep.kernels.quantised import Quantised
+
+SCHEMES = [Scheme("int8", 64), Scheme("int4", 32), Scheme("int4", 128), Scheme("fp8", 128)]
+LINEAR = re.compile(r"\.(layers|h)\.\d+\..*(?<!moe\.gate)\.weight")
+
+
+def random_matrix(scheme, outputs, inputs, order=None):
+    """Any code may occur. Also returns the weights, as float64."""
+    groups, group = -(-inputs // scheme.group_size), torch.arange(inputs) // scheme.group_size
+    codes = torch.randint(2**scheme.bits, (outputs, inputs), dtype=torch.uint8)
+    scales = ((0.5 + torch.rand(outputs, groups)) * inputs**-0.5 / 2**scheme.bits).half()
+    if scheme.encoding == "fp8":
+        codes[codes % 128 == 127] = 0  # NaN
+        zeros, values = None, codes.view(torch.float8_e4m3fn).double()
+    else:
+        zeros = torch.randint(8 * 2**scheme.bits + 1, (outputs, groups)) / 8
+        values = codes.double() - zeros[:, group]
+    weights = values * scales[:, group]
+    if order is not None:
+        weights[:, order] = weights.clone()
+    return Quantised.of(scheme, codes, scales, zeros, order), weights
+
+
+def rows_of(matrix, rows):
+    scaling = matrix.scaling
+    fields = vars(scaling) | {"scales": scaling.scales[rows]}
+    return Quantised(matrix.codes[rows], type(scaling)(**fields))
+
+
+def _packed(values, bits, fields=None):
+    """Along the last axis. Field `i` of a word, from the lowest, holds its value `fields[i]`."""
+    fields = fields or range(32 // bits)
+    words = np.zeros((len(values), values.shape[1] // len(fields)), np.uint32)
+    for field, value in enumerate(fields):
+        words |= values[:, value :: len(fields)].astype(np.uint32) << np.uint32(field * bits)
+    return torch.from_numpy(words.view(np.int32))
+
+
+def _integers(weight, bits, group_of):
+    """Codes `[inputs, outputs]`, zeros and scales `[groups, outputs]`, and what they stand for."""
+    weight, shape = weight.double().numpy().T, (group_of.max() + 1, len(weight))
+    random, middle = np.random.default_rng(weight.shape), 2 ** (bits - 1)
+    zeros = middle + random.integers(-2, 3, shape)
+    scales = (random.uniform(2, 3, shape) * weight.std() / middle).astype(np.float16)
+    codes = (np.rint(weight / scales[group_of]) + zeros[group_of]).clip(0, 2**bits - 1)
+    widened = torch.tensor((codes - zeros[group_of]) * scales[group_of]).T
+    return codes, zeros, torch.from_numpy(scales), widened
+
+
+def awq(group_size):
+    def convert(weight, _):
+        codes, zeros, scales, widened = _integers(
+            weight, 4, np.arange(weight.shape[1]) // group_size
+        )
+        fields = [0, 2, 4, 6, 1, 3, 5, 7]
+        words = {"qweight": _packed(codes, 4, fields), "qzeros": _packed(zeros, 4, fields)}
+        return words | {"scales": scales}, widened
+
+    settings = {"quant_method": "awq", "version": "GEMM", "zero_point": True, "bits": 4}
+    return settings | {"group_size": group_size, "modules_to_not_convert": None}, convert
+
+
+def gptq(bits, group_size, act_order=False, version="gptq"):
+    def convert(weight, name):
+        inputs = weight.shape[1]
+        group_of = np.arange(inputs) // (group_size if group_size > 0 else inputs)
+        if act_order:  # modules that read the same inputs get the same order
+            np.random.default_rng([inputs, *map(int, re.findall(r"\.(\d+)\.", name))]).shuffle(
+                group_of
+            )
+        codes, zeros, scales, widened = _integers(weight, bits, group_of)
+        return {
+            "qweight": _packed(codes.T, bits).T,
+            "qzeros": _packed(zeros - (version == "gptq"), bits),
+            "scales": scales,
+            "g_idx": torch.from_numpy(group_of).int(),
+            "bias": torch.zeros(len(weight)).half(),
+        }, widened
+
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": False}
+    return settings | {"desc_act": act_order, "checkpoint_format": version}, convert
+
+
+def fp8(strategy, method="compressed-tensors"):
+    def convert(weight, _):
+        outputs, inputs = weight.shape
+        height, width = {"tensor": weight.shape, "channel": (1, inputs), "block": (40, 64)}[
+            strategy
+        ]
+        scales = (
+            (1 + torch.rand(-(-outputs // height), -(-inputs // width))) * weight.abs().max() / 448
+        )
+        spread = torch.kron(scales, torch.ones(height, width))[:outputs, :inputs]
+        codes = (weight / spread).to(torch.float8_e4m3fn)
+        kind = "weight_scale_inv" if (method, strategy) == ("fp8", "block") else "weight_scale"
+        scales = scales.reshape(() if method == "fp8" else 1) if strategy == "tensor" else scales
+        return {"weight": codes, kind: scales, "input_scale": torch.ones(1)}, codes.float() * spread
+
+    block = [40, 64] if strategy == "block" else None
+    if method == "fp8":
+        return {"quant_method": method, "fmt": "e4m3", "weight_block_size": block}, convert
+    weights = {"type": "float", "num_bits": 8, "strategy": strategy, "block_structure": block}
+    return {
+        "quant_method": method,
+        "format": "float-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }, convert
+
+
+def publish(folder, twin, settings, convert):
+    """Quantises `folder`'s layers in place. `twin` gets the same weights as float32."""
+    if (pickled := folder / "pytorch_model.bin").exists():
+        save_file(torch.load(pickled), folder / "model.safetensors")
+    shutil.copytree(folder, twin)
+    plain = load_file(twin / "model.safetensors")
+    stored, widened = dict(plain), dict(plain)
+    for name, weight in plain.items():
+        if weight.dim() == 2 and LINEAR.search(name):
+            tensors, widened[name] = convert(stored.pop(name).float(), name)
+            stored = {name.removesuffix("weight") + kind: t for kind, t in tensors.items()} | stored
+    save_file({name: t.contiguous() for name, t in stored.items()}, folder / "model.safetensors")
+    widened = {name: t.to(torch.float32, copy=True).contiguous() for name, t in widened.items()}
+    save_file(widened, twin / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
