@@ -84,7 +84,7 @@ class Report:
                 f"{machine.cores} core(s) read memory at {machine.read_bytes_per_s / 1e9:.1f} GB/s "
                 f"and multiply float32 matrices at {machine.float32_flops / 1e9:.0f} GFLOP/s"
             )
-            ceilings = (f"{name} {rate:.0f}" for name, rate in self.ceilings.items())
+            ceilings = (f"{rate:.0f} for {name}" for name, rate in self.ceilings.items())
             yield f"Ceilings, in tokens/s: {', '.join(ceilings)}"
 
     def _plot(self) -> str:

@@ -1,6 +1,7 @@
 """Contenders take turns, so that a change in the machine's mood falls on all alike."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from lockstep.cli.child import Child
 logger = logging.getLogger(__name__)
 
 LOCKSTEP, ENGINE = "lockstep", "engine alone"
+_SETTLE_S = 0.3  # every timer of a server falls due as it wakes
 
 Results = dict[str, dict[str, Measurement]]  # by workload, then by contender
 
@@ -27,6 +29,7 @@ class Contender:
     def turn(self) -> Iterator[None]:
         if self.child:
             self.child.resume()
+            time.sleep(_SETTLE_S)
         yield
         if self.child:
             self.child.suspend()

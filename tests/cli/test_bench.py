@@ -23,7 +23,8 @@ def test_figures_follow_from_the_clock_readings():
     assert Measurement.of(WORKLOADS["long"], [Timing(0, 3, 4)]).tokens_per_s == 2000
 
 
-def test_contenders_alternate_and_only_one_is_awake():
+def test_contenders_alternate_and_only_one_is_awake(monkeypatch):
+    monkeypatch.setattr("lockstep.cli.bench.rounds._SETTLE_S", 0)
     events = []
 
     class Process:

@@ -20,6 +20,7 @@ from lockstep.engine.devices.host import cores
 logger = logging.getLogger(__name__)
 
 _BLOCK_TOKENS = 128
+_USUAL_CONTEXT = 8192  # vLLM compiles afresh for each context length
 
 
 @contextmanager
@@ -27,7 +28,10 @@ def vllm(
     environment: Environment, mode: str, model: Model, dtype: str, workloads: list[Workload]
 ) -> Iterator[Contender]:
     port, key = free_port(), secrets.token_hex(16)
-    tokens = max(each.clients * (each.context_tokens + 2 * _BLOCK_TOKENS) for each in workloads)
+    usual = min(_USUAL_CONTEXT, model.checkpoint.spec.context_length)
+    context = max(usual, *(each.context_tokens for each in workloads))
+    needs = [(1, context), *((each.clients, each.context_tokens) for each in workloads)]
+    tokens = max(clients * (length + 2 * _BLOCK_TOKENS) for clients, length in needs)
     command = [
         *environment.python,
         *("-m", "vllm.entrypoints.openai.api_server"),
@@ -35,7 +39,7 @@ def vllm(
         f"--dtype={dtype}",
         "--host=127.0.0.1",
         f"--port={port}",
-        f"--max-model-len={max(each.context_tokens for each in workloads)}",
+        f"--max-model-len={context}",
         f"--kv-cache-memory-bytes={int(4 * model.cached_values_per_token * tokens)}",
         "--disable-log-stats",
         "--disable-uvicorn-access-log",
