@@ -94,6 +94,17 @@ def test_a_guide_is_followed(server, kind, guide, pattern):
     assert re.fullmatch(pattern, reply["text_output"], re.DOTALL)
 
 
+def test_beams_come_best_first_as_they_do_from_completions(server):
+    found = server.complete(TEA, max_tokens=6, n=3, use_beam_search=True, length_penalty=0)
+    beams = [choice.text for choice in found.choices]
+    search = {"max_tokens": 6, "beam_width": 3, "top_k": 1, "temperature": 1}
+    reply = generate(server, return_log_probs=True, **search)
+    assert reply["text_output"] == [TEA + beam for beam in beams]
+    assert reply["cum_log_probs"] == sorted(set(reply["cum_log_probs"]), reverse=True)
+    (event,) = events(server, stream=True, num_return_sequences=2, **search)
+    assert event["text_output"] == beams[:2]
+
+
 def test_without_the_stream_flag_there_is_one_event(server, tea):
     assert [each["text_output"] for each in events(server)] == [TEA + tea]
 

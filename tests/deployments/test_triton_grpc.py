@@ -171,6 +171,20 @@ def test_each_sequence_of_a_batch_says_which_it_is(server):
     }
 
 
+def test_a_row_s_beams_come_together_even_if_the_row_is_repeated(server):
+    twice = {"max_tokens": 4, "beam_width": 2, "num_return_sequences": 1, "seed": 0}
+    inputs = grpc_tensors(
+        text_input=column([TEA, TEA]),
+        **{name: column([value] * 2, np.int32) for name, value in twice.items()},
+    )
+    with grpc_stream(server) as (client, arrivals):
+        client.async_stream_infer("ensemble", inputs)
+        results = until_closed(client, arrivals)
+    found = server.complete(TEA, max_tokens=4, n=2, use_beam_search=True, length_penalty=0)
+    beams = [(TEA + choice.text).encode() for choice in found.choices]
+    assert [each.as_numpy("text_output").tolist() for each in results] == [beams, beams]
+
+
 def test_cancelling_stops_the_work(server, client):
     endless = {"prompt": TEA, "max_tokens": 8000, "end_id": -1}
     with grpc_stream(server) as (streaming, _):

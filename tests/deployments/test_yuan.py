@@ -35,6 +35,14 @@ def test_yuan_s_own_example_works_from_curl(server):
     assert answer["ans"].startswith(POEM + start.rstrip("\ufffd"))
 
 
+def test_a_search_gives_each_question_its_best_beam(server):
+    search = {"max_tokens": 5, "length_penalty": 0.5}
+    best = POEM + server.text(POEM, use_beam_search=True, n=3, **search)
+    for spelling in ("beam_width", "num_beams"):
+        reply = ask(server, POEM, POEM, tokens_to_generate=5, length_penalty=0.5, **{spelling: 3})
+        assert [each["ans"] for each in reply["resData"]["output"]] == [best, best]
+
+
 def test_there_is_no_fixed_seed(server):
     outputs = [
         each for _ in range(2) for each in ask(server, POEM, POEM, top_k=50)["resData"]["output"]
