@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+from lockstep.cli.bench.neighbours import NEIGHBOURS
 from lockstep.cli.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload, streams
 from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, is_url, model_settings
 from lockstep.engine.errors import LockstepError
@@ -30,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="N,N,...",
         help="time these numbers of streams, and plot latency against throughput",
+    )
+    add(
+        "--beside",
+        action="append",
+        choices=NEIGHBOURS,
+        default=[],
+        help="also time each workload beside a slow grammar, or a beam search 16 wide",
     )
     add("--rounds", type=int, default=3, metavar="N", help="medians are of this many (default: 3)")
     add("--json", action="store_true", help="print JSON in place of tables")
@@ -58,6 +66,7 @@ def run(options: argparse.Namespace) -> None:
         raise LockstepError("name one MODEL at most; a URL has a port, or starts with http://")
     chosen = options.workload + options.sweep or map(WORKLOADS.get, USUAL_WORKLOADS)
     workloads = list(dict.fromkeys(chosen))
+    workloads += [each.beside(name) for each in workloads for name in dict.fromkeys(options.beside)]
     settings = model_settings(options, options.targets)
     model = Model.open(names[0], settings, workloads) if names else None
     peers = peer_entries(options, workloads, model)

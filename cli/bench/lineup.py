@@ -70,6 +70,8 @@ def peer_entries(
     if not model and (options.engine or options.vllm or options.transformers is True):
         flag = "--engine" if options.engine else "--vllm" if options.vllm else "--transformers"
         raise LockstepError(f"{flag} needs a MODEL")
+    if options.beside and (options.engine or options.llama_cpp or options.transformers):
+        raise LockstepError("--beside needs servers: not --engine, --llama-cpp or --transformers")
     dtype = "float32" if options.dtype in (None, "auto") else options.dtype
 
     entries: list[Entry] = [_engine(model.config)] if model and options.engine else []

@@ -6,19 +6,37 @@ from typing import Any
 
 import aiohttp
 
+from lockstep.cli.bench.neighbours import neighbour_body
 from lockstep.cli.bench.workloads import Timing, Workload
 from lockstep.cli.endpoint import Endpoint
 from lockstep.engine.errors import LockstepError
+
+_NEIGHBOUR_TOKENS = 128
 
 
 def time_server(endpoint: Endpoint, workload: Workload) -> list[Timing]:
     async def all_clients() -> list[Timing]:
         async with endpoint.session() as session:
-            return await asyncio.gather(
+            streams = asyncio.gather(
                 *(_stream(endpoint, session, prompt, workload) for prompt in workload.prompts())
             )
+            if workload.neighbour:
+                beside = asyncio.create_task(_keep_running(endpoint, session, workload.neighbour))
+                await asyncio.wait([streams, beside], return_when=asyncio.FIRST_COMPLETED)
+                if not beside.cancel():  # only a failure ends it
+                    streams.cancel()
+                    await asyncio.gather(streams, return_exceptions=True)
+                    await beside
+            return await streams
 
     return asyncio.run(all_clients())
+
+
+async def _keep_running(endpoint: Endpoint, session: aiohttp.ClientSession, neighbour: str) -> None:
+    while True:
+        body = neighbour_body(neighbour, _NEIGHBOUR_TOKENS)
+        async for _ in endpoint.stream(session, "/v1/completions", body):
+            pass
 
 
 async def _stream(

@@ -1,7 +1,7 @@
 """The fixed workloads, and what a run of one measures."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import median
 
@@ -16,10 +16,14 @@ class Workload:
     prompt_tokens: int
     output_tokens: int
     period: int | None = None  # the prompt repeats a passage this long, so a model goes on copying
+    neighbour: str | None = None  # a costly request that runs meanwhile, and is not timed
 
     @property
     def context_tokens(self) -> int:
         return self.prompt_tokens + self.output_tokens
+
+    def beside(self, neighbour: str) -> "Workload":
+        return replace(self, name=f"{self.name} beside {neighbour}", neighbour=neighbour)
 
     def prompts(self) -> list[list[int]]:
         """Fresh each time, so that no prefix cache flatters a server."""

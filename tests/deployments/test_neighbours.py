@@ -12,7 +12,7 @@ TEA = "Here is how to make tea:"
 
 
 @pytest.mark.parametrize("neighbour", NEIGHBOURS)
-def test_a_stream_keeps_its_pace_and_its_text(server, neighbour):
+def test_a_stream_keeps_flowing_with_the_same_text(server, neighbour):
     fields = {"max_tokens": 24, "temperature": 0}
     alone = server.text(TEA, **fields)
     with hanging_request(server, **neighbour_body(neighbour, max_tokens=4000)):
