@@ -6,10 +6,11 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.deployments.catalog import Caller, Catalog
+from lockstep.deployments.console.routes import CONSOLE_FILES
 from lockstep.deployments.errors import respond_with_error
 from lockstep.deployments.keys import KeyRefusedError
 
-OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready")
+OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready", *CONSOLE_FILES)
 
 
 class Access:

@@ -9,6 +9,7 @@ from starlette.routing import Route
 from lockstep.deployments.access import Access
 from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.console.routes import console_routes
 from lockstep.deployments.draining import Draining
 from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.openai.routes import openai_routes
@@ -19,11 +20,11 @@ from lockstep.deployments.triton.routes import triton_routes
 from lockstep.deployments.yuan import yuan_routes
 from lockstep.engine.logs import log_to_stderr
 
-_PROTOCOLS = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes)
+_ROUTES = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes, console_routes)
 
 
 def all_routes(catalog: Catalog) -> list[Route]:
-    return [route for routes in _PROTOCOLS for route in routes(catalog)]
+    return [route for routes in _ROUTES for route in routes(catalog)]
 
 
 class Gateway:

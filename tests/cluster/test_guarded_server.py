@@ -15,6 +15,7 @@ import yaml
 
 from lockstep.deployments.access import OPEN_PATHS
 from lockstep.deployments.catalog import Catalog
+from support.browser import browsing
 from support.kserve import GRPC_PROBES, grpc_refusals
 from support.servers import LOCKSTEP, serving, wait_until
 from support.traffic import metric
@@ -62,6 +63,23 @@ def test_every_grpc_call_but_the_probes_needs_a_key(guarded):
         refusals = grpc_refusals(guarded, wrong)
         assert {name for name, is_refused in refusals.items() if not is_refused} == GRPC_PROBES
     assert list(grpc_refusals(guarded, KEYS[1]).values()) == [False] * 9
+
+
+def test_the_console_asks_for_the_key_until_it_is_right(guarded):
+    with browsing(guarded.url) as page:
+        page.wait_for("#key-dialog[open]")
+        page.press("wrong\n")
+        page.wait_for("#key-dialog[open] #key-refused:not([hidden])")
+        page.press(f" {KEYS[1]}\n")
+        page.wait_for("#health.ready")
+        page.driver.refresh()
+        page.wait_for("#health.ready")
+        page.fill(max_tokens=2, prompt="The\n")
+        page.wait_for(".reply[aria-busy=false] .token")
+        page.find(".turn .copy").click()
+        page.wait_for("#curl-dialog[open]")
+        assert "Bearer $LOCKSTEP_API_KEY" in page.text("#command")
+        assert "s3cret" not in page.driver.page_source + page.driver.current_url
 
 
 def test_keys_and_salts_share_no_cached_prefix(guarded):

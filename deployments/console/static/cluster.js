@@ -1,0 +1,103 @@
+// Draws the cluster view from /cluster and the history of /metrics.
+
+import { byId, html, percent, show } from "./dom.js";
+import { plot } from "./plot.js";
+
+export function showCluster({ models, replicas, failovers, recent_failovers }, points) {
+  const figures = {
+    "Groups ready": replicas.filter(isReady).length,
+    Running: sum(replicas, "running"),
+    Queued: sum(replicas, "waiting") + sum(models, "held"),
+    "Cache in use": percent(cacheShare(replicas)),
+    "Requests resumed": failovers,
+  };
+  show(byId("figures"), ...Object.entries(figures).map(figure));
+  show(
+    byId("plots"),
+    plot("Throughput", "tokens/s", points, "tokensPerS"),
+    plot("First token, mean", "ms", points, "firstTokenMs"),
+    plot("Next token, mean", "ms", points, "nextTokenMs"),
+  );
+  show(byId("models"), modelTable(models, replicas));
+  show(byId("groups"), groupTable(replicas));
+  show(byId("nodes"), ...nodes(replicas));
+  show(byId("failovers"), failoverTable(recent_failovers));
+}
+
+function modelTable(models, replicas) {
+  const row = (model) => {
+    const own = replicas.filter((group) => group.model === model.name);
+    const { min_replicas: fewest, max_replicas: most } = model;
+    return [
+      model.name,
+      [state(model), model.problem ? html("span", { class: "error" }, model.problem) : ""],
+      `${own.filter(isReady).length} of ${fewest === most ? most : `${fewest} to ${most}`}`,
+      sum(own, "running"),
+      sum(own, "waiting") + model.held,
+      meter(own),
+    ];
+  };
+  return table(["Model", "State", "Groups", "Running", "Queued", "Cache"], models.map(row));
+}
+
+function groupTable(replicas) {
+  const row = (group) => [
+    badge(group.id),
+    group.model,
+    state(group),
+    group.ranks.length,
+    group.running,
+    group.waiting,
+    meter([group]),
+    group.preemptions ?? 0,
+  ];
+  const headings = ["Group", "Model", "State", "Ranks", "Running", "Queued", "Cache", "Preempted"];
+  return replicas.length ? table(headings, replicas.map(row)) : nothing("No group is running.");
+}
+
+function nodes(replicas) {
+  const ranks = replicas.flatMap((group) => group.ranks.map((rank) => ({ ...rank, group })));
+  const chip = ({ group, rank, pid }) => html("li", {}, badge(group.id), ` rank ${rank} · pid ${pid}`);
+  const node = ([name, own]) =>
+    html("div", { class: "node" }, html("h3", {}, name), html("ul", {}, own.map(chip)));
+  const byNode = [...Map.groupBy(ranks, (rank) => rank.node)];
+  return byNode.length ? byNode.map(node) : [nothing("No rank is running.")];
+}
+
+function failoverTable(losses) {
+  const row = ({ time, model, group, requests }) => [
+    new Date(1000 * time).toLocaleString([], { dateStyle: "short", timeStyle: "medium" }),
+    badge(group),
+    requests,
+    model,
+  ];
+  return losses.length
+    ? table(["Time", "Group lost", "Requests", "Model"], losses.toReversed().map(row))
+    : nothing("No group has been lost.");
+}
+
+function table(headings, rows) {
+  const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
+  const body = rows.map((cells) => line("td", cells));
+  return html("table", {}, html("thead", {}, line("th", headings)), html("tbody", {}, body));
+}
+
+function meter(groups) {
+  const share = cacheShare(groups);
+  return [html("span", { class: "meter", "--share": `${100 * share}%` }), percent(share)];
+}
+
+/** A group has the same colour wherever it appears. */
+function badge(id) {
+  const hue = [...id].reduce((hash, letter) => (hash * 31 + letter.charCodeAt(0)) % 360, 0);
+  return html("code", { class: "group", "--hue": hue }, id);
+}
+
+const figure = ([name, value]) =>
+  html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value));
+const state = (item) => html("span", { class: `state ${item.state}` }, item.state);
+const nothing = (words) => html("p", { class: "nothing" }, words);
+const isReady = (group) => group.state === "ready";
+const sum = (items, key) => items.reduce((total, item) => total + (item[key] ?? 0), 0);
+const cacheShare = (groups) =>
+  sum(groups, "kv_cache_tokens_held") / (sum(groups, "kv_cache_tokens") || 1);
