@@ -117,7 +117,7 @@ class ClusterFile(_Part):
         elif self.head_node_type not in (self.available_node_types or {}):
             raise ValueError("head_node_type must be one of available_node_types")
         elif any(
-            (part.min_workers, part.max_workers) != (None, None)
+            part.model_fields_set & {"min_workers", "max_workers"}
             for part in (self, *self.worker_types.values())
         ):
             raise ValueError("remove min_workers and max_workers: they follow from the replicas")

@@ -107,13 +107,14 @@ def serve_config(config: ServerConfig) -> dict[str, Any]:
 
 
 def _gateway_deployment(**options: Any) -> serve.Deployment:
+    options.setdefault("ray_actor_options", {"num_cpus": 0})
     deployment: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway),
         name="gateway",
         max_ongoing_requests=_MAX_OPEN_CALLS,
         max_surge_percent=100,  # a new one takes calls before an old one stops taking them
         logging_config=QUIET,
-        **{"ray_actor_options": {"num_cpus": 0}} | options,
+        **options,
     )
     return deployment
 

@@ -131,8 +131,9 @@ def _content(schema: type[BaseModel]) -> Json:
 @cache
 def _schemas() -> Any:
     bodies = [operation.body for operation in _OPERATIONS.values() if operation.body]
+    bodies += [OpenAIError, TritonError]
     _, schemas = models_json_schema(
-        [(schema, "validation") for schema in (*bodies, OpenAIError, TritonError)],
+        [(schema, "validation") for schema in bodies],
         ref_template="#/components/schemas/{model}",
     )
     return schemas["$defs"]

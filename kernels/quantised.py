@@ -76,7 +76,7 @@ class Quantised:
         groups = _values(self.codes, encoding).unflatten(1, (-1, scaling.scheme.group_size))
         if encoding != "fp8":
             groups, words = groups - (words & ZERO_MASK) * ZERO_STEP, words & ~ZERO_MASK
-        weights = (groups * words.view(torch.float32)).flatten(1)[:, : scaling.inputs]
+        weights: Tensor = (groups * words.view(torch.float32)).flatten(1)[:, : scaling.inputs]
         return weights if scaling.order is None else weights[:, scaling.order.argsort()]
 
 

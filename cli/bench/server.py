@@ -22,7 +22,8 @@ def time_server(endpoint: Endpoint, workload: Workload) -> list[Timing]:
             )
             if workload.neighbour:
                 beside = asyncio.create_task(_keep_running(endpoint, session, workload.neighbour))
-                await asyncio.wait([streams, beside], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [streams, beside]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if not beside.cancel():  # only a failure ends it
                     streams.cancel()
                     await asyncio.gather(streams, return_exceptions=True)

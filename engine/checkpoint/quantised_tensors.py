@@ -120,7 +120,8 @@ class _StoredMatrix:
         words = self._tensor(kind, (torch.int32,), (height, -(-self.outputs // in_word)))
         needed, which = (self.mine // in_word).unique(return_inverse=True)
         shifts = (places[self.mine % in_word] * bits).int()[:, None]
-        return (words.T[needed].contiguous()[which] >> shifts & 2**bits - 1).to(torch.uint8)
+        codes: Tensor = words.T[needed].contiguous()[which] >> shifts & 2**bits - 1
+        return codes.to(torch.uint8)
 
     def _made(
         self,

@@ -36,7 +36,7 @@ _SAMPLE_CALL = {
     "function": {"name": "sample", "arguments": {"a": 1}},
 }
 _QUESTION = {"role": "user", "content": "a"}
-_SAMPLE_TURNS = [
+_SAMPLE_TURNS: list[Json] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
     {"role": "tool", "content": "a", "tool_call_id": _SAMPLE_CALL["id"]},
