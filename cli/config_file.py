@@ -63,6 +63,8 @@ def _read(path: Path, load: Callable[[bytes], Any]) -> dict[str, Any]:
         raise StartupError(f"{path}, line {line}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not UTF-8 text: {' '.join(str(error).split())}") from error
+    except ValueError as error:  # such as a date in a thirteenth month
+        raise StartupError(f"{path} has a value that needs quotes: {error}") from error
     except (RecursionError, OverflowError):
         raise StartupError(
             f"{path} has over {_MAX_VALUES} values, or nests over {_MAX_DEPTH} deep"

@@ -31,7 +31,11 @@ class Endpoint:
                 timeout=_TIMEOUT,
             ) as session:
                 yield session
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+            raise LockstepError(f"{self.url} is not a URL of the form http://HOST:PORT") from error
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError) as error:
+            if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
+                raise LockstepError(f"{self.url} did not answer: no server is there") from error
             cause = str(error) or "it timed out"
             raise LockstepError(
                 f"{self.url} did not answer as an OpenAI server: {cause}"

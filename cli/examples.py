@@ -1,10 +1,13 @@
 """List the example configs, or print one."""
 
 import argparse
+import json
 from importlib.resources import files
 from pathlib import Path
 
 from lockstep.engine.errors import LockstepError
+
+_SUFFIXES = (".yaml", ".cfg", ".conf", ".json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,15 +19,20 @@ def run(options: argparse.Namespace) -> None:
     if options.name is None:
         width = max(map(len, examples))
         for name, text in examples.items():
-            summary = text.partition("\n")[0].lstrip("# ").partition(". ")[0].rstrip(".")
-            print(f"{name:{width}}  {summary}")
+            print(f"{name:{width}}  {_summary(name, text)}")
     elif options.name in examples:
         print(examples[options.name], end="")
     else:
         raise LockstepError(f"there is no example {options.name!r}: try {', '.join(examples)}")
 
 
+def _summary(name: str, text: str) -> str:
+    """The first sentence of its opening comment, or of its description: JSON has no comments."""
+    opening: str = json.loads(text)["description"] if name.endswith(".json") else text
+    return opening.partition("\n")[0].lstrip("# ").partition(". ")[0].rstrip(".")
+
+
 def _examples() -> dict[str, str]:
     folder = Path(str(files("lockstep.examples")))
-    paths = (path for path in folder.rglob("*") if path.suffix in (".yaml", ".cfg", ".conf"))
+    paths = (path for path in folder.rglob("*") if path.suffix in _SUFFIXES)
     return {path.relative_to(folder).as_posix(): path.read_text("utf-8") for path in sorted(paths)}

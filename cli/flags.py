@@ -9,6 +9,15 @@ from pydantic import BaseModel
 from lockstep.cli.spellings import plain_setting
 
 _SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"], "quantization": ["-q"]}
+_METAVARS = {  # by the last word of a setting's name
+    "timeout": "SECONDS",
+    "delay": "SECONDS",
+    "share": "SHARE",
+    "utilization": "SHARE",
+    "template": "FILE",
+    "config": "JSON",
+    "host": "ADDRESS",
+}
 
 
 def add_flags(
@@ -33,8 +42,12 @@ def add_flags(
             if get_origin(field.annotation) is Literal:
                 options["choices"] = get_args(field.annotation)
             else:
-                options["metavar"] = "N" if "int" in repr(field.annotation) else "VALUE"
+                options["metavar"] = "N" if "int" in repr(field.annotation) else _metavar(name)
         parser.add_argument(flag_name(name), *_SHORT_SPELLINGS.get(name, []), **options)
+
+
+def _metavar(name: str) -> str:
+    return _METAVARS.get(name.rpartition("_")[2], "NAME")
 
 
 def given_flags(options: argparse.Namespace, schema: type[BaseModel]) -> dict[str, Any]:

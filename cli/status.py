@@ -20,8 +20,14 @@ _TIMEOUT_S = 10
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("url", nargs="?", default="127.0.0.1:8000", metavar="URL", help="default: %(default)s")
-    add("--api-key", metavar="KEY", help=f"default: the first in ${KEY_VARIABLE}")
+    add(
+        "url",
+        nargs="?",
+        default="127.0.0.1:8000",
+        metavar="URL",
+        help="the server (default: %(default)s)",
+    )
+    add("--api-key", metavar="KEY", help=f"its key (default: the first in ${KEY_VARIABLE})")
     add("--json", action="store_true", help="print the answer of GET /cluster as it is")
 
 

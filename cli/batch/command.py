@@ -16,6 +16,7 @@ from lockstep.cli.targets import (
     TARGET_HELP,
     add_target_flags,
     endpoint_for,
+    is_url,
     model_settings,
 )
 from lockstep.engine.errors import LockstepError
@@ -26,7 +27,7 @@ _MAX_CONCURRENCY = 1000
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, metavar="IN.jsonl", help="a request on each line")
-    add("output", type=Path, metavar="OUT.jsonl", help="gets a record for each line")
+    add("output", metavar="OUT.jsonl", help="gets a record for each line")
     add("target", nargs="?", default=DEFAULT_URL, metavar="MODEL|URL", help=TARGET_HELP)
     add("--concurrency", type=int, default=64, metavar="N", help="requests at once (default: 64)")
     add_target_flags(parser)
@@ -35,8 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if not 1 <= options.concurrency <= _MAX_CONCURRENCY:
         raise LockstepError(f"--concurrency must be from 1 to {_MAX_CONCURRENCY}")
+    if is_url(options.output):
+        raise LockstepError(f"name a file for the output, before {options.output}")
     model_settings(options, [options.target])
-    source, sink = options.input.expanduser(), options.output.expanduser()
+    source, sink = options.input.expanduser(), Path(options.output).expanduser()
     try:
         _check_paths(source, sink)
         total, failed = _answer(source, sink, options)
@@ -100,7 +103,7 @@ def _survey(source: Path, model: str | None) -> tuple[set[str], int]:
         else:
             first_fault = first_fault or f"; line {line.number}: {line.problem}"
     if not ids:
-        raise LockstepError(f"{source} holds no request{first_fault}")
+        raise LockstepError(f"{source} holds no request, as a JSON object on one line{first_fault}")
     return ids, total
 
 

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--llama-cpp", type=Path, metavar="ENV", help="a virtual environment with llama-cpp-python")
     add("--gguf", type=Path, metavar="FILE", help="the weights for llama.cpp")
     add("--vllm", type=Path, metavar="ENV", help="a virtual environment with vLLM's CPU build")
-    add("--vllm-mode", choices=["eager", "compiled"], help="(default: both)")
+    add("--vllm-mode", choices=["eager", "compiled"], help="how vLLM runs (default: both)")
     add("--transformers", nargs="?", const=True, metavar="MODEL", help="transformers' generate")
 
 

@@ -7,7 +7,9 @@ from support.installs import ROOT
 def test_every_example_is_listed_and_printed_as_it_is(capsys):
     main(["examples"])
     names = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
-    assert {"two-models.yaml", "ray/ssh.yaml", "load-balancer/nginx.conf"} <= set(names)
+    assert {"two-models.yaml", "ray/ssh.yaml", "grafana.json", "load-balancer/nginx.conf"} <= set(
+        names
+    )
     for name in names:
         main(["examples", name])
         assert capsys.readouterr().out == (ROOT / "configs" / name).read_text()
