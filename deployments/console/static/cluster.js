@@ -3,6 +3,9 @@
 import { byId, html, percent, show } from "./dom.js";
 import { plot } from "./plot.js";
 
+const HUE_STEP = 137.5; // the golden angle, which keeps any number of colours apart
+const hues = new Map(); // by group
+
 export function showCluster({ models, replicas, failovers, recent_failovers }, points) {
   const figures = {
     "Groups ready": replicas.filter(isReady).length,
@@ -77,9 +80,10 @@ function failoverTable(losses) {
 }
 
 function table(headings, rows) {
-  const line = (tag, cells) => html("tr", {}, cells.map((cell) => html(tag, {}, cell)));
-  const body = rows.map((cells) => line("td", cells));
-  return html("table", {}, html("thead", {}, line("th", headings)), html("tbody", {}, body));
+  const head = html("tr", {}, headings.map((heading) => html("th", {}, heading)));
+  const cell = (content, at) => html("td", { "data-heading": headings[at] }, content);
+  const body = rows.map((cells) => html("tr", {}, cells.map(cell)));
+  return html("table", {}, html("thead", {}, head), html("tbody", {}, body));
 }
 
 function meter(groups) {
@@ -89,8 +93,8 @@ function meter(groups) {
 
 /** A group has the same colour wherever it appears. */
 function badge(id) {
-  const hue = [...id].reduce((hash, letter) => (hash * 31 + letter.charCodeAt(0)) % 360, 0);
-  return html("code", { class: "group", "--hue": hue }, id);
+  if (!hues.has(id)) hues.set(id, (180 + hues.size * HUE_STEP) % 360);
+  return html("code", { class: "group", "--hue": hues.get(id) }, id);
 }
 
 const figure = ([name, value]) =>

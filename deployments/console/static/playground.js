@@ -54,6 +54,8 @@ function setRunning(controller) {
   if ([byId("send"), byId("stop")].includes(document.activeElement)) fields.prompt.focus();
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
+  // Not `disabled`, which would take the focus away from the button that was pressed.
+  for (const button of transcript.querySelectorAll(".replay")) button.ariaDisabled = Boolean(running);
 }
 
 form.addEventListener("submit", (event) => {

@@ -3,12 +3,15 @@
 import { html, rounded, svg } from "./dom.js";
 import { WINDOW_S } from "./history.js";
 
+const SPANS_S = [15, 30, 60, WINDOW_S]; // the axis grows with the history
 const [LEFT, RIGHT, TOP, BOTTOM] = [36, 340, 6, 106];
 
 export function plot(title, unit, points, figure) {
   const known = points.filter((point) => point[figure] !== null);
   const ceiling = roundedUp(Math.max(1, ...known.map((point) => point[figure])));
-  const x = (point) => RIGHT - ((points.at(-1).time - point.time) / WINDOW_S) * (RIGHT - LEFT);
+  const ageS = (point) => points.at(-1).time - point.time;
+  const spanS = SPANS_S.find((span) => points.every((point) => ageS(point) <= span));
+  const x = (point) => RIGHT - (ageS(point) / spanS) * (RIGHT - LEFT);
   const y = (value) => BOTTOM - (value / ceiling) * (BOTTOM - TOP);
 
   const runs = [[]]; // the line breaks where there was nothing to measure
@@ -37,7 +40,7 @@ export function plot(title, unit, points, figure) {
       { viewBox: `0 0 ${RIGHT} ${BOTTOM + 16}`, role: "img", "aria-label": `${title}: ${latest}` },
       rules,
       shapes,
-      svg("text", { x: LEFT, y: BOTTOM + 15 }, `${WINDOW_S / 60} min ago`),
+      svg("text", { x: LEFT, y: BOTTOM + 15 }, `${spanS} s ago`),
       svg("text", { x: RIGHT, y: BOTTOM + 15, "text-anchor": "end" }, "now"),
     ),
   );

@@ -20,8 +20,10 @@ export class Turn {
     if (request.messages) {
       this.element.append(html("p", { class: "question" }, request.messages.at(-1).content));
     }
-    const button = (name, onclick) => html("button", { type: "button", class: name.split(" ")[0].toLowerCase(), onclick }, name);
-    const buttons = [button("Replay", () => onReplay(this)), button("Copy as curl", () => showCurl(this))];
+    const buttons = [
+      html("button", { type: "button", class: "replay", onclick: () => onReplay(this) }, "Replay"),
+      html("button", { type: "button", class: "copy", onclick: () => showCurl(this) }, "Copy as curl"),
+    ];
     this.element.append(this.#body, html("footer", {}, this.#facts, this.#verdict, buttons));
   }
 
@@ -68,7 +70,7 @@ export class Turn {
       fact("seed ", this.request.seed),
       fact("first token ", rounded(first - sent), " ms"),
       count > firstTokens ? fact("", rounded((1000 * (count - firstTokens)) / (latest - first || 1)), " tokens/s") : "",
-      fact("", count, finishReason === "length" ? " tokens, the limit" : " tokens"),
+      fact("", count, ` token${count === 1 ? "" : "s"}${finishReason === "length" ? ", the limit" : ""}`),
     );
   }
 
