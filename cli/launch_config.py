@@ -81,7 +81,7 @@ def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
         shipped["chat_template"] = Path(launch.ship(model.chat_template))
     if model.tokenizer and Path(model.tokenizer).expanduser().is_file():
         shipped["tokenizer"] = launch.ship(Path(model.tokenizer))
-    for name in filter(None, [model.model, model.tokenizer]):
+    for name in filter(None, [model.model, model.tokenizer, model.draft_model]):
         if not name.startswith(("/", "~")) and Path(name).is_dir():
             raise StartupError(
                 f"{name} is a folder here, and is not copied: give its absolute path on the nodes"

@@ -50,6 +50,7 @@ class NodeType(_Part):
 class ClusterFile(_Part):
     cluster_name: str = Field(pattern=r"^[\w-]+$")
     provider: Provider
+    auth_mode: str = "token"  # `ray up` makes one, and copies it to every node
     head_node_type: str | None = None
     available_node_types: dict[str, NodeType] | None = None
     min_workers: int | None = None

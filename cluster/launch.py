@@ -48,6 +48,7 @@ class Launch:
             f"--nodes {cluster.starting_nodes} --timeout {timeout_s}"
         )
         return cluster.model_dump(exclude_unset=True) | {
+            "auth_mode": cluster.auth_mode,
             "file_mounts": cluster.file_mounts | self._mounts,
             "setup_commands": setup,
             "head_setup_commands": [  # never left out: Ray's defaults install old libraries

@@ -99,6 +99,12 @@ def test_nodes_and_pods_set_serve_up_as_a_local_server_does(launch):
             assert variables[name] == value
 
 
+@pytest.mark.parametrize("provider", ["aws", "gcp", "ssh"])
+def test_nodes_and_pods_ask_for_rays_token(launch, provider):
+    assert launch(provider, "a/b")["auth_mode"] == "token"
+    assert Rendering().cluster["authOptions"] == {"mode": "token"}
+
+
 @pytest.mark.parametrize(
     ("provider", "flags", "options", "cause"),
     [
@@ -114,6 +120,7 @@ def test_nodes_and_pods_set_serve_up_as_a_local_server_does(launch):
         ("aws", ["--threads", 64], {}, "enough CPUs"),
         ("aws", ["--chat-template", "lost.jinja"], {}, "no file lost.jinja"),
         ("aws", ["--tokenizer", "."], {}, "absolute path on the nodes"),
+        ("aws", ["--draft-model", "."], {}, "absolute path on the nodes"),
         ("aws", ["--timeout", 0], {}, "at least 1"),
         ("aws", [], {"package": "lockstep-serve"}, "--package takes"),
         ("aws", [], {"package": "lost.whl"}, "no file lost.whl"),

@@ -25,6 +25,14 @@ def test_settings_files_and_keys_reach_the_nodes_as_they_were_given(launched):
     assert server.key not in launched.file.read_text()
 
 
+def test_every_node_asks_for_the_token_that_ray_up_made(launched):
+    token = (launched.folder / ".ray" / "auth_token").read_text().strip()
+    for host in launched.hosts:
+        url = f"http://{host.address}:52365/logs/"
+        assert httpx.get(url).status_code == 401
+        assert httpx.get(url, headers={"authorization": f"Bearer {token}"}).is_success
+
+
 @pytest.mark.timeout(1200)
 def test_down_leaves_nothing_running_and_up_brings_back_the_same_answers(launched):
     def answer():

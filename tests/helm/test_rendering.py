@@ -48,14 +48,10 @@ def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
     assert meaning(rendering.serve_config) == meaning(ours)
 
 
-def test_the_schema_names_only_settings_that_exist():
+def test_the_schema_has_every_setting_and_no_other():
     stored = json.loads((CHART / "values.schema.json").read_text())
     fresh = runpy.run_path(CHART.parent / "write_schema.py")["values_schema"]()
-    named, existing = (each["definitions"]["settings"]["properties"] for each in (stored, fresh))
-    assert named.keys() <= existing.keys()
-    assert stored | {"definitions": None} == fresh | {"definitions": None}
-    if stored != fresh:
-        pytest.skip("the chart lacks the newest settings: run helm/write_schema.py")
+    assert stored == fresh, "run helm/write_schema.py"
 
 
 def test_a_models_own_settings_win_even_when_they_are_false_or_zero():

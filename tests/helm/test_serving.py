@@ -44,6 +44,7 @@ def start_pod(rendering, role, host, joining):
     parameters = rendering.groups[role]["rayStartParams"].items()
     flags = " ".join(f"--{name}={value}" for name, value in parameters)
     (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
+    flags += f" --node-ip-address={host.address}"  # there is no default route to find it by
     host.start(f"{Path(LOCKSTEP).with_name('ray')} start --block {joining} {flags}", variables)
     return Pod(host, rendering.containers[role], variables)
 

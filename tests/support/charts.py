@@ -18,6 +18,7 @@ EVERYTHING = REQUIRED | {
         {"model": "org/large", "tensor_parallel_size": 16, "max_replicas": 2},
         {"model": "/models/small", "served_model_name": "small", "replicas": 8, "exact": False},
     ],
+    "settings": {"quantization": "int8", "kv_cache_dtype": "int8", "draft_model": "org/draft"},
     "defaultModel": "small",
     "workers": {
         "gpusPerPod": 8,
