@@ -15,6 +15,7 @@ _ENVIRONMENT = (
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.slow_readers.middleware",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60",
     "RAY_worker_niceness=0",
     # `ray down` stops only the head of a cluster over SSH. Workers stop once they miss it.
     "RAY_gcs_rpc_server_reconnect_timeout_s=15",

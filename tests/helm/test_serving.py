@@ -45,7 +45,9 @@ def start_pod(rendering, role, host, joining):
     flags = " ".join(f"--{name}={value}" for name, value in parameters)
     (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
     flags += f" --node-ip-address={host.address}"  # there is no default route to find it by
-    host.start(f"{Path(LOCKSTEP).with_name('ray')} start --block {joining} {flags}", variables)
+    ray = Path(LOCKSTEP).with_name("ray")
+    # A raylet gives up on agents that are slow to start. Kubernetes would try again too.
+    host.start(f"until {ray} start --block {joining} {flags}; do {ray} stop -f; done", variables)
     return Pod(host, rendering.containers[role], variables)
 
 
