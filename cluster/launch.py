@@ -56,7 +56,7 @@ class Launch:
                 *cluster.head_setup_commands,
                 f"printf %s {quote(serving_config)} > {_HOME}/serving.yaml",
             ],
-            "head_start_ray_commands": [*self._start_head(), deploy],
+            "head_start_ray_commands": self._start_head(deploy),
             "worker_start_ray_commands": self._start_worker(),
         }
 
@@ -70,16 +70,18 @@ class Launch:
             )
         return self.ship(Path(package))
 
-    def _start_head(self) -> list[str]:
+    def _start_head(self, deploy: str) -> list[str]:
         start = f"{_RAY_START} --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml"
         if self._cluster.is_cloud:
-            return ["ray stop", start]
+            return ["ray stop", start, deploy]
         # The head's record outlasts `ray down`, and would say that the workers are still running.
         forget = f"rm -f /tmp/ray/cluster-{self._cluster.cluster_name}.state"
         address = quote(str(self._cluster.provider.head_ip))
-        # Ray's newer autoscaler waits for ever for this provider to list the head.
-        older_autoscaler = "export RAY_enable_autoscaler_v2=0"
-        return ["ray stop", forget, f"{older_autoscaler}; {start} --node-ip-address={address}"]
+        # Ray's newer autoscaler waits for ever for this provider to list the head. A driver must be
+        # told too, or it prints a traceback for each line of the older one's log.
+        older = "export RAY_enable_autoscaler_v2=0;"
+        start = f"{older} {start} --node-ip-address={address}"
+        return ["ray stop", forget, start, f"{older} {deploy}"]
 
     def _start_worker(self) -> list[str]:
         start = f"{_RAY_START} --address=$RAY_HEAD_IP:6379"

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.cluster
 
 def test_it_ends_once_a_group_across_both_machines_has_answered(launched):
     assert "has answered a request" in launched.output
+    assert "Traceback" not in launched.output
     server = launched.gateways[0]
     (group,) = server.replicas()
     assert {rank["node"] for rank in group["ranks"]} == {host.address for host in launched.hosts}
