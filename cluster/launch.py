@@ -85,8 +85,11 @@ class Launch:
 
     def _start_worker(self) -> list[str]:
         start = f"{_RAY_START} --address=$RAY_HEAD_IP:6379"
-        if not self._cluster.is_cloud:  # of a machine's addresses, the one that the head reached
+        if not self._cluster.is_cloud:
+            # Of a machine's addresses, the one that the head reached.
             start += " --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)"
+            # It only forwards logs to drivers, and may never notice that the head has gone.
+            start += " --include-log-monitor=false"
         return ["ray stop", start]
 
 
