@@ -2,10 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -13,7 +14,9 @@ from lockstep.deployments.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)
-_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,13 @@ class Endpoint:
     url: str  # without /v1
     api_key: str | None = field(default=None, repr=False)
     model: str = ""
+
+    @classmethod
+    def at(cls, url: str, api_key: str | None) -> "Endpoint":
+        """From what a user typed. With no key, the first in the environment."""
+        keys = (api_key or os.environ.get(KEY_VARIABLE, "")).replace(",", " ").split()
+        url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        return cls(url, next(iter(keys), None))
 
     @asynccontextmanager
     async def session(self) -> AsyncIterator[aiohttp.ClientSession]:
@@ -37,18 +47,21 @@ class Endpoint:
             if isinstance(getattr(error, "os_error", None), ConnectionRefusedError):
                 raise LockstepError(f"{self.url} did not answer: no server is there") from error
             cause = str(error) or "it timed out"
-            raise LockstepError(
-                f"{self.url} did not answer as an OpenAI server: {cause}"
-            ) from error
+            raise LockstepError(f"{self.url} did not answer as expected: {cause}") from error
 
     def first_model(self) -> str:
-        async def ask() -> str:
+        return self.get("/v1/models", lambda listing: str(listing["data"][0]["id"]))
+
+    def get(self, route: str, read: Callable[[Any], Answer]) -> Answer:
+        """If `read` trips over the reply, this is some other kind of server."""
+
+        async def ask() -> Answer:
             async with (
                 self.session() as session,
-                session.get(f"{self.url}/v1/models", timeout=_LISTING_TIMEOUT) as response,
+                session.get(self.url + route, timeout=_QUERY_TIMEOUT) as response,
             ):
                 await require_success(response)
-                return str((await response.json())["data"][0]["id"])
+                return read(await response.json())
 
         return asyncio.run(ask())
 

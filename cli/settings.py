@@ -32,9 +32,8 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     server_flags, model_flags = (
         given_flags(options, each) for each in (GatewayConfig, ModelConfig)
     )
-    if (
-        is_flat := "models" not in stored
-    ):  # as with flags, one model's settings stand beside the server's
+    is_flat = "models" not in stored  # as with flags, one model's settings stand by the server's
+    if is_flat:
         model = {
             key: stored.pop(key) for key in list(stored) if key not in ServerConfig.model_fields
         }

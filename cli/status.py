@@ -2,20 +2,15 @@
 
 import argparse
 import json
-import os
-import urllib.error
-import urllib.request
-from http.client import HTTPException
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lockstep.cli.endpoint import Endpoint
 from lockstep.deployments.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
-
-_TIMEOUT_S = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    keys = (options.api_key or os.environ.get(KEY_VARIABLE, "")).replace(",", " ").split()
-    cluster = _fetch(options.url, next(iter(keys), ""))
+    cluster = Endpoint.at(options.url, options.api_key).get("/cluster", _checked)
     if options.json:
         print(json.dumps(cluster, indent=2))
     else:
@@ -42,20 +36,9 @@ def run(options: argparse.Namespace) -> None:
         raise LockstepError(f"no replica is ready for {', '.join(down)}")
 
 
-def _fetch(url: str, key: str) -> Any:
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    try:
-        request = urllib.request.Request(f"{url}/cluster")
-        request.add_unredirected_header("Authorization", f"Bearer {key}")
-        with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-            cluster = json.load(response)
-    except urllib.error.HTTPError as error:
-        hint = f": give --api-key, or set ${KEY_VARIABLE}" if error.code == 401 else ""
-        raise LockstepError(f"{url} answered {error.code} {error.reason}{hint}") from error
-    except (OSError, ValueError, HTTPException) as error:
-        raise LockstepError(f"{url} did not answer: {getattr(error, 'reason', error)}") from error
-    if not isinstance(cluster, dict) or not {"models", "replicas", "failovers"} <= cluster.keys():
-        raise LockstepError(f"{url} is not a Lockstep server")
+def _checked(cluster: dict[str, Any]) -> dict[str, Any]:
+    if not {"models", "replicas", "failovers"} <= set(cluster):
+        raise ValueError("it is not a Lockstep server")
     return cluster
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import logging
-import os
 import re
 import secrets
 import sys
@@ -65,9 +64,7 @@ def endpoint_for(target: str, options: argparse.Namespace) -> Iterator[Endpoint]
 
 
 def connect(url: str, model: str | None, api_key: str | None) -> Endpoint:
-    keys = (api_key or os.environ.get(KEY_VARIABLE, "")).replace(",", " ").split()
-    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    endpoint = Endpoint(url, next(iter(keys), None))
+    endpoint = Endpoint.at(url, api_key)
     return replace(endpoint, model=model or endpoint.first_model())
 
 

@@ -119,7 +119,7 @@ class ClusterFile(_Part):
             raise ValueError("head_node_type must be one of available_node_types")
         elif any(
             part.model_fields_set & {"min_workers", "max_workers"}
-            for part in (self, *self.worker_types.values())
+            for part in list[BaseModel]([self, *self.worker_types.values()])
         ):
             raise ValueError("remove min_workers and max_workers: they follow from the replicas")
         return self

@@ -20,15 +20,13 @@ from lockstep.deployments.routing.router import Router
 def openai_routes(catalog: Catalog) -> list[Route]:
     async def completions(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
-        return await (
-            await Completion.prepare(await caller_of(request).model(body.model), body)
-        ).respond()
+        call = await Completion.prepare(await caller_of(request).model(body.model), body)
+        return await call.respond()
 
     async def chat(request: Request) -> Response:
         body = await read_body(request, ChatBody)
-        return await (
-            await Chat.prepare(await caller_of(request).model(body.model), body)
-        ).respond()
+        call = await Chat.prepare(await caller_of(request).model(body.model), body)
+        return await call.respond()
 
     async def with_tokens(
         schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lockstep.deployments.openai.body import Body, Json
 from lockstep.deployments.openai.conversation import Conversation, ToolName
@@ -24,6 +24,7 @@ MAX_PROMPTS = 1024
 
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 
+_GUIDES = ("guided_json", "guided_regex", "guided_choice")  # older vLLM's structured_outputs
 _NO_SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
@@ -50,6 +51,14 @@ class GenerationBody(Body, SamplingSettings):
     session_id: int = Field(-1, ge=-1, lt=2**63)
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    guided_json: StructuredOutputs | None = None
+    guided_regex: StructuredOutputs | None = None
+    guided_choice: StructuredOutputs | None = None
+
+    @field_validator(*_GUIDES, mode="before", json_schema_input_type=Json | str | list[str] | None)
+    @classmethod
+    def _as_structured_outputs(cls, guide: Any, field: ValidationInfo) -> Json:
+        return {str(field.field_name).removeprefix("guided_"): guide}
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
     @classmethod
@@ -58,6 +67,7 @@ class GenerationBody(Body, SamplingSettings):
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
+        structures = self._structure_fields
         for field, is_wrong, reason in [
             ("best_of", self.width < self.n, "cannot be less than n"),
             ("best_of", self.picks_best and self.stream, "above n cannot be streamed"),
@@ -79,9 +89,9 @@ class GenerationBody(Body, SamplingSettings):
                 "is not supported: special tokens are shown as they were generated",
             ),
             (
-                "structured_outputs",
-                self.structured_outputs and self.response_format.type != "text",
-                "cannot go with a response_format",
+                self.grammar_field,
+                len(structures) > 1,
+                f"cannot go with {' or '.join(structures[1:])}",
             ),
         ]:
             if is_wrong:
@@ -107,11 +117,17 @@ class GenerationBody(Body, SamplingSettings):
 
     @property
     def structure(self) -> Structure:
-        return self.structured_outputs or self.response_format
+        structure: Structure = getattr(self, self.grammar_field)
+        return structure
 
     @property
     def grammar_field(self) -> str:
-        return "structured_outputs" if self.structured_outputs else "response_format"
+        return next(iter(self._structure_fields), "response_format")
+
+    @property
+    def _structure_fields(self) -> list[str]:
+        given = [name for name in ("structured_outputs", *_GUIDES) if getattr(self, name)]
+        return given + ["response_format"] * (self.response_format.type != "text")
 
     @property
     def spellings(self) -> dict[str, str]:

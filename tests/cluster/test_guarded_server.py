@@ -160,7 +160,7 @@ def test_the_status_command(guarded):
         command = [LOCKSTEP, "status", guarded.url, *flags]
         return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
-    assert "401 Unauthorized: give --api-key" in status().stderr
+    assert re.search("answered 401: .*give --api-key", status().stderr)
     table = status(LOCKSTEP_API_KEY=",".join(KEYS)).stdout
     replicas = json.loads(status("--json", "--api-key", KEYS[1]).stdout)["replicas"]
     assert len(replicas) == 2

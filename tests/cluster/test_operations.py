@@ -15,6 +15,7 @@ pytestmark = pytest.mark.cluster
 
 SERVE = Path(LOCKSTEP).with_name("serve")
 BODIES = mixed_bodies(8)
+CROWD = {"prompt": ["The"] * 8, "n": 128, "max_tokens": 1000, "ignore_eos": True}
 NOTHING_HELD = {"slots": 3, "free_slots": 3, "placement_groups": 0}
 
 
@@ -100,9 +101,8 @@ def test_groups_follow_the_load_down_to_zero_and_back(cluster, tiny):
     assert not server.answers("/ready?model=tiny")
 
     twins = [listen(server.http, body) for body in BODIES]
-    crowd = {"prompt": ["The"] * 8, "n": 128, "max_tokens": 1000, "ignore_eos": True}
     with streaming(server.http, BODIES, clients=1) as results:
-        with hanging_request(server, **crowd):
+        with hanging_request(server, **CROWD):
             wait_until(lambda: len(groups(server)) == 2, 300)
         started = time.monotonic()
         wait_until(lambda: len(server.http.get("/cluster").json()["replicas"]) == 1)
@@ -111,6 +111,19 @@ def test_groups_follow_the_load_down_to_zero_and_back(cluster, tiny):
     assert server.http.get("/cluster").json()["failovers"] == 0
     wait_until(is_asleep)
     wait_until(lambda: cluster.inventory() == NOTHING_HELD)
+
+
+def test_scaling_down_gives_up_a_group_that_is_starting_and_keeps_one_that_serves(cluster, tiny):
+    elastic = {"max_replicas": 2, "scale_up_delay": 1, "scale_down_delay": 1, "target_requests": 8}
+    server = cluster.deploy(tiny | elastic | {"tp": 2})  # so a second group never finds room
+    wait_until(lambda: cluster.inventory()["placement_groups"] == 1 == len(groups(server)))
+    serving, twins = groups(server), [listen(server.http, body) for body in BODIES]
+    with streaming(server.http, BODIES, clients=1) as results:
+        with hanging_request(server, **CROWD):
+            wait_until(lambda: cluster.inventory()["placement_groups"] == 2)
+        wait_until(lambda: cluster.inventory()["placement_groups"] == 1)
+    assert groups(server) == serving
+    assert all(heard == twins[index] for index, heard in results)
 
 
 def test_nothing_leaks_when_the_controller_dies_with_a_replica_or_a_model_is_deleted(cluster, tiny):

@@ -68,10 +68,13 @@ def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server
     ],
 )
 def test_regular_expressions_and_choices(server, structure, pattern):
-    for choice in server.chat(
-        "Say something.", n=6, temperature=2, structured_outputs=structure
-    ).choices:
-        assert re.fullmatch(pattern, choice.message.content)
+    def replies(**fields):
+        reply = server.chat("Say something.", n=6, temperature=2, seed=0, **fields)
+        return [choice.message.content for choice in reply.choices]
+
+    texts = replies(structured_outputs=structure)
+    assert all(re.fullmatch(pattern, text) for text in texts)
+    assert replies(**{f"guided_{kind}": guide for kind, guide in structure.items()}) == texts
 
 
 @pytest.mark.parametrize(
