@@ -32,7 +32,7 @@ class EngineConfig(BaseModel):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
-        description="the type of the weights and the KV cache; "
+        description="the type of the weights and the KV cache, and if bfloat16, of products too; "
         "auto keeps 16-bit weights as they are stored, and on a CPU caches float32",
     )
     quantization: Quantization = Field(
@@ -84,8 +84,8 @@ class EngineConfig(BaseModel):
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each rank (default: a share of the cores)"
     )
-    kernels: Literal["auto", "avx512", "avx2", "portable", "triton", "reference"] = Field(
-        "auto", description="the kernel path; auto takes the fastest"
+    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "triton", "reference"] = (
+        Field("auto", description="the kernel path; auto takes the fastest")
     )
     enforce_eager: bool = Field(
         False, description="never record steps, as CUDA graphs or otherwise"

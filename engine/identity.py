@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
+from lockstep.kernels.cpu._native import SOURCE_DIGEST
 
 _SAMPLES_PER_FILE = 16
 _SAMPLE_BYTES = 4096
@@ -38,7 +39,7 @@ def build_id() -> str:
     """A version number alone would not tell two commits apart."""
     package = Path(__file__).parents[1]
     sources = (path for part in sorted(package.iterdir()) for path in sorted(part.rglob("*.py")))
-    versions = f"{version('lockstep-serve')} {version('torch')}".encode()
+    versions = f"{version('lockstep-serve')} {version('torch')} {SOURCE_DIGEST}".encode()
     return _digest([versions, *map(Path.read_bytes, sources)])
 
 

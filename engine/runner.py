@@ -68,7 +68,7 @@ class Runner:
         decoder = self.decoder
         self._recordings = {}
         spec, kernels = decoder.spec, decoder.kernels
-        empty = partial(torch.empty, spec.layers, blocks + 1, device=self.device.torch)
+        empty = partial(kernels.empty, spec.layers, blocks + 1)
         self.cache = Cache(
             empty(*kernels.cache_block_shape(decoder.shard.heads, dtype), dtype=dtype),
             empty(2 * sum(spec.filter_widths), dtype=kernels.activation_type),

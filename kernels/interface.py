@@ -120,6 +120,10 @@ class Kernels(ABC):
     records_pytorch = False
     """Whether a recording also takes in PyTorch's operations and collectives."""
 
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Room for something that every step reads."""
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
     def pack(self, parts: Sequence[Tensor | Quantised]) -> Matrix:
         """Fuse `[outputs, inputs]` weights, their outputs side by side.
 
@@ -135,7 +139,9 @@ class Kernels(ABC):
         """Stack packed matrices of one kind, holding no more than one of them twice."""
         stacked = None
         for index, expert in enumerate(experts):
-            stacked = stacked or expert.map(lambda tensor: tensor.new_empty(count, *tensor.shape))
+            stacked = stacked or expert.map(
+                lambda one: self.empty(count, *one.shape, dtype=one.dtype)
+            )
             if len(expert.tensors) != len(stacked.tensors):
                 raise UnlikeExpertsError("the experts are not all quantised alike")
             for stack, tensor in zip(stacked.tensors, expert.tensors, strict=True):

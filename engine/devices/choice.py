@@ -32,8 +32,9 @@ def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtyp
     from lockstep.kernels.cpu.kernels import CpuKernels
 
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+    instruction_set = None if config.kernels == "auto" else config.kernels
     try:
-        return CpuKernels(threads, None if config.kernels == "auto" else config.kernels)
+        return CpuKernels(threads, instruction_set, rounds_inputs=config.dtype == "bfloat16")
     except ValueError as error:
         raise StartupError(str(error)) from error
 

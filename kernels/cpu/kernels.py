@@ -13,6 +13,7 @@ from lockstep.kernels.cpu._native import (
     Program,
     instruction_sets,
 )
+from lockstep.kernels.cpu.huge_pages import HugePages
 from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads, Scheme
 
@@ -26,11 +27,18 @@ class CpuKernels(Kernels):
 
     recorded_sizes = range(1, 65)  # every size, since padding costs a CPU as much as real rows
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, threads: int, instruction_set: str | None = None, rounds_inputs: bool = False
+    ) -> None:
+        """With `rounds_inputs`, whatever multiplies bfloat16 weights is first made bfloat16 too."""
         instruction_set = instruction_set or instruction_sets()[0]
         self.description = f"C++ {instruction_set}, {threads} thread{'s' * (threads > 1)}"
-        self._processor = Processor(instruction_set, threads)
+        self._processor = Processor(instruction_set, threads, rounds_inputs)
         self._recording: Program | None = None
+        self._memory = HugePages()
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return self._memory.empty(*shape, dtype=dtype)
 
     def _as_words(self, codes: Tensor, scheme: Scheme) -> Tensor:
         return codes.view(torch.int16 if scheme.encoding == "fp8" else torch.int32)
@@ -45,7 +53,7 @@ class CpuKernels(Kernels):
         return self._scatter(parts, [gates, gates + _HALF_PANEL], -(-len(rows) // _HALF_PANEL))
 
     def _scatter(self, parts: Sequence[Tensor], columns: Sequence[Tensor], panels: int) -> Tensor:
-        packed = torch.empty(panels, parts[0].shape[1], PANEL_COLUMNS, dtype=parts[0].dtype)
+        packed = self.empty(panels, parts[0].shape[1], PANEL_COLUMNS, dtype=parts[0].dtype)
         packed[-1:] = 0  # the only panel that can have unused columns
         moved_as = _FLOATS_AS_WIDE.get(packed.dtype, packed.dtype)
         for part, part_columns in zip(parts, columns, strict=True):

@@ -110,25 +110,34 @@ def test_with_more_ranks_than_a_model_has_work_for(tmp_path, dtype):
     assert replies[0] == replies[1] == replies[2]
 
 
-@pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_with_quantised_weights_and_an_int8_cache(tiny_model, quantization):
+@pytest.mark.parametrize(
+    ("narrowing", "ranks"),
+    [
+        ({"quantization": "int8", "kv_cache_dtype": "int8"}, 3),
+        ({"quantization": "int4", "kv_cache_dtype": "int8"}, 2),
+        ({"dtype": "bfloat16"}, 2),
+    ],
+    ids=str,
+)
+def test_with_narrower_weights_products_and_cache(tiny_model, narrowing, ranks):
     prompt = random_prompt(70, seed=1)
 
     def replies(crowd=(), **settings):
         probes = [
             request(prompt, max_tokens=30, ignore_eos=True, logprobs=5, **each) for each in SETTINGS
         ]
-        settings |= {"quantization": quantization, "kv_cache_dtype": "int8"}
-        with driving(tiny_model, **settings) as driver:
+        probes.append(request(prompt, max_tokens=30, seed=0, logprobs=5, allowed_token_ids=[8, 9]))
+        with driving(tiny_model, **narrowing, **settings) as driver:
             outputs = driver.run(*crowd, *probes)[len(crowd) :]
             assert driver.engine.load.preemptions > 0 or "kv_cache_tokens" not in settings
+            assert driver.engine.speculation.accepted_tokens > 0 or "prompt_lookup" not in settings
             return bits(outputs)
 
     alone = replies(max_num_seqs=1, enable_prefix_caching=False)
     assert replies(neighbours()) == alone
     assert replies(max_num_batched_tokens=7, kernels="portable", threads=3) == alone
     assert replies(kv_cache_tokens=208, enforce_eager=True) == alone
-    assert replies(tensor_parallel_size=3 if quantization == "int8" else 2) == alone
+    assert replies(tensor_parallel_size=ranks, prompt_lookup=True, max_num_seqs=2) == alone
 
 
 def test_but_other_seeds_and_other_choices_differ(tiny_model):

@@ -1,6 +1,10 @@
+from itertools import product
+
 import pytest
 import torch
 
+from lockstep.kernels.cpu._native import instruction_sets
+from lockstep.kernels.cpu.kernels import CpuKernels
 from support.operations import products
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -25,6 +29,35 @@ def test_an_output_depends_only_on_its_row_and_its_weights(every_native_path, dt
         for rows in (1, 2, 3, 7, 12, 13):
             part = products(kernels, x[5 : 5 + rows], *weights[:, 9:50])
             assert torch.equal(part, whole[5 : 5 + rows, :, 9:50])
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 131, 2100])
+def test_bfloat16_products_are_plain_products_of_rounded_inputs(every_native_path, inputs):
+    x, weights = torch.randn(110, inputs), (torch.randn(2, 70, inputs) / 40).bfloat16()
+    whole = products(every_native_path[0], x.bfloat16().float(), *weights)
+    for name, threads in product(instruction_sets(), (1, 3)):
+        kernels = CpuKernels(threads, name, rounds_inputs=True)
+        for rows in (1, 2, 7, 13, 110):
+            part = products(kernels, x[:rows], *weights[:, 9:50])
+            assert torch.equal(part, whole[:rows, :, 9:50])
+
+
+def test_bfloat16_products_agree_where_sums_would_be_subnormal():
+    scales = 2.0 ** torch.arange(-135, -30, 3)[:, None]
+    x, weights = torch.randn(35, 64) * scales, (torch.randn(2, 35, 64) * scales).bfloat16()
+    first, *others = (
+        products(CpuKernels(1, name, rounds_inputs=True), x, *weights)
+        for name in instruction_sets()
+    )
+    assert first[:, 0].count_nonzero() > 0
+    assert all(torch.equal(first, other) for other in others)
+
+
+def test_a_table_packed_for_bfloat16_products_gives_its_rows_back():
+    table, out = torch.randn(70, 48).bfloat16(), torch.empty(70, 48)
+    kernels = CpuKernels(2, rounds_inputs=True)
+    kernels.embed(torch.arange(70, dtype=torch.int32), kernels.pack([table]), 0, out)
+    assert torch.equal(out, table.float())
 
 
 def test_the_gate_survives_extreme_inputs(kernels, reference):

@@ -40,6 +40,7 @@ class AttentionTask {
         first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
         count_(run.count * heads_), first_position_(batch.positions[run.first]),
+        last_position_(first_position_ + run.count - 1),
         blocks_(batch.block_tables[batch.seats[run.first]]),
         queries_(scratch_floats(count_ * (2 * padded_ + kStrands + 1))),
         blends_(queries_ + count_ * padded_), totals_(blends_ + count_ * padded_),
@@ -55,11 +56,10 @@ class AttentionTask {
     std::fill_n(peaks_, count_, -1e30f);  // finite: a window may hide all of a query's first tile
 
     const int64_t first_key = std::max<int64_t>(0, first_position_ - window_ + 1);
-    for (int64_t start = first_key / kKeyTile * kKeyTile; start <= position_of(count_ - 1); start += kKeyTile) {
-      for (int64_t query = 0; query < count_; query += kQueryTile) {
-        with_count<kQueryTile>(std::min<int64_t>(kQueryTile, count_ - query),
-                               [&](auto queries) { visit<queries()>(query, start); });
-      }
+    for (int64_t start = first_key / kKeyTile * kKeyTile; start <= last_position_; start += kKeyTile) {
+      int64_t query = (count_ - 1) % kQueryTile + 1;
+      with_count<kQueryTile>(query, [&](auto queries) { visit<queries(), true>(0, start); });
+      for (; query < count_; query += kQueryTile) visit<kQueryTile, false>(query, start);
     }
 
     for (int64_t query = 0; query < count_; ++query) {
@@ -77,33 +77,39 @@ class AttentionTask {
     return rows[run_.first + query / heads_] + (first_head_ + query % heads_) * size_;
   }
 
-  template <int kQueries>
+  // The first queries to visit a tile fetch its values while they score its keys, and then the next
+  // tile's keys while they blend those values.
+  template <int kQueries, bool kFetches>
   void visit(int64_t first_query, int64_t start) {
-    const int64_t keys = std::min<int64_t>(kKeyTile, position_of(first_query + kQueries - 1) + 1 - start);
+    int64_t keys = kKeyTile;
+    if (start + keys > first_position_ + 1) keys = std::min(keys, position_of(first_query + kQueries - 1) + 1 - start);
     if (keys <= 0) return;
     // Past the sequence's end its last block stands in; those scores are masked.
     int64_t blocks[kBlocksInTile];
     for (int64_t i = 0; i < kBlocksInTile; ++i) {
       blocks[i] = blocks_[start / kBlockTokens + std::min(i, (keys - 1) / kBlockTokens)];
     }
-    alignas(64) float weights[kQueries][kKeyTile];
-    float decays[kQueries];
-    score<kQueries>(first_query, blocks, weights);
+    alignas(64) float weights[kQueries][kKeyTile], decays[kStrands] = {};
+    score<kQueries, kFetches>(first_query, blocks, weights);
+    const bool sees_all = !slopes_ && start + kKeyTile <= first_position_ + 1 && last_position_ - start < window_;
     for (int q = 0; q < kQueries; ++q) {
       apply_scales(weights[q], [&](int i) { return cache_.keys<Stored>(blocks[i], kv_head_); });
-      decays[q] = soften(first_query + q, position_of(first_query + q) - start, weights[q]);
+      if (!sees_all) mask(first_query + q, start, weights[q]);
+    }
+    soften<kQueries>(first_query, weights, decays);
+    for (int q = 0; q < kQueries; ++q) {
       apply_scales(weights[q], [&](int i) { return cache_.values<Stored>(blocks[i], kv_head_); });
     }
     int64_t column = 0;
     for (; column + kSpan * kLanes <= padded_; column += kSpan * kLanes) {
-      blend<kQueries, kSpan>(first_query, column, blocks, keys, weights, decays);
+      blend<kQueries, kSpan, kFetches>(first_query, column, start, keys, weights, decays);
     }
     for (; column < padded_; column += kLanes) {
-      blend<kQueries, 1>(first_query, column, blocks, keys, weights, decays);
+      blend<kQueries, 1, kFetches>(first_query, column, start, keys, weights, decays);
     }
   }
 
-  template <int kQueries>
+  template <int kQueries, bool kFetches>
   void score(int64_t first_query, const int64_t* blocks, float (*scores)[kKeyTile]) const {
     for (int first_key = 0; first_key < kKeyTile; first_key += kSpan * kLanes) {
       const Stored* keys[kSpan];
@@ -114,7 +120,7 @@ class AttentionTask {
       Floats sums[kQueries][kSpan] = {};
       accumulate(sums, queries_ + first_query * padded_, padded_, size_, [&](int64_t i, int v) {
         const Stored* line = keys[v] + i * kBlockTokens;
-        __builtin_prefetch(line + kBlockTokens * padded_, 0, 2);  // the block's values
+        if constexpr (kFetches) __builtin_prefetch(line + cache_.plane_size, 0, 2);  // the block's values
         return line;
       });
       LOCKSTEP_UNROLL
@@ -137,36 +143,48 @@ class AttentionTask {
     }
   }
 
-  // Turns scores into weights relative to the highest score so far, and returns the factor by
-  // which that shrinks all earlier weights.
-  float soften(int64_t query, int64_t first_age, float* scores) {
+  // Hides the keys that lie ahead of a query or behind its window, and applies ALiBi's penalty.
+  void mask(int64_t query, int64_t start, float* scores) const {
     const float slope = slopes_ ? slopes_[first_head_ + query % heads_] : 0;
-    Floats highest = splat(peaks_[query]);
+    const int64_t first_age = position_of(query) - start;
     for (int key = 0; key < kKeyTile; key += kLanes) {
       const Floats ages = static_cast<float>(first_age - key) - lane_numbers();
-      Floats masked = ages >= 0.0f ? fma(splat(-slope), ages, load(scores + key)) : splat(-kInfinity);
-      masked = ages < static_cast<float>(window_) ? masked : splat(-kInfinity);
-      store(scores + key, masked);
-      highest = max(highest, masked);
+      const Floats masked = ages >= 0.0f ? fma(splat(-slope), ages, load(scores + key)) : splat(-kInfinity);
+      store(scores + key, ages < static_cast<float>(window_) ? masked : splat(-kInfinity));
     }
-    const float peak = largest_lane(highest);
-    const Floats decay = exp(splat(peaks_[query] - peak));
-    peaks_[query] = peak;
-    for (int strand = 0; strand < kStrands; strand += kLanes) {
-      Floats total = load(totals_ + query * kStrands + strand) * decay;
-      LOCKSTEP_UNROLL
-      for (int first_key = 0; first_key < kKeyTile; first_key += kStrands) {
-        const Floats weights = exp(load(scores + first_key + strand) - peak);
-        store(scores + first_key + strand, weights);
-        total += weights;
-      }
-      store(totals_ + query * kStrands + strand, total);
-    }
-    return decay[0];
   }
 
-  template <int kQueries, int kVectors>
-  void blend(int64_t first_query, int64_t column, const int64_t* blocks, int64_t keys,
+  // Turns scores into weights relative to each query's highest score so far, and gives the factors
+  // by which that shrinks all earlier weights.
+  template <int kQueries>
+  void soften(int64_t first_query, float (*scores)[kKeyTile], float* decays) {
+    float* const peaks = peaks_ + first_query;
+    LOCKSTEP_UNROLL
+    for (int q = 0; q < kQueries; ++q) {
+      Floats highest = splat(peaks[q]);
+      for (int key = 0; key < kKeyTile; key += kLanes) highest = max(highest, load(scores[q] + key));
+      const float peak = largest_lane(highest);
+      decays[q] = peaks[q] - peak;
+      peaks[q] = peak;
+    }
+    for (int q = 0; q < kQueries; ++q) {
+      const float peak = peaks[q];
+      LOCKSTEP_UNROLL
+      for (int key = 0; key < kKeyTile; key += kLanes) store(scores[q] + key, exp(load(scores[q] + key) - peak));
+    }
+    for (int q = 0; q < kQueries; q += kLanes) store(decays + q, exp(load(decays + q)));
+    for (int q = 0; q < kQueries; ++q) {
+      float* const totals = totals_ + (first_query + q) * kStrands;
+      for (int strand = 0; strand < kStrands; strand += kLanes) {
+        Floats total = load(totals + strand) * decays[q];
+        for (int key = strand; key < kKeyTile; key += kStrands) total += load(scores[q] + key);
+        store(totals + strand, total);
+      }
+    }
+  }
+
+  template <int kQueries, int kVectors, bool kFetches>
+  void blend(int64_t first_query, int64_t column, int64_t start, int64_t keys,
              const float (*weights)[kKeyTile], const float* decays) {
     float* const blends = blends_ + first_query * padded_ + column;
     Floats sums[kQueries][kVectors];
@@ -176,9 +194,15 @@ class AttentionTask {
       for (int v = 0; v < kVectors; ++v) sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
     }
     for (int64_t first_key = 0; first_key < keys; first_key += kBlockTokens) {
-      const Stored* values = cache_.values<Stored>(blocks[first_key / kBlockTokens], kv_head_) + column;
+      const int64_t position = start + first_key, later = std::min(position + kKeyTile, last_position_);
+      const Stored* values = cache_.values<Stored>(blocks_[position / kBlockTokens], kv_head_) + column;
+      const Stored* next_keys = cache_.keys<Stored>(blocks_[later / kBlockTokens], kv_head_) + column;
       accumulate(sums, &weights[0][first_key], kKeyTile, std::min<int64_t>(kBlockTokens, keys - first_key),
-                 [&](int64_t key, int v) { return values + key * padded_ + v * kLanes; });
+                 [&](int64_t key, int v) {
+                   const int64_t offset = key * padded_ + v * kLanes;
+                   if constexpr (kFetches) __builtin_prefetch(next_keys + offset, 0, 2);
+                   return values + offset;
+                 });
     }
     LOCKSTEP_UNROLL
     for (int q = 0; q < kQueries; ++q) {
@@ -190,7 +214,7 @@ class AttentionTask {
   const Cache cache_;
   const TokenRun run_;
   const float* const slopes_;  // ALiBi's, or null
-  const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_;
+  const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_, last_position_;
   const int32_t* const blocks_;
   float* const queries_;  // [count][padded], scaled
   float* const blends_;   // [count][padded], values summed by weight

@@ -15,10 +15,8 @@ void embed(ThreadPool& pool, const int32_t* tokens, Panels table, int64_t first_
            int64_t token_count, float scale, Output out) {
   with_element(table.element, [&](auto weight) {
     look_up(pool, tokens, first_token, token_count, out, [&](int64_t column, float* row) {
-      const auto* source = static_cast<const decltype(weight)*>(table.data) +
-                           column / kPanelColumns * table.depth * kPanelColumns +
-                           place_in_panel(table.element, column % kPanelColumns);
-      for (int64_t k = 0; k < table.depth; ++k) row[k] = widen(source[k * kPanelColumns]) * scale;
+      const auto* weights = static_cast<const decltype(weight)*>(table.data);
+      for (int64_t k = 0; k < table.depth; ++k) row[k] = widen(weights[table.place(column, k)]) * scale;
     });
   });
 }

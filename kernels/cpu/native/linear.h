@@ -5,23 +5,40 @@ constexpr int kTileRows = kAccumulators / 2;
 constexpr int64_t kBandBytes = 384 << 10;  // of inputs; they stay in L2 while the weights pass
 constexpr int64_t kStreamAheadBytes = 4096;
 
+// The weights of two consecutive inputs, or those inputs themselves.
+struct Twins { BFloat16 later, earlier; };
+
 // One register of weights from each half of a panel.
-struct WeightPair { Floats low, high; };
+template <class Register>
+struct WeightPair { Register low, high; };
 
 template <class Weight>
-inline WeightPair load_pair(const Weight* line, int column) {
+inline WeightPair<Floats> load_pair(const Weight* line, int column) {
   return {load(line + column), load(line + kHalfPanel + column)};
 }
 
-inline WeightPair load_pair(const BFloat16* line, int column) {
+inline WeightPair<Floats> load_pair(const BFloat16* line, int column) {
   const Words words = read_as<Words>(line + 2 * column);
   return {(Floats)(words << 16), (Floats)(words & 0xffff0000)};
 }
+
+inline WeightPair<Integers> load_pair(const Twins* line, int column) {
+  return {read_as<Integers>(line + column), read_as<Integers>(line + kHalfPanel + column)};
+}
+
+inline Floats splat(float input, Floats) { return splat(input); }
+inline Integers splat(const float& twins, Integers) { return read_as<int32_t>(&twins) + Integers{}; }
 
 // Weights to fetch from memory while others are being multiplied.
 struct Lookahead {
   const char* next;
   int64_t stride;
+
+  template <int kLineBytes>
+  LOCKSTEP_INLINE void fetch(int64_t line) const {
+    LOCKSTEP_UNROLL
+    for (int byte = 0; byte < kLineBytes; byte += 64) __builtin_prefetch(next + line * stride + byte, 0, 2);
+  }
 };
 
 // inputs: [depth][kRows]. Few rows leave registers for the whole panel; more take several passes.
@@ -33,13 +50,13 @@ void multiply_tile(const float* inputs, const Weight* panel, int64_t depth, Look
   for (int column = 0; column < kHalfPanel; column += kPairs * kLanes) {
     Floats low[kRows][kPairs] = {}, high[kRows][kPairs] = {};
     for (int64_t k = 0; k < depth; ++k) {
-      __builtin_prefetch(ahead.next + k * ahead.stride, 0, 2);
+      ahead.fetch<kPanelColumns * sizeof(Weight)>(k);
       LOCKSTEP_UNROLL
       for (int pair = 0; pair < kPairs; ++pair) {
-        const WeightPair weights = load_pair(panel + k * kPanelColumns, column + pair * kLanes);
+        const auto weights = load_pair(panel + k * kPanelColumns, column + pair * kLanes);
         LOCKSTEP_UNROLL
         for (int row = 0; row < kRows; ++row) {
-          const Floats input = splat(inputs[k * kRows + row]);
+          const auto input = splat(inputs[k * kRows + row], weights.low);
           low[row][pair] = fma(input, weights.low, low[row][pair]);
           high[row][pair] = fma(input, weights.high, high[row][pair]);
         }
@@ -79,10 +96,32 @@ struct RowTiles {
   int64_t height(int64_t tile) const { return start(tile + 1) - start(tile); }
 };
 
+// Rounds rows to bfloat16, into `room`. Twins take the place of one float.
+inline Input round_inputs(ThreadPool& pool, Input in, Inputs form, float* room) {
+  const int64_t width = form == Inputs::paired ? in.width / 2 : in.width;
+  const auto rounded = [](float value) {
+    BFloat16 narrowed;
+    narrow(value, narrowed);
+    return zero_if_tiny(narrowed);
+  };
+  for_each_row(pool, in.count, in.width, [&](int64_t row) {
+    const float* __restrict source = in[row];
+    float* __restrict target = room + row * width;
+    if (form == Inputs::rounded) {
+      for (int64_t k = 0; k < width; ++k) target[k] = widen(rounded(source[k]));
+      return;
+    }
+    for (int64_t k = 0; k < width; ++k) {
+      const uint32_t twins = uint32_t{rounded(source[2 * k]).bits} << 16 | rounded(source[2 * k + 1]).bits;
+      target[k] = read_as<float>(&twins);
+    }
+  });
+  return {room, in.count, width, width};
+}
+
 // Returns each tile as [depth][height], so that the inner loop reads one sequential stream.
-inline const float* interleave(ThreadPool& pool, Input in, RowTiles tiles) {
+inline const float* interleave(ThreadPool& pool, Input in, RowTiles tiles, float* interleaved) {
   if (in.count == 1) return in[0];
-  float* const interleaved = scratch_floats(in.count * in.width);
   pool.for_each(tiles.count, [&](int64_t tile) {
     float* target = interleaved + tiles.start(tile) * in.width;
     with_count<kTileRows>(tiles.height(tile), [&](auto height) {
@@ -134,13 +173,19 @@ void for_each_tile(ThreadPool& pool, RowTiles tiles, int64_t row_floats, int64_t
 
 void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output out) {
   if (in.count == 0) return;
-  const int64_t depth = panels.depth;
   const RowTiles tiles(in.count);
-  const float* inputs = interleave(pool, in, tiles);
-  with_element(panels.element, [&](auto weight) {
+  const int64_t size = in.count * in.width;
+  float* const room = scratch_floats(2 * size);
+  if (panels.inputs != Inputs::whole) in = round_inputs(pool, in, panels.inputs, room + size);
+  const float* inputs = interleave(pool, in, tiles, room);
+  const auto multiply = [&, depth = in.width](auto weight) {
     for_each_tile(pool, tiles, depth, panels.count, epilogue, out, [&](auto rows, Tile tile, auto sums) {
       const auto* weights = static_cast<const decltype(weight)*>(panels.data) + tile.panel * depth * kPanelColumns;
       multiply_tile<rows()>(inputs + tile.first_row * depth, weights, depth, look_ahead(weights, depth, tile), sums);
     });
-  });
+  };
+#ifdef LOCKSTEP_MULTIPLIES_BFLOAT16
+  if (panels.inputs == Inputs::paired) return multiply(Twins{});
+#endif
+  with_element(panels.element, multiply);
 }

@@ -17,6 +17,9 @@ std::vector<InstructionSet> instruction_sets() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") && avx512_bf16::sums_in_order()) {
+      sets.emplace_back("avx512_bf16", &avx512_bf16::operations);
+    }
     sets.emplace_back("avx512", &avx512::operations);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::operations);
@@ -30,28 +33,32 @@ void scatter_rows(ThreadPool& pool, Rows<const Bits> source, const int64_t* colu
   pool.for_each((source.count + kPanelColumns - 1) / kPanelColumns, [&](int64_t task) {
     const int64_t end = std::min(source.count, (task + 1) * kPanelColumns);
     for (int64_t row = task * kPanelColumns; row < end; ++row) {
-      Bits* target = static_cast<Bits*>(panels.data) + columns[row] / kPanelColumns * panels.depth * kPanelColumns +
-                     place_in_panel(panels.element, columns[row] % kPanelColumns);
-      for (int64_t k = 0; k < panels.depth; ++k) target[k * kPanelColumns] = source[row][k];
+      const int64_t column = columns[row];
+      for (int64_t k = 0; k < panels.depth; ++k) {
+        const Bits bits = source[row][k];
+        static_cast<Bits*>(panels.data)[panels.place(column, k)] =
+            panels.inputs == Inputs::whole ? bits : zero_if_tiny({static_cast<uint16_t>(bits)}).bits;
+      }
     }
   });
 }
 
 class Processor {
  public:
-  Processor(const std::string& instruction_set, int threads) : pool_(std::max(threads, 1)) {
+  Processor(const std::string& instruction_set, int threads, bool rounds_inputs)
+      : arithmetic_{rounds_inputs, instruction_set == "avx512_bf16"}, pool_(std::max(threads, 1)) {
     for (const auto& [name, operations] : instruction_sets()) {
       if (name == instruction_set) operations_ = operations;
     }
     if (!operations_) throw std::invalid_argument("this processor cannot run " + instruction_set);
   }
 
-  Program program() { return Program(*operations_, pool_); }
+  Program program() { return Program(*operations_, arithmetic_, pool_); }
 
   // Row i of `weights` becomes column columns[i] of `packed`.
   void pack(py::handle weights, py::handle columns, py::handle packed) {
     const Tensor source(weights);
-    const Panels panels = Tensor(packed).panels();
+    const Panels panels = arithmetic_.applied_to(Tensor(packed).panels());
     const auto rows = source.rows_of_bits<const uint16_t>();
     const int64_t* targets = Tensor(columns).vector<const int64_t>(rows.count);
     const auto fits = [&](int64_t column) { return column >= 0 && column < panels.count * kPanelColumns; };
@@ -64,6 +71,7 @@ class Processor {
 
  private:
   const Operations* operations_ = nullptr;
+  Arithmetic arithmetic_;
   ThreadPool pool_;
 };
 
@@ -71,6 +79,7 @@ class Processor {
 
 PYBIND11_MODULE(_native, module) {
   module.attr("PANEL_COLUMNS") = kPanelColumns;
+  module.attr("SOURCE_DIGEST") = LOCKSTEP_SOURCE_DIGEST;
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : instruction_sets()) names.push_back(set.first);
@@ -94,7 +103,7 @@ PYBIND11_MODULE(_native, module) {
       .def("add_across", &Program::add_across);
   py::class_<Exchange>(module, "Exchange").def(py::init<int, int, int, double>());
   py::class_<Processor>(module, "Processor")
-      .def(py::init<const std::string&, int>())
+      .def(py::init<const std::string&, int, bool>())
       .def("program", &Processor::program, py::keep_alive<0, 1>())
       .def("pack", &Processor::pack);
 }

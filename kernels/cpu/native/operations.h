@@ -25,15 +25,35 @@ struct Rows {
   T* operator[](int64_t row) const { return data + (selection ? selection[row] : row) * stride; }
 };
 
+// How a product takes its inputs. Both kinds of rounding give the same bits.
+enum class Inputs {
+  whole,
+  rounded,  // to bfloat16
+  paired,   // rounded, and two at a time, by the processor's bfloat16 instruction
+};
+
+// That instruction takes subnormal numbers for zero. With no factor below 2^-50, no sum is one.
+constexpr BFloat16 zero_if_tiny(BFloat16 value) { return (value.bits & 0x7fff) < (127 - 50) << 7 ? BFloat16{} : value; }
+
 // A weight matrix as [panels][depth][32]: the 32 weights that one input feeds lie together.
+// For paired inputs it is [panels][depth / 2][32][2], the earlier input's weight in the high half.
 struct Panels {
   void* data;
   Element element;
   int64_t count, depth;
+  Inputs inputs = Inputs::whole;
+
+  // Where a weight is kept. Unpaired bfloat16 columns j and j + 16 share a 32-bit word, so that a
+  // shift and a mask widen a whole cache line.
+  int64_t place(int64_t column, int64_t input) const {
+    const int64_t start = column / kPanelColumns * depth * kPanelColumns, j = column % kPanelColumns;
+    if (inputs == Inputs::paired) return start + (input / 2 * kPanelColumns + j) * 2 + 1 - input % 2;
+    return start + input * kPanelColumns + (element == Element::bfloat16 ? j % kHalfPanel * 2 + j / kHalfPanel : j);
+  }
 
   Panels part(int64_t index, int64_t parts) const {
     const int64_t bytes = count / parts * depth * kPanelColumns * (element == Element::float32 ? 4 : 2);
-    return {static_cast<char*>(data) + index * bytes, element, count / parts, depth};
+    return {static_cast<char*>(data) + index * bytes, element, count / parts, depth, inputs};
   }
 };
 
@@ -61,12 +81,6 @@ struct QuantisedPanels {
             order ? order + index * depth : nullptr, encoding, count / parts, depth, groups, group_size};
   }
 };
-
-// Where a panel keeps `column`. For bfloat16, columns j and j + 16 share a 32-bit word,
-// so that a shift and a mask widen a whole cache line.
-constexpr int place_in_panel(Element element, int column) {
-  return element == Element::bfloat16 ? column % kHalfPanel * 2 + column / kHalfPanel : column;
-}
 
 // One layer's cache as [blocks][heads][2][16 * padded_size]. A block holds its keys transposed,
 // [padded_size][16], and then its values, [16][padded_size]. In an int8 cache, each of those two
@@ -157,6 +171,24 @@ struct Operations {
                                   Epilogue, Output);
 };
 
+// How a processor multiplies. Packing and products must agree on it.
+struct Arithmetic {
+  bool rounds_inputs = false;  // wherever the weights are bfloat16
+  bool pairs_inputs = false;
+
+  Panels applied_to(Panels panels) const {
+    if (rounds_inputs && panels.element == Element::bfloat16) {
+      panels.inputs = pairs_inputs && panels.depth % 2 == 0 ? Inputs::paired : Inputs::rounded;
+    }
+    return panels;
+  }
+};
+
+namespace avx512_bf16 {
+extern const Operations operations;
+// Whether this processor's bfloat16 instruction rounds as two multiply-adds do. Exactness rests on it.
+bool sums_in_order();
+}  // namespace avx512_bf16
 namespace avx512 { extern const Operations operations; }
 namespace avx2 { extern const Operations operations; }
 namespace portable { extern const Operations operations; }

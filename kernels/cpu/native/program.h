@@ -16,7 +16,8 @@ class Program {
   using Object = pybind11::object;
 
  public:
-  Program(const Operations& operations, ThreadPool& pool) : operations_(operations), pool_(pool) {}
+  Program(const Operations& operations, Arithmetic arithmetic, ThreadPool& pool)
+      : operations_(operations), arithmetic_(arithmetic), pool_(pool) {}
 
   void run() const {
     for (const auto& step : steps_) step();
@@ -159,7 +160,9 @@ class Program {
   // Calls `body` with the panels of one or several `matrices`, and the operation for their kind.
   template <class Plain, class Quantised, class Body>
   void with_panels(const Object& weights, int64_t matrices, Plain plain, Quantised quantised, const Body& body) {
-    if (weights.attr("scaling").is_none()) return body(plain, hold(weights.attr("data")).panels());
+    if (weights.attr("scaling").is_none()) {
+      return body(plain, arithmetic_.applied_to(hold(weights.attr("data")).panels()));
+    }
     body(quantised, read_quantised(weights, matrices));
   }
 
@@ -235,6 +238,7 @@ class Program {
   }
 
   const Operations& operations_;
+  const Arithmetic arithmetic_;
   ThreadPool& pool_;
   std::vector<std::function<void()>> steps_;
   std::vector<Object> held_;

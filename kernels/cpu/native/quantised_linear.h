@@ -153,13 +153,13 @@ class QuantisedProduct {
 
     std::fill_n(totals[0], kRows * kPanelColumns, 0.0f);
     for (int64_t group = 0; group < panels_.groups; ++group) {
-      fetch<kPanelColumns * sizeof(uint32_t)>(scales_ahead, group);
+      scales_ahead.fetch<kPanelColumns * sizeof(uint32_t)>(group);
       for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {
         Sums sums[kRows][kVectors] = {};
         for (int64_t run = group * group_runs_; run < (group + 1) * group_runs_; ++run) {
           LOCKSTEP_PRAGMA(GCC unroll 1)
           for (int line = 0; line < kRunLines; ++line) {
-            fetch<kLineBytes>(codes_ahead, run * kRunLines + line);
+            codes_ahead.fetch<kLineBytes>(run * kRunLines + line);
             add_line(codes + (run * kRunLines + line) * kPanelColumns + column,
                      factors + run * kRows * kRunFactors + line * Codes::kSteps, sums);
           }
@@ -193,12 +193,6 @@ class QuantisedProduct {
         }
       }
     }
-  }
-
-  template <int kBytes>
-  static LOCKSTEP_INLINE void fetch(Lookahead ahead, int64_t line) {
-    LOCKSTEP_UNROLL
-    for (int byte = 0; byte < kBytes; byte += 64) __builtin_prefetch(ahead.next + line * ahead.stride + byte, 0, 2);
   }
 
   const QuantisedPanels panels_;

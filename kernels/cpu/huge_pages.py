@@ -1,0 +1,43 @@
+"""Memory for weights and the cache. A step reads it all, so small pages would each miss the TLB."""
+
+import math
+import mmap
+import weakref
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+_SLAB_BYTES = 64 * 2**20
+
+
+class HugePages:
+    """Tensors lie end to end in slabs, since most matrices are smaller than one huge page."""
+
+    def __init__(self) -> None:
+        self._slab = _map(_SLAB_BYTES)
+        self._used_bytes = 0
+
+    def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        if count == 0:
+            return torch.empty(shape, dtype=dtype)
+        size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        memory = memoryview(_map(size)) if size > _SLAB_BYTES // 4 else self._cut(size)
+        return torch.frombuffer(memory, dtype=dtype, count=count).view(shape)
+
+    def _cut(self, size: int) -> memoryview:
+        if self._used_bytes + size > _SLAB_BYTES:
+            self._slab, self._used_bytes = _map(_SLAB_BYTES), 0
+        start, self._used_bytes = self._used_bytes, self._used_bytes + size
+        piece = memoryview(self._slab)[start : start + size]
+        # Its pages go back when its tensor does, but not at exit, when a step may still be running.
+        weakref.finalize(piece, self._slab.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
+        return piece
+
+
+def _map(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory

@@ -1,0 +1,35 @@
+#include "prelude.h"
+
+#if defined(__x86_64__)
+LOCKSTEP_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma,f16c")
+namespace lockstep::avx512_bf16 {
+
+#include "avx512.h"
+
+inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
+  return (Integers)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+
+// Two fused multiply-adds, of the high halves and then of the low.
+#define LOCKSTEP_MULTIPLIES_BFLOAT16
+inline Floats fma(Integers a, Integers b, Floats sums) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+
+#include "operations_table.h"
+
+bool sums_in_order() {
+  const Words first_bits = (Words)lane_numbers();
+  Floats paired = {}, plain = {};
+  for (uint32_t step = 0; step < 1024; ++step) {
+    // Any signs and fractions, with magnitudes from 2^-7 to 2.
+    const Words a = ((first_bits + step) * 0x9e3779b1u & 0x83ff83ff) | 0x3c003c00;
+    const Words b = (a * 0x85ebca6bu & 0x83ff83ff) | 0x3c003c00;
+    paired = fma((Integers)a, (Integers)b, paired);
+    plain = fma((Floats)(a & 0xffff0000), (Floats)(b & 0xffff0000), plain);
+    plain = fma((Floats)(a << 16), (Floats)(b << 16), plain);
+  }
+  return std::memcmp(&paired, &plain, sizeof plain) == 0;
+}
+
+}  // namespace lockstep::avx512_bf16
+LOCKSTEP_END_TARGET
+#endif
