@@ -1,6 +1,7 @@
 """Imports little: `pytest -m gpu` runs on machines that have neither Ray nor the API clients."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read once, when anything first imports Triton
+
+# A background job inherits a deafness to Ctrl-C, and would pass it on to the commands under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 
