@@ -18,7 +18,8 @@ RUN apt-get update \
 
 ARG TORCH_INDEX=https://pypi.org/simple
 RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch==2.13.0
-RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl
+# The chart names this version of Ray.
+RUN --mount=from=build,source=/wheels,target=/wheels pip install --no-cache-dir /wheels/*.whl "ray==2.61.*"
 
 RUN useradd --create-home --uid 1000 lockstep
 USER 1000

@@ -45,8 +45,10 @@ def run(options: argparse.Namespace) -> None:
             match text.strip().lower():
                 case "":
                     pass
-                case "/exit":
+                case "/exit" | "/quit":
                     break
+                case "/help":
+                    print(__doc__)
                 case "/clear":
                     messages = opening
                 case _:

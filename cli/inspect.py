@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--quantization",
+        "-q",
         type=str.lower,
         choices=get_args(Quantization),
         default="auto",

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from lockstep.cli.config_file import read_yaml_file
 from lockstep.cli.settings import add_settings, read_settings
-from lockstep.cluster.cluster_file import ClusterFile, Groups
+from lockstep.cluster.cluster_file import ClusterFile, NodeType
 from lockstep.cluster.launch import Launch
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.devices.discovery import with_device
@@ -53,9 +53,8 @@ def run(options: argparse.Namespace) -> None:
     if cluster.is_cloud:
         has_gpus = any(each.has_gpus for each in cluster.worker_types.values())
         models = [with_device(each, 1, has_gpus or each.device == "cuda") for each in models]
-        cluster = cluster.fitted_to(
-            [Groups(each, each.fewest_replicas, each.most_replicas) for each in models]
-        )
+        cluster = cluster.fitted_to([each.groups(each.fewest_replicas) for each in models])
+        models = [_suited_to(cluster.worker_for(each), each, models) for each in models]
 
     launch = Launch(cluster)
     config = config.model_copy(update={"models": [_for_nodes(each, launch) for each in models]})
@@ -72,6 +71,19 @@ def _read_cluster(path: Path) -> ClusterFile:
         return ClusterFile.model_validate(stored)
     except ValidationError as error:
         raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+
+
+def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) -> ModelConfig:
+    """Settles what would otherwise depend on which nodes have joined when it is deployed."""
+    settled: dict[str, Any] = {}
+    if model.span_nodes == "auto":
+        fits = model.tensor_parallel_size <= worker.room_for(model)
+        settled["span_nodes"] = "never" if fits else "allow"
+    on_cpus = [each for each in models if each.device == "cpu"]
+    if model.device == "cpu" and not any(each.threads for each in on_cpus):
+        ranks = sum(each.most_replicas * each.tensor_parallel_size for each in on_cpus)
+        settled["threads"] = max(1, worker.room_for(model) // ranks)
+    return model.model_copy(update=settled)
 
 
 def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:

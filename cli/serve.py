@@ -2,7 +2,6 @@
 
 import argparse
 import http.client
-import ipaddress
 import logging
 import os
 import signal
@@ -43,10 +42,6 @@ def run(options: argparse.Namespace) -> None:
     os.environ.pop(KEY_VARIABLE, None)  # Ray's processes get only the digests
     if options.trust_remote_code:
         logger.warning("--trust-remote-code has no effect: no code in a checkpoint is ever run")
-    if not config.api_key_sha256 and not _is_loopback(config.host):
-        logger.warning(
-            "Anyone who can reach %s can use this server: set $%s", config.url, KEY_VARIABLE
-        )
     if options.address:
         deploy(config, options.address, options.wait_for_nodes)
     elif options.wait_for_nodes:
@@ -103,13 +98,6 @@ def _roll_out(config: ServerConfig, wait_for_nodes_s: int = 0) -> None:
             raise StartupError(f"the models have loaded, but {config.url}/health does not say so")
         time.sleep(0.1)
     logger.info("Serving %s at %s/v1", ", ".join(each.name for each in config.models), config.url)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _require_free(host: str, port: int) -> None:

@@ -1,6 +1,8 @@
 """A server's settings, from a YAML file and from flags, which take precedence."""
 
 import argparse
+import ipaddress
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from lockstep.cli.flags import add_flags, flag_name, given_flags
 from lockstep.deployments.config import GatewayConfig, ModelConfig, ServerConfig
 from lockstep.deployments.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem
+
+logger = logging.getLogger(__name__)
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +55,21 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
             raise StartupError(f"{flag_name(name)}: {problem}") from error
         place = filter(None, [options.config, within_model if is_flat else path, problem])
         raise StartupError(": ".join(map(str, place))) from error
-    keys = digests_of(options.api_key, "--api-key") + digests_from_environment()
-    return config.model_copy(update={"api_key_sha256": sorted({*config.api_key_sha256, *keys})})
+    if keys := digests_of(options.api_key, "--api-key") + digests_from_environment():
+        digests = sorted({*config.api_key_sha256, *keys})
+        config = config.model_copy(update={"api_key_sha256": digests})
+    if not config.api_key_sha256 and not _is_loopback(config.host):
+        logger.warning(
+            "Anyone who can reach %s can use this server: set $%s", config.url, KEY_VARIABLE
+        )
+    return config
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def _only_model(models: Any, flags: dict[str, Any]) -> dict[str, Any]:

@@ -2,23 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lockstep.cluster.groups import Groups
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 
 _WRITTEN_BY_US = ("head_start_ray_commands", "worker_start_ray_commands", "docker")
-
-
-@dataclass(frozen=True)
-class Groups:
-    config: EngineConfig
-    fewest: int
-    most: int
 
 
 class _Part(BaseModel):
@@ -86,6 +79,11 @@ class ClusterFile(_Part):
         head = {self.head_node_type: self.available_node_types[self.head_node_type]}
         most = sum(each.max_workers or 0 for each in workers.values())
         return self.model_copy(update={"available_node_types": head | workers, "max_workers": most})
+
+    def worker_for(self, config: EngineConfig) -> NodeType:
+        """Once it is fitted."""
+        on_gpus = config.device == "cuda"
+        return next(each for each in self.worker_types.values() if each.has_gpus == on_gpus)
 
     def _worker_type(self, models: Sequence[Groups]) -> tuple[str, NodeType]:
         """The smallest that holds every group whole, or failing that, the largest."""

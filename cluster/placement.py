@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 
 import ray
 
+from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 
 RANK_SLOT = "lockstep_rank"
@@ -22,29 +24,47 @@ def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
     return [dict([rank_needs(config)])] * config.tensor_parallel_size
 
 
-def group_strategy(config: EngineConfig, replicas: int) -> str:
-    """Keep each group on one node if the nodes can hold them all so. PACK alone only tries to."""
-    whole_groups = sum(
-        room // config.tensor_parallel_size for room in _room_by_node(config).values()
-    )
-    return "STRICT_PACK" if whole_groups >= replicas else "PACK"
+def group_strategy(config: EngineConfig, span_nodes: Spanning) -> str:
+    """PACK only tries to keep a group on one node. Serve replaces the groups when this changes."""
+    size = config.tensor_parallel_size
+    fits = size <= max([1, *_room_by_node(config).values()])
+    return "STRICT_PACK" if span_nodes == "never" or (span_nodes == "auto" and fits) else "PACK"
 
 
-def shortage(groups: Sequence[tuple[EngineConfig, int]]) -> list[str]:
-    """What the nodes that are there now would lack for so many of each, even if they were empty."""
+def shortage(models: Sequence[Groups]) -> list[str]:
+    """What the nodes that are there now would lack for the fewest of each, were they empty."""
     needed: Counter[str] = Counter()
     lacks = []
-    for config, count in groups:
-        resource, amount = rank_needs(config)
-        needed[resource] += count * config.tensor_parallel_size * amount
-        if amount > 1 and not any(_room_by_node(config).values()):
+    for each in models:
+        resource, amount = rank_needs(each.config)
+        needed[resource] += each.fewest * each.config.tensor_parallel_size * amount
+        if amount > 1 and not any(_room_by_node(each.config).values()):
             lacks.append(f"a rank needs {amount} {resource} on one node, and no node has so many")
     present = ray.cluster_resources()
-    return lacks + [
+    lacks += [
         f"the ranks need {amount} {resource}, and the cluster has {present.get(resource, 0):g}"
         for resource, amount in needed.items()
         if amount > present.get(resource, 0)
     ]
+    return lacks or _unpackable(models)
+
+
+def _unpackable(models: Sequence[Groups]) -> list[str]:
+    """Places the groups that must be whole, largest first, each on the tightest node for it."""
+    wholes: list[tuple[int, str]] = []
+    for each in models:
+        if group_strategy(each.config, each.span_nodes) == "STRICT_PACK":
+            resource, amount = rank_needs(each.config)
+            wholes += [(amount * each.config.tensor_parallel_size, resource)] * each.fewest
+    nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    for amount, resource in sorted(wholes, reverse=True):
+        if not (roomy := [node for node in nodes if node[resource] >= amount]):
+            return [
+                f"a group needs {amount} {resource} on one node, and no node has so many left: "
+                "--span-nodes allow would split it"
+            ]
+        min(roomy, key=itemgetter(resource))[resource] -= amount
+    return []
 
 
 def ranks_on_this_node(config: EngineConfig) -> int:

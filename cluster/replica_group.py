@@ -14,7 +14,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from lockstep.cluster.placement import leader_name
 from lockstep.cluster.rank_actor import RankActor
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.errors import UnavailableError
 from lockstep.engine.scheduling.scheduler import Load
 
 logger = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ class ReplicaGroup:
     def __init__(self, model: str, config: EngineConfig, patience_s: float) -> None:
         """A rank that is silent for `patience_s` counts as frozen."""
         self.load: Load | None = None
-        self.failure: UnavailableError | None = None
+        self.failure: str | None = None
         self._config = config
         self._patience_s = patience_s
         if (placement_group := ray.util.get_current_placement_group()) is None:
@@ -71,7 +70,7 @@ class ReplicaGroup:
             cause = f"failed: {error.cause}"
         except RayError:
             cause = "died"
-        self.failure = UnavailableError(f"{self._title} is lost: rank {rank} {cause}")
+        self.failure = f"{self._title} is lost: rank {rank} {cause}"
         logger.error("%s", self.failure)
         self._end()
 

@@ -26,9 +26,10 @@ QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 
 _MAX_OPEN_CALLS = 10_000
 _START_ATTEMPTS = 3
-_FOR_GATEWAYS_AND_SERVE = {
+_FOR_GATEWAYS = {"routing", "max_queued_requests", "queue_timeout"}
+_FOR_SERVE = {
     *("replicas", "min_replicas", "max_replicas", "scale_up_delay", "scale_down_delay"),
-    *("routing", "max_queued_requests", "queue_timeout", "drain_timeout"),
+    *("span_nodes", "drain_timeout"),
 }
 
 
@@ -69,7 +70,7 @@ def model_application(config: ModelConfig) -> serve.Application:
         name="groups",
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=group_bundles(config),
-        placement_group_strategy=group_strategy(config, config.most_replicas),
+        placement_group_strategy=group_strategy(config, config.span_nodes),
         max_constructor_retry_count=_START_ATTEMPTS,
         health_check_period_s=0.5,
         health_check_timeout_s=config.watchdog_timeout,
@@ -78,7 +79,7 @@ def model_application(config: ModelConfig) -> serve.Application:
         logging_config=QUIET,
         **count,
     )
-    settings = config.model_dump_json(exclude=_FOR_GATEWAYS_AND_SERVE)
+    settings = config.model_dump_json(exclude=_FOR_GATEWAYS | _FOR_SERVE)
     return _bind(deployment, settings, config)
 
 
@@ -90,19 +91,23 @@ def serve_config(config: ServerConfig) -> dict[str, Any]:
         "import_path": f"{__name__}:gateway",
         "deployments": [{"name": "gateway", **_gateway_options(config)}],
     }
-    models = [
-        {
-            "name": each.application_name,
-            "route_prefix": None,
-            "import_path": f"{__name__}:model",
-            "args": each.model_dump(mode="json", exclude_defaults=True),
-        }
-        for each in config.models
-    ]
     return {
         "http_options": {"host": config.host, "port": config.port},
         "logging_config": {"enable_access_log": False},
-        "applications": [gateways, *models],
+        "applications": [gateways, *map(_model_entry, config.models)],
+    }
+
+
+def _model_entry(config: ModelConfig) -> dict[str, Any]:
+    """Serve replaces the groups whenever `args` change, so those hold no more than they must."""
+    elsewhere = _FOR_GATEWAYS | {"replicas"}
+    count = {} if config.max_replicas else {"num_replicas": config.fewest_replicas}
+    return {
+        "name": config.application_name,
+        "route_prefix": None,
+        "import_path": f"{__name__}:model",
+        "args": config.model_dump(mode="json", exclude_defaults=True, exclude=elsewhere),
+        "deployments": [{"name": "groups", **count}],
     }
 
 

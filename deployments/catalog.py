@@ -1,7 +1,5 @@
 """The models that a gateway serves, and who may call them."""
 
-import re
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from lockstep.deployments.errors import UnknownModelError
 from lockstep.deployments.keys import digests_from_environment, tenant_of
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.visit import LOGGABLE_ID, Visit
+from lockstep.deployments.visit import Visit, loggable_id
 
 
 class Catalog:
@@ -39,11 +37,7 @@ class Catalog:
     @contextmanager
     def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
         """The only way to a model. Refuses a wrong key, and on leaving cancels what still runs."""
-        is_loggable = re.fullmatch(LOGGABLE_ID, request_id)
-        visit = Visit(
-            request_id if is_loggable else secrets.token_hex(12),
-            tenant_of(authorization, self._key_digests),
-        )
+        visit = Visit(loggable_id(request_id), tenant_of(authorization, self._key_digests))
         with visit.on_leaving:
             yield Caller(self, visit)
 

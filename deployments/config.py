@@ -3,11 +3,13 @@
 import re
 from collections import Counter
 from difflib import get_close_matches
+from hashlib import sha256
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 
 MAX_REPLICAS = 1024
@@ -37,7 +39,7 @@ def _advice(key: str, section: type[BaseModel]) -> str:
     known = (
         section.model_fields if is_nested else ServerConfig.model_fields | ModelConfig.model_fields
     )
-    nearest = get_close_matches(key, known, n=1, cutoff=0.4)
+    nearest = get_close_matches(key.removeprefix("num_"), known, n=1, cutoff=0.4)
     return f"there is no key {key!r} here" + (f": did you mean {nearest[0]}?" if nearest else "")
 
 
@@ -81,6 +83,9 @@ class ModelConfig(_Section, EngineConfig):
     )
     scale_up_delay: Seconds = Field(10, description="seconds of load before a copy is added")
     scale_down_delay: Seconds = Field(300, description="seconds of slack before a copy is removed")
+    span_nodes: Spanning = Field(
+        "auto", description="may a copy be split between nodes? auto: only if no node could hold it"
+    )
 
     routing: Literal["prefix", "least-busy", "random"] = Field(
         "prefix", description="how a request's copy is chosen"
@@ -105,7 +110,8 @@ class ModelConfig(_Section, EngineConfig):
     @property
     def application_name(self) -> str:
         """Each model is a Serve application of its own, so that it can change alone."""
-        return "lockstep-" + re.sub(r"[^A-Za-z0-9_.-]", "-", self.name)
+        digest = "" if self.name.isascii() else sha256(self.name.encode()).hexdigest()[:8]
+        return "lockstep-" + re.sub(r"[^A-Za-z0-9_.-]", "-", self.name) + digest
 
     @property
     def fewest_replicas(self) -> int:
@@ -114,6 +120,9 @@ class ModelConfig(_Section, EngineConfig):
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.fewest_replicas
+
+    def groups(self, fewest: int) -> Groups:
+        return Groups(self, fewest, self.most_replicas, self.span_nodes)
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
@@ -164,6 +173,8 @@ class ServerConfig(GatewayConfig):
             raise ValueError(f"{' and '.join(alike)} need served_model_names that differ more")
         if self.default_model not in (None, *names):
             raise ValueError(f"default_model must be one of {', '.join(names)}")
+        if sha256(b"").hexdigest() in map(str.lower, self.api_key_sha256):
+            raise ValueError("api_key_sha256 holds the digest of an empty key")
         if self.grpc_port == self.port:
             raise ValueError("grpc_port and port must differ")
         return self

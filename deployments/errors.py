@@ -1,15 +1,24 @@
 """Every failure as an HTTP answer, in the shape of the protocol that was asked."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from lockstep.deployments.keys import KeyRefusedError
-from lockstep.engine.errors import LockstepError, OverloadedError, RequestError, UnavailableError
+from lockstep.deployments.visit import loggable_id
+from lockstep.engine.errors import (
+    LockstepError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    first_problem,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +71,26 @@ class Failure(NamedTuple):
         return {"error": self.message}
 
 
+@contextmanager
+def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
+    """`spellings` gives the caller's name for each field that the engine calls something else."""
+    try:
+        yield
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        field = (spellings or {}).get(field.partition("[")[0], field)
+        raise RequestError(f"{field or 'the request body'}: {problem}", field or None) from error
+    except RequestError as error:
+        if not (error.field and (spelling := (spellings or {}).get(error.field))):
+            raise
+        raise RequestError(str(error).replace(error.field, spelling, 1), spelling) from error
+
+
 async def respond_with_error(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
+    if failure.status in (401, 429):
+        request_id = loggable_id(request.headers.get("x-request-id", ""))
+        logger.info("Request %s was refused with %d", request_id, failure.status)
     body = failure.for_triton() if request.url.path.startswith("/v2") else failure.for_openai()
     return JSONResponse(
         body,

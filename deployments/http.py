@@ -4,18 +4,19 @@ import asyncio
 import codecs
 import time
 import zlib
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 from starlette.types import Message, Send
 
-from lockstep.engine.errors import RequestError, first_problem
+from lockstep.deployments.errors import naming_the_field
+from lockstep.engine.errors import RequestError
 
 MAX_BODY_BYTES = 8 * 2**20
 
@@ -58,21 +59,6 @@ async def read_bytes(request: Request) -> bytes:
     if not inflater.eof or inflater.unused_data:
         raise RequestError(f"the request body is not one whole {encoding} stream")
     return content
-
-
-@contextmanager
-def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
-    """`spellings` gives the caller's name for each field that the engine calls something else."""
-    try:
-        yield
-    except ValidationError as error:
-        field, problem = first_problem(error)
-        field = (spellings or {}).get(field.partition("[")[0], field)
-        raise RequestError(f"{field or 'the request body'}: {problem}", field or None) from error
-    except RequestError as error:
-        if not (error.field and (spelling := (spellings or {}).get(error.field))):
-            raise
-        raise RequestError(str(error).replace(error.field, spelling, 1), spelling) from error
 
 
 def event(payload: dict[str, Any]) -> bytes:

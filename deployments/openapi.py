@@ -2,6 +2,7 @@
 
 from functools import cache
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -16,7 +17,7 @@ from lockstep.deployments.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
 from lockstep.deployments.triton.infer import InferHeader
 from lockstep.deployments.triton.inputs import Inputs
-from lockstep.deployments.triton.models import MODELS
+from lockstep.deployments.triton.registry import MODELS
 from lockstep.deployments.yuan import YuanBody
 
 Json = dict[str, Any]
@@ -82,7 +83,7 @@ def openapi_routes(catalog: Catalog) -> list[Route]:
 
 def _document(routes: list[Route]) -> Json:
     paths: dict[str, Json] = {}
-    for route in routes:
+    for route in filter(attrgetter("include_in_schema"), routes):
         for method in (route.methods or set()) - {"HEAD"}:
             paths.setdefault(route.path_format, {})[method.lower()] = _describe(route)
     return {

@@ -3,6 +3,7 @@
 from lockstep.cluster.replica_group import ReplicaGroup
 from lockstep.deployments.autoscaling import DEMAND, demand
 from lockstep.deployments.config import ModelConfig
+from lockstep.engine.errors import UnavailableError
 from lockstep.engine.logs import log_to_stderr
 
 
@@ -17,7 +18,7 @@ class Replica:
 
     async def check_health(self) -> None:
         if self._group.failure:
-            raise self._group.failure
+            raise UnavailableError(self._group.failure)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         load = self._group.load

@@ -15,12 +15,14 @@ from lockstep.deployments.application import (
     model_application,
 )
 from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.keys import KEY_VARIABLE
 from lockstep.deployments.routing.diagnosis import failure_to_start
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_REPORT_S = 60
 
 
 def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
@@ -30,6 +32,7 @@ def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
         logger.info("Waiting for nodes: %s", lack)
 
     _listen(config.host, config.port)
+    _require_keys_kept(config)
     targets = [serve.RunTarget(gateway_application(config), GATEWAY_APPLICATION)]
     targets += [
         serve.RunTarget(model_application(model), model.application_name, route_prefix=None)
@@ -42,13 +45,20 @@ def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
             logger.info("Removing %s", name)
             serve.delete(name, _blocking=False)
 
+    next_report = time.monotonic() + _REPORT_S
     while True:
         for name in names:
             if failure := failure_to_start(name):
                 raise StartupError(failure)
         statuses = serve.status().applications
-        if all(statuses[name].status == ApplicationStatus.RUNNING for name in names):
+        late = [name for name in names if statuses[name].status != ApplicationStatus.RUNNING]
+        if not late:
             return
+        if time.monotonic() > next_report:
+            next_report += _REPORT_S
+            for name in late:  # Serve says here if other work holds the nodes
+                reports = (each.message for each in statuses[name].deployments.values())
+                logger.info("Still waiting for %s. %s", name, " ".join(reports))
         _shortages(config.models, deadline)
         time.sleep(_POLL_S)
 
@@ -64,8 +74,22 @@ def _listen(host: str, port: int) -> None:
         )
 
 
+def _require_keys_kept(config: ServerConfig) -> None:
+    """Keys often come from a variable, and a shell that lacks it must not open the server."""
+    client = serve.context._get_global_client()
+    if "api_key_sha256" in config.model_fields_set or not client:
+        return
+    running = client.get_serve_details()["applications"].get(GATEWAY_APPLICATION, {})
+    for gateway in running.get("deployments", {}).values():
+        if (gateway["deployment_config"].get("user_config") or {}).get("api_key_sha256"):
+            raise StartupError(
+                f"the running server has API keys: set ${KEY_VARIABLE} again, "
+                "or remove them with `api_key_sha256: []` in the file"
+            )
+
+
 def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
-    lacks = shortage([(model, max(1, model.fewest_replicas)) for model in models])
+    lacks = shortage([model.groups(max(1, model.fewest_replicas)) for model in models])
     if lacks and time.monotonic() >= deadline:
         raise StartupError(f"{lacks[0]}. If nodes are on their way, use --wait-for-nodes")
     return lacks

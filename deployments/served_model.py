@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from lockstep.deployments.edition import Edition
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.generation import Generation
-from lockstep.deployments.http import naming_the_field
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.visit import Visit
 from lockstep.engine.limits import ModelLimits

@@ -1,6 +1,7 @@
 """Runs inside Serve's proxy, which would otherwise keep all that a client leaves unread."""
 
 import asyncio
+import socket
 from contextlib import suppress
 
 from starlette.middleware import Middleware
@@ -25,11 +26,24 @@ class DropSlowReaders:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
+        _give_up_on_stalls(receive, self._limits[1])
         client = _Client(receive, send, *self._limits)
         try:
             await self._app(scope, client.receive, client.send)
         finally:
             await client.flush()
+
+
+def _give_up_on_stalls(receive: Receive, max_stall_s: float) -> None:
+    """Uvicorn closes a socket only once all is written, so the kernel must be the one to give up.
+
+    ASGI shows no socket, but `receive` is a method of the uvicorn object that holds it.
+    """
+    if transport := getattr(getattr(receive, "__self__", None), "transport", None):
+        with suppress(AttributeError, OSError):  # it has closed already
+            transport.get_extra_info("socket").setsockopt(
+                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * max_stall_s)
+            )
 
 
 class _Client:

@@ -59,7 +59,7 @@ def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
 def _model(router: Router) -> dict[str, Any]:
     return {
         "name": router.config.name,
-        "state": "ready" if router.is_ready else "asleep" if router.is_healthy else "unavailable",
+        "state": router.state,
         "problem": None if router.is_ready else router.roster.problem,
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,

@@ -7,12 +7,13 @@ So any gateway can be scraped, and no total falls when a group or a gateway dies
 import secrets
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from lockstep.cluster.link import GroupLink
 from lockstep.cluster.mailbox import Notice
+from lockstep.engine.request import FinishReason
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
@@ -57,6 +58,11 @@ class Tally:
         self.decode_s = seconds("vllm:request_decode_time", "Time from first token to last")
         self.prompt_length = tokens("vllm:request_prompt_tokens", "Tokens in a prompt")
         self.reply_length = tokens("vllm:request_generation_tokens", "Tokens in a reply")
+        # Prometheus cannot see a rise from nothing, only from zero.
+        for reason in get_args(FinishReason):
+            self.successes.labels(reason)
+        for reason in ("overloaded", "deadline", "fatal"):
+            self.refusals.labels(reason)
 
     @property
     def failovers_everywhere(self) -> int:

@@ -1,8 +1,8 @@
 """Yuan2.0's protocol: `PUT /yuan`."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
@@ -10,8 +10,8 @@ from starlette.routing import Route
 
 from lockstep.deployments.access import caller_of
 from lockstep.deployments.catalog import Catalog
-from lockstep.deployments.errors import Failure
-from lockstep.deployments.http import naming_the_field, read_body
+from lockstep.deployments.errors import Failure, naming_the_field
+from lockstep.deployments.http import read_body
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import OverloadedError, RequestError
 from lockstep.engine.request import BeamWidth, LengthPenalty, Request, TokenCount, number_repeats
@@ -25,14 +25,23 @@ _SPELLINGS = {
 }
 
 
+def _require_off(value: float) -> float:
+    if value:
+        raise ValueError("this is not supported: leave it out")
+    return value
+
+
+_ONLY_OFF = AfterValidator(_require_off)
+
+
 class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     id: str | int = "0"
     ques: str = Field(min_length=1)
 
 
 class YuanBody(BaseModel):
-    """A literal is the only value that can be honoured."""
-
     model_config = ConfigDict(extra="forbid")
 
     ques_list: list[Question] = Field(min_length=1, max_length=128, fail_fast=True)
@@ -47,10 +56,10 @@ class YuanBody(BaseModel):
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
     no_log: bool = False  # questions are never logged
-    logprobs: Literal[False] = False
-    prevent_newline_after_colon: Literal[False] = False
-    top_p_decay: Literal[0] = 0
-    top_p_bound: Literal[0] = 0
+    logprobs: Annotated[bool, _ONLY_OFF] = False
+    prevent_newline_after_colon: Annotated[bool, _ONLY_OFF] = False
+    top_p_decay: Annotated[float, _ONLY_OFF] = 0
+    top_p_bound: Annotated[float, _ONLY_OFF] = 0
     beam_width: BeamWidth | None = None
     num_beams: BeamWidth = 1  # the Hugging Face server's spelling, where 1 means no search
     length_penalty: LengthPenalty | None = None
@@ -121,8 +130,7 @@ async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
             requests.append(Request(prompt, params.model_copy(update={"max_tokens": max_tokens})))
             model.check(requests[-1], field)
 
-    # A repeated question draws a new sample, but a search gives each its best beam.
-    generation = model.generate(requests if params.beam_width > 1 else number_repeats(requests))
+    generation = model.generate(number_repeats(requests))
     separator = model.tokenizer.control_tokens.get("<sep>")
     output = []
     for question, whole in zip(body.ques_list, await generation.complete(), strict=True):

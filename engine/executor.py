@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.engine.errors import GenerationError
+from lockstep.engine.errors import GenerationError, RequestError
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Output
@@ -163,6 +163,8 @@ class Executor:
 def _failing_alone(output: Output) -> Iterator[None]:
     try:
         yield
+    except RequestError as error:
+        output.error = error
     except Exception as error:
         logger.exception("Request %s failed", output.request_id)
         output.error = GenerationError(f"sampling failed for this request: {error}")

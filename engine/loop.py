@@ -174,6 +174,6 @@ class Engine:
             self.speculation.settle(chunk, output)
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)
-            elif self._scheduler.settle(chunk, output):
+            elif self._scheduler.settle(chunk, output) and not output.is_empty:
                 outputs.append(output)
-        return [each for each in outputs if each.tokens or each.prompt_tokens or each.is_last]
+        return outputs

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.devices.device import Device
+from lockstep.engine.errors import RequestError
 from lockstep.engine.request import MAX_TOP_LOGPROBS, Candidate, Token
 from lockstep.engine.scheduling.step import Continuation
 from lockstep.kernels.interface import NO_TOKEN, Kernels
-
-_NO_CHOICE = "the logits are not finite, or every token is banned"
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class Readout:
     """Read it only after the device's fence."""
 
     tokens: Tensor  # [rows]
+    are_sound: Tensor  # [rows]: whether the first logit is finite. A NaN in the model reaches all
     wanted: list[int | None]  # each row's number of alternatives, or None for no log-probabilities
     ids: Tensor | None = None  # [rows that want them, 1 + alternatives]: the token comes first
     logprobs: Tensor | None = None  # as `ids`
@@ -33,9 +33,9 @@ class Readout:
         tokens: Tensor,
         wanted: list[int | None],
     ) -> "Readout":
-        fetched = device.download(tokens)
+        fetched = device.download(tokens), device.download(logits[:, 0].isfinite())
         if not (rows := _rows_with_logprobs(wanted)):
-            return cls(fetched, wanted)
+            return cls(*fetched, wanted)
         if len(rows) < len(wanted):
             chosen = device.upload(rows)
             logits, tokens = logits[chosen], tokens[chosen]
@@ -45,7 +45,7 @@ class Readout:
         best = logits.topk(min(MAX_TOP_LOGPROBS, logits.shape[1])).indices
         ids = torch.cat([tokens.clamp(min=0)[:, None], best], dim=1)
         logprobs = logits.gather(1, ids) - normalisers[:, None]
-        return cls(fetched, wanted, device.download(ids), device.download(logprobs))
+        return cls(*fetched, wanted, device.download(ids), device.download(logprobs))
 
     def token(self, row: int) -> Token:
         token, logprob, alternatives = self._tokens[row], None, []
@@ -53,8 +53,13 @@ class Readout:
             (_, logprob), *alternatives = self._candidates[row]
             alternatives.sort(key=lambda candidate: (-candidate.logprob, candidate.id))
         if token == NO_TOKEN or math.isnan(logprob or 0):
-            raise ArithmeticError(_NO_CHOICE)
+            raise self.why_no_token(row)
         return Token(token, logprob, tuple(alternatives[: self.wanted[row]]))
+
+    def why_no_token(self, row: int) -> Exception:
+        if self.are_sound[row]:
+            return RequestError("between them, these settings ban every token that could come next")
+        return ArithmeticError("the logits are not finite")
 
     @cached_property
     def _tokens(self) -> list[int]:
@@ -82,7 +87,7 @@ class Ranking:
     def continuations(self) -> list[Continuation]:
         best, scores = self.best.token(0), self.scores.tolist()
         if not math.isfinite(scores[0]):  # a NaN would come first
-            raise ArithmeticError(_NO_CHOICE)
+            raise self.best.why_no_token(0)
         found = [
             Continuation(
                 score, Token(token, None if best.logprob is None else own, best.alternatives)

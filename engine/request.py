@@ -101,14 +101,18 @@ class Request:
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:
-    """Make each repeat of a prompt and seed a further choice, with a reply of its own."""
+    """Make each repeat of a prompt and seed a further choice, with a reply of its own.
+
+    A repeated search finds the same beams, so its choices stay as they are.
+    """
     seen: Counter[tuple[int, tuple[int, ...]]] = Counter()
     prompts = {id(request.prompt): request.prompt for request in requests}  # choices share one
     frozen = {identity: tuple(prompt) for identity, prompt in prompts.items()}
     numbered = []
     for request in requests:
         key = (request.params.seed, frozen[id(request.prompt)])
-        numbered.append(replace(request, choice=seen[key], id=fresh_id()))
+        choice = request.choice if request.params.beam_width > 1 else seen[key]
+        numbered.append(replace(request, choice=choice, id=fresh_id()))
         seen[key] += 1
     return numbered
 
@@ -144,6 +148,10 @@ class Output:
     @property
     def is_last(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tokens or self.prompt_tokens or self.is_last)
 
     def extend(self, later: "Output") -> None:
         self.tokens += later.tokens

@@ -134,6 +134,8 @@ rules:
       nccl.rdma.gidIndex: {const: null}
   - when: {workers.gpusPerPod: {minimum: 1}}
     then: {workers.cpuRanksPerPod: {const: 1}}
+  - when: {gateways.grpc: {const: true}}
+    then: {service.port: {not: {const: 8001}}}
   - when: {redis.address: {const: ""}}
     then: {redis.username: {const: ""}, redis.password.secret: {const: ""}}
   - when: {ingress.host: {const: ""}}

@@ -14,7 +14,7 @@ Schema = dict[str, Any]
 HERE = Path(__file__).parent
 TARGET = HERE / "lockstep" / "values.schema.json"
 
-_SET_BY_THE_CHART = ("device", "threads")
+_SET_BY_THE_CHART = ("device", "threads", "span_nodes")
 _DECIMAL = r"^[0-9]*\.?[0-9]+$"
 
 

@@ -210,7 +210,7 @@ class Pipeline:
         try:
             self._engine.submit(requests, outputs.put)
             while unfinished:
-                if (output := outputs.get()).request_id not in unfinished:
+                if (output := outputs.get()).is_empty or output.request_id not in unfinished:
                     continue
                 response = self._response(*unfinished[output.request_id], output)
                 if response.finish_reason:

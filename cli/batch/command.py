@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, metavar="IN.jsonl", help="a request on each line")
     add("output", metavar="OUT.jsonl", help="gets a record for each line")
-    add("target", nargs="?", default=DEFAULT_URL, metavar="MODEL|URL", help=TARGET_HELP)
+    # With nargs="?", Python 3.11 would take a flag after OUT to mean that no target follows.
+    add("target", default=DEFAULT_URL, metavar="[MODEL|URL]", help=TARGET_HELP).required = False
     add("--concurrency", type=int, default=64, metavar="N", help="requests at once (default: 64)")
     add_target_flags(parser)
 

@@ -71,7 +71,7 @@ def resumed(path: Path, ids: set[str]) -> Iterator[Output]:
                 if record.id not in ids or record.id in answered:
                     raise LockstepError(
                         f"line {number} of {path} answers a request that is not in the input, or "
-                        "has changed: delete that line, or name a new file"
+                        "has changed, as another --model changes it: restore it, or name a new file"
                     )
                 answered.add(record.id)
                 kept.write(line.rstrip() + b"\n")

@@ -40,6 +40,10 @@ def console_routes(catalog: Catalog) -> list[Route]:
         return Response(content, headers=_HEADERS, media_type=media_type)
 
     return [
-        Route(path, partial(send, file.read_bytes(), _MEDIA_TYPES[file.suffix]))
+        Route(
+            path,
+            partial(send, file.read_bytes(), _MEDIA_TYPES[file.suffix]),
+            include_in_schema=False,
+        )
         for path, file in CONSOLE_FILES.items()
     ]

@@ -15,7 +15,7 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "echo": ([False], "only /v1/completions repeats its prompt"),
     "function_call": ([], "use tool_choice and tool_calls"),
     "functions": ([[]], "use tools"),
-    "guided_grammar": ([], "use structured_outputs"),
+    "guided_grammar": ([], "only the Triton protocol takes EBNF, as an ebnf_grammar guide"),
     "include_obfuscation": ([False], "chunks are not padded"),
     "modalities": ([["text"]], "only text is supported"),
     "service_tier": (["auto", "default"], "there is only one tier"),

@@ -1,6 +1,6 @@
 """POST /v1/chat/completions"""
 
-from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.call import Call, requests_for
 from lockstep.deployments.openai.logprobs import chat_logprobs

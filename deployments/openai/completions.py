@@ -1,6 +1,6 @@
 """POST /v1/completions"""
 
-from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.call import Call, requests_for
 from lockstep.deployments.openai.logprobs import completion_logprobs
@@ -46,7 +46,7 @@ class Completion(Call):
                 elif body.add_special_tokens:
                     raise RequestError("token ids are used as they are", "add_special_tokens")
                 requests += requests_for(model, body, prompt, params, field)
-        return cls(model, body, requests if body.use_beam_search else number_repeats(requests))
+        return cls(model, body, number_repeats(requests))
 
     @property
     def entries_per_prompt_token(self) -> int:

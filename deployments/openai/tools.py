@@ -55,8 +55,9 @@ class ToolUse:
         return {"content": reading.text or None, "tool_calls": list(map(self._call, pieces))}
 
     def finish_reason(self, index: int, delta: Delta) -> str | None:
-        """As at OpenAI and in vLLM, a call that the caller named ends with `stop`."""
-        has_chosen = self._readers[index].call_count and not self._is_named
+        """As at OpenAI and in vLLM, a named call ends with `stop`. So does an unfinished one."""
+        reader = self._readers[index]
+        has_chosen = reader.call_count and not (self._is_named or reader.is_within_call)
         return "tool_calls" if has_chosen and delta.finish_reason == "stop" else delta.finish_reason
 
     def _call(self, piece: CallPiece) -> Json:

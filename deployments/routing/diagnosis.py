@@ -19,7 +19,7 @@ def failure_to_start(application: str) -> str | None:
     return reports.strip() if status.status == ApplicationStatus.DEPLOY_FAILED else None
 
 
-def diagnose(config: ModelConfig) -> str | None:
+def diagnose(config: ModelConfig, is_awaited: bool) -> str | None:
     """None if it is only asleep or loading."""
-    lacks = shortage([(config, 1)]) if config.fewest_replicas else []
+    lacks = shortage([config.groups(1)]) if config.fewest_replicas or is_awaited else []
     return failure_to_start(config.application_name) or next(iter(lacks), None)

@@ -82,7 +82,7 @@ class Roster:
 
     async def _diagnose(self) -> None:
         with suppress(RayError):
-            self.problem = await asyncio.to_thread(diagnose, self.config)
+            self.problem = await asyncio.to_thread(diagnose, self.config, bool(self._alarm))
         await asyncio.sleep(_REFRESH_INTERVAL_S)
 
     async def _connect(self, group_id: str) -> None:

@@ -9,6 +9,7 @@ import asyncio
 import random
 import time
 from functools import partial
+from typing import Literal
 
 from lockstep.cluster.link import GroupLink
 from lockstep.deployments.config import ModelConfig
@@ -50,8 +51,17 @@ class Router:
 
     @property
     def is_healthy(self) -> bool:
-        """Ready, or scaled to zero with nothing known to be wrong."""
-        return self.is_ready or (self.config.fewest_replicas == 0 and not self.roster.problem)
+        return self.state != "unavailable"
+
+    @property
+    def state(self) -> Literal["ready", "asleep", "waking", "unavailable"]:
+        """A model that may scale to zero is well with no group, unless something went wrong."""
+        if self.is_ready:
+            return "ready"
+        has_lost_work = any(ticket.was_lost for ticket in self._unplaced)
+        if self.config.fewest_replicas or self.roster.problem or has_lost_work:
+            return "unavailable"
+        return "waking" if self.held or self.roster.starting else "asleep"
 
     @property
     def held(self) -> int:
@@ -190,9 +200,7 @@ class Router:
     def _expire(self) -> None:
         deadline = time.monotonic() - self.config.queue_timeout
         for ticket in [ticket for ticket, since in self._waiting_since.items() if since < deadline]:
-            is_searching = ticket.link and ticket.request.params.beam_width > 1  # it shows nothing
-            if not is_searching:
-                self._fail(ticket, self._timed_out())
+            self._fail(ticket, self._timed_out())
 
     def _timed_out(self) -> UnavailableError:
         self.tally.refusals.labels(reason="deadline").inc()

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from lockstep.deployments.triton.models import MAX_BATCH, MODELS, Declared, find_model
+from lockstep.deployments.triton.model import MAX_BATCH, Declared
+from lockstep.deployments.triton.registry import MODELS, find_model
 
 Json = dict[str, Any]
 

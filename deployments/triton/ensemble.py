@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
-from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.inputs import SPELLINGS, Inputs
+from lockstep.deployments.triton.inputs import Inputs
 from lockstep.engine.request import Request, number_repeats
 from lockstep.engine.text.reply import Delta
 
@@ -22,18 +21,13 @@ class Inference:
         self._batch = batch
         self._per_row = batch[0].sequences
         self._unfinished = len(requests)
-        # A repeated row draws new samples, but its search finds the same beams.
-        numbered = [
-            replace(each, choice=index % self._per_row) if each.params.beam_width > 1 else each
-            for index, each in enumerate(number_repeats(requests))
-        ]
-        self._generation = model.generate(numbered)
+        self._generation = model.generate(number_repeats(requests))
 
     @classmethod
     async def prepare(cls, model: ServedModel, batch: list[Inputs]) -> "Inference":
         requests = []
         for row in batch:
-            with naming_the_field(SPELLINGS):
+            with naming_the_field(row.spellings):
                 prompt = await model.prompter.from_text(
                     row.text_input, None, model.limits.max_model_len, "text_input"
                 )
@@ -41,10 +35,9 @@ class Inference:
                 params = (
                     await asyncio.to_thread(row.params, model) if is_slow else row.params(model)
                 )
-                last = Request(prompt, params, choice=row.sequences - 1)
-                model.check(last, "text_input")
+                requests += [Request(prompt, params, choice) for choice in range(row.sequences)]
+                model.check(requests[-1], "text_input")
             await model.check_grammar(params, "guided_decoding_guide")
-            requests += [last] * row.sequences
         return cls(model, batch, requests)
 
     @property

@@ -29,8 +29,8 @@ async def generate(request: Request, model: ServedModel, name: str, as_events: b
         raise RequestError("parameters must be an object")
     values |= parameters
     envelope: dict[str, Any] = {"model_name": name, "model_version": "1"}
-    if "id" in values:
-        envelope["id"] = str(values.pop("id"))
+    if (request_id := values.pop("id", None)) is not None:
+        envelope["id"] = str(request_id)
     if name == "ensemble":
         envelope |= {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
     if ignored := _unknown_scalars(values):

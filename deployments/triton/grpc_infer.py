@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from lockstep.deployments.catalog import Caller
-from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.triton.grpc_messages import MESSAGES, Message
-from lockstep.deployments.triton.models import Tensors, TritonModel, chosen, find_model
+from lockstep.deployments.triton.model import Tensors, TritonModel, chosen
+from lockstep.deployments.triton.registry import find_model
 from lockstep.deployments.triton.tensors import (
     MAX_ELEMENTS,
     MAX_TENSORS,
@@ -54,11 +55,13 @@ def _read(request: Message) -> tuple[TritonModel, Tensors]:
         raise RequestError("raw_input_contents must have one entry for each input, or none")
     if len(request.id) > _MAX_ID_CHARACTERS:
         raise RequestError(f"id is over {_MAX_ID_CHARACTERS} characters")
-    model.check_names([each.name for each in inputs], [each.name for each in request.outputs])
-    return model, {
+    wanted = [each.name for each in request.outputs]
+    model.check_names([each.name for each in inputs], wanted)
+    tensors = {
         tensor.name: _decode(tensor, raws[index] if raws else None)
         for index, tensor in enumerate(inputs)
     }
+    return model, model.asking_for(wanted, tensors)
 
 
 def _decode(tensor: Message, raw: bytes | None) -> Tensor:

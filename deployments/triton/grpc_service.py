@@ -14,7 +14,7 @@ from lockstep.deployments.errors import Failure, UnknownModelError
 from lockstep.deployments.triton import descriptions
 from lockstep.deployments.triton.grpc_infer import closing_piece, infer, infer_in_pieces
 from lockstep.deployments.triton.grpc_messages import MESSAGES, SERVICE, Message
-from lockstep.deployments.triton.models import find_model
+from lockstep.deployments.triton.registry import find_model
 from lockstep.engine.errors import RequestError, UnavailableError
 
 _REQUESTS_AT_ONCE = 512  # on one stream. Later ones stay unread until there is room

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from lockstep.deployments.http import parse_body, read_bytes
 from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.models import Tensors, TritonModel, chosen
+from lockstep.deployments.triton.model import Tensors, TritonModel, chosen
 from lockstep.deployments.triton.tensors import MAX_TENSORS, Input, Parameters, as_bytes, describe
 from lockstep.engine.errors import RequestError
 
@@ -41,7 +41,8 @@ async def infer(request: Request, served: ServedModel, name: str, model: TritonM
     wanted = [each.name for each in header.outputs]
     model.check_names([each.name for each in header.inputs], wanted)
 
-    results = await model.run(served, _decode(header.inputs, body[int(stated) :]))
+    tensors = model.asking_for(wanted, _decode(header.inputs, body[int(stated) :]))
+    results = await model.run(served, tensors)
     own_choices = {each.name: each.parameters.binary_data for each in header.outputs}
     outputs, binary = [], b""
     for output, tensor in chosen(results, wanted).items():

@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
-from lockstep.deployments.http import naming_the_field
+from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import MAX_BIASES, BeamWidth, LengthPenalty, SamplingParams
 from lockstep.engine.text.grammars import ebnf_grammar, json_grammar, regex_grammar
 
-SPELLINGS = {
+_OLDER_NAMES = {"min_tokens": "min_length", "seed": "random_seed"}
+_NO_END = (-1, 2**32 - 1)  # the oldest clients' integers have no sign
+_SPELLINGS = {
     "stop": "stop_words",
     "stop_token_ids": "end_id",
     "ignore_eos": "end_id",
@@ -60,12 +62,15 @@ class Inputs(BaseModel):
     pad_id: int | None = None  # nothing is padded
     top_k: int = 0
     top_p: float = 0
+    min_p: float | None = None
     temperature: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    min_tokens: int | None = Field(None, validation_alias=AliasChoices("min_tokens", "min_length"))
-    seed: int | None = Field(None, validation_alias=AliasChoices("seed", "random_seed"))
+    min_tokens: int | None = None
+    min_length: int | None = None
+    seed: int | None = None
+    random_seed: int | None = None
     embedding_bias_words: Words = []
     embedding_bias_weights: Weights = []
     num_return_sequences: int = Field(1, ge=1, le=128)
@@ -96,23 +101,36 @@ class Inputs(BaseModel):
         """Every beam is returned, unless a number of them above one is asked for."""
         return self.num_return_sequences if self.num_return_sequences > 1 else self.beam_width
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        """What this caller calls the engine's settings."""
+        older = {new: old for new, old in _OLDER_NAMES.items() if getattr(self, old) is not None}
+        return _SPELLINGS | older
+
     def params(self, model: ServedModel) -> SamplingParams:
-        is_greedy = not self.top_k and not self.top_p and self.temperature is None
-        same = {"max_tokens", "min_tokens", "seed", "bad_words", "temperature"}
+        is_greedy = not (self.top_k or self.top_p or self.min_p) and self.temperature is None
+        same = {"max_tokens", "min_tokens", "seed", "bad_words", "temperature", "top_k", "min_p"}
         same |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
-        same |= {"beam_width", "length_penalty"}
-        settings = self.model_dump(include=same, exclude_none=True) | {
-            "top_k": self.top_k,
-            "top_p": self.top_p or 1,
+        settings = self.model_dump(include=same, exclude_none=True, exclude_unset=True)
+        if "top_p" in self.model_fields_set:
+            settings["top_p"] = self.top_p or 1
+        for new, old in _OLDER_NAMES.items():
+            if (value := getattr(self, old)) is not None and settings.setdefault(
+                new, value
+            ) != value:
+                raise RequestError(f"{new} and {old} differ: send one of them")
+        settings |= {
+            "beam_width": self.beam_width,
+            "length_penalty": self.length_penalty,
             "stop": self.stop_words,
             "include_stop_str_in_output": True,
-            "ignore_eos": self.end_id == -1,
-            "stop_token_ids": [] if self.end_id in (None, -1) else [self.end_id],
+            "ignore_eos": self.end_id in _NO_END,
+            "stop_token_ids": [] if self.end_id in (None, *_NO_END) else [self.end_id],
             "logit_bias": self._biases(model),
             "logprobs": 0 if self.return_log_probs else None,
             "grammar": self._grammar(),
         }
-        if settings["grammar"] and self.min_tokens == 1:  # Triton's default, which clients send
+        if settings["grammar"] and settings.get("min_tokens") == 1:  # Triton's default
             settings["min_tokens"] = 0
         return model.params(settings | ({"temperature": 0} if is_greedy else {}))
 
@@ -141,4 +159,4 @@ class Inputs(BaseModel):
         }
 
 
-INPUT_NAMES = {*Inputs.model_fields, "min_length", "random_seed", *_UNSUPPORTED}
+INPUT_NAMES = {*Inputs.model_fields, *_UNSUPPORTED}

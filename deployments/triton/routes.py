@@ -12,7 +12,8 @@ from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.triton import descriptions
 from lockstep.deployments.triton.generate import generate
 from lockstep.deployments.triton.infer import infer
-from lockstep.deployments.triton.models import ENSEMBLE, find_model
+from lockstep.deployments.triton.registry import find_model
+from lockstep.deployments.triton.text_model import ENSEMBLE
 from lockstep.engine.errors import RequestError
 
 Handler = Callable[[Request], Awaitable[Response]]

@@ -31,6 +31,7 @@ class _Search:
     state: BeamSearch
     common: Output  # what every answer says about the prompt
     askers: dict[str, Request] = field(default_factory=dict)
+    unaware: set[str] = field(default_factory=set)  # askers who have yet to hear that it runs
     beams: list[Beam] = field(default_factory=list)  # one for each open hypothesis
     parents: list[Beam] = field(default_factory=list)
     continuations: dict[str, list[Continuation]] = field(default_factory=dict)  # by beam
@@ -59,19 +60,24 @@ class Searches:
         question = (tuple(request.prompt), request.cache_salt, settings)
         search = self._by_question.get(question) or self._begin(question, request)
         search.askers[request.id] = request
+        search.unaware.add(request.id)
         self._by_asker[request.id] = search
         return None
 
     def remove(self, request_id: str) -> None:
         if search := self._by_asker.pop(request_id, None):
             del search.askers[request_id]
+            search.unaware.discard(request_id)
             if not search.askers:
                 self._begin_round(search, [])
                 self._discard_last_blocks(search.parents)
                 del self._by_question[search.question]
 
     def settle(self, chunk: Chunk, output: BeamOutput) -> list[Output]:
-        """Take in a beam's output, and return the answers if that ends its search."""
+        """Take in a beam's output, and return the answers if that ends its search.
+
+        Until then an asker gets one empty output, to say that it is no longer queued.
+        """
         if (search := self._by_beam.get(output.request_id)) is None:
             return []
         beam = self._scheduler.running.get(output.request_id)
@@ -81,7 +87,11 @@ class Searches:
         error = output.error
         try:
             if not error and self._goes_on(search, chunk, output):
-                return []
+                unaware, search.unaware = search.unaware, set()
+                return [
+                    replace(search.common, request_id=each, tokens=[], prompt_tokens=[])
+                    for each in unaware
+                ]
         except Exception as cause:
             logger.exception("A beam search failed")
             error = GenerationError(f"beam search failed for this request: {cause}")

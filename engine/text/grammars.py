@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema, a regular expression or a list of choices, through llguidance."""
 
 import json
+import re
 from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache
 from typing import Any
@@ -30,7 +31,8 @@ def regex_rule(pattern: str) -> str:
 
 
 def text_rule(*choices: str) -> str:
-    return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    spelled = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+    return " | ".join(spelled).replace("\x7f", "\\u007f")  # JSON allows it bare, and Lark does not
 
 
 def grammar_of(rule: str) -> str:
@@ -52,7 +54,7 @@ def ebnf_grammar(rules: str) -> str:
     try:
         return gbnf_to_lark(rules)
     except Exception as error:  # the translator has no error class of its own
-        raise RequestError(f"grammar: {_first_line(str(error))}", "grammar") from error
+        raise RequestError(f"grammar: {_cause(str(error))}", "grammar") from error
 
 
 class Constraint:
@@ -67,7 +69,7 @@ class Constraint:
         self._consumed = len(generated)
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         if self._matcher.is_error():
-            raise ValueError(_first_line(self._matcher.get_error()))
+            raise RequestError(f"the grammar cannot go on: {_cause(self._matcher.get_error())}")
         return np.flatnonzero(allowed == 0)
 
 
@@ -98,7 +100,7 @@ class Grammars:
             if first_step.is_error()
             else matcher.get_grammar_warnings()
         ):
-            raise RequestError(f"grammar: {_first_line(problems[0])}", "grammar")
+            raise RequestError(f"grammar: {_cause(problems[0])}", "grammar")
         return matcher
 
     @cached_property
@@ -129,5 +131,8 @@ class _TokenizerView:
         )
 
 
-def _first_line(message: str) -> str:
-    return message.strip().partition("\n")[0][:500]
+def _cause(message: str) -> str:
+    """Without positions in a grammar that the caller never saw. A regex's fault comes later."""
+    first = re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])
+    detail = re.search(r"^error: (.*)", message, re.MULTILINE)
+    return f"{first[:400]} {detail[1][:100]}" if detail else first[:500]

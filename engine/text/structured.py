@@ -3,7 +3,8 @@
 from abc import abstractmethod
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, Json, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 from lockstep.engine.text.grammars import grammar_of, json_rule, regex_rule, text_rule
 
@@ -58,10 +59,17 @@ class ResponseFormat(Structure):
 class StructuredOutputs(Structure):
     """vLLM's."""
 
-    json_schema: dict[str, Any] | Json[dict[str, Any]] | None = Field(None, alias="json")
+    json_schema: dict[str, Any] | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, max_length=10_000, fail_fast=True)
+
+    @field_validator(
+        "json_schema", mode="before", json_schema_input_type=dict[str, Any] | str | None
+    )
+    @classmethod
+    def _read_text(cls, schema: Any) -> Any:
+        return from_json(schema) if isinstance(schema, str) else schema
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -70,11 +70,25 @@ def test_workers_are_the_smallest_that_fit_and_just_enough(launch, seed):
 
     for nodes, groups in zip(counts, (fewest, most), strict=True):
         assert holds(nodes - 1) < groups <= holds(nodes)
-    assert serving_config_of(launched).models[0].device == "cuda"
+    (model,) = serving_config_of(launched).models
+    assert (model.device, model.span_nodes) == ("cuda", "never" if size <= gpus else "allow")
 
 
 def test_cpu_ranks_get_cpu_workers(launch):
     assert workers_of(launch("aws", "a/b", "--threads", 8, "--replicas", 3)) == {"cpu": (2, 2)}
+
+
+def test_cpu_ranks_divide_their_worker_s_cores(launch):
+    launched = launch("aws", "a/b", "--device", "cpu", "--replicas", 2)
+    assert (workers_of(launched), serving_config_of(launched).models[0].threads) == (
+        {"cpu": (1, 1)},
+        8,
+    )
+
+
+def test_an_open_server_is_warned_of(launch, caplog):
+    launch("ssh", "a/b", "--host", "0.0.0.0")
+    assert "Anyone who can reach" in caplog.text
 
 
 @pytest.mark.parametrize("name", ['it\'s $(x) `y` "z"', "a\n\nb: c\n", "no", "1e3", "é 🙂", " a"])

@@ -30,7 +30,7 @@ def place(ray, size):
         }
 
     config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
-    group = ray.util.placement_group(group_bundles(config), group_strategy(config, replicas=1))
+    group = ray.util.placement_group(group_bundles(config), group_strategy(config, "auto"))
     actors = place_ranks(group.id.hex(), group)
     invitation = ray.get(actors[0].invite.remote())
     calls = [

@@ -76,6 +76,13 @@ def test_a_new_port_is_refused_since_serve_cannot_change_it(cluster, tiny):
     assert f"already listens on 127.0.0.1:{cluster.port}" in result.stderr.splitlines()[-1]
 
 
+def test_keys_are_not_dropped_unless_the_file_says_so(cluster, tiny):
+    server = cluster.deploy(tiny, api_key_sha256=["0" * 64])
+    assert "the running server has API keys" in cluster.try_to_deploy(tiny).stderr
+    assert not server.answers("/cluster")
+    wait_until(lambda: cluster.deploy(tiny, api_key_sha256=[]).answers("/cluster"))
+
+
 def test_changing_one_model_disturbs_neither_its_streams_nor_another_model(cluster, tiny):
     other = tiny | {"served_model_name": "other"}
     server = cluster.deploy(tiny, other)

@@ -4,6 +4,42 @@ import sys
 from pathlib import Path
 
 import pytest
+import ray
+
+from lockstep.cluster.placement import group_strategy, shortage
+from lockstep.deployments.config import ModelConfig
+
+
+def model(size, span_nodes="auto"):
+    return ModelConfig(model="m", device="cuda", tensor_parallel_size=size, span_nodes=span_nodes)
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    def with_gpus(*counts):
+        found = [
+            {"NodeID": number, "Alive": True, "Resources": {"GPU": count}}
+            for number, count in enumerate(counts)
+        ]
+        monkeypatch.setattr(ray, "nodes", lambda: found)
+        monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": sum(counts)})
+
+    return with_gpus
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_the_strategy_does_not_change_as_like_nodes_come_and_go(nodes, count):
+    nodes(*[4] * count)
+    strategies = [group_strategy(model(size), "auto") for size in (1, 4, 5)]
+    assert strategies == ["STRICT_PACK", "STRICT_PACK", "PACK"]
+
+
+def test_groups_that_fit_in_sum_but_not_whole_are_refused(nodes):
+    nodes(4, 4)
+    (lack,) = shortage([model(3).groups(2), model(2).groups(1)])
+    assert "needs 2 GPU on one node" in lack
+    assert shortage([model(3).groups(2), model(2, "allow").groups(1)]) == []
+    assert shortage([model(1).groups(2), model(3).groups(2)]) == []
 
 
 @pytest.mark.cluster

@@ -12,6 +12,7 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
 from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.console.routes import CONSOLE_FILES
 from lockstep.deployments.gateway import all_routes
 from support.servers import wait_until
 
@@ -27,7 +28,7 @@ def document(server):
 
 def test_the_document_is_valid_and_describes_every_route(document):
     schemathesis.openapi.from_dict(document).validate()
-    for route in all_routes(Catalog()):
+    for route in (each for each in all_routes(Catalog()) if each.path not in CONSOLE_FILES):
         for method, operation in document["paths"][route.path_format].items():
             assert operation["summary"] != route.name
             assert ("requestBody" in operation) == (method != "get" and route.name != "index")

@@ -143,6 +143,18 @@ async def test_the_queue_has_a_bound_and_a_deadline():
 
 
 @on_a_loop
+async def test_a_model_that_may_sleep_is_unwell_only_when_it_has_lost_work():
+    scene = Scene(min_replicas=0, max_replicas=1)
+    states = [scene.router.state]
+    scene.send()
+    states.append(scene.router.state)
+    group = scene.add_group()
+    states.append(scene.router.state)
+    scene.lose(group)
+    assert [*states, scene.router.state] == ["asleep", "waking", "ready", "unavailable"]
+
+
+@on_a_loop
 async def test_the_group_with_the_longest_prefix_is_preferred_until_it_is_overloaded():
     scene, prompt = Scene(), range(64)
     short, longest = scene.add_group(), scene.add_group()

@@ -6,11 +6,13 @@ import socket
 from contextlib import asynccontextmanager
 
 import httpx
+import psutil
 import pytest
 import uvicorn
 from starlette.responses import Response, StreamingResponse
 
 from lockstep.deployments.slow_readers import DropSlowReaders
+from support.servers import wait_until
 
 MIB = 2**20
 
@@ -47,6 +49,21 @@ def test_a_client_that_does_not_read_seems_to_have_hung_up(max_unread_bytes, max
                 client.sendall(b"GET / HTTP/1.1\r\nHost: here\r\n\r\n")
                 await asyncio.wait_for(has_ended.wait(), 30)
         assert sum(sent) < 32 * MIB  # the kernel's buffers take some
+
+    asyncio.run(scenario())
+
+
+def test_the_socket_of_a_client_that_does_not_read_is_closed():
+    def is_open(port):
+        ends = (each for each in psutil.Process().net_connections() if each.raddr)
+        return any(each.laddr.port == port for each in ends)
+
+    async def scenario():
+        async with listening(Response(bytes(64 * MIB)), max_unread_bytes=MIB, max_stall_s=1) as at:
+            with socket.create_connection(at) as client:
+                client.sendall(b"GET / HTTP/1.1\r\nHost: here\r\n\r\n")
+                await asyncio.to_thread(wait_until, lambda: is_open(at[1]), 30)
+                await asyncio.to_thread(wait_until, lambda: not is_open(at[1]), 30)
 
     asyncio.run(scenario())
 

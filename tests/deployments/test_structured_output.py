@@ -63,7 +63,7 @@ def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server
     ("structure", "pattern"),
     [
         ({"regex": r"[A-C]{2}-[0-9]{3}"}, r"[A-C]{2}-[0-9]{3}"),
-        ({"choice": ["yes", 'a "no" | \\', "🦜"]}, r'yes|a "no" \| \\|🦜'),
+        ({"choice": ["yes", 'a "no" | \\', "🦜\x7f"]}, r'yes|a "no" \| \\|🦜\x7f'),
         ({"json": '{"type": "boolean"}'}, "true|false"),
     ],
 )
@@ -97,3 +97,20 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_before_any_stream_opens(se
     with pytest.raises(openai.BadRequestError) as caught:
         server.chat("Hi", stream=True, **fields)
     assert caught.value.param.startswith(next(iter(fields)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"allowed_token_ids": [100], "bad_token_ids": [100]}, "ban every token"),
+        ({"allowed_token_ids": [2], "min_tokens": 2}, "ban every token"),
+        ({"guided_choice": ["yes"], "allowed_token_ids": [100]}, "ban every token"),
+        ({"guided_choice": ["yes"], "bad_words": ["yes"]}, "ban every token"),
+        ({"guided_regex": "(?=a)a"}, "look-around"),
+        ({"guided_json": "{"}, "guided_json.json: "),
+    ],
+    ids=str,
+)
+def test_settings_that_allow_no_reply_are_the_caller_s_fault(server, fields, cause):
+    with pytest.raises(openai.BadRequestError, match=cause):
+        server.complete("Hi", **fields)

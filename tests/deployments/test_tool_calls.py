@@ -66,6 +66,11 @@ def test_a_named_call_fits_its_schema(server):
     assert (name, type(Brew.model_validate_json(arguments))) == ("Brew", Brew)
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server):
+    cut = both_ways(server, tools=[BREW], tool_choice="required", stop=["kind"])
+    assert cut == (None, [("Brew", '{"')], "stop")
+
+
 def test_required_calls_are_parallel_unless_the_caller_says_not(server):
     fields = {"tools": [NOW], "tool_choice": "required", "logit_bias": {2: -100}, "max_tokens": 56}
     _, calls, finish_reason = both_ways(server, **fields)

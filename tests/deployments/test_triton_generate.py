@@ -105,6 +105,11 @@ def test_beams_come_best_first_as_they_do_from_completions(server):
     assert event["text_output"] == beams[:2]
 
 
+def test_min_p_and_the_oldest_clients_minus_one(server):
+    sampled = generate(server, max_tokens=8, min_p=0.05, seed=3, end_id=2**32 - 1)["text_output"]
+    assert sampled == TEA + server.text(TEA, max_tokens=8, min_p=0.05, seed=3, ignore_eos=True)
+
+
 def test_without_the_stream_flag_there_is_one_event(server, tea):
     assert [each["text_output"] for each in events(server)] == [TEA + tea]
 
@@ -130,6 +135,8 @@ def test_without_the_stream_flag_there_is_one_event(server, tea):
             "guided_decoding_guide_type": "ebnf_grammar",
         },
         {"lora_task_id": 3},
+        {"seed": 1, "random_seed": 2},
+        {"min_length": 20},
         {"unheard_of": [1, 2]},
         {"embedding_bias_words": ["a"]},
     ],

@@ -95,6 +95,32 @@ def test_preprocessing_and_postprocessing_return_the_prompt(client, integer, len
     )
 
 
+def test_naming_an_output_is_enough_to_get_it(client):
+    inputs = tensors(text_input=column(PROMPTS, object), max_tokens=column([3, 3], np.uint32))
+    result = client.infer(
+        "ensemble", inputs, outputs=[triton.InferRequestedOutput("cum_log_probs")]
+    )
+    assert (result.as_numpy("cum_log_probs") < 0).tolist() == [[True], [True]]
+
+
+def test_inputs_are_declared_with_tensorrt_llm_s_types(client):
+    inputs = client.get_model_metadata("ensemble")["inputs"]
+    declared = {each["name"]: (each["datatype"], each["shape"][1]) for each in inputs}
+    assert (
+        declared.items()
+        >= {
+            "text_input": ("BYTES", 1),
+            "stop_words": ("BYTES", -1),
+            "embedding_bias_weights": ("FP32", -1),
+            "length_penalty": ("FP32", 1),
+            "min_length": ("INT32", 1),
+            "random_seed": ("UINT64", 1),
+            "stream": ("BOOL", 1),
+            "guided_decoding_guide_type": ("BYTES", 1),
+        }.items()
+    )
+
+
 def test_errors_reach_the_client_with_their_cause(client):
     with pytest.raises(InferenceServerException, match="max_tokens: field required"):
         client.infer("ensemble", tensors(text_input=column(["Hi"])))

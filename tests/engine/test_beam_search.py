@@ -192,8 +192,8 @@ def test_a_choice_that_does_not_exist_fails_alone(driver):
         ({"temperature": 0.7}, RequestError),
         ({"top_k": 40}, RequestError),
         ({"grammar": 'start: "a"'}, RequestError),
-        ({"allowed_token_ids": [7], "bad_token_ids": [7]}, GenerationError),
-        ({"logit_bias": {5: float("nan")}}, GenerationError),
+        ({"allowed_token_ids": [7], "bad_token_ids": [7]}, RequestError),
+        ({"logit_bias": {5: float("nan")}}, RequestError),
         ({"length_penalty": 1e9}, GenerationError),
     ],
     ids=str,
@@ -203,6 +203,14 @@ def test_a_bad_search_fails_alone(driver, alone, settings, kind):
     outputs = driver.run(Request(PROMPT, params), *probe(), Request(PROMPT, params, choice=1))
     assert all(isinstance(outputs[index].error, kind) for index in (0, -1))
     assert bits(outputs[1:-1]) == alone
+
+
+def test_a_search_says_once_that_it_has_begun(driver):
+    driver.engine.submit(search(PROMPT, 2, max_tokens=5))
+    outputs = []
+    while sum(each.is_last for each in outputs) < 2:
+        outputs += driver.deliveries.get(timeout=60)
+    assert [each.is_empty for each in outputs] == [True, True, False, False]
 
 
 def test_a_broken_engine_answers_a_search_s_requests(tiny_model, monkeypatch):

@@ -48,7 +48,7 @@ class TestFailsAlone:
             (unvalidated([1.5]), GenerationError),
             (unvalidated(temperature="warm"), GenerationError),
             (unvalidated(top_k=2**40), GenerationError),
-            (unvalidated(logit_bias={5: float("nan")}), GenerationError),
+            (unvalidated(logit_bias={5: float("nan")}), RequestError),
             (unvalidated(logprobs="all"), GenerationError),
             (unvalidated(prompt_logprobs="all"), GenerationError),
         ],
@@ -59,8 +59,19 @@ class TestFailsAlone:
     def test_a_request_that_bans_every_token(self, driver):
         everything = list(range(driver.engine.limits.vocabulary_size))
         assert_fails_alone(
-            driver, unvalidated(min_tokens=2, stop_token_ids=everything), GenerationError
+            driver, unvalidated(min_tokens=2, stop_token_ids=everything), RequestError
         )
+
+    def test_logits_that_are_not_finite_are_not_blamed_on_the_request(self, driver, monkeypatch):
+        culprit, sampler = unvalidated(), driver.engine.executor.sampler
+        sample = sampler.sample
+
+        def poisoned(logits, chunks):
+            logits[[chunk.request is culprit for chunk in chunks]] = float("nan")
+            return sample(logits, chunks)
+
+        monkeypatch.setattr(sampler, "sample", poisoned)
+        assert_fails_alone(driver, culprit, GenerationError)
 
     def test_a_fault_in_sampling_partway_through_a_reply(self, driver, monkeypatch):
         culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep.engine.errors import GenerationError, StartupError
+from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.grammars import regex_grammar
 from support.engines import driving, ids, random_prompt, request, search
@@ -179,7 +179,7 @@ def test_a_cancelled_or_failed_request_leaves_the_others_their_tokens(model, dra
         broken = SamplingParams.model_construct(max_tokens=50, logit_bias={5: torch.nan})
         failed, beside = driver.run(Request([7], broken), bystander())
         driver.engine.cancel([endless.id])
-        assert isinstance(failed.error, GenerationError)
+        assert isinstance(failed.error, RequestError)
         assert ids(alone) == ids(beside) == ids(driver.run(bystander())[0])
         assert driver.engine.load.kv_cache_tokens_held == 0
 

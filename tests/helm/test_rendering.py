@@ -6,7 +6,8 @@ import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
-from ray.serve.schema import ServeDeploySchema
+from ray.serve._private.application_state import get_app_code_version
+from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
@@ -46,6 +47,15 @@ def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
     rendering = Rendering(**values)
     ours = serve_config(server_of(rendering))
     assert meaning(rendering.serve_config) == meaning(ours)
+
+
+def test_serve_keeps_a_model_s_groups_when_only_routing_queues_or_their_number_change():
+    def version(**settings):
+        application = Rendering(settings=settings).serve_config["applications"][1]
+        return get_app_code_version(ServeApplicationSchema.model_validate(application))
+
+    live = {"routing": "random", "queue_timeout": 9, "max_queued_requests": 9, "replicas": 3}
+    assert version() == version(**live) != version(max_num_seqs=9)
 
 
 def test_the_schema_has_every_setting_and_no_other():
@@ -115,6 +125,10 @@ def test_text_stays_text(text):
         ("nccl.interface=eth0", "/nccl/interface"),
         ("redis.password.secret=redis", "/redis/password/secret"),
         ("ingress.tlsSecret=tls", "/ingress/tlsSecret"),
+        ("workers.gpusPerPod=1,settings.dtype=float32", "16 bits"),
+        ("settings.kernels=triton", "need workers.gpusPerPod"),
+        ("model=/models/x", "without weights.claim"),
+        ("gateways.grpc=true,service.port=8001", "/service/port"),
         ("gateways.pods=0", "/gateways/pods"),
     ],
 )

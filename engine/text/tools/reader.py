@@ -46,6 +46,7 @@ class CallReader:
 
     def __init__(self, dialect: Dialect, names: Collection[str]) -> None:
         self.call_count = 0
+        self.is_within_call = False
         self._dialect = dialect
         self._names = names
         self._opening = regex.compile(rf"\s{{0,8}}{regex.escape(dialect.marker)}[\s[]*\{{")
@@ -88,7 +89,9 @@ class CallReader:
         if head and head[1] in self._names:
             self._take(head.end())
             self._begin_call(head[1], "{")
+            self.is_within_call = True
             yield from self._rest_of_object(self._add_arguments)
+            self.is_within_call = False
             return True
 
         self._object = self._take(start + 1)

@@ -4,6 +4,7 @@
 {{- if eq (empty .Values.model) (empty $entries) -}}
   {{- fail "set one of model and models" -}}
 {{- end -}}
+{{- $ranksPerPod := .Values.workers.gpusPerPod | default .Values.workers.cpuRanksPerPod -}}
 {{- $models := list -}}
 {{- $names := dict -}}
 {{- range $entry := $entries | default (list (dict "model" .Values.model)) -}}
@@ -13,6 +14,8 @@
   {{- end -}}
   {{- /* Not auto, since Serve may build the application before any GPU pod has joined. */ -}}
   {{- $_ := set $model "device" (empty $.Values.workers.gpusPerPod | ternary "cpu" "cuda") -}}
+  {{- $fits := le (int $model.tensor_parallel_size) (int $ranksPerPod) -}}
+  {{- $_ := set $model "span_nodes" ($fits | ternary "never" "allow") -}}
 
   {{- $name := $model.served_model_name | default $model.model -}}
   {{- $application := include "lockstep.applicationName" $model -}}
@@ -31,6 +34,15 @@
   {{- if gt (int $model.min_replicas) (int $model.max_replicas) -}}
     {{- fail (printf "%s: min_replicas is above max_replicas" $name) -}}
   {{- end -}}
+  {{- if and $.Values.workers.gpusPerPod (eq (toString $model.dtype) "float32") -}}
+    {{- fail (printf "%s: GPUs need a dtype of 16 bits" $name) -}}
+  {{- end -}}
+  {{- if and (not $.Values.workers.gpusPerPod) (eq (toString $model.kernels) "triton") -}}
+    {{- fail (printf "%s: the triton kernels need workers.gpusPerPod" $name) -}}
+  {{- end -}}
+  {{- if and (hasPrefix "/models/" $model.model) (not (or $.Values.weights.claim $.Values.volumes)) -}}
+    {{- fail (printf "%s: nothing is mounted at /models without weights.claim" $name) -}}
+  {{- end -}}
   {{- $models = append $models $model -}}
 {{- end -}}
 {{- if and .Values.defaultModel (not (has .Values.defaultModel (values $names))) -}}
@@ -40,7 +52,9 @@
 {{- end }}
 
 {{- define "lockstep.applicationName" -}}
-lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" (.served_model_name | default .model) "-" }}
+{{- $name := .served_model_name | default .model -}}
+lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
+{{- if regexMatch "[^[:ascii:]]" $name }}{{ sha256sum $name | trunc 8 }}{{ end }}
 {{- end }}
 
 {{/* What the models need of the cluster, as JSON. */}}
@@ -88,6 +102,11 @@ applications:
   - name: {{ include "lockstep.applicationName" . }}
     route_prefix: null
     import_path: lockstep.deployments.application:model
-    args: {{- toPrettyJson . | nindent 6 }}
+    args: {{- omit . "routing" "max_queued_requests" "queue_timeout" "replicas" | toPrettyJson | nindent 6 }}
+    deployments:
+      - name: groups
+        {{- if not .max_replicas }}
+        num_replicas: {{ .replicas | default 1 | int }}
+        {{- end }}
   {{- end }}
 {{- end }}
