@@ -34,7 +34,11 @@ def load_weights(
     reader = Reader(source, precision, dtype, kernels.device)
     loader, layout, size = _Loader(reader, spec, shard, kernels), spec.layout, spec.head_size
     embedding = loader.token_table(layout.embedding)
-    tied = spec.ties_embedding and not reader.finds(layout.output_head)
+    output_head = (  # before the layers, while there is most room for a passing copy of it
+        embedding
+        if spec.ties_embedding and not reader.finds(layout.output_head)
+        else loader.token_table(layout.output_head, spec.normalises_output_head)
+    )
     rotations = spec.rope.rotations(size, context, rotated=int(size * spec.rotated_share))
     slopes = alibi_slopes(spec.query_heads)[shard.queries.mine.start // size :][
         : shard.heads.queries
@@ -49,9 +53,7 @@ def load_weights(
         alibi_slopes=torch.tensor(slopes, device=kernels.device) if spec.has_alibi else None,
         layers=[loader.at(layer=number).layer_weights() for number in range(spec.layers)],
         final_norm=loader.norm(layout.final_norm),
-        output_head=embedding
-        if tied
-        else loader.token_table(layout.output_head, spec.normalises_output_head),
+        output_head=output_head,
     )
     reader.refuse_leftovers(layout.unused)
     return weights

@@ -1,5 +1,6 @@
 """Memory for weights and the cache. A step reads it all, so small pages would each miss the TLB."""
 
+import ctypes
 import math
 import mmap
 import weakref
@@ -22,6 +23,7 @@ class HugePages:
         count = math.prod(shape)
         if count == 0:
             return torch.empty(shape, dtype=dtype)
+        _release_heap()
         size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = memoryview(_map(size)) if size > _SLAB_BYTES // 4 else self._cut(size)
         return torch.frombuffer(memory, dtype=dtype, count=count).view(shape)
@@ -34,6 +36,12 @@ class HugePages:
         # Its pages go back when its tensor does, but not at exit, when a step may still be running.
         weakref.finalize(piece, self._slab.madvise, mmap.MADV_DONTNEED, start, size).atexit = False
         return piece
+
+
+def _release_heap() -> None:
+    """Loading frees copies as large as the weights, which malloc would keep and we cannot reuse."""
+    with suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _map(size: int) -> mmap.mmap:

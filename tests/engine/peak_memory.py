@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import torch
 
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.tensors import TensorFiles
@@ -29,6 +30,7 @@ class Watched(CpuKernels):
 
 if __name__ == "__main__":
     checkpoint, kernels = Checkpoint.open(Path(sys.argv[1]), sys.argv[2]), Watched(threads=1)
+    kernels.empty(1, dtype=torch.uint8)  # this trims the heap, which must not pass for a saving
     before, spec = private_bytes(), checkpoint.spec
     files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
     precision = Precision.of(sys.argv[3], None)

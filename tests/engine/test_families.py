@@ -199,4 +199,5 @@ def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layou
         int,
         subprocess.check_output([sys.executable, script, folder, real_model, quantization]).split(),
     )
+    print(f"The peak was {peak / shard:.2f} times the shard")
     assert peak < 1.25 * shard
