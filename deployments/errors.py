@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from lockstep.deployments.keys import KeyRefusedError
@@ -50,6 +50,8 @@ class Failure(NamedTuple):
                 return cls(400, str(error), error.field)
             case HTTPException():
                 return cls(error.status_code, error.detail)
+            case ClientDisconnect():
+                return cls(400, "the connection closed before the body had arrived")
             case KeyRefusedError():
                 return cls(401, str(error), code="invalid_api_key")
             case OverloadedError():
@@ -99,4 +101,6 @@ async def respond_with_error(request: Request, error: Exception) -> Response:
     )
 
 
-ERROR_HANDLERS = dict.fromkeys([LockstepError, HTTPException, Exception], respond_with_error)
+ERROR_HANDLERS = dict.fromkeys(
+    [LockstepError, HTTPException, ClientDisconnect, Exception], respond_with_error
+)

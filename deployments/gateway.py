@@ -12,6 +12,7 @@ from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.console.routes import console_routes
 from lockstep.deployments.draining import Draining
 from lockstep.deployments.errors import ERROR_HANDLERS
+from lockstep.deployments.hangups import HangUps
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.openapi import openapi_routes
 from lockstep.deployments.status import status_routes
@@ -51,6 +52,10 @@ class Gateway:
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(
             routes=all_routes(self._catalog),
-            middleware=[Middleware(Draining), Middleware(Access, self._catalog)],
+            middleware=[
+                Middleware(HangUps),
+                Middleware(Draining),
+                Middleware(Access, self._catalog),
+            ],
             exception_handlers=ERROR_HANDLERS,
         )

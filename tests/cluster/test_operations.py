@@ -16,6 +16,7 @@ pytestmark = pytest.mark.cluster
 SERVE = Path(LOCKSTEP).with_name("serve")
 BODIES = mixed_bodies(8)
 CROWD = {"prompt": ["The"] * 8, "n": 128, "max_tokens": 1000, "ignore_eos": True}
+BRISK = {"drain_timeout": 3}  # Serve waits that long even for a group that was never placed
 NOTHING_HELD = {"slots": 3, "free_slots": 3, "placement_groups": 0}
 
 
@@ -50,7 +51,7 @@ def test_too_many_ranks_are_refused_with_what_is_needed_and_what_exists(cluster,
 def test_serve_s_own_command_deploys_it_and_a_model_that_cannot_be_placed_blocks_no_other(
     cluster, tiny, tmp_path
 ):
-    config = cluster.write_config(tiny, tiny | {"served_model_name": "huge", "tp": 4})
+    config = cluster.write_config(tiny, tiny | {"served_model_name": "huge", "tp": 4} | BRISK)
     (file := tmp_path / "serve.yaml").write_text(
         cluster.run(LOCKSTEP, "serve-config", "--config", config).stdout
     )
@@ -122,7 +123,9 @@ def test_groups_follow_the_load_down_to_zero_and_back(cluster, tiny):
 
 def test_scaling_down_gives_up_a_group_that_is_starting_and_keeps_one_that_serves(cluster, tiny):
     elastic = {"max_replicas": 2, "scale_up_delay": 1, "scale_down_delay": 1, "target_requests": 8}
-    server = cluster.deploy(tiny | elastic | {"tp": 2})  # so a second group never finds room
+    server = cluster.deploy(
+        tiny | elastic | BRISK | {"tp": 2}
+    )  # so a second group never finds room
     wait_until(lambda: cluster.inventory()["placement_groups"] == 1 == len(groups(server)))
     serving, twins = groups(server), [listen(server.http, body) for body in BODIES]
     with streaming(server.http, BODIES, clients=1) as results:
