@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from lockstep.engine.errors import StartupError
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "*.tiktoken")
@@ -24,6 +22,10 @@ def locate(
         raise StartupError(f"{model} is a file: name the folder that holds it")
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"there is no folder {model}")
+
+    from huggingface_hub import (
+        snapshot_download,
+    )  # slow to import, and most processes never need it
 
     def download(patterns: list[str]) -> Path:
         try:

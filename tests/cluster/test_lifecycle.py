@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import yaml
 
 from support.families import WRITERS
 from support.models import REAL_MODEL, edit_json
@@ -22,7 +23,7 @@ def descendants(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
-def test_replicas_of_two_ranks_share_the_work_and_answer_as_one_rank_does(server):
+def test_replicas_of_two_ranks_answer_as_one_rank_does_and_ctrl_c_leaves_no_process(server):
     def seeded(target):
         return target.complete(BOAT, seed=0, logprobs=5).choices[0]
 
@@ -34,18 +35,24 @@ def test_replicas_of_two_ranks_share_the_work_and_answer_as_one_rank_does(server
             assert (
                 len(set(pool.map(lambda each: each.complete(BOAT).seed, [pair, server] * 4))) == 8
             )
+        assert_stops_cleanly(pair, interrupt)
 
 
-@pytest.mark.parametrize(
-    "stop", [interrupt, lambda process: process.terminate()], ids=["ctrl-c", "term"]
-)
-def test_stopping_leaves_no_process(tiny_model, stop):
-    with serving(tiny_model, "--tp", 2) as server:
-        family = descendants(server)
-        stop(server.process)
-        assert server.process.wait(60) == 0
-        wait_until(lambda: all(map(is_gone, family)), seconds=2)
-        assert "Traceback" not in server.log
+def assert_stops_cleanly(server, stop):
+    family = descendants(server)
+    stop(server.process)
+    assert server.process.wait(60) == 0
+    wait_until(lambda: all(map(is_gone, family)), seconds=2)
+    assert "Traceback" not in server.log
+
+
+def test_under_nohup_a_hang_up_is_ignored_and_sigterm_leaves_no_process(tiny_model):
+    with serving(tiny_model, "--tp", 2, under=["nohup"]) as server:
+        server.process.send_signal(signal.SIGHUP)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(3)
+        assert server.http.get("/health").status_code == 200
+        assert_stops_cleanly(server, subprocess.Popen.terminate)
 
 
 @pytest.mark.parametrize("processes", [2, 9])
@@ -68,17 +75,6 @@ def test_damaged_weights_end_start_up_with_one_line(tiny_model, tmp_path):
         assert "Traceback" not in server.log
 
 
-def test_the_operator_can_ask_for_the_checkpoint_s_sampling_defaults(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model, tmp_path / "model")
-    edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
-    with serving(folder, "--generation-config", "auto") as server:
-        assert (
-            server.text("The")
-            == server.text("The", temperature=0)
-            != server.text("The", top_k=0, seed=1)
-        )
-
-
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_nothing_outside_the_machine_is_contacted(tiny_model, tmp_path):
     trace = tmp_path / "trace"
@@ -90,20 +86,27 @@ def test_nothing_outside_the_machine_is_contacted(tiny_model, tmp_path):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-def test_under_nohup_a_hang_up_is_ignored(tiny_model):
-    with serving(tiny_model, under=["nohup"]) as server:
-        server.process.send_signal(signal.SIGHUP)
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(3)
-        assert server.http.get("/health").status_code == 200
+def test_original_checkpoints_are_served_as_they_are_with_their_defaults_if_asked(
+    tiny_model, tmp_path
+):
+    oracles = {}
+    for family in ("meta-llama-2", "yuan-megatron-2x2"):
+        (tmp_path / family).mkdir()
+        oracles[str(tmp_path / family)] = WRITERS[family](tmp_path / family)
+    narrow = shutil.copytree(tiny_model, tmp_path / "narrow")
+    edit_json(narrow / "generation_config.json", do_sample=True, top_k=1)
+    models = [{"model": str(narrow), "generation_config": "auto"}]
+    models += [{"model": folder, "tp": 2} for folder in oracles]
+    config = tmp_path / "config.yaml"
+    config.write_text(yaml.dump({"models": [each | {"device": "cpu"} for each in models]}))
 
-
-@pytest.mark.parametrize("family", ["meta-llama-2", "yuan-megatron-2x2"])
-def test_an_original_checkpoint_is_served_as_it_is(family, tmp_path):
-    oracle = WRITERS[family](tmp_path)
-    with serving(tmp_path, "--tp", 3) as server:
-        choice = server.complete(
-            "The old", max_tokens=1, temperature=0, return_token_ids=True
-        ).choices[0]
-        assert choice.token_ids == [oracle(choice.prompt_token_ids)[-1, :360].argmax()]
-        assert server.chat("Hi", max_tokens=3, min_tokens=3).usage.completion_tokens == 3
+    with serving(f"--config={config}") as server:
+        greedy = server.text("The", temperature=0)
+        assert server.text("The") == greedy != server.text("The", top_k=0, seed=1)
+        for name, oracle in oracles.items():
+            server.model = name
+            (choice,) = server.complete(
+                "The old", max_tokens=1, temperature=0, return_token_ids=True
+            ).choices
+            assert choice.token_ids == [oracle(choice.prompt_token_ids)[-1, :360].argmax()]
+            assert server.chat("Hi", max_tokens=3, min_tokens=3).usage.completion_tokens == 3

@@ -56,5 +56,5 @@ def test_quicksort_stops_under_either_tokenisation(tmp_path):
 
         assert text("def quickSort", "quickSort") == "def quickSort(quickSort"
         assert text("def", "quickSort") == "def quickSort"
-        assert text("def", "").count("quickSort") == 34
+        assert text("def", "") == "def quickSort" + "(quickSort" * 32 + "(quick"
         assert text("The end", "</s>") == "The end</s>"
