@@ -53,10 +53,12 @@ class Host:
         return result.stdout
 
     def start(self, script, environment):
+        inherited = dict(os.environ)
+        inherited.pop("GLOO_SOCKET_IFNAME", None)  # it names an interface of the outer machine
         with (self.folder / "log").open("a") as log:
             return subprocess.Popen(
                 self._entering(["bash", "-c", script]),
-                env=os.environ | NO_REPORTS | {"HOME": str(self.home)} | environment,
+                env=inherited | NO_REPORTS | {"HOME": str(self.home)} | environment,
                 stdout=log,
                 stderr=log,
             )
