@@ -24,6 +24,7 @@ NEXT_PIECE = {
     "(": "quick",
     "quick": "Sort",
     "▁end": "</s>",
+    "</s>": "▁quick",
 }
 
 
@@ -57,4 +58,5 @@ def test_quicksort_stops_under_either_tokenisation(tmp_path):
         assert text("def quickSort", "quickSort") == "def quickSort(quickSort"
         assert text("def", "quickSort") == "def quickSort"
         assert text("def", "") == "def quickSort" + "(quickSort" * 32 + "(quick"
-        assert text("The end", "</s>") == "The end</s>"
+        assert text("The end", "</s>") == "The end"  # a special token has no text
+        assert "quickSort" in text("The end", "")
