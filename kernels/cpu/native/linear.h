@@ -3,7 +3,23 @@
 
 constexpr int kTileRows = kAccumulators / 2;
 constexpr int64_t kBandBytes = 384 << 10;  // of inputs; they stay in L2 while the weights pass
-constexpr int64_t kStreamAheadBytes = 4096;
+constexpr int64_t kStreamAheadBytes = 6144;  // shared among a bundle's panels
+
+// A core draws more from memory through several streams than through one. So few rows, which leave
+// registers to spare, meet a bundle of panels at once. A tile this low is always a product's only one.
+constexpr int bundle_for(int64_t rows) {
+  return std::clamp<int64_t>((kAccumulators - 1) / (rows * kPanelColumns / kLanes), 1, 6);
+}
+
+// Some rows against one bundle. It is the `turn`th of `turns` tiles that meet that bundle in a row.
+struct Tile {
+  int64_t first_row, turn, turns;
+  int64_t first_panel, panel_step, panel_count;
+
+  bool has(int member) const { return first_panel + member * panel_step < panel_count; }
+  // A bundle that runs out of panels repeats its first, and the sums are dropped.
+  int64_t panel(int member) const { return first_panel + has(member) * member * panel_step; }
+};
 
 // The weights of two consecutive inputs, or those inputs themselves.
 struct Twins { BFloat16 later, earlier; };
@@ -41,33 +57,54 @@ struct Lookahead {
   }
 };
 
-// inputs: [depth][kRows]. Few rows leave registers for the whole panel; more take several passes.
+// A lone tile is bound by memory and reads just ahead of itself. Several are bound by arithmetic,
+// and each fetches its part of the next panel.
+template <class Weight>
+Lookahead look_ahead(const Weight* panel, int64_t lines, Tile tile, int bundle) {
+  constexpr int64_t kLineBytes = kPanelColumns * sizeof(Weight);
+  const char* start = reinterpret_cast<const char*>(panel);
+  if (bundle > 1 || tile.turns == 1) return {start + kStreamAheadBytes / bundle, kLineBytes};
+  const int64_t stride = ceil_div(kLineBytes, tile.turns);
+  return {start + lines * (kLineBytes + tile.turn * stride), stride};
+}
+
+// inputs: [depth][kRows]; sums: [bundle][kRows]. Many rows take several passes over their panel.
 template <int kRows, class Weight>
-void multiply_tile(const float* inputs, const Weight* panel, int64_t depth, Lookahead ahead,
-                   float (*sums)[kPanelColumns]) {
-  constexpr int kPairsInPanel = kHalfPanel / kLanes;
+void multiply_tile(const float* inputs, const Weight* weights, int64_t depth, Tile tile, float (*sums)[kPanelColumns]) {
+  constexpr int kBundle = bundle_for(kRows), kPairsInPanel = kHalfPanel / kLanes;
   constexpr int kPairs = 2 * kRows * kPairsInPanel < kAccumulators ? kPairsInPanel : 1;
+  const Weight* panels[kBundle];
+  Lookahead ahead[kBundle];
+  LOCKSTEP_UNROLL
+  for (int member = 0; member < kBundle; ++member) {
+    panels[member] = weights + tile.panel(member) * depth * kPanelColumns;
+    ahead[member] = look_ahead(panels[member], depth, tile, kBundle);
+  }
   for (int column = 0; column < kHalfPanel; column += kPairs * kLanes) {
-    Floats low[kRows][kPairs] = {}, high[kRows][kPairs] = {};
+    Floats low[kBundle * kRows][kPairs] = {}, high[kBundle * kRows][kPairs] = {};
     for (int64_t k = 0; k < depth; ++k) {
-      ahead.fetch<kPanelColumns * sizeof(Weight)>(k);
       LOCKSTEP_UNROLL
-      for (int pair = 0; pair < kPairs; ++pair) {
-        const auto weights = load_pair(panel + k * kPanelColumns, column + pair * kLanes);
+      for (int member = 0; member < kBundle; ++member) {
+        ahead[member].template fetch<kPanelColumns * sizeof(Weight)>(k);
         LOCKSTEP_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          const auto input = splat(inputs[k * kRows + row], weights.low);
-          low[row][pair] = fma(input, weights.low, low[row][pair]);
-          high[row][pair] = fma(input, weights.high, high[row][pair]);
+        for (int pair = 0; pair < kPairs; ++pair) {
+          const auto line = load_pair(panels[member] + k * kPanelColumns, column + pair * kLanes);
+          LOCKSTEP_UNROLL
+          for (int row = 0; row < kRows; ++row) {
+            const auto input = splat(inputs[k * kRows + row], line.low);
+            const int sum = member * kRows + row;
+            low[sum][pair] = fma(input, line.low, low[sum][pair]);
+            high[sum][pair] = fma(input, line.high, high[sum][pair]);
+          }
         }
       }
     }
     LOCKSTEP_UNROLL
-    for (int row = 0; row < kRows; ++row) {
+    for (int sum = 0; sum < kBundle * kRows; ++sum) {
       LOCKSTEP_UNROLL
       for (int pair = 0; pair < kPairs; ++pair) {
-        store(sums[row] + column + pair * kLanes, low[row][pair]);
-        store(sums[row] + kHalfPanel + column + pair * kLanes, high[row][pair]);
+        store(sums[sum] + column + pair * kLanes, low[sum][pair]);
+        store(sums[sum] + kHalfPanel + column + pair * kLanes, high[sum][pair]);
       }
     }
   }
@@ -137,36 +174,28 @@ inline const float* interleave(ThreadPool& pool, Input in, RowTiles tiles, float
   return interleaved;
 }
 
-// Some rows against one panel. It is the `turn`th of `turns` tiles that meet that panel in a row.
-struct Tile { int64_t panel, first_row, turn, turns; };
-
-// A lone tile is bound by memory and reads just ahead of itself. Several are bound by arithmetic,
-// and each fetches its part of the next panel.
-template <class Weight>
-Lookahead look_ahead(const Weight* panel, int64_t lines, Tile tile) {
-  constexpr int64_t kLineBytes = kPanelColumns * sizeof(Weight);
-  const char* start = reinterpret_cast<const char*>(panel);
-  if (tile.turns == 1) return {start + kStreamAheadBytes, kLineBytes};
-  const int64_t stride = ceil_div(kLineBytes, tile.turns);
-  return {start + lines * (kLineBytes + tile.turn * stride), stride};
-}
-
 // Calls `multiply(height, tile, sums)` for every tile, and finishes the sums that it leaves.
 template <class Multiply>
 void for_each_tile(ThreadPool& pool, RowTiles tiles, int64_t row_floats, int64_t panels, Epilogue epilogue,
                    Output out, const Multiply& multiply) {
   const int64_t tiles_in_band = std::max<int64_t>(4, kBandBytes / (4 * kTileRows * (row_floats + 1)));
   const int64_t bands = ceil_div(tiles.count, tiles_in_band);
-  pool.for_each(bands * panels, [&](int64_t task) {
-    const int64_t band = task / panels, panel = task % panels;
+  // A bundle's panels lie `steps` apart, so that the next task goes on where each stream stopped.
+  const int bundle = bundle_for(tiles.rows);
+  const int64_t steps = std::min(panels, ceil_div(panels, bundle * pool.size()) * pool.size());
+  pool.for_each(bands * steps, [&](int64_t task) {
+    const int64_t band = task / steps;
     const int64_t first = tiles.count * band / bands, last = tiles.count * (band + 1) / bands;
-    for (int64_t tile = first; tile < last; ++tile) {
-      const int64_t start = tiles.start(tile), height = tiles.height(tile);
+    for (int64_t number = first; number < last; ++number) {
+      const Tile tile{tiles.start(number), number - first, last - first, task % steps, steps, panels};
+      const int64_t height = tiles.height(number);
       alignas(64) float sums[kTileRows][kPanelColumns];
-      with_count<kTileRows>(height, [&](auto rows) {
-        multiply(rows, Tile{panel, start, tile - first, last - first}, sums);
-      });
-      for (int row = 0; row < height; ++row) finish_row(sums[row], epilogue, panel, out[start + row], out.width);
+      with_count<kTileRows>(height, [&](auto rows) { multiply(rows, tile, sums); });
+      for (int member = 0; member < bundle && tile.has(member); ++member) {
+        for (int row = 0; row < height; ++row) {
+          finish_row(sums[member * height + row], epilogue, tile.panel(member), out[tile.first_row + row], out.width);
+        }
+      }
     }
   });
 }
@@ -180,8 +209,8 @@ void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output
   const float* inputs = interleave(pool, in, tiles, room);
   const auto multiply = [&, depth = in.width](auto weight) {
     for_each_tile(pool, tiles, depth, panels.count, epilogue, out, [&](auto rows, Tile tile, auto sums) {
-      const auto* weights = static_cast<const decltype(weight)*>(panels.data) + tile.panel * depth * kPanelColumns;
-      multiply_tile<rows()>(inputs + tile.first_row * depth, weights, depth, look_ahead(weights, depth, tile), sums);
+      const auto* weights = static_cast<const decltype(weight)*>(panels.data);
+      multiply_tile<rows()>(inputs + tile.first_row * depth, weights, depth, tile, sums);
     });
   };
 #ifdef LOCKSTEP_MULTIPLIES_BFLOAT16

@@ -138,42 +138,60 @@ class QuantisedProduct {
     }
   }
 
-  // Few rows leave registers for the whole panel; more take several passes.
+  // totals: [bundle][kRows]. Many rows take several passes over their panel.
   template <int kRows>
   void multiply(Tile tile, float (*totals)[kPanelColumns]) const {
-    constexpr int kVectorsInPanel = kPanelColumns / kLanes;
+    constexpr int kBundle = bundle_for(kRows), kVectorsInPanel = kPanelColumns / kLanes;
     constexpr int kVectors = kRows * kVectorsInPanel < kAccumulators ? kVectorsInPanel : 2;
     const int64_t lines = runs_ * kRunLines;
-    const Word* const codes = static_cast<const Word*>(panels_.codes) + tile.panel * lines * kPanelColumns;
-    const uint32_t* const scales = panels_.scales + tile.panel * panels_.groups * kPanelColumns;
-    const Lookahead codes_ahead = look_ahead(codes, lines, tile);
-    const Lookahead scales_ahead = look_ahead(scales, panels_.groups, tile);
+    const Word* codes[kBundle];
+    const uint32_t* scales[kBundle];
+    Lookahead codes_ahead[kBundle], scales_ahead[kBundle];
+    LOCKSTEP_UNROLL
+    for (int member = 0; member < kBundle; ++member) {
+      codes[member] = static_cast<const Word*>(panels_.codes) + tile.panel(member) * lines * kPanelColumns;
+      scales[member] = panels_.scales + tile.panel(member) * panels_.groups * kPanelColumns;
+      codes_ahead[member] = look_ahead(codes[member], lines, tile, kBundle);
+      scales_ahead[member] = look_ahead(scales[member], panels_.groups, tile, kBundle);
+    }
     const float* const factors = factors_ + tile.first_row * runs_ * kRunFactors;
     const float* const input_groups = input_groups_ + 2 * tile.first_row * panels_.groups;
 
-    std::fill_n(totals[0], kRows * kPanelColumns, 0.0f);
+    std::fill_n(totals[0], kBundle * kRows * kPanelColumns, 0.0f);
     for (int64_t group = 0; group < panels_.groups; ++group) {
-      scales_ahead.fetch<kPanelColumns * sizeof(uint32_t)>(group);
       for (int column = 0; column < kPanelColumns; column += kVectors * kLanes) {
-        Sums sums[kRows][kVectors] = {};
+        Sums sums[kBundle][kRows][kVectors] = {};
         for (int64_t run = group * group_runs_; run < (group + 1) * group_runs_; ++run) {
           LOCKSTEP_PRAGMA(GCC unroll 1)
           for (int line = 0; line < kRunLines; ++line) {
-            codes_ahead.fetch<kLineBytes>(run * kRunLines + line);
-            add_line(codes + (run * kRunLines + line) * kPanelColumns + column,
-                     factors + run * kRows * kRunFactors + line * Codes::kSteps, sums);
+            LOCKSTEP_UNROLL
+            for (int member = 0; member < kBundle; ++member) {
+              codes_ahead[member].template fetch<kLineBytes>(run * kRunLines + line);
+              add_line(codes[member] + (run * kRunLines + line) * kPanelColumns + column,
+                       factors + run * kRows * kRunFactors + line * Codes::kSteps, sums[member]);
+            }
           }
         }
         LOCKSTEP_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Words words = read_as<Words>(scales + group * kPanelColumns + column + v * kLanes);
-          LOCKSTEP_UNROLL
-          for (int row = 0; row < kRows; ++row) {
-            const auto inputs = read_as<InputGroup>(input_groups + 2 * (group * kRows + row));
-            float* const total = totals[row] + column + v * kLanes;
-            store(total, Codes::add_group(sums[row][v], words, inputs, load(total)));
-          }
+        for (int member = 0; member < kBundle; ++member) {
+          scales_ahead[member].template fetch<kPanelColumns * sizeof(uint32_t)>(group);
+          add_group(sums[member], scales[member] + group * kPanelColumns + column, input_groups + 2 * group * kRows,
+                    totals[member * kRows] + column);
         }
+      }
+    }
+  }
+
+  template <int kRows, int kVectors>
+  static LOCKSTEP_INLINE void add_group(const Sums (&sums)[kRows][kVectors], const uint32_t* scales,
+                                        const float* input_groups, float* totals) {
+    LOCKSTEP_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Words words = read_as<Words>(scales + v * kLanes);
+      LOCKSTEP_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        float* const total = totals + row * kPanelColumns + v * kLanes;
+        store(total, Codes::add_group(sums[row][v], words, read_as<InputGroup>(input_groups + 2 * row), load(total)));
       }
     }
   }
