@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from lockstep.engine.request import Output
 
 # A message through Ray and the proxy costs as much CPU as a small model's step. So a request's
-# first and last outputs leave at once, and those between leave together, this often.
-_PACE_S = 0.05
+# first and last outputs leave at once, and those between leave together, this often. The
+# proxy pays for each stream, so many streams slow the pace.
+_BRISKEST_PACE_S, _SLOWEST_PACE_S, _PACE_PER_STREAM_S = 0.05, 0.15, 0.01
 LONGEST_POLL_S = 0.5
 
 
@@ -57,7 +58,10 @@ class Mailbox:
 
     async def take(self) -> Mail:
         self.last_visit = time.monotonic()
-        for event, seconds in ((self._urgent, _PACE_S), (self._filled, LONGEST_POLL_S)):
+        pace_s = min(
+            max(_BRISKEST_PACE_S, len(self._started) * _PACE_PER_STREAM_S), _SLOWEST_PACE_S
+        )
+        for event, seconds in ((self._urgent, pace_s), (self._filled, LONGEST_POLL_S)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await event.wait()

@@ -5,7 +5,8 @@ from lockstep.engine.request import Output, Token
 
 
 def test_first_and_last_outputs_leave_at_once_and_the_rest_together(monkeypatch):
-    monkeypatch.setattr(mailbox, "_PACE_S", 3600)
+    monkeypatch.setattr(mailbox, "_BRISKEST_PACE_S", 3600)
+    monkeypatch.setattr(mailbox, "_SLOWEST_PACE_S", 3600)
 
     async def scenario():
         box = mailbox.Mailbox()

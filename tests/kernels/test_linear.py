@@ -60,6 +60,14 @@ def test_a_table_packed_for_bfloat16_products_gives_its_rows_back():
     assert torch.equal(out, table.float())
 
 
+@pytest.mark.parametrize("outputs", [1, 33, 200, 577, 1000])
+def test_few_rows_give_the_same_bits_however_panels_fall_into_bundles(outputs):
+    x, weights = torch.randn(20, 40), torch.randn(2, outputs, 40).bfloat16()
+    whole = products(CpuKernels(1), x, *weights)
+    for name, threads, rows in product(instruction_sets(), (1, 2, 5), range(1, 7)):
+        assert torch.equal(products(CpuKernels(threads, name), x[:rows], *weights), whole[:rows])
+
+
 def test_the_gate_survives_extreme_inputs(kernels, reference):
     x = torch.tensor([[-1e4], [-90.0], [-20.0], [0.0], [20.0], [90.0], [1e4]])
     weights = torch.ones(2, 1, 1)

@@ -46,7 +46,16 @@ void ThreadPool::run(int64_t count, const void* closure, Call call) {
     wake_.notify_all();
   }
   drain(0);
-  for (Backoff backoff; unfinished_ > 0;) backoff.wait();
+  await_others();
+}
+
+// One that is late has probably lost its core, and the system gives it ours only if we leave it idle.
+void ThreadPool::await_others() {
+  if (unfinished_ == 0) return;
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  for (Backoff backoff; unfinished_ > 0; backoff.wait()) {
+    if (std::chrono::steady_clock::now() > deadline) std::this_thread::sleep_for(kPatience / 4);
+  }
 }
 
 void ThreadPool::drain(int thread) {

@@ -53,6 +53,7 @@ class ThreadPool {
 
   void run(int64_t count, const void* closure, Call call);
   void drain(int thread);
+  void await_others();
   void work(int thread);
   void await_job_after(int64_t job);
 
