@@ -8,7 +8,7 @@ import secrets
 import time
 from contextlib import closing
 
-from lockstep.cli.serve import deploy
+from lockstep.cli.deploying import deploy
 from lockstep.cli.settings import add_settings, read_settings
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.keys import digests_of

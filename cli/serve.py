@@ -1,14 +1,13 @@
 """Serve models, on a Ray of its own or on a running Ray cluster."""
 
 import argparse
-import http.client
 import logging
 import os
 import signal
 import socket
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 
+from lockstep.cli.deploying import deploy, put_in_service
 from lockstep.cli.settings import add_settings, read_settings
 from lockstep.cluster.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
@@ -19,7 +18,6 @@ from lockstep.engine.errors import StartupError
 logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_HEALTH_TIMEOUT_S = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,37 +65,10 @@ def _serve_here(config: ServerConfig) -> None:
     _stop_on_signals()
     with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus):
         _stop_on_signals()  # Ray has put in a handler of its own
-        _roll_out(config.model_copy(update={"models": models}))
+        put_in_service(config.model_copy(update={"models": models}))
         while True:
             signal.pause()
     logger.info("Stopped")
-
-
-def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int) -> None:
-    from lockstep.cluster.remote import connected_to
-    from lockstep.deployments.application import on_this_cluster
-    from lockstep.deployments.pinning import pin_revision
-
-    pinned = list(map(pin_revision, config.models))
-    with connected_to(address):
-        models = list(map(on_this_cluster, pinned))
-        _roll_out(config.model_copy(update={"models": models}), wait_for_nodes_s)
-
-
-def _roll_out(config: ServerConfig, wait_for_nodes_s: int = 0) -> None:
-    from lockstep.deployments.rollout import roll_out
-
-    logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines
-    for model in config.models:
-        count, size = max(1, model.fewest_replicas), model.tensor_parallel_size
-        logger.info("Loading %s: %d replica(s) of %d rank(s)", model.name, count, size)
-    roll_out(config, wait_for_nodes_s)
-    deadline = time.monotonic() + _HEALTH_TIMEOUT_S
-    while not _is_healthy(config):
-        if time.monotonic() > deadline:
-            raise StartupError(f"the models have loaded, but {config.url}/health does not say so")
-        time.sleep(0.1)
-    logger.info("Serving %s at %s/v1", ", ".join(each.name for each in config.models), config.url)
 
 
 def _require_free(host: str, port: int) -> None:
@@ -107,16 +78,6 @@ def _require_free(host: str, port: int) -> None:
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise StartupError(f"cannot listen on port {port} of {host}: {cause}") from error
-
-
-def _is_healthy(config: ServerConfig) -> bool:
-    with (
-        suppress(OSError),
-        closing(http.client.HTTPConnection(config.host, config.port, timeout=10)) as connection,
-    ):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
 
 
 def _stop_on_signals() -> None:

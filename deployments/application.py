@@ -126,7 +126,9 @@ def _gateway_deployment(**options: Any) -> serve.Deployment:
 
 def _gateway_options(config: ServerConfig) -> dict[str, Any]:
     """A lone gateway sits on the head, so that no worker's loss ends a stream. More are spread."""
-    place = {"resources": {"node:__internal_head__": 0.001}} if config.gateways == 1 else {}
+    on_head = {"resources": {"node:__internal_head__": 0.001}}
+    spread = {"memory": 2**20}  # Ray places an actor that asks for nothing at random
+    place: dict[str, Any] = on_head if config.gateways == 1 else spread
     return {
         "num_replicas": config.gateways,
         "ray_actor_options": {"num_cpus": 0, **place},
