@@ -51,12 +51,13 @@ def test_quicksort_stops_under_either_tokenisation(tmp_path):
 
     with serving(tmp_path) as server:
 
-        def text(prompt, stop):
-            body = f'"text_input": "{prompt}", "max_tokens": 100, "bad_words": "", "stop_words": '
+        def text(prompt, stop, more=""):
+            body = f'{more}"text_input": "{prompt}", "max_tokens": 100, "bad_words": "", "stop_words": '
             return server.curl("/v2/models/ensemble/generate", f'{{{body}"{stop}"}}')["text_output"]
 
+        endless = '"end_id": -1, '
         assert text("def quickSort", "quickSort") == "def quickSort(quickSort"
         assert text("def", "quickSort") == "def quickSort"
         assert text("def", "") == "def quickSort" + "(quickSort" * 32 + "(quick"
-        assert text("The end", "</s>") == "The end"  # a special token has no text
-        assert "quickSort" in text("The end", "")
+        assert text("The end", "</s>", endless) == "The end"  # a special token has no text
+        assert "quickSort" in text("The end", "", endless)
