@@ -52,8 +52,9 @@ def test_quicksort_stops_under_either_tokenisation(tmp_path):
     with serving(tmp_path) as server:
 
         def text(prompt, stop, more=""):
-            body = f'{more}"text_input": "{prompt}", "max_tokens": 100, "bad_words": "", "stop_words": '
-            return server.curl("/v2/models/ensemble/generate", f'{{{body}"{stop}"}}')["text_output"]
+            body = f'"text_input": "{prompt}", "max_tokens": 100, "bad_words": "", {more}'
+            body += f'"stop_words": "{stop}"'
+            return server.curl("/v2/models/ensemble/generate", f"{{{body}}}")["text_output"]
 
         endless = '"end_id": -1, '
         assert text("def quickSort", "quickSort") == "def quickSort(quickSort"
