@@ -1,10 +1,11 @@
 """One call to the API, whatever its protocol."""
 
 import re
-import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from urllib.parse import quote
+
+from lockstep.engine.request import fresh_id
 
 LOGGABLE_ID = r"[A-Za-z0-9_.:=+/-]{1,128}"
 
@@ -13,7 +14,7 @@ def loggable_id(offered: str) -> str:
     """Of an id that a caller chose, what a log can show without being misread."""
     if re.fullmatch(LOGGABLE_ID, offered):
         return offered
-    return quote(offered[:128], errors="replace") or secrets.token_hex(12)
+    return quote(offered[:128], errors="replace") or fresh_id()
 
 
 @dataclass

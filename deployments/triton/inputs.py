@@ -104,8 +104,11 @@ class Inputs(BaseModel):
     @property
     def spellings(self) -> dict[str, str]:
         """What this caller calls the engine's settings."""
-        older = {new: old for new, old in _OLDER_NAMES.items() if getattr(self, old) is not None}
-        return _SPELLINGS | older
+        return _SPELLINGS | self._older_names_used
+
+    @property
+    def _older_names_used(self) -> dict[str, str]:
+        return {new: old for new, old in _OLDER_NAMES.items() if getattr(self, old) is not None}
 
     def params(self, model: ServedModel) -> SamplingParams:
         is_greedy = not (self.top_k or self.top_p or self.min_p) and self.temperature is None
@@ -114,10 +117,9 @@ class Inputs(BaseModel):
         settings = self.model_dump(include=same, exclude_none=True, exclude_unset=True)
         if "top_p" in self.model_fields_set:
             settings["top_p"] = self.top_p or 1
-        for new, old in _OLDER_NAMES.items():
-            if (value := getattr(self, old)) is not None and settings.setdefault(
-                new, value
-            ) != value:
+        for new, old in self._older_names_used.items():
+            value = getattr(self, old)
+            if settings.setdefault(new, value) != value:
                 raise RequestError(f"{new} and {old} differ: send one of them")
         settings |= {
             "beam_width": self.beam_width,

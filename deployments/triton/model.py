@@ -49,8 +49,13 @@ def chosen(results: Tensors, wanted: list[str]) -> Tensors:
     return {name: results[name] for name in wanted or results}
 
 
+def row_count(tensor: Tensor) -> int:
+    """A flat tensor is one row."""
+    return len(tensor) if tensor.ndim > 1 else 1
+
+
 def rows_of(tensors: Tensors) -> list[dict[str, list[Any]]]:
-    sizes = {len(tensor) if tensor.ndim > 1 else 1 for tensor in tensors.values()}
+    sizes = set(map(row_count, tensors.values()))
     if len(sizes) != 1 or not 1 <= (size := sizes.pop()) <= MAX_BATCH:
         raise RequestError(f"the inputs must share one batch size, from 1 to {MAX_BATCH}")
     flat = {

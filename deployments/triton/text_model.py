@@ -9,7 +9,13 @@ import numpy as np
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.ensemble import Inference, Outputs
 from lockstep.deployments.triton.inputs import INPUT_NAMES, Inputs
-from lockstep.deployments.triton.model import MAX_SEQUENCES, Tensors, TritonModel, rows_of
+from lockstep.deployments.triton.model import (
+    MAX_SEQUENCES,
+    Tensors,
+    TritonModel,
+    row_count,
+    rows_of,
+)
 from lockstep.deployments.triton.tensors import padded
 from lockstep.engine.errors import RequestError
 
@@ -25,7 +31,7 @@ _SWITCHES = {  # by output
 class _TextModel(TritonModel):
     def asking_for(self, outputs: list[str], tensors: Tensors) -> Tensors:
         first = next(iter(tensors.values()))
-        on = np.ones((len(first) if first.ndim > 1 else 1, 1), bool)
+        on = np.ones((row_count(first), 1), bool)
         return tensors | {_SWITCHES[name]: on for name in outputs if name in _SWITCHES}
 
     async def stream(

@@ -23,9 +23,8 @@ def locate(
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise StartupError(f"there is no folder {model}")
 
-    from huggingface_hub import (
-        snapshot_download,
-    )  # slow to import, and most processes never need it
+    # Slow to import, and most processes never need it.
+    from huggingface_hub import snapshot_download
 
     def download(patterns: list[str]) -> Path:
         try:

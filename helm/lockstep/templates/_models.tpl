@@ -4,7 +4,7 @@
 {{- if eq (empty .Values.model) (empty $entries) -}}
   {{- fail "set one of model and models" -}}
 {{- end -}}
-{{- $ranksPerPod := .Values.workers.gpusPerPod | default .Values.workers.cpuRanksPerPod -}}
+{{- $ranksPerPod := include "lockstep.ranksPerPod" . | int -}}
 {{- $models := list -}}
 {{- $names := dict -}}
 {{- range $entry := $entries | default (list (dict "model" .Values.model)) -}}
@@ -14,7 +14,7 @@
   {{- end -}}
   {{- /* Not auto, since Serve may build the application before any GPU pod has joined. */ -}}
   {{- $_ := set $model "device" (empty $.Values.workers.gpusPerPod | ternary "cpu" "cuda") -}}
-  {{- $fits := le (int $model.tensor_parallel_size) (int $ranksPerPod) -}}
+  {{- $fits := le (int $model.tensor_parallel_size) $ranksPerPod -}}
   {{- $_ := set $model "span_nodes" ($fits | ternary "never" "allow") -}}
 
   {{- $name := $model.served_model_name | default $model.model -}}
@@ -51,6 +51,10 @@
 {{- toJson $models -}}
 {{- end }}
 
+{{- define "lockstep.ranksPerPod" -}}
+{{ .Values.workers.gpusPerPod | default .Values.workers.cpuRanksPerPod | int }}
+{{- end }}
+
 {{- define "lockstep.applicationName" -}}
 {{- $name := .served_model_name | default .model -}}
 lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
@@ -59,7 +63,7 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
 
 {{/* What the models need of the cluster, as JSON. */}}
 {{- define "lockstep.needs" -}}
-{{- $ranksPerPod := .Values.workers.gpusPerPod | default .Values.workers.cpuRanksPerPod | int -}}
+{{- $ranksPerPod := include "lockstep.ranksPerPod" . | int -}}
 {{- $fewest := 0.0 }}{{ $most := 0.0 }}{{ $drain := 0.0 -}}
 {{- range include "lockstep.models" . | fromJsonArray -}}
   {{- $groupsPerPod := div $ranksPerPod .tensor_parallel_size -}}
