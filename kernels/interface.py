@@ -31,6 +31,7 @@ class Matrix:
     outputs: int
     bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
     scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
+    patches: Tensor | None = None  # if compact: the few weights that `data` has no room for
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -148,6 +149,10 @@ class Kernels(ABC):
                 stack[index] = tensor
         assert stacked is not None
         return stacked
+
+    def compact(self, matrix: Matrix) -> Matrix:
+        """The same weights in fewer bytes, if this path has a way. Experts are stacked first."""
+        return matrix
 
     def _pack(self, parts: Sequence[Tensor | Quantised], outputs: int, gated: bool) -> Matrix:
         if plain := [part for part in parts if isinstance(part, Tensor)]:

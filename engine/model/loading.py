@@ -74,7 +74,9 @@ class _Loader:
         rows = reader.matrix(stored, (self.spec.vocabulary_size, self.spec.hidden_size), mine)
         if normalised:
             rows = _normalised(rows).to(reader.dtype or torch.float32)
-        return self.kernels.pack([reader.rounded(rows, reader.precision.tables)])
+        packed = self.kernels.pack([reader.rounded(rows, reader.precision.tables)])
+        del rows  # it may be a copy, as large as the next
+        return self.kernels.compact(packed)
 
     def norm(self, stored: Stored) -> Norm:
         spec = self.spec
@@ -96,18 +98,21 @@ class _Loader:
         gains = [
             self._vector(stored, "weight", spec.head_size) for stored in layout.head_norms or ()
         ]
+        compact = self.kernels.compact
         return LayerWeights(
             attention_norm=self.norm(layout.attention_norm),
-            qkv=self._fused(qkv[:2] if layout.filter else qkv, spec.has_qkv_bias),
+            qkv=compact(self._fused(qkv[:2] if layout.filter else qkv, spec.has_qkv_bias)),
             head_norm=Norm(torch.cat(gains), spec.norm_epsilon) if gains else None,
             filter=self._filter(layout.filter, self._fused(qkv[2:])) if layout.filter else None,
-            attention_output=self._into_residual(
-                layout.attention_output, query_width, shard.queries, spec.has_output_bias
+            attention_output=compact(
+                self._into_residual(
+                    layout.attention_output, query_width, shard.queries, spec.has_output_bias
+                )
             ),
             mlp_norm=self.norm(layout.mlp_norm) if layout.mlp_norm else None,
             router=self._router(layout.router) if layout.router else None,
-            up=self._each_expert(_Loader._up),
-            down=self._each_expert(_Loader._down),
+            up=compact(self._each_expert(_Loader._up)),
+            down=compact(self._each_expert(_Loader._down)),
         )
 
     def _up(self) -> Matrix:
@@ -145,7 +150,7 @@ class _Loader:
         whole, half = self.spec.filter_widths
         convolutions = (convolution("conv1", half, whole), convolution("conv2", whole, half))
         norm = replace(self.norm(Stored(f"{prefix}.output_layernorm")), epsilon=1e-6)
-        return FilterWeights(convolutions, norm, value)
+        return FilterWeights(convolutions, norm, self.kernels.compact(value))
 
     def _fused(self, parts: list[tuple[Stored, int, slice]], biased: bool = False) -> Matrix:
         """Each part comes with its number of outputs, and those that are this rank's."""

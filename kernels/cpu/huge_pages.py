@@ -23,10 +23,16 @@ class HugePages:
         count = math.prod(shape)
         if count == 0:
             return torch.empty(shape, dtype=dtype)
-        _release_heap()
         size = -(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
-        memory = memoryview(_map(size)) if size > _SLAB_BYTES // 4 else self._cut(size)
-        return torch.frombuffer(memory, dtype=dtype, count=count).view(shape)
+        if size > _SLAB_BYTES // 4:
+            return self.apart(*shape, dtype=dtype)
+        _release_heap()
+        return torch.frombuffer(self._cut(size), dtype=dtype, count=count).view(shape)
+
+    def apart(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """On pages of its own."""
+        _release_heap()
+        return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
     def _cut(self, size: int) -> memoryview:
         if self._used_bytes + size > _SLAB_BYTES:

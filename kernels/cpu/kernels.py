@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels.cpu._native import (
+    COMPACT_BLOCK_INPUTS,
     PANEL_COLUMNS,
     Exchange,
     Processor,
     Program,
+    compact_panel_bytes,
     instruction_sets,
 )
 from lockstep.kernels.cpu.huge_pages import HugePages
@@ -40,6 +43,16 @@ class CpuKernels(Kernels):
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._memory.empty(*shape, dtype=dtype)
 
+    def compact(self, matrix: Matrix) -> Matrix:
+        plain = matrix.data
+        if not _may_be_compacted(plain.shape, plain.dtype):
+            return matrix
+        panel_bytes = compact_panel_bytes(plain.shape[-2] // COMPACT_BLOCK_INPUTS)
+        data = self.empty(*plain.shape[:-2], panel_bytes, dtype=torch.int8)
+        if not (patches := self._processor.compact(plain.flatten(0, -3), data.flatten(0, -2))):
+            return matrix
+        return replace(matrix, data=data, patches=torch.frombuffer(patches, dtype=torch.int32))
+
     def _as_words(self, codes: Tensor, scheme: Scheme) -> Tensor:
         return codes.view(torch.int16 if scheme.encoding == "fp8" else torch.int32)
 
@@ -53,7 +66,11 @@ class CpuKernels(Kernels):
         return self._scatter(parts, [gates, gates + _HALF_PANEL], -(-len(rows) // _HALF_PANEL))
 
     def _scatter(self, parts: Sequence[Tensor], columns: Sequence[Tensor], panels: int) -> Tensor:
-        packed = self.empty(panels, parts[0].shape[1], PANEL_COLUMNS, dtype=parts[0].dtype)
+        shape, dtype = (panels, parts[0].shape[1], PANEL_COLUMNS), parts[0].dtype
+        if _may_be_compacted(shape, dtype):  # and then freed, which would break up huge pages
+            packed = self._memory.apart(*shape, dtype=dtype)
+        else:
+            packed = self.empty(*shape, dtype=dtype)
         packed[-1:] = 0  # the only panel that can have unused columns
         moved_as = _FLOATS_AS_WIDE.get(packed.dtype, packed.dtype)
         for part, part_columns in zip(parts, columns, strict=True):
@@ -175,3 +192,7 @@ class CpuKernels(Kernels):
         yield program
         if program is not self._recording:
             program.run()
+
+
+def _may_be_compacted(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and all(shape) and shape[-2] % COMPACT_BLOCK_INPUTS == 0

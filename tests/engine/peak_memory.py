@@ -27,6 +27,11 @@ class Watched(CpuKernels):
         self.peak = max(self.peak, private_bytes())
         return packed
 
+    def compact(self, matrix):
+        compact = super().compact(matrix)
+        self.peak = max(self.peak, private_bytes())
+        return compact
+
 
 if __name__ == "__main__":
     checkpoint, kernels = Checkpoint.open(Path(sys.argv[1]), sys.argv[2]), Watched(threads=1)

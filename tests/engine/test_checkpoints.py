@@ -120,9 +120,9 @@ def test_a_wrong_path_is_not_sent_to_the_hub(folder):
         locate(str(folder), revision="main")
 
 
-def test_weights_stay_as_small_as_their_file(real_model):
+def test_weights_take_three_quarters_of_their_file(real_model):
     decoder = start_rank(EngineConfig(model=str(real_model)), Channel()).runner.decoder
-    assert decoder.weights.size_bytes <= 1.01 * (real_model / "model.safetensors").stat().st_size
+    assert decoder.weights.size_bytes <= 0.76 * (real_model / "model.safetensors").stat().st_size
     for size in range(1, 12):
         shards = [Shard.of(decoder.spec, rank, size) for rank in range(size)]
         assert sum(shard.heads.queries for shard in shards) == 9

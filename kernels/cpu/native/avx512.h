@@ -4,8 +4,19 @@ constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+struct TwoLines { Bytes first, second; };
+
+inline Bytes pick(Bytes lists, Bytes picks) { return (Bytes)_mm512_shuffle_epi8((__m512i)lists, (__m512i)picks); }
+
+inline TwoLines join_bytes(Bytes low, Bytes high) {
+  return {(Bytes)_mm512_unpacklo_epi8((__m512i)low, (__m512i)high), (Bytes)_mm512_unpackhi_epi8((__m512i)low, (__m512i)high)};
+}
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Left to itself in an unrolled loop, GCC moves sums from register to register.
+inline void add_product(Floats a, Floats b, Floats& sums) { asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
 
 inline Floats load(const Float16* source) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));

@@ -11,13 +11,33 @@ void look_up(ThreadPool& pool, const int32_t* tokens, int64_t first_token, int64
   });
 }
 
+template <class Reader>
+void read_column(const Panels& table, int64_t column, float scale, float* row) {
+  using Weight = typename Reader::Weight;
+  const int place = column % kHalfPanel, lane = place % kLanes;
+  const bool is_high = column % kPanelColumns >= kHalfPanel;
+  Reader reader(table, column / kPanelColumns, place - lane);
+  const float* const end = row + table.depth;
+  for (int64_t step = 0; row < end; step += Reader::kSteps) {
+    WeightPair<Weight> pairs[Reader::kSteps];
+    reader.read(step, pairs);
+    for (const auto& pair : pairs) {
+      const auto weight = (is_high ? pair.high : pair.low)[lane];
+      if constexpr (std::is_same_v<Weight, Twins>) {
+        *row++ = widen(read_as<Twins>(&weight).earlier) * scale;
+        *row++ = widen(read_as<Twins>(&weight).later) * scale;
+      } else {
+        *row++ = weight * scale;
+      }
+    }
+  }
+}
+
 void embed(ThreadPool& pool, const int32_t* tokens, Panels table, int64_t first_token,
            int64_t token_count, float scale, Output out) {
-  with_element(table.element, [&](auto weight) {
-    look_up(pool, tokens, first_token, token_count, out, [&](int64_t column, float* row) {
-      const auto* weights = static_cast<const decltype(weight)*>(table.data);
-      for (int64_t k = 0; k < table.depth; ++k) row[k] = widen(weights[table.place(column, k)]) * scale;
-    });
+  with_reader(table, [&](auto reader) {
+    look_up(pool, tokens, first_token, token_count, out,
+            [&](int64_t column, float* row) { read_column<decltype(reader)>(table, column, scale, row); });
   });
 }
 

@@ -8,8 +8,19 @@ constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+struct TwoLines { Bytes first, second; };
+
+inline Bytes pick(Bytes lists, Bytes picks) { return (Bytes)_mm256_shuffle_epi8((__m256i)lists, (__m256i)picks); }
+
+inline TwoLines join_bytes(Bytes low, Bytes high) {
+  return {(Bytes)_mm256_unpacklo_epi8((__m256i)low, (__m256i)high), (Bytes)_mm256_unpackhi_epi8((__m256i)low, (__m256i)high)};
+}
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+// Left to itself in an unrolled loop, GCC moves sums from register to register.
+inline void add_product(Floats a, Floats b, Floats& sums) { asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b)); }
 
 inline Floats load(const Float16* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));

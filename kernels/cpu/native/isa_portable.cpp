@@ -6,11 +6,31 @@ constexpr int kLanes = 4;
 constexpr int kAccumulators = 12;
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Integers __attribute__((vector_size(4 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
+struct TwoLines { Bytes first, second; };
+
+inline Bytes pick(Bytes list, Bytes picks) {
+#if defined(__aarch64__)
+  return (Bytes)vqtbl1q_u8((uint8x16_t)list, (uint8x16_t)picks);
+#else
+  for (int i = 0; i < 16; ++i) picks[i] = list[picks[i]];
+  return picks;
+#endif
+}
+
+inline TwoLines join_bytes(Bytes low, Bytes high) {
+  return {Bytes{low[0], high[0], low[1], high[1], low[2], high[2], low[3], high[3],
+                low[4], high[4], low[5], high[5], low[6], high[6], low[7], high[7]},
+          Bytes{low[8], high[8], low[9], high[9], low[10], high[10], low[11], high[11],
+                low[12], high[12], low[13], high[13], low[14], high[14], low[15], high[15]}};
+}
 
 inline Floats fma(Floats a, Floats b, Floats c) {
   for (int lane = 0; lane < kLanes; ++lane) c[lane] = std::fma(a[lane], b[lane], c[lane]);
   return c;
 }
+
+inline void add_product(Floats a, Floats b, Floats& sums) { sums = fma(a, b, sums); }
 
 // Moves exponent and fraction into place and corrects the bias. Stored halves are always finite.
 inline Floats load(const Float16* source) {

@@ -69,6 +69,19 @@ class Processor {
     scatter_rows(pool_, source.rows_of_bits<const uint32_t>(), targets, panels);
   }
 
+  // Returns the patches, or nothing if the weights are better left plain.
+  std::optional<py::bytearray> compact(py::handle packed, py::handle out) {
+    const Panels plain = Tensor(packed).panels();
+    const auto target = Tensor(out).rows<int8_t>();
+    const int64_t blocks = plain.depth / CompactBlock::kPlainLines;
+    require(plain.element == Element::bfloat16 && plain.depth == blocks * CompactBlock::kPlainLines &&
+                target.count == plain.count && target.width == compact_panel_bytes(blocks),
+            "compact: the weights do not fit");
+    const auto patches = lockstep::compact(pool_, static_cast<const uint16_t*>(plain.data), plain.count, blocks, target.data);
+    if (!patches) return std::nullopt;
+    return py::bytearray(reinterpret_cast<const char*>(patches->data()), patches->size() * sizeof(Patch));
+  }
+
  private:
   const Operations* operations_ = nullptr;
   Arithmetic arithmetic_;
@@ -80,6 +93,8 @@ class Processor {
 PYBIND11_MODULE(_native, module) {
   module.attr("PANEL_COLUMNS") = kPanelColumns;
   module.attr("SOURCE_DIGEST") = LOCKSTEP_SOURCE_DIGEST;
+  module.attr("COMPACT_BLOCK_INPUTS") = CompactBlock::kPlainLines;
+  module.def("compact_panel_bytes", compact_panel_bytes);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& set : instruction_sets()) names.push_back(set.first);
@@ -105,7 +120,8 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Processor>(module, "Processor")
       .def(py::init<const std::string&, int, bool>())
       .def("program", &Processor::program, py::keep_alive<0, 1>())
-      .def("pack", &Processor::pack);
+      .def("pack", &Processor::pack)
+      .def("compact", &Processor::compact);
 }
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "compact.h"
 #include "thread_pool.h"
 
 namespace lockstep {
@@ -23,6 +24,10 @@ struct Rows {
   const int32_t* selection = nullptr;  // if set, which of the stored rows these are
 
   T* operator[](int64_t row) const { return data + (selection ? selection[row] : row) * stride; }
+
+  Rows part(int64_t first, int64_t rows) const {
+    return selection ? Rows{data, rows, width, stride, selection + first} : Rows{data + first * stride, rows, width, stride};
+  }
 };
 
 // How a product takes its inputs. Both kinds of rounding give the same bits.
@@ -42,8 +47,14 @@ struct Panels {
   Element element;
   int64_t count, depth;
   Inputs inputs = Inputs::whole;
+  const Patch* patches = nullptr;  // if set, each panel is kept in its compact form
 
-  // Where a weight is kept. Unpaired bfloat16 columns j and j + 16 share a 32-bit word, so that a
+  void* panel(int64_t index) const {
+    const int64_t plain_bytes = depth * kPanelColumns * (element == Element::float32 ? 4 : 2);
+    return static_cast<char*>(data) + index * (patches ? compact_panel_bytes(depth / CompactBlock::kPlainLines) : plain_bytes);
+  }
+
+  // Where a plain weight is kept. Unpaired bfloat16 columns j and j + 16 share a 32-bit word, so that a
   // shift and a mask widen a whole cache line.
   int64_t place(int64_t column, int64_t input) const {
     const int64_t start = column / kPanelColumns * depth * kPanelColumns, j = column % kPanelColumns;
@@ -52,8 +63,7 @@ struct Panels {
   }
 
   Panels part(int64_t index, int64_t parts) const {
-    const int64_t bytes = count / parts * depth * kPanelColumns * (element == Element::float32 ? 4 : 2);
-    return {static_cast<char*>(data) + index * bytes, element, count / parts, depth, inputs};
+    return {panel(index * (count / parts)), element, count / parts, depth, inputs, patches};
   }
 };
 

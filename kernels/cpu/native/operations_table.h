@@ -1,10 +1,18 @@
-// The operations, compiled once inside each instruction set's namespace. That namespace provides
-// Floats, Integers, kLanes, kAccumulators (the registers free for sums), fma, load for Float16 and
-// int8_t, and add_pair_products, which adds to each lane the products of its two 16-bit halves.
+// The operations, compiled once inside each instruction set's namespace. That namespace provides:
+// - Floats, Integers and Bytes, a register each; kLanes; and kAccumulators, the registers free for sums;
+// - fma, add_product, and load for Float16 and int8_t;
+// - add_pair_products, which adds to each lane the products of its two 16-bit halves;
+// - pick and join_bytes, which look up and interleave bytes within each sixteen.
 
 #include "simd.h"
 
 #include "activation.h"
+#include "readers.h"
+#include "tiles.h"
+
+#include "staged_product.h"
+#include "streamed_product.h"
+
 #include "linear.h"
 #include "norm.h"
 #include "quantised_linear.h"

@@ -160,10 +160,10 @@ class Program {
   // Calls `body` with the panels of one or several `matrices`, and the operation for their kind.
   template <class Plain, class Quantised, class Body>
   void with_panels(const Object& weights, int64_t matrices, Plain plain, Quantised quantised, const Body& body) {
-    if (weights.attr("scaling").is_none()) {
-      return body(plain, arithmetic_.applied_to(hold(weights.attr("data")).panels()));
-    }
-    body(quantised, read_quantised(weights, matrices));
+    if (!weights.attr("scaling").is_none()) return body(quantised, read_quantised(weights, matrices));
+    const Tensor data = hold(weights.attr("data"));
+    const Object patches = weights.attr("patches");
+    body(plain, arithmetic_.applied_to(patches.is_none() ? data.panels() : data.compact_panels(hold(patches))));
   }
 
   // The program owns a reference to every tensor that it reads or writes.

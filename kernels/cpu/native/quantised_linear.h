@@ -95,17 +95,35 @@ inline void with_codes(Encoding encoding, const Body& body) {
   }
 }
 
+// Some rows against one bundle. It is the `turn`th of `turns` tiles that meet that bundle in a row.
+struct Tile {
+  int64_t first_row, turn, turns;
+  Bundle bundle;
+
+  // A lone tile is bound by memory and reads just ahead of itself. Several are bound by arithmetic,
+  // and each fetches its part of the next panel.
+  template <int kMembers, class Word>
+  Lookahead look_ahead(const Word* panel, int64_t lines) const {
+    constexpr int64_t kBytes = kPanelColumns * sizeof(Word);
+    const char* start = reinterpret_cast<const char*>(panel);
+    if (kMembers > 1 || turns == 1) return {start + Lookahead::kBytes / kMembers, kBytes};
+    const int64_t stride = ceil_div(kBytes, turns);
+    return {start + lines * (kBytes + turn * stride), stride};
+  }
+};
+
 template <class Codes>
 class QuantisedProduct {
   using Word = typename Codes::Word;
   using Sums = typename Codes::Sums;
   static constexpr int kRunLines = kRunInputs / Codes::kInputsInWord;
   static constexpr int kRunFactors = kRunLines * Codes::kSteps;
-  static constexpr int kLineBytes = kPanelColumns * sizeof(Word);
+  static constexpr int kTileRows = kAccumulators / 2;
+  static constexpr int64_t kBandBytes = 384 << 10;  // of factors; they stay in L2 while the weights pass
 
  public:
   QuantisedProduct(QuantisedPanels panels, int64_t rows)
-      : panels_(panels), tiles_(rows), group_runs_(panels.group_size / kRunInputs),
+      : panels_(panels), tiles_(rows, kTileRows), group_runs_(panels.group_size / kRunInputs),
         runs_(panels.groups * group_runs_),
         factors_(scratch_floats(rows * (runs_ * kRunFactors + 2 * panels.groups))),
         input_groups_(factors_ + rows * runs_ * kRunFactors) {}
@@ -114,8 +132,18 @@ class QuantisedProduct {
     pool.for_each(tiles_.count, [&](int64_t tile) {
       for (int64_t row = 0; row < tiles_.height(tile); ++row) prepare(in, tiles_.start(tile), tiles_.height(tile), row);
     });
-    for_each_tile(pool, tiles_, runs_ * kRunFactors, panels_.count, epilogue, out,
-                  [&](auto rows, Tile tile, float (*sums)[kPanelColumns]) { multiply<rows()>(tile, sums); });
+    const RowParts bands(tiles_.count, std::max<int64_t>(4, kBandBytes / (4 * kTileRows * (runs_ * kRunFactors + 1))));
+    const int members = bundle_for(in.count);  // more than one only if there is one tile
+    for_each_bundle(pool, bands.count, panels_.count, members, [&](int64_t band, Bundle bundle) {
+      for (int64_t turn = 0; turn < bands.height(band); ++turn) {
+        const int64_t first_row = tiles_.start(bands.start(band) + turn), height = tiles_.height(bands.start(band) + turn);
+        alignas(64) float sums[kTileRows][kPanelColumns];
+        with_count<kTileRows>(height, [&](auto rows) { multiply<rows()>({first_row, turn, bands.height(band), bundle}, sums); });
+        for (int member = 0; member < members && bundle.has(member); ++member) {
+          finish(sums[member * height], kPanelColumns, epilogue, bundle.panel(member), out.part(first_row, height));
+        }
+      }
+    });
   }
 
  private:
@@ -149,10 +177,10 @@ class QuantisedProduct {
     Lookahead codes_ahead[kBundle], scales_ahead[kBundle];
     LOCKSTEP_UNROLL
     for (int member = 0; member < kBundle; ++member) {
-      codes[member] = static_cast<const Word*>(panels_.codes) + tile.panel(member) * lines * kPanelColumns;
-      scales[member] = panels_.scales + tile.panel(member) * panels_.groups * kPanelColumns;
-      codes_ahead[member] = look_ahead(codes[member], lines, tile, kBundle);
-      scales_ahead[member] = look_ahead(scales[member], panels_.groups, tile, kBundle);
+      codes[member] = static_cast<const Word*>(panels_.codes) + tile.bundle.panel(member) * lines * kPanelColumns;
+      scales[member] = panels_.scales + tile.bundle.panel(member) * panels_.groups * kPanelColumns;
+      codes_ahead[member] = tile.look_ahead<kBundle>(codes[member], lines);
+      scales_ahead[member] = tile.look_ahead<kBundle>(scales[member], panels_.groups);
     }
     const float* const factors = factors_ + tile.first_row * runs_ * kRunFactors;
     const float* const input_groups = input_groups_ + 2 * tile.first_row * panels_.groups;
@@ -166,7 +194,7 @@ class QuantisedProduct {
           for (int line = 0; line < kRunLines; ++line) {
             LOCKSTEP_UNROLL
             for (int member = 0; member < kBundle; ++member) {
-              codes_ahead[member].template fetch<kLineBytes>(run * kRunLines + line);
+              codes_ahead[member].template fetch<kPanelColumns * sizeof(Word)>(run * kRunLines + line);
               add_line(codes[member] + (run * kRunLines + line) * kPanelColumns + column,
                        factors + run * kRows * kRunFactors + line * Codes::kSteps, sums[member]);
             }
@@ -214,7 +242,7 @@ class QuantisedProduct {
   }
 
   const QuantisedPanels panels_;
-  const RowTiles tiles_;
+  const RowParts tiles_;
   const int64_t group_runs_, runs_;
   float* const factors_;       // each tile as [runs][height][kRunFactors]
   float* const input_groups_;  // each tile as [groups][height] of InputGroup

@@ -59,6 +59,15 @@ class Tensor {
     return {data_, element(), shape_[0], shape_[1]};
   }
 
+  // `[panels][bytes]`, as `compact` wrote them.
+  Panels compact_panels(const Tensor& patches) const {
+    const auto bytes = rows<int8_t>();
+    const int64_t blocks = bytes.width / sizeof(CompactBlock);
+    require(bytes.width == compact_panel_bytes(blocks), "expected compact weights");
+    return {data_, Element::bfloat16, bytes.count, blocks * CompactBlock::kPlainLines, Inputs::whole,
+            reinterpret_cast<const Patch*>(patches.vector<const int32_t>(bytes.count))};
+  }
+
   // Packed codes or scales, as a row of `lines` words for each panel.
   template <class Word>
   Rows<const Word> panels_of(int64_t lines) const {

@@ -1,0 +1,74 @@
+// How a product is cut into tasks, and what becomes of its sums.
+
+// A core draws more from memory through several streams than through one. So few rows, which leave
+// registers to spare, meet a bundle of panels at once.
+constexpr int bundle_for(int64_t rows) {
+  return std::clamp<int64_t>((kAccumulators - 1) / (rows * kPanelColumns / kLanes), 1, 6);
+}
+
+// Cuts rows into parts of nearly equal height: 16 rows run as 8 and 8, not 12 and 4.
+class RowParts {
+ public:
+  RowParts(int64_t rows, int64_t tallest) : count(ceil_div(rows, tallest)), least_(rows / count), taller_(rows % count) {}
+  int64_t start(int64_t part) const { return part * least_ + std::min(part, taller_); }
+  int64_t height(int64_t part) const { return least_ + (part < taller_); }
+
+  const int64_t count;
+
+ private:
+  const int64_t least_, taller_;
+};
+
+// Panels that are multiplied together.
+struct Bundle {
+  int64_t first, step, end;
+
+  bool has(int member) const { return first + member * step < end; }
+  // A bundle that runs out of panels repeats its first, and the sums are dropped.
+  int64_t panel(int member) const { return first + has(member) * member * step; }
+};
+
+// Calls `body(band, bundle)` for each band of rows and each bundle of up to `size` panels. A thread
+// gets whole bands, or else a run of panels. A bundle's panels lie evenly apart in that run, so that
+// the next bundle goes on where each stream stopped.
+template <class Body>
+void for_each_bundle(ThreadPool& pool, int64_t bands, int64_t panels, int size, const Body& body) {
+  if (panels == 0) return;
+  const int64_t runs = std::min(panels, ceil_div(pool.size(), bands)), steps = ceil_div(panels, runs * size);
+  pool.for_each(bands * runs * steps, [&](int64_t task) {
+    const int64_t run = task / steps % runs;
+    const Bundle bundle{panels * run / runs + task % steps, steps, panels * (run + 1) / runs};
+    if (bundle.has(0)) body(task / steps / runs, bundle);
+  });
+}
+
+// Weights to fetch from memory while others are being multiplied.
+struct Lookahead {
+  static constexpr int64_t kBytes = 6144;  // shared among a bundle's panels
+
+  const char* next;
+  int64_t stride;
+
+  template <int kSpanBytes>
+  LOCKSTEP_INLINE void fetch(int64_t step) const {
+    LOCKSTEP_UNROLL
+    for (int byte = 0; byte < kSpanBytes; byte += kLineBytes) __builtin_prefetch(next + step * stride + byte, 0, 2);
+  }
+};
+
+// sums: one panel's, with their rows `stride` apart. A gated panel holds sixteen gate columns and then
+// their sixteen up columns.
+inline void finish(const float* sums, int64_t stride, Epilogue epilogue, int64_t panel, Output out) {
+  const int outputs = epilogue.mode == Mode::gate ? kHalfPanel : kPanelColumns;
+  for (int column = 0; column < outputs; column += kLanes) {
+    const int64_t target = panel * outputs + column, room = out.width - target;
+    for (int64_t row = 0; row < out.count; ++row) {
+      Floats values = load(sums + row * stride + column);
+      if (epilogue.bias) values += load_up_to(epilogue.bias + target, room, 0);
+      values = activate(epilogue.activation, values);
+      if (epilogue.mode == Mode::add) values += load_up_to(out[row] + target, room, 0);
+      if (epilogue.mode == Mode::gate) values *= load(sums + row * stride + kHalfPanel + column);
+      store_up_to(out[row] + target, room, values);
+    }
+  }
+}
