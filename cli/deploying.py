@@ -24,7 +24,9 @@ def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int) -> None:
         put_in_service(config.model_copy(update={"models": models}), wait_for_nodes_s)
 
 
-def put_in_service(config: ServerConfig, wait_for_nodes_s: int = 0) -> None:
+def put_in_service(
+    config: ServerConfig, wait_for_nodes_s: int = 0, port_lender: str | None = None
+) -> None:
     """On the Ray that this process has joined."""
     from lockstep.deployments.rollout import roll_out
 
@@ -32,7 +34,7 @@ def put_in_service(config: ServerConfig, wait_for_nodes_s: int = 0) -> None:
     for model in config.models:
         count, size = max(1, model.fewest_replicas), model.tensor_parallel_size
         logger.info("Loading %s: %d replica(s) of %d rank(s)", model.name, count, size)
-    roll_out(config, wait_for_nodes_s)
+    roll_out(config, wait_for_nodes_s, port_lender)
     deadline = time.monotonic() + _HEALTH_TIMEOUT_S
     while not _is_healthy(config):
         if time.monotonic() > deadline:

@@ -4,7 +4,6 @@ import argparse
 import logging
 import os
 import signal
-import socket
 from contextlib import suppress
 
 from lockstep.cli.deploying import deploy, put_in_service
@@ -12,6 +11,7 @@ from lockstep.cli.settings import add_settings, read_settings
 from lockstep.cluster.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.keys import KEY_VARIABLE
+from lockstep.deployments.own_port.lending import bound, lending
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
 
@@ -45,14 +45,16 @@ def run(options: argparse.Namespace) -> None:
     elif options.wait_for_nodes:
         raise StartupError("--wait-for-nodes needs --address")
     else:
-        _serve_here(config)
+        with bound(config.host, config.port) as port, lending(port) as port_lender:
+            _serve_here(config, port_lender)
 
 
-def _serve_here(config: ServerConfig) -> None:
+def _serve_here(config: ServerConfig, port_lender: str) -> None:
     from lockstep.deployments.pinning import pin_files
 
-    for port in filter(None, [config.port, config.grpc_port]):
-        _require_free(config.host, port)
+    if config.grpc_port:
+        with bound(config.host, config.grpc_port):
+            pass  # it is free
     gpus = count_gpus() if any(model.device != "cpu" for model in config.models) else 0
     models, ranks = [], {"cpu": 0, "cuda": 0}
     for model in config.models:
@@ -65,19 +67,10 @@ def _serve_here(config: ServerConfig) -> None:
     _stop_on_signals()
     with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus):
         _stop_on_signals()  # Ray has put in a handler of its own
-        put_in_service(config.model_copy(update={"models": models}))
+        put_in_service(config.model_copy(update={"models": models}), port_lender=port_lender)
         while True:
             signal.pause()
     logger.info("Stopped")
-
-
-def _require_free(host: str, port: int) -> None:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (while")[0]
-        raise StartupError(f"cannot listen on port {port} of {host}: {cause}") from error
 
 
 def _stop_on_signals() -> None:

@@ -1,23 +1,17 @@
 """Lets any number of gateways use one engine, each getting the outputs of its own requests."""
 
 import asyncio
-import time
 from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from lockstep.cluster.mailbox import LONGEST_POLL_S, Mail, Mailbox, Notice
+from lockstep.cluster.mailbox import Mailbox
+from lockstep.cluster.messages import LONGEST_SILENCE_S, Mail, Notice, Order, Receipt, Standing
+from lockstep.cluster.wire import Wire
 from lockstep.engine.errors import UnavailableError
-from lockstep.engine.request import Output, Request
-from lockstep.engine.scheduling.scheduler import Load
+from lockstep.engine.request import Output
 
 if TYPE_CHECKING:
     from lockstep.engine.loop import Engine
-
-
-class Standing(NamedTuple):
-    load: Load
-    other_gateways_requests: int
-    is_draining: bool
 
 
 class Dispatcher:
@@ -26,7 +20,7 @@ class Dispatcher:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
         self._is_draining = False
-        self._mailboxes: dict[str, Mailbox] = {}
+        self._mailboxes: set[Mailbox] = set()
         self._mailbox_for: dict[str, Mailbox] = {}  # by request
         self._notices: dict[str, Notice] = {}
         self._cached: set[bytes] = set()
@@ -39,51 +33,57 @@ class Dispatcher:
         if self.engine.failure is not None:
             raise UnavailableError(f"the engine stopped: {self.engine.failure}")
 
-    def admit(self, gateway: str) -> Standing:
-        self.require_working()
-        mailbox = self._mailboxes[gateway] = Mailbox()
+    async def attend(self, gateway: Wire, patience_s: float) -> None:
+        """Serve a gateway until it goes or falls silent, and then cancel its work."""
+        mailbox = Mailbox()
         mailbox.mail = Mail({}, dict.fromkeys(self._cached, True), dict(self._notices))
-        return self._standing(mailbox)
-
-    def send(self, gateway: str, requests: list[Request], cancelled: list[str]) -> None:
-        mailbox = self._mailbox_of(gateway)
-        for request in requests:
-            mailbox.requests.add(request.id)
-            self._mailbox_for[request.id] = mailbox
-        self.engine.submit(requests)
-        self._cancel(mailbox, cancelled)
-
-    async def receive(self, gateway: str) -> tuple[Mail, Standing]:
-        mailbox = self._mailbox_of(gateway)
-        mail = await mailbox.take()
-        self.require_working()  # a broken engine's answers are no answers: others can give them
-        return mail, self._standing(mailbox)
-
-    def post(self, notices: dict[str, Notice]) -> None:
-        for author, notice in notices.items():
-            if author not in self._notices or self._notices[author].serial < notice.serial:
-                self._notices[author] = notice
-                for mailbox in self._mailboxes.values():
-                    mailbox.mail.notices[author] = notice
-
-    def dismiss(self, gateway: str) -> None:
-        if mailbox := self._mailboxes.pop(gateway, None):
+        self._mailboxes.add(mailbox)
+        try:
+            await gateway.send(self._standing(mailbox))
+            async with asyncio.TaskGroup() as directions:
+                directions.create_task(self._take_orders(gateway, mailbox, patience_s))
+                directions.create_task(self._send_mail(gateway, mailbox))
+        except* (OSError, UnavailableError):
+            pass
+        finally:
+            self._mailboxes.remove(mailbox)
             self._cancel(mailbox, list(mailbox.requests))
-
-    def dismiss_silent(self, for_s: float) -> None:
-        """Cancel the work of gateways that have stopped collecting it."""
-        deadline = time.monotonic() - for_s
-        for gateway, mailbox in list(self._mailboxes.items()):
-            if mailbox.last_visit < deadline:
-                self.dismiss(gateway)
+            gateway.close()
 
     async def drain(self) -> None:
         """Return once the gateways have had time to learn of this, and have all their answers."""
         self._is_draining = True
+        await asyncio.sleep(2 * LONGEST_SILENCE_S)
+        while any(box.requests or box.mail.outputs for box in self._mailboxes):
+            await asyncio.sleep(LONGEST_SILENCE_S)
+        await asyncio.sleep(LONGEST_SILENCE_S)  # the last answer may be on its way
+
+    async def _take_orders(self, gateway: Wire, mailbox: Mailbox, patience_s: float) -> None:
         while True:
-            await asyncio.sleep(2 * LONGEST_POLL_S)
-            if not any(box.requests or box.mail.outputs for box in self._mailboxes.values()):
-                return
+            async with asyncio.timeout(patience_s):
+                order: Order = await gateway.receive()
+                self.require_working()
+                if request_ids := [request.id for request in order.requests]:
+                    await gateway.send(Receipt(request_ids))
+            if order.requests:
+                mailbox.requests.update(request_ids)
+                self._mailbox_for |= dict.fromkeys(request_ids, mailbox)
+                self.engine.submit(order.requests)
+            self._cancel(mailbox, order.cancelled)
+            self._post(order.notices)
+
+    async def _send_mail(self, gateway: Wire, mailbox: Mailbox) -> None:
+        while True:
+            mail = await mailbox.take()
+            self.require_working()  # a broken engine's answers are no answers: others can give them
+            await gateway.send((mail, self._standing(mailbox)))
+
+    def _post(self, notices: dict[str, Notice]) -> None:
+        for author, notice in notices.items():
+            if author not in self._notices or self._notices[author].serial < notice.serial:
+                self._notices[author] = notice
+                for mailbox in self._mailboxes:
+                    mailbox.mail.notices[author] = notice
 
     def _standing(self, mailbox: Mailbox) -> Standing:
         others = len(self._mailbox_for) - len(mailbox.requests)
@@ -93,13 +93,8 @@ class Dispatcher:
         for request_id in request_ids:
             self._mailbox_for.pop(request_id, None)
             mailbox.forget(request_id)
-        self.engine.cancel(request_ids)
-
-    def _mailbox_of(self, gateway: str) -> Mailbox:
-        self.require_working()
-        if gateway not in self._mailboxes:
-            raise UnavailableError("the group gave up on this gateway, which had fallen silent")
-        return self._mailboxes[gateway]
+        if request_ids:
+            self.engine.cancel(request_ids)
 
     def _deliver(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._sort, outputs)
@@ -113,5 +108,5 @@ class Dispatcher:
         while self._cache_changes:
             digest, is_cached = self._cache_changes.popleft()
             (self._cached.add if is_cached else self._cached.discard)(digest)
-            for mailbox in self._mailboxes.values():
+            for mailbox in self._mailboxes:
                 mailbox.mail.cache_changes[digest] = is_cached

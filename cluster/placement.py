@@ -10,6 +10,9 @@ from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 
 RANK_SLOT = "lockstep_rank"
+
+# The number goes up when `messages` change, so that in an upgrade each gateway finds its own kind.
+_LEADERS = "lockstep-2"
 """A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
 
 
@@ -79,10 +82,10 @@ def _room_by_node(config: EngineConfig) -> dict[str, int]:
 
 
 def leader_name(model: str, group_id: str) -> str:
-    return f"lockstep/{model}/{group_id}"
+    return f"{_LEADERS}/{model}/{group_id}"
 
 
 def live_groups(model: str) -> set[str]:
     """Leaders are named actors, so Ray itself keeps the list, and forgets the dead."""
     names = (name.rpartition("/") for name in ray.util.list_named_actors())
-    return {group_id for prefix, _, group_id in names if prefix == f"lockstep/{model}"}
+    return {group_id for prefix, _, group_id in names if prefix == f"{_LEADERS}/{model}"}

@@ -5,23 +5,23 @@ import gc
 import logging
 import os
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import ray
 
-from lockstep.cluster.dispatcher import Dispatcher, Standing
+from lockstep.cluster.dispatcher import Dispatcher
 from lockstep.cluster.gpus import pool_gpus
-from lockstep.cluster.mailbox import Mail, Notice
 from lockstep.cluster.placement import ranks_on_this_node
+from lockstep.cluster.wire import Door
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.identity import fingerprint
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.parallel.channel import Invitation, Rendezvous, join
-from lockstep.engine.request import Request
 from lockstep.engine.scheduling.scheduler import Load
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_PULSE_S = 0.5
+_LONGEST_PULSE_S = 1
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class RankActor:
         log_to_stderr()
         self._follower: threading.Thread | None = None
         self._ready = asyncio.Event()  # set on the leader only
+        self._visits: dict[bytes, asyncio.Task[None]] = {}  # of gateways, by their keys
 
     async def invite(self) -> Invitation:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
@@ -70,13 +71,12 @@ class RankActor:
 
     async def pulse(self, patience_s: float) -> Load | None:
         """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
-        await asyncio.sleep(_PULSE_S)
+        await asyncio.sleep(min(patience_s / 4, _LONGEST_PULSE_S))
         if self._follower and not self._follower.is_alive():
             raise UnavailableError("it has lost the other ranks")
         if not self._ready.is_set():
             return None
         self._dispatcher.require_working()
-        self._dispatcher.dismiss_silent(patience_s)
         return self._dispatcher.engine.load
 
     def _load(
@@ -101,18 +101,21 @@ class RankActor:
     async def drain(self) -> None:
         await self._dispatcher.drain()
 
-    async def admit(self, gateway: str) -> tuple[GroupInfo, Standing]:
+    async def admit(self, patience_s: float) -> tuple[GroupInfo, Invitation]:
         await self._ready.wait()
-        return self._info, self._dispatcher.admit(gateway)
+        self._dispatcher.require_working()
+        door = Door(patience_s)
+        await door.open(ray.util.get_node_ip_address())
+        key = door.invitation.key
+        self._visits[key] = visit = asyncio.create_task(self._attend(door, patience_s))
+        visit.add_done_callback(lambda _: self._visits.pop(key))
+        return self._info, door.invitation
 
-    async def send(self, gateway: str, requests: list[Request], cancelled: list[str]) -> None:
-        self._dispatcher.send(gateway, requests, cancelled)
+    async def outlast(self, invitation: Invitation) -> None:
+        """Open for as long as that connection is, since Ray is first to know of a lost node."""
+        if visit := self._visits.get(invitation.key):
+            await asyncio.wait([visit])
 
-    async def receive(self, gateway: str) -> tuple[Mail, Standing]:
-        return await self._dispatcher.receive(gateway)
-
-    async def post(self, notices: dict[str, Notice]) -> None:
-        self._dispatcher.post(notices)
-
-    async def dismiss(self, gateway: str) -> None:
-        self._dispatcher.dismiss(gateway)
+    async def _attend(self, door: Door, patience_s: float) -> None:
+        with suppress(TimeoutError):
+            await self._dispatcher.attend(await door.guest(), patience_s)

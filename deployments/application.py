@@ -54,8 +54,8 @@ def on_this_cluster(config: ModelConfig) -> ModelConfig:
     return with_device(config, ranks=1, gpus=int(has_gpus))
 
 
-def gateway_application(config: ServerConfig) -> serve.Application:
-    return _bind(_gateway_deployment(**_gateway_options(config)), "")
+def gateway_application(config: ServerConfig, port_lender: str | None = None) -> serve.Application:
+    return _bind(_gateway_deployment(**_gateway_options(config)), "", port_lender)
 
 
 def model_application(config: ModelConfig) -> serve.Application:
@@ -72,7 +72,7 @@ def model_application(config: ModelConfig) -> serve.Application:
         placement_group_bundles=group_bundles(config),
         placement_group_strategy=group_strategy(config, config.span_nodes),
         max_constructor_retry_count=_START_ATTEMPTS,
-        health_check_period_s=0.5,
+        health_check_period_s=1,
         health_check_timeout_s=config.watchdog_timeout,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=config.drain_timeout + 1,

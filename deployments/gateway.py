@@ -1,5 +1,6 @@
 """The deployment that holds clients' sockets and speaks the protocols."""
 
+import asyncio
 from typing import Any
 
 from starlette.applications import Starlette
@@ -15,6 +16,8 @@ from lockstep.deployments.errors import ERROR_HANDLERS
 from lockstep.deployments.hangups import HangUps
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.openapi import openapi_routes
+from lockstep.deployments.own_port.lending import borrow
+from lockstep.deployments.own_port.server import serve_on
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.deployments.triton.routes import triton_routes
@@ -34,8 +37,11 @@ class Gateway:
     A stream through a Serve handle would cost more CPU for each token than a small model does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, port_lender: str | None = None) -> None:
+        """With no `port_lender`, HTTP comes through Serve's proxy."""
         log_to_stderr()
+        self._port_lender = port_lender
+        self._http: asyncio.Task[None] | None = None
         self._catalog = Catalog()
         self._grpc = GrpcPort(self._catalog)
 
@@ -44,6 +50,8 @@ class Gateway:
         config = ServerConfig.model_validate(user_config)
         self._catalog.configure(config)
         await self._grpc.configure(config)
+        if self._port_lender and not self._http:
+            self._http = serve_on(borrow(self._port_lender), self.__serve_build_asgi_app__())
 
     async def __del__(self) -> None:
         """Serve awaits this once the HTTP calls have ended, for the rest of the drain timeout."""

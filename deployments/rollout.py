@@ -25,15 +25,20 @@ _POLL_S = 0.2
 _REPORT_S = 60
 
 
-def roll_out(config: ServerConfig, wait_for_nodes_s: float = 0) -> None:
+def roll_out(
+    config: ServerConfig, wait_for_nodes_s: float = 0, port_lender: str | None = None
+) -> None:
     """Models that are unchanged keep serving, and those that are left out are removed."""
     deadline = time.monotonic() + wait_for_nodes_s
     for lack in _shortages(config.models, deadline):
         logger.info("Waiting for nodes: %s", lack)
 
-    _listen(config.host, config.port)
+    if port_lender:
+        serve.start(proxy_location="Disabled", logging_config=QUIET)
+    else:
+        _listen(config.host, config.port)
     _require_keys_kept(config)
-    targets = [serve.RunTarget(gateway_application(config), GATEWAY_APPLICATION)]
+    targets = [serve.RunTarget(gateway_application(config, port_lender), GATEWAY_APPLICATION)]
     targets += [
         serve.RunTarget(model_application(model), model.application_name, route_prefix=None)
         for model in config.models

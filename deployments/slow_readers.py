@@ -26,7 +26,9 @@ class DropSlowReaders:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        _give_up_on_stalls(receive, self._limits[1])
+        # ASGI shows no socket, but `receive` is a method of the uvicorn object that holds it.
+        if transport := getattr(getattr(receive, "__self__", None), "transport", None):
+            give_up_on_stalls(transport.get_extra_info("socket"), self._limits[1])
         client = _Client(receive, send, *self._limits)
         try:
             await self._app(scope, client.receive, client.send)
@@ -34,16 +36,10 @@ class DropSlowReaders:
             await client.flush()
 
 
-def _give_up_on_stalls(receive: Receive, max_stall_s: float) -> None:
-    """Uvicorn closes a socket only once all is written, so the kernel must be the one to give up.
-
-    ASGI shows no socket, but `receive` is a method of the uvicorn object that holds it.
-    """
-    if transport := getattr(getattr(receive, "__self__", None), "transport", None):
-        with suppress(AttributeError, OSError):  # it has closed already
-            transport.get_extra_info("socket").setsockopt(
-                socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * max_stall_s)
-            )
+def give_up_on_stalls(connection: socket.socket, max_stall_s: float) -> None:
+    """Uvicorn closes a socket only once all is written, so the kernel must give up for it."""
+    with suppress(AttributeError, OSError):  # it has closed already
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * max_stall_s))
 
 
 class _Client:

@@ -12,7 +12,7 @@ from typing import NamedTuple, get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from lockstep.cluster.link import GroupLink
-from lockstep.cluster.mailbox import Notice
+from lockstep.cluster.messages import Notice
 from lockstep.engine.request import FinishReason
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from ray import serve
 from ray.exceptions import RayError
 
 from lockstep.cluster.link import GroupLink
-from lockstep.cluster.mailbox import Notice
+from lockstep.cluster.messages import Notice
 from lockstep.cluster.placement import live_groups
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.edition import Edition
 from lockstep.deployments.routing.diagnosis import diagnose
-from lockstep.engine.errors import LockstepError
+from lockstep.engine.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -87,15 +87,16 @@ class Roster:
 
     async def _connect(self, group_id: str) -> None:
         try:
-            link = await GroupLink.open(self.config.name, group_id)
-            self.editions[link] = await self._edition_of(link)
-            await self._carry(link)
+            link = await GroupLink.open(self.config.name, group_id, self.config.watchdog_timeout)
+            with closing(link):
+                self.editions[link] = await self._edition_of(link)
+                await self._carry(link)
         except (RayError, ValueError):
             pass  # it ended before it was ready, and its supervisor says why
         except LockstepError as error:
-            if self.problem != (problem := f"a gateway cannot read the model's files: {error}"):
-                logger.error("%s: %s", self.config.name, problem)
-            self.problem = problem
+            if self.problem != str(error):
+                logger.error("%s: %s", self.config.name, error)
+            self.problem = str(error)
             await asyncio.sleep(_REFRESH_INTERVAL_S)
         finally:
             del self._connections[group_id]
@@ -105,7 +106,7 @@ class Roster:
         self._on_join(link)
         try:
             await link.run(self.config.watchdog_timeout, self._on_notices)
-        except* (RayError, TimeoutError):
+        except* (RayError, OSError):
             if not link.standing.is_draining:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
@@ -116,5 +117,8 @@ class Roster:
         async with self._reading_edition:
             known = filter(None, [self.last_edition, *self.editions.values()])
             edition = next((each for each in known if each.describes(link.info)), None)
-            self.last_edition = edition or await asyncio.to_thread(Edition, link.info)
+            try:
+                self.last_edition = edition or await asyncio.to_thread(Edition, link.info)
+            except LockstepError as error:
+                raise StartupError(f"a gateway cannot read the model's files: {error}") from error
             return self.last_edition

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from lockstep.cluster.dispatcher import Standing
 from lockstep.cluster.link import GroupLink
+from lockstep.cluster.messages import Standing
 from lockstep.deployments.autoscaling import demand
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing import roster, router
@@ -24,11 +24,11 @@ EDITION = SimpleNamespace(shares_tokens_with=lambda group: True)
 class Group(GroupLink):
     def __init__(self, config, fingerprint):
         info = SimpleNamespace(config=config, fingerprint=fingerprint)
-        super().__init__("id", None, "", info, Standing(Load(0, 0, 1024, 0, 0, 0), 0, False))
+        super().__init__("id", info, Standing(Load(0, 0, 1024, 0, 0, 0), 0, False), None, None)
 
     @property
     def requests(self):
-        return [request for request in self._unsent if request.id in self._listeners]
+        return [request for request in self._unsent.requests if request.id in self._listeners]
 
     def has_delivered(self, request_id):
         return True

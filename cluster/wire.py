@@ -1,0 +1,88 @@
+"""A connection that carries Python objects. A call through Ray costs ten times the CPU.
+
+Unpickling runs code, so each end first shows its half of a key that reached it through Ray.
+"""
+
+import asyncio
+import pickle
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from lockstep.engine.parallel.channel import Invitation
+
+_HALF_KEY_BYTES = 32
+_LENGTH_BYTES = 8
+
+
+class Wire:
+    """Its methods raise `OSError` once the other end has gone."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def dial(cls, invitation: Invitation) -> "Wire":
+        wire = cls(*await asyncio.open_connection(invitation.host, invitation.port))
+        try:
+            wire._writer.write(invitation.key[:_HALF_KEY_BYTES])
+            await wire._require(invitation.key[_HALF_KEY_BYTES:])
+        except BaseException:
+            wire.close()
+            raise
+        return wire
+
+    async def send(self, message: object) -> None:
+        if self._writer.is_closing():
+            raise ConnectionError("the connection has closed")
+        content = pickle.dumps(message)
+        self._writer.write(len(content).to_bytes(_LENGTH_BYTES) + content)
+        await self._writer.drain()
+
+    async def receive(self) -> Any:
+        return pickle.loads(await self._read(int.from_bytes(await self._read(_LENGTH_BYTES))))
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    async def _require(self, half_key: bytes) -> None:
+        if not secrets.compare_digest(await self._read(len(half_key)), half_key):
+            raise ConnectionError("the other end does not have the key")
+
+    async def _read(self, size: int) -> bytes:
+        try:
+            return await self._reader.readexactly(size)
+        except asyncio.IncompleteReadError:
+            raise ConnectionError("the other end has closed the connection") from None
+
+
+class Door:
+    """A port that stays open until its one guest has come."""
+
+    invitation: Invitation
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self._guest: asyncio.Future[Wire] = asyncio.Future()
+
+    async def open(self, host: str) -> None:
+        self._server = await asyncio.start_server(self._greet, host, 0)
+        port = self._server.sockets[0].getsockname()[1]
+        self.invitation = Invitation(host, port, secrets.token_bytes(2 * _HALF_KEY_BYTES))
+
+    async def guest(self) -> Wire:
+        try:
+            return await asyncio.wait_for(self._guest, self._patience_s)
+        finally:
+            self._server.close()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        wire = Wire(reader, writer)
+        with suppress(OSError, asyncio.InvalidStateError):  # a stranger, or too late
+            async with asyncio.timeout(self._patience_s):
+                await wire._require(self.invitation.key[:_HALF_KEY_BYTES])
+            self._guest.set_result(wire)
+            writer.write(self.invitation.key[_HALF_KEY_BYTES:])
+            return
+        wire.close()
