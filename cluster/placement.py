@@ -10,10 +10,10 @@ from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 
 RANK_SLOT = "lockstep_rank"
+"""A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
 
 # The number goes up when `messages` change, so that in an upgrade each gateway finds its own kind.
 _LEADERS = "lockstep-2"
-"""A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
 
 
 def rank_needs(config: EngineConfig) -> tuple[str, int]:

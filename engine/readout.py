@@ -19,7 +19,7 @@ class Readout:
     """Read it only after the device's fence."""
 
     tokens: Tensor  # [rows]
-    are_sound: Tensor  # [rows]: whether the first logit is finite. A NaN in the model reaches all
+    first_logits: Tensor  # [rows]: a NaN in the model reaches all of a row, and so these
     wanted: list[int | None]  # each row's number of alternatives, or None for no log-probabilities
     ids: Tensor | None = None  # [rows that want them, 1 + alternatives]: the token comes first
     logprobs: Tensor | None = None  # as `ids`
@@ -33,7 +33,7 @@ class Readout:
         tokens: Tensor,
         wanted: list[int | None],
     ) -> "Readout":
-        fetched = device.download(tokens), device.download(logits[:, 0].isfinite())
+        fetched = device.download(tokens), device.download(logits[:, 0].clone())
         if not (rows := _rows_with_logprobs(wanted)):
             return cls(*fetched, wanted)
         if len(rows) < len(wanted):
@@ -57,7 +57,7 @@ class Readout:
         return Token(token, logprob, tuple(alternatives[: self.wanted[row]]))
 
     def why_no_token(self, row: int) -> Exception:
-        if self.are_sound[row]:
+        if self.first_logits[row].isfinite():
             return RequestError("between them, these settings ban every token that could come next")
         return ArithmeticError("the logits are not finite")
 

@@ -53,6 +53,9 @@ class Runner:
         records = decoder.group.can_be_recorded_by(decoder.kernels) and not config.enforce_eager
         self._sizes = sorted({min(size, useful) for size in sizes}) if records else []
         self._recordings: dict[int, Callable[[], None]] = {}
+        # Of the first rows, by their number. A graph is too slow to make in the middle of a step.
+        self._projections: dict[int, Callable[[], None]] = {}
+        self._records_projections = records and not decoder.kernels.records_pytorch
 
     @property
     def size_bytes(self) -> int:
@@ -111,16 +114,29 @@ class Runner:
         if history is not None:
             tokens.copy_(history[inputs[1, :count], inputs[2, :count]])
         self.decoder.group.share(tokens)
+        projections = work.projections
         if size:
             self._recordings[size]()
+        elif count == len(work.spans):
+            self._forward(count)()
+        elif len(projections) > 1:
+            self._forward(count, self.device.upload(starts))()
         else:
-            only_decodes = count == len(work.spans)
-            self._forward(count, None if only_decodes else self.device.upload(starts))()
+            wanted = projections[0] if projections else []
+            self._forward(count, self.device.upload(starts), self.device.upload(wanted))()
+            projections = [list(range(len(rows))) for rows in projections]
+        yield from map(self._project, projections)
 
-        for rows in work.projections:
-            states = self._activations.normed.index_select(0, self.device.upload(rows))
-            self.decoder.project(states, self._logits[: len(rows)])
-            yield self._logits[: len(rows)]
+    def _project(self, rows: list[int]) -> Tensor:
+        states, logits = self._activations.normed, self._logits[: len(rows)]
+        if self._records_projections and rows == list(range(len(rows))):
+            if len(rows) not in self._projections:
+                project = partial(self.decoder.project, states[: len(rows)], logits)
+                self._projections[len(rows)] = self.decoder.kernels.record(project)
+            self._projections[len(rows)]()
+        else:
+            self.decoder.project(states.index_select(0, self.device.upload(rows)), logits)
+        return logits
 
     def _add_blocks(self, span: Span) -> None:
         """Call in the spans' order: a later span may be given the block that this one copies."""
@@ -136,9 +152,11 @@ class Runner:
         suits = tokens == sequences or tokens <= _MOST_RECORDED_PROMPT_TOKENS
         return self._sizes[index] if suits and index < len(self._sizes) else None
 
-    def _forward(self, count: int, starts: Tensor | None = None) -> Callable[[], None]:
+    def _forward(
+        self, count: int, starts: Tensor | None = None, wanted: Tensor | None = None
+    ) -> Callable[[], None]:
         tokens, seats, positions = self._inputs[:, :count]
         batch = Batch(seats, positions, self._block_tables, starts)
         return partial(
-            self.decoder.forward, tokens, batch, self.cache, self._activations.first(count)
+            self.decoder.forward, tokens, batch, self.cache, self._activations.first(count), wanted
         )

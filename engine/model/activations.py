@@ -57,3 +57,9 @@ class Activations:
 
     def first(self, tokens: int) -> "Activations":
         return Activations(*(buffer[:tokens] for buffer in vars(self).values()))
+
+    def narrowed_to(self, rows: Tensor) -> "Activations":
+        """Move `rows` to the front, with what a layer still needs of them before it attends."""
+        for buffer in (self.hidden, self.normed, self.qkv):
+            buffer[: len(rows)] = buffer.index_select(0, rows)
+        return self.first(len(rows))

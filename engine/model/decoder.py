@@ -36,8 +36,15 @@ class Decoder:
     kernels: Kernels
     group: RankGroup = field(default_factory=RankGroup)
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: Cache, x: Activations) -> None:
-        """Leave each token's final state in `x.normed`."""
+    def forward(
+        self,
+        tokens: Tensor,
+        batch: Batch,
+        cache: Cache,
+        x: Activations,
+        wanted: Tensor | None = None,
+    ) -> None:
+        """Leave each token's final state in `x.normed`, or only the `wanted` rows', end to end."""
         kernels, weights = self.kernels, self.weights
         norms = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
 
@@ -51,8 +58,17 @@ class Decoder:
         self.group.add(x.hidden)  # exact: for each token, all ranks but one add zeros
         kernels.norm(x.hidden, norms[0], x.normed)
 
-        for layer, next_norm, *layer_cache in zip(weights.layers, norms[1:], *cache, strict=True):
-            branches = [self._attention(layer, batch, Cache(*layer_cache), x)]
+        for layer, next_norm, *parts in zip(weights.layers, norms[1:], *cache, strict=True):
+            layer_cache = Cache(*parts)
+            self._fill_cache(layer, batch, layer_cache, x)
+            if (
+                wanted is not None and layer is weights.layers[-1]
+            ):  # the other rows have no more use
+                if not len(wanted):
+                    return
+                x = x.narrowed_to(wanted)
+                batch = Batch(batch.seats[wanted], batch.positions[wanted], batch.block_tables)
+            branches = [self._attend(layer, batch, layer_cache, x)]
             if layer.mlp_norm and self.spec.is_parallel:
                 kernels.norm(x.hidden, layer.mlp_norm, x.normed)
             elif layer.mlp_norm:
@@ -67,10 +83,8 @@ class Decoder:
         self.kernels.linear(states, self.weights.output_head, logits[:, self.shard.vocabulary.mine])
         self.group.gather(logits, self.shard.vocabulary)
 
-    def _attention(
-        self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations
-    ) -> _Branch:
-        kernels, heads, queries = self.kernels, self.shard.heads, self.shard.queries
+    def _fill_cache(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> None:
+        kernels, heads = self.kernels, self.shard.heads
         if layer.filter:
             self._filter(layer.filter, batch, cache.filter_state, x)
             kernels.linear(x.filtered, layer.qkv, x.qkv[:, : layer.qkv.outputs])
@@ -80,9 +94,12 @@ class Decoder:
         kernels.rope_and_cache(
             x.qkv, self.weights.rotations, heads, batch, cache.keys_and_values, layer.head_norm
         )
-        kernels.attend(
+
+    def _attend(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> _Branch:
+        queries = self.shard.queries
+        self.kernels.attend(
             x.qkv,
-            heads,
+            self.shard.heads,
             batch,
             cache.keys_and_values,
             x.attended[:, queries.mine],

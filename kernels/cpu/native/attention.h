@@ -34,8 +34,9 @@ struct TokenRun { int64_t first, count; };
 template <class Stored>
 class AttentionTask {
  public:
-  AttentionTask(Heads heads, const float* slopes, Batch batch, Cache cache, TokenRun run, int64_t kv_head)
-      : cache_(cache), run_(run), slopes_(slopes), window_(heads.window), kv_head_(kv_head),
+  AttentionTask(Heads heads, const float* slopes, Batch batch, Cache cache, TokenRun run, int64_t next_token,
+                int64_t kv_head)
+      : cache_(cache), batch_(batch), run_(run), next_token_(next_token), slopes_(slopes), window_(heads.window), kv_head_(kv_head),
         size_(heads.size), padded_(cache.padded_size),
         first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
@@ -77,8 +78,21 @@ class AttentionTask {
     return rows[run_.first + query / heads_] + (first_head_ + query % heads_) * size_;
   }
 
+  // The keys of the tile after this one, or else of the first tile that the next task reads.
+  std::array<const Stored*, kBlocksInTile> keys_after(int64_t start) const {
+    const bool goes_on = start + kKeyTile <= last_position_;
+    const int64_t token = goes_on ? run_.first + run_.count - 1 : next_token_, first = goes_on ? start + kKeyTile : 0;
+    const int32_t* blocks = batch_.block_tables[batch_.seats[token]];
+    std::array<const Stored*, kBlocksInTile> keys;
+    for (int i = 0; i < kBlocksInTile; ++i) {
+      const int64_t position = std::min<int64_t>(first + i * kBlockTokens, batch_.positions[token]);
+      keys[i] = cache_.keys<Stored>(blocks[position / kBlockTokens], kv_head_);
+    }
+    return keys;
+  }
+
   // The first queries to visit a tile fetch its values while they score its keys, and then the next
-  // tile's keys while they blend those values.
+  // tile's keys while they blend those values. Four blocks at once come faster than one by one.
   template <int kQueries, bool kFetches>
   void visit(int64_t first_query, int64_t start) {
     int64_t keys = kKeyTile;
@@ -193,15 +207,18 @@ class AttentionTask {
       LOCKSTEP_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
     }
+    const auto next_keys = kFetches ? keys_after(start) : decltype(keys_after(start)){};
     for (int64_t first_key = 0; first_key < keys; first_key += kBlockTokens) {
-      const int64_t position = start + first_key, later = std::min(position + kKeyTile, last_position_);
+      const int64_t position = start + first_key;
       const Stored* values = cache_.values<Stored>(blocks_[position / kBlockTokens], kv_head_) + column;
-      const Stored* next_keys = cache_.keys<Stored>(blocks_[later / kBlockTokens], kv_head_) + column;
       accumulate(sums, &weights[0][first_key], kKeyTile, std::min<int64_t>(kBlockTokens, keys - first_key),
                  [&](int64_t key, int v) {
-                   const int64_t offset = key * padded_ + v * kLanes;
-                   if constexpr (kFetches) __builtin_prefetch(next_keys + offset, 0, 2);
-                   return values + offset;
+                   if constexpr (kFetches) {
+                     const uint64_t turn = (first_key + key) * kVectors + v;
+                     const Stored* block = next_keys[turn % kBlocksInTile] + column * kBlockTokens;
+                     __builtin_prefetch(block + turn / kBlocksInTile * kLanes, 0, 2);
+                   }
+                   return values + key * padded_ + v * kLanes;
                  });
     }
     LOCKSTEP_UNROLL
@@ -212,7 +229,9 @@ class AttentionTask {
   }
 
   const Cache cache_;
+  const Batch batch_;
   const TokenRun run_;
+  const int64_t next_token_;  // the first of the next task
   const float* const slopes_;  // ALiBi's, or null
   const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_, last_position_;
   const int32_t* const blocks_;
@@ -239,7 +258,8 @@ void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch
   with_element(cache, [&](auto stored) {
     pool.for_each(cache.heads * run_count, [&](int64_t task) {
       const TokenRun run = runs[task % run_count];
-      AttentionTask<decltype(stored)>(heads, slopes, batch, cache, run, task / run_count).run(qkv, out);
+      const int64_t next_token = runs[(task + 1) % run_count].first;
+      AttentionTask<decltype(stored)>(heads, slopes, batch, cache, run, next_token, task / run_count).run(qkv, out);
     });
   });
 }

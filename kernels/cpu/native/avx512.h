@@ -16,7 +16,10 @@ inline TwoLines join_bytes(Bytes low, Bytes high) {
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 // Left to itself in an unrolled loop, GCC moves sums from register to register.
-inline void add_product(Floats a, Floats b, Floats& sums) { asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); }
+inline Floats add_product(Floats a, Floats b, Floats sums) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
 
 inline Floats load(const Float16* source) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));

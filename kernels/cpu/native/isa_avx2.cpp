@@ -20,7 +20,10 @@ inline TwoLines join_bytes(Bytes low, Bytes high) {
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 // Left to itself in an unrolled loop, GCC moves sums from register to register.
-inline void add_product(Floats a, Floats b, Floats& sums) { asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b)); }
+inline Floats add_product(Floats a, Floats b, Floats sums) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+  return sums;
+}
 
 inline Floats load(const Float16* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));

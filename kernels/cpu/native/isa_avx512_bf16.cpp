@@ -12,7 +12,7 @@ inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
 
 // Two fused multiply-adds, of the high halves and then of the low.
 #define LOCKSTEP_MULTIPLIES_BFLOAT16
-inline void add_product(Integers a, Integers b, Floats& sums) { sums = _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+inline Floats add_product(Integers a, Integers b, Floats sums) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
 
 #include "operations_table.h"
 
@@ -23,7 +23,7 @@ bool sums_in_order() {
     // Any signs and fractions, with magnitudes from 2^-7 to 2.
     const Words a = ((first_bits + step) * 0x9e3779b1u & 0x83ff83ff) | 0x3c003c00;
     const Words b = (a * 0x85ebca6bu & 0x83ff83ff) | 0x3c003c00;
-    add_product((Integers)a, (Integers)b, paired);
+    paired = add_product((Integers)a, (Integers)b, paired);
     plain = fma((Floats)(a & 0xffff0000), (Floats)(b & 0xffff0000), plain);
     plain = fma((Floats)(a << 16), (Floats)(b << 16), plain);
   }

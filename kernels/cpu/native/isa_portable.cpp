@@ -30,7 +30,7 @@ inline Floats fma(Floats a, Floats b, Floats c) {
   return c;
 }
 
-inline void add_product(Floats a, Floats b, Floats& sums) { sums = fma(a, b, sums); }
+inline Floats add_product(Floats a, Floats b, Floats sums) { return fma(a, b, sums); }
 
 // Moves exponent and fraction into place and corrects the bias. Stored halves are always finite.
 inline Floats load(const Float16* source) {

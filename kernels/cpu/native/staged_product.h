@@ -57,7 +57,7 @@ __attribute__((noinline)) const char* multiply_tile(const float* const* rows, St
     for (int row = 0; row < kRows; ++row) {
       const Register input = splat(inputs[row][k], Register{});
       LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v) add_product(input, line[v], totals[row][v]);
+      for (int v = 0; v < kVectors; ++v) totals[row][v] = add_product(input, line[v], totals[row][v]);
     }
   };
 

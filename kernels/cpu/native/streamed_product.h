@@ -32,8 +32,8 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
           for (int row = 0; row < kRows; ++row) {
             const auto input = splat(inputs[row][k + step], weights[step].low);
             const int sum = member * kRows + row;
-            add_product(input, weights[step].low, low[sum][pair]);
-            add_product(input, weights[step].high, high[sum][pair]);
+            low[sum][pair] = add_product(input, weights[step].low, low[sum][pair]);
+            high[sum][pair] = add_product(input, weights[step].high, high[sum][pair]);
           }
         }
       }
