@@ -15,7 +15,8 @@ from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import LockstepError, first_problem
 from lockstep.engine.model.shard import Shard
 
-_BITS = {"int4": 4, "int8": 8, "bfloat16": 16, "float16": 16}
+_QUANTISED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_COMPACT_BITS = 12
 
 
 @dataclass(frozen=True)
@@ -47,10 +48,26 @@ class Model:
 
     @property
     def weight_bits(self) -> float:
-        """As the files have them, unless a flag narrows them."""
-        spec, stored = self.checkpoint.spec, 16.0
-        if self.config.load_format != "dummy":
-            file_bytes = sum(path.stat().st_size for path in self.checkpoint.format.weight_files())
-            stored = 8 * file_bytes / Shard.of(spec, 0, 1).parameters(spec)
-        narrowings = (self.config.dtype, getattr(self.config, "quantization", ""))
-        return min(stored, *(_BITS.get(each, stored) for each in narrowings))
+        """As the files have them, unless a flag narrows them or the C++ kernels compact them."""
+        config, checkpoint, stored = self.config, self.checkpoint, 16.0
+        if config.quantization in _QUANTISED_BITS:
+            return _QUANTISED_BITS[config.quantization]
+        if self._is_compacted:
+            return _COMPACT_BITS
+        if config.load_format != "dummy":
+            file_bytes = sum(path.stat().st_size for path in checkpoint.format.weight_files())
+            stored = 8 * file_bytes / Shard.of(checkpoint.spec, 0, 1).parameters(checkpoint.spec)
+        return min(stored, 16) if config.dtype in ("bfloat16", "float16") else stored
+
+    @property
+    def _is_compacted(self) -> bool:
+        from lockstep.engine.checkpoint.tensors import TensorFiles
+
+        config, checkpoint = self.config, self.checkpoint
+        if checkpoint.quantisation or config.dtype == "float16":
+            return False
+        if config.dtype == "bfloat16" or config.load_format == "dummy":
+            return True
+        files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
+        embedding = f"{checkpoint.spec.layout.embedding.name}.weight"
+        return str(files.stored_type(embedding)) == "torch.bfloat16"

@@ -48,7 +48,7 @@ def test_contenders_alternate_and_only_one_is_awake(monkeypatch):
 def test_the_ceiling_is_the_slower_of_reading_and_multiplying(real_model):
     model = Model.open(str(real_model), {"device": "cpu"}, [])
     spec, weights, head = model.checkpoint.spec, 134_515_008, 49_152 * 576
-    assert model.weight_bits == pytest.approx(16, abs=0.01)
+    assert model.weight_bits == 12
 
     slow_memory, slow_sums = Machine(2, 1e10, 1e20), Machine(2, 1e20, 1e11)
     cache_bytes = 2 * 30 * 2 * 192 * (32 + 159) / 2

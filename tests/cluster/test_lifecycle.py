@@ -46,8 +46,14 @@ def assert_stops_cleanly(server, stop):
     assert "Traceback" not in server.log
 
 
-def test_under_nohup_a_hang_up_is_ignored_and_sigterm_leaves_no_process(tiny_model):
+def test_a_hang_up_under_nohup_and_a_lost_gateway_are_survived_and_sigterm_is_not(tiny_model):
     with serving(tiny_model, "--tp", 2, under=["nohup"]) as server:
+        before = server.text("The", seed=1)
+        (gateway,) = [each for each in descendants(server) if ":gateway" in str(each.cmdline())]
+        gateway.kill()
+        wait_until(lambda: is_gone(gateway))
+        assert server.text("The", seed=1) == before  # it waits in the port's queue
+
         server.process.send_signal(signal.SIGHUP)
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(3)

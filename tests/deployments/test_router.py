@@ -1,7 +1,6 @@
 """The router's decisions, with groups that do as a test says."""
 
 import asyncio
-import functools
 from array import array
 from types import SimpleNamespace
 
@@ -17,6 +16,7 @@ from lockstep.engine.errors import GenerationError, OverloadedError, Unavailable
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.blocks import PrefixDigests
 from lockstep.engine.scheduling.scheduler import Load
+from support.loops import on_a_loop
 
 EDITION = SimpleNamespace(shares_tokens_with=lambda group: True)
 
@@ -66,10 +66,6 @@ class Scene:
 def no_ray(monkeypatch):
     monkeypatch.setattr(roster.Roster, "_discover", lambda self: asyncio.sleep(0))
     monkeypatch.setattr(router, "_TICK_S", 0.001)
-
-
-def on_a_loop(test):
-    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 @on_a_loop

@@ -1,0 +1,127 @@
+"""A gateway's link and a leader's dispatcher, over a real socket, with a scripted engine."""
+
+import asyncio
+from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+
+import pytest
+
+from lockstep.cluster.dispatcher import Dispatcher
+from lockstep.cluster.link import GroupLink
+from lockstep.cluster.wire import Door, Wire
+from lockstep.engine.request import Output, Request, SamplingParams, Token
+from lockstep.engine.scheduling.scheduler import Load
+from support.loops import on_a_loop, until
+
+
+class Engine:
+    load = Load(0, 0, 1024, 0, 0, 0)
+    failure = None
+
+    def __init__(self):
+        self.submitted, self.cancelled = [], []
+        self.submit, self.cancel = self.submitted.extend, self.cancelled.extend
+
+    def watch_cache(self, on_change):
+        pass
+
+    def start(self, deliver):
+        self.deliver = deliver
+
+
+async def open_door(patience_s=30):
+    door = Door(patience_s)
+    await door.open("127.0.0.1")
+    return door
+
+
+@asynccontextmanager
+async def linked(patience_s=30):
+    """Gives an engine that holds one request, the link, its task, and what was heard."""
+    engine, door, heard = Engine(), await open_door(), []
+    wire = await Wire.dial(door.invitation)
+    visit = asyncio.create_task(Dispatcher(engine).attend(await door.guest(), patience_s))
+    with closing(GroupLink("id", None, await wire.receive(), wire, asyncio.Future())) as link:
+        running = asyncio.create_task(link.run(30, lambda notices: None))
+        link.submit(Request([1], SamplingParams(), id="a"), heard.append)
+        assert not link.has_delivered("a")
+        await until(lambda: engine.submitted and link.has_delivered("a"))
+        yield engine, link, running, heard
+        running.cancel()
+    await asyncio.wait_for(visit, 30)
+
+
+@on_a_loop
+async def test_messages_of_any_size_arrive_whole_and_in_order():
+    door = await open_door()
+    messages = [None, bytes(5 * 2**20), {"a": [1, 2]}, ""]
+    with closing(await Wire.dial(door.invitation)) as near, closing(await door.guest()) as far:
+        sending = asyncio.gather(*map(near.send, messages))
+        assert [await far.receive() for _ in messages] == messages
+        await sending
+        near.close()
+        with pytest.raises(ConnectionError):
+            await far.receive()
+
+
+@on_a_loop
+async def test_a_door_admits_one_guest_who_has_the_key():
+    door = await open_door()
+    with pytest.raises(ConnectionError):
+        await Wire.dial(replace(door.invitation, key=bytes(64)))
+    with closing(await Wire.dial(door.invitation)), closing(await door.guest()):
+        with pytest.raises(ConnectionError):
+            await Wire.dial(door.invitation)
+
+
+@on_a_loop
+async def test_a_guest_trusts_only_a_door_that_has_the_key():
+    door = await open_door()
+    with pytest.raises(ConnectionError, match="does not have the key"):
+        await Wire.dial(replace(door.invitation, key=door.invitation.key[:32] + bytes(32)))
+    (await door.guest()).close()
+
+
+@on_a_loop
+async def test_a_door_that_nobody_comes_to_closes():
+    door = await open_door(patience_s=0.01)
+    with pytest.raises(TimeoutError):
+        await door.guest()
+    with pytest.raises(ConnectionRefusedError):
+        await Wire.dial(door.invitation)
+
+
+@on_a_loop
+async def test_outputs_reach_their_listener_and_a_cancellation_the_engine():
+    async with linked() as (engine, link, _, heard):
+        engine.deliver([Output("a", [Token(7)])])
+        await until(lambda: heard == [Output("a", [Token(7)])])
+        link.cancel("a")
+        await until(lambda: engine.cancelled == ["a"])
+
+
+@on_a_loop
+async def test_the_work_of_a_gateway_that_goes_is_cancelled():
+    async with linked() as (engine, *_):
+        assert not engine.cancelled
+    assert engine.cancelled == ["a"]
+
+
+@on_a_loop
+async def test_an_idle_gateway_is_kept_and_a_frozen_one_is_not():
+    async with linked(patience_s=2) as (engine, _, running, _):
+        await asyncio.sleep(2.5)
+        assert not engine.cancelled
+        running.cancel()
+        await until(lambda: engine.cancelled == ["a"])
+
+
+@on_a_loop
+async def test_a_broken_engine_ends_the_link_and_its_answers_are_dropped():
+    async with linked() as (engine, _, running, heard):
+        engine.failure = TimeoutError()
+        engine.deliver([Output("a", error=engine.failure)])
+        with pytest.raises(ExceptionGroup) as caught:
+            await running
+        assert caught.group_contains(ConnectionError)
+        assert not heard
