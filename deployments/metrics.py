@@ -8,6 +8,12 @@ from prometheus_client.registry import Collector
 from lockstep.deployments.routing.router import Router
 from lockstep.kernels.layout import BLOCK_TOKENS
 
+_COUNTERS_BY_GROUP = {
+    "preemptions": ("vllm:num_preemptions", "Requests that gave up their cache"),
+    "guessed_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens that were guessed"),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Guesses that were right"),
+}
+
 
 def exposition(routers: Iterable[Router]) -> bytes:
     registry = CollectorRegistry()
@@ -51,5 +57,5 @@ def _levels(router: Router) -> Iterator[Metric]:
     yield sample("gauge", "vllm:cache_config_info", "The size of the cache", 1, **sizes)
     yield sample("gauge", "lockstep:replicas_ready", "Groups in routing", len(router.roster.ready))
     for group, load in loads.items():
-        meaning = "Requests that gave up their cache, by group"
-        yield sample("counter", "vllm:num_preemptions", meaning, load.preemptions, engine=group)
+        for field, (name, meaning) in _COUNTERS_BY_GROUP.items():
+            yield sample("counter", name, meaning, getattr(load, field), engine=group)

@@ -118,7 +118,7 @@ class Engine:
             previous = launched
 
     def _report(self, outputs: list[Output]) -> None:
-        self.load = self._scheduler.load
+        self.load = self.speculation.counted_in(self._scheduler.load)
         if outputs:
             self._deliver(outputs)
 

@@ -27,6 +27,8 @@ class Load:
     kv_cache_tokens_held: int
     preemptions: int
     generated_tokens: int
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0  # of those guessed
 
     @property
     def kv_cache_usage(self) -> float:

@@ -7,7 +7,7 @@ right only if it equals the draw. So guesses change when tokens are known, and n
 from dataclasses import replace
 
 from lockstep.engine.request import Output
-from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.scheduler import Load, Scheduler
 from lockstep.engine.scheduling.sequence import Sequence
 from lockstep.engine.scheduling.step import Chunk, Guesses, Span, Step, tokens_in
 from lockstep.engine.speculation.guessers import Guesser, Terms
@@ -32,6 +32,13 @@ class Speculation:
         self._full_rows = _FULL_GPU_ROWS if scheduler.config.device == "cuda" else _FULL_CPU_ROWS
         self._steps = 0
         self._unsettled: dict[str, tuple[Sequence, Guesser]] = {}
+
+    def counted_in(self, load: Load) -> Load:
+        if not self.guessed_tokens:
+            return load
+        return replace(
+            load, guessed_tokens=self.guessed_tokens, accepted_tokens=self.accepted_tokens
+        )
 
     def awaits(self, step: Step) -> bool:
         """Whether to settle `step` before planning the next: it has guesses, or the next may."""

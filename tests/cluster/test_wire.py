@@ -69,9 +69,10 @@ async def test_a_door_admits_one_guest_who_has_the_key():
     door = await open_door()
     with pytest.raises(ConnectionError):
         await Wire.dial(replace(door.invitation, key=bytes(64)))
-    with closing(await Wire.dial(door.invitation)), closing(await door.guest()):
-        with pytest.raises(ConnectionError):
-            await Wire.dial(door.invitation)
+    (await Wire.dial(door.invitation)).close()
+    (await door.guest()).close()
+    with pytest.raises(ConnectionError):
+        await Wire.dial(door.invitation)
 
 
 @on_a_loop

@@ -114,6 +114,8 @@ def test_changes_no_bit(model, draft, plain, sources, settings):
         assert bits(driver) == plain
         speculation = driver.engine.speculation
         assert 20 < speculation.accepted_tokens < speculation.guessed_tokens
+        assert driver.engine.load.accepted_tokens == speculation.accepted_tokens
+        assert driver.engine.load.guessed_tokens == speculation.guessed_tokens
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"seed": 1, "frequency_penalty": 1}])

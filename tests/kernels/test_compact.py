@@ -19,7 +19,7 @@ def with_outliers(outputs, inputs):
     """Some are scattered, and others crowd into a panel's first and last blocks."""
     weights = torch.randn(outputs, inputs) / 40
     odd = torch.tensor([0.0, -0.0, 1e-12, -3e-9, 700.0, -9e4])
-    scattered = torch.randperm(weights.numel())[: weights.numel() // 1000]
+    scattered = torch.randperm(weights.numel())[: weights.numel() // 400]
     weights.view(-1)[scattered] = odd[torch.arange(len(scattered)) % len(odd)]
     weights[:3, :2], weights[-2:, -3:] = odd.view(3, 2), odd.view(2, 3)
     return weights.bfloat16()
