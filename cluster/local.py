@@ -67,12 +67,14 @@ def local_ray(rank_slots: int, gpus: int) -> Iterator[None]:
     """Run inside `private_environment`. On leaving, every process that Ray started is gone."""
     import ray
 
+    from lockstep.cluster.job import IsolatedJob
     from lockstep.cluster.placement import RANK_SLOT
 
     try:
         try:
             ray.init(
                 address="local",
+                job_config=IsolatedJob(),
                 num_gpus=gpus,  # those that PyTorch sees; Ray's own count may differ
                 resources={RANK_SLOT: rank_slots},
                 object_store_memory=_OBJECT_STORE_BYTES,

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import ray
 
+from lockstep.cluster.job import IsolatedJob
 from lockstep.engine.errors import StartupError
 
 
@@ -17,7 +18,7 @@ def connected_to(address: str) -> Iterator[None]:
     try:
         if address != "auto":
             _require_listening(address)
-        ray.init(address, logging_level=logging.ERROR)
+        ray.init(address, job_config=IsolatedJob(), logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot join the Ray cluster at {address}: {cause}") from error

@@ -1,6 +1,5 @@
 """The deployment that holds clients' sockets and speaks the protocols."""
 
-import asyncio
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,7 +16,7 @@ from lockstep.deployments.hangups import HangUps
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.openapi import openapi_routes
 from lockstep.deployments.own_port.lending import borrow
-from lockstep.deployments.own_port.server import serve_on
+from lockstep.deployments.own_port.server import HttpPort
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.deployments.triton.routes import triton_routes
@@ -41,7 +40,7 @@ class Gateway:
         """With no `port_lender`, HTTP comes through Serve's proxy."""
         log_to_stderr()
         self._port_lender = port_lender
-        self._http: asyncio.Task[None] | None = None
+        self._http: HttpPort | None = None
         self._catalog = Catalog()
         self._grpc = GrpcPort(self._catalog)
 
@@ -51,10 +50,16 @@ class Gateway:
         self._catalog.configure(config)
         await self._grpc.configure(config)
         if self._port_lender and not self._http:
-            self._http = serve_on(borrow(self._port_lender), self.__serve_build_asgi_app__())
+            self._http = HttpPort(borrow(self._port_lender), self.__serve_build_asgi_app__())
+
+    async def check_health(self) -> None:
+        if self._http:
+            self._http.require_open()
 
     async def __del__(self) -> None:
-        """Serve awaits this once the HTTP calls have ended, for the rest of the drain timeout."""
+        """Serve awaits this once its own calls have ended, for the rest of the drain timeout."""
+        if self._http:
+            await self._http.close()
         await self._grpc.close()
 
     def __serve_build_asgi_app__(self) -> Starlette:

@@ -64,7 +64,7 @@ class Model:
         from lockstep.engine.checkpoint.tensors import TensorFiles
 
         config, checkpoint = self.config, self.checkpoint
-        if checkpoint.quantisation or config.dtype == "float16":
+        if checkpoint.quantisation or config.dtype == "float16" or config.kernels == "reference":
             return False
         if config.dtype == "bfloat16" or config.load_format == "dummy":
             return True

@@ -21,7 +21,8 @@ class Front:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request_id = MutableHeaders(scope=scope).setdefault("x-request-id", fresh_id())
+        headers = MutableHeaders(scope=scope)
+        request_id = headers["x-request-id"] = headers.get("x-request-id") or fresh_id()
         inbox: asyncio.Queue[Message] = asyncio.Queue(1)
         is_answered = False
 

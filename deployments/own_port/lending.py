@@ -3,14 +3,17 @@
 So gateways share the port with nobody else, and callers wait in its queue while one is replaced.
 """
 
+import os
+import secrets
 import socket
-import tempfile
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from lockstep.engine.errors import StartupError
+
+_PEER = struct.Struct("iII")  # a process, its user and its group
 
 
 @contextmanager
@@ -29,25 +32,24 @@ def bound(host: str, port: int) -> Iterator[socket.socket]:
 
 @contextmanager
 def lending(held: socket.socket) -> Iterator[str]:
-    """Gives the path to `borrow` from, in a folder that only this user may enter."""
+    """Gives the name to `borrow` from. Only this user's processes may."""
 
     def lend() -> None:
         while desk.fileno() >= 0:
             with suppress(OSError), desk.accept()[0] as borrower:
-                socket.send_fds(borrower, [b"."], [held.fileno()])
+                credentials = borrower.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+                if _PEER.unpack(credentials)[1] == os.geteuid():
+                    socket.send_fds(borrower, [b"."], [held.fileno()])
 
-    with (
-        tempfile.TemporaryDirectory(prefix="lockstep-") as folder,
-        socket.socket(socket.AF_UNIX) as desk,
-    ):
-        desk.bind(path := str(Path(folder, "port")))
+    with socket.socket(socket.AF_UNIX) as desk:
+        desk.bind(name := f"\0lockstep-{secrets.token_hex(16)}")  # abstract: it leaves no file
         desk.listen()
         threading.Thread(target=lend, name="lockstep-port", daemon=True).start()
-        yield path
+        yield name
 
 
-def borrow(path: str) -> socket.socket:
+def borrow(name: str) -> socket.socket:
     with socket.socket(socket.AF_UNIX) as desk:
-        desk.connect(path)
+        desk.connect(name)
         _, (descriptor,), _, _ = socket.recv_fds(desk, 1, 1)
     return socket.socket(fileno=descriptor)

@@ -61,9 +61,8 @@ class Decoder:
         for layer, next_norm, *parts in zip(weights.layers, norms[1:], *cache, strict=True):
             layer_cache = Cache(*parts)
             self._fill_cache(layer, batch, layer_cache, x)
-            if (
-                wanted is not None and layer is weights.layers[-1]
-            ):  # the other rows have no more use
+            # Past the last layer's keys and values, the other rows are of no use.
+            if wanted is not None and layer is weights.layers[-1]:
                 if not len(wanted):
                     return
                 x = x.narrowed_to(wanted)

@@ -52,7 +52,9 @@ def test_a_hang_up_under_nohup_and_a_lost_gateway_are_survived_and_sigterm_is_no
         (gateway,) = [each for each in descendants(server) if ":gateway" in str(each.cmdline())]
         gateway.kill()
         wait_until(lambda: is_gone(gateway))
-        assert server.text("The", seed=1) == before  # it waits in the port's queue
+        # A new connection waits in the port's queue. One that was kept alive is lost.
+        after = server.curl("/v1/completions", '{"prompt": "The", "seed": 1}')
+        assert after["choices"][0]["text"] == before
 
         server.process.send_signal(signal.SIGHUP)
         with pytest.raises(subprocess.TimeoutExpired):
@@ -82,10 +84,12 @@ def test_damaged_weights_end_start_up_with_one_line(tiny_model, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
-def test_nothing_outside_the_machine_is_contacted(tiny_model, tmp_path):
+def test_nothing_outside_is_contacted_and_no_stray_code_is_run(tiny_model, tmp_path):
+    for module in ("starlette", "tokenizers", "torch"):
+        (tmp_path / f"{module}.py").write_text("raise SystemExit('a stray file was run')")
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", str(trace)]
-    with serving(tiny_model, "--tp", 2, under=strace) as server:
+    with serving(tiny_model, "--tp", 2, under=["env", "-C", tmp_path, *strace]) as server:
         server.text("The")
     addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
     assert "127.0.0.1" in addresses

@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 from starlette.background import BackgroundTask
+from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from lockstep.deployments.own_port.lending import borrow, bound, lending
-from lockstep.deployments.own_port.server import serve_on
-from lockstep.engine.errors import StartupError
+from lockstep.deployments.own_port.server import HttpPort
+from lockstep.engine.errors import StartupError, UnavailableError
 from support.loops import on_a_loop, until
 
 MIB = 2**20
@@ -20,10 +21,13 @@ GET = b"GET / HTTP/1.1\r\nHost: here\r\n\r\n"
 
 @asynccontextmanager
 async def listening(app, **limits):
-    with bound("127.0.0.1", 0) as held, lending(held) as path, borrow(path) as listener:
-        running = serve_on(listener, app, **limits)
+    with bound("127.0.0.1", 0) as held, lending(held) as name, borrow(name) as listener:
+        port = HttpPort(listener, app, **limits)
         yield held.getsockname()
-        running.cancel()
+        port.require_open()
+        await port.close()
+        with pytest.raises(UnavailableError):
+            port.require_open()
 
 
 async def get(address, path="/", **options):
@@ -34,9 +38,9 @@ async def get(address, path="/", **options):
 @on_a_loop
 async def test_a_call_keeps_its_id_or_gets_one():
     async with listening(Response()) as address:
-        fresh = {(await get(address)).headers["x-request-id"] for _ in range(3)}
+        unnamed = [await get(address, headers=each) for each in ({}, {}, {"X-Request-Id": ""})]
         chosen = await get(address, headers={"X-Request-Id": "mine"})
-    assert len(fresh) == 3
+    assert len({each.headers["x-request-id"] for each in unnamed} - {""}) == 3
     assert chosen.headers["x-request-id"] == "mine"
 
 
@@ -45,6 +49,17 @@ async def test_serves_own_routes_answer_as_its_proxy_would():
     async with listening(Response(status_code=401)) as address:
         assert (await get(address, "/-/healthz")).text == "success"
         assert (await get(address, "/-/routes")).json() == {"/": "lockstep"}
+
+
+@on_a_loop
+async def test_a_call_that_offers_http_2_keeps_its_body():
+    async def echo(scope, receive, send):
+        await Response(await Request(scope, receive).body())(scope, receive, send)
+
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": ""}
+    async with listening(echo) as (host, port), httpx.AsyncClient() as client:
+        answer = await client.post(f"http://{host}:{port}", content="all of it", headers=offer)
+    assert answer.text == "all of it"
 
 
 @on_a_loop
@@ -106,4 +121,4 @@ async def test_of_two_servers_that_start_together_the_slower_is_refused():
     with bound("127.0.0.1", 0) as first, bound(*first.getsockname()) as second:
         first.listen()
         with pytest.raises(StartupError, match=r"cannot listen on port \d+ of 127.0.0.1"):
-            serve_on(second, Response())
+            HttpPort(second, Response())
