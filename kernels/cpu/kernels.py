@@ -33,7 +33,7 @@ class CpuKernels(Kernels):
     def __init__(
         self, threads: int, instruction_set: str | None = None, rounds_inputs: bool = False
     ) -> None:
-        """With `rounds_inputs`, whatever multiplies bfloat16 weights is first made bfloat16 too."""
+        """With `rounds_inputs`, whatever multiplies bfloat16 weights or cache is rounded to it."""
         instruction_set = instruction_set or instruction_sets()[0]
         self.description = f"C++ {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self._processor = Processor(instruction_set, threads, rounds_inputs)

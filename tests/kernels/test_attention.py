@@ -3,6 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep.kernels.cpu._native import instruction_sets
+from lockstep.kernels.cpu.kernels import CpuKernels
 from lockstep.kernels.layout import Heads
 from support.attention import attend_in_chunks
 
@@ -42,6 +44,38 @@ def test_prefill_and_decode_give_the_same_bits(every_native_path, heads, cache_t
             )
         last = attend_in_chunks(kernels, heads, sequences[-1:], 33, cache_type)
         assert torch.equal(last, whole[-150:])
+
+
+def in_bfloat16_on_every_path(heads, sequences):
+    """The result, which all must share."""
+    paths = [CpuKernels(2, name, rounds_inputs=True) for name in instruction_sets()]
+    first, *others = (
+        attend_in_chunks(kernels, heads, sequences, chunk, torch.bfloat16)
+        for kernels in paths
+        for chunk in (1, 7, 150)
+    )
+    assert all(torch.equal(first, other) for other in others)
+    return first
+
+
+@pytest.mark.parametrize("heads", [*LAYOUTS[:4], replace(LAYOUTS[1], window=51)])
+def test_bfloat16_products_are_exact_and_err_less_than_a_bfloat16_cache(reference, heads):
+    sequences = ragged(heads)
+    wide, cached = (
+        attend_in_chunks(reference, heads, sequences, 150, kind) for kind in CACHE_TYPES[:2]
+    )
+    rounded = in_bfloat16_on_every_path(heads, sequences)
+    assert 0 < (rounded - cached).norm() < (cached - wide).norm()
+
+
+@pytest.mark.parametrize("power", [-130, -70, -49, -30])
+def test_bfloat16_products_agree_where_sums_would_be_subnormal(power):
+    heads = Heads(queries=1, key_values=1, size=64, group_size=1)
+    sequence = torch.randn(150, heads.qkv_width)
+    sequence[:, :128] *= 6  # scores far apart, so that a later tile shrinks the sums a long way
+    sequence[:64, 128:] *= 2.0**power
+    sequence[64:, 128:] = 0
+    assert in_bfloat16_on_every_path(heads, [sequence]).abs().max() < 2.0 ** (power + 3)
 
 
 def test_an_int8_cache_keeps_a_value_to_half_a_step_at_any_scale(kernels):

@@ -22,22 +22,22 @@ def test_matches_the_reference(kernels, reference, dtype, rows, outputs, inputs)
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_output_depends_only_on_its_row_and_its_weights(every_native_path, dtype):
-    x, weights = torch.randn(110, 2100), (torch.randn(2, 70, 2100) / 40).to(dtype)
+    x, weights = torch.randn(140, 2100), (torch.randn(2, 70, 2100) / 40).to(dtype)
     whole = products(every_native_path[0], x, *weights)
     for kernels in every_native_path:
         assert torch.equal(products(kernels, x, *weights), whole)
-        for rows in (1, 2, 3, 7, 12, 13):
+        for rows in (1, 2, 3, 7, 11, 12, 13, 21):
             part = products(kernels, x[5 : 5 + rows], *weights[:, 9:50])
             assert torch.equal(part, whole[5 : 5 + rows, :, 9:50])
 
 
 @pytest.mark.parametrize("inputs", [1, 2, 131, 2100])
 def test_bfloat16_products_are_plain_products_of_rounded_inputs(every_native_path, inputs):
-    x, weights = torch.randn(110, inputs), (torch.randn(2, 70, inputs) / 40).bfloat16()
+    x, weights = torch.randn(140, inputs), (torch.randn(2, 70, inputs) / 40).bfloat16()
     whole = products(every_native_path[0], x.bfloat16().float(), *weights)
     for name, threads in product(instruction_sets(), (1, 3)):
         kernels = CpuKernels(threads, name, rounds_inputs=True)
-        for rows in (1, 2, 7, 13, 110):
+        for rows in (1, 2, 7, 11, 13, 140):
             part = products(kernels, x[:rows], *weights[:, 9:50])
             assert torch.equal(part, whole[:rows, :, 9:50])
 

@@ -10,29 +10,14 @@ constexpr int kQueryTile = 6;
 constexpr int kSpan = kAccumulators / kQueryTile;  // registers of sums for each query
 constexpr int kQueriesInTask = 48;                 // they share each key tile while it is in L1
 
-// sums[q][v] += factors[q][step] * load(address(step, v)), one step after another.
-template <int kQueries, int kVectors, class Address>
-inline void accumulate(Floats (&sums)[kQueries][kVectors], const float* factors, int64_t stride,
-                       int64_t steps, const Address& address) {
-  for (int64_t step = 0; step < steps; ++step) {
-    Floats vectors[kVectors];
-    LOCKSTEP_UNROLL
-    for (int v = 0; v < kVectors; ++v) vectors[v] = load(address(step, v));
-    LOCKSTEP_UNROLL
-    for (int q = 0; q < kQueries; ++q) {
-      const Floats factor = splat(factors[q * stride + step]);
-      LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[q][v] = fma(factor, vectors[v], sums[q][v]);
-    }
-  }
-}
-
 // Consecutive tokens of one sequence.
 struct TokenRun { int64_t first, count; };
 
 // The queries of one run that read one KV head, ordered by token and then by head.
-template <class Stored>
+template <class Lines>
 class AttentionTask {
+  using Stored = typename Lines::Stored;
+
  public:
   AttentionTask(Heads heads, const float* slopes, Batch batch, Cache cache, TokenRun run, int64_t next_token,
                 int64_t kv_head)
@@ -53,6 +38,7 @@ class AttentionTask {
       const float* source = head_of(qkv, query);
       for (int64_t i = 0; i < size_; ++i) queries_[query * padded_ + i] = source[i] * scale;
     }
+    if (rounds()) round_factors<Lines>(queries_, count_ * padded_);
     std::fill(blends_, peaks_, 0.0f);
     std::fill_n(peaks_, count_, -1e30f);  // finite: a window may hide all of a query's first tile
 
@@ -71,6 +57,7 @@ class AttentionTask {
   }
 
  private:
+  bool rounds() const { return std::is_same_v<Stored, BFloat16> && cache_.inputs != Inputs::whole; }
   int64_t position_of(int64_t query) const { return first_position_ + query / heads_; }
 
   template <class T>
@@ -114,6 +101,7 @@ class AttentionTask {
     for (int q = 0; q < kQueries; ++q) {
       apply_scales(weights[q], [&](int i) { return cache_.values<Stored>(blocks[i], kv_head_); });
     }
+    if (rounds()) round_factors<Lines>(weights[0], kQueries * kKeyTile);
     int64_t column = 0;
     for (; column + kSpan * kLanes <= padded_; column += kSpan * kLanes) {
       blend<kQueries, kSpan, kFetches>(first_query, column, start, keys, weights, decays);
@@ -132,7 +120,7 @@ class AttentionTask {
         keys[v] = cache_.keys<Stored>(blocks[key / kBlockTokens], kv_head_) + key % kBlockTokens;
       }
       Floats sums[kQueries][kSpan] = {};
-      accumulate(sums, queries_ + first_query * padded_, padded_, size_, [&](int64_t i, int v) {
+      accumulate<Lines>(sums, queries_ + first_query * padded_, padded_, size_, kBlockTokens, [&](int64_t i, int v) {
         const Stored* line = keys[v] + i * kBlockTokens;
         if constexpr (kFetches) __builtin_prefetch(line + cache_.plane_size, 0, 2);  // the block's values
         return line;
@@ -205,21 +193,24 @@ class AttentionTask {
     LOCKSTEP_UNROLL
     for (int q = 0; q < kQueries; ++q) {
       LOCKSTEP_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
+      for (int v = 0; v < kVectors; ++v) {
+        sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
+        if (rounds()) sums[q][v] = zero_below(std::numeric_limits<float>::min(), sums[q][v]);  // see kLeastFactor
+      }
     }
     const auto next_keys = kFetches ? keys_after(start) : decltype(keys_after(start)){};
     for (int64_t first_key = 0; first_key < keys; first_key += kBlockTokens) {
       const int64_t position = start + first_key;
       const Stored* values = cache_.values<Stored>(blocks_[position / kBlockTokens], kv_head_) + column;
-      accumulate(sums, &weights[0][first_key], kKeyTile, std::min<int64_t>(kBlockTokens, keys - first_key),
-                 [&](int64_t key, int v) {
-                   if constexpr (kFetches) {
-                     const uint64_t turn = (first_key + key) * kVectors + v;
-                     const Stored* block = next_keys[turn % kBlocksInTile] + column * kBlockTokens;
-                     __builtin_prefetch(block + turn / kBlocksInTile * kLanes, 0, 2);
-                   }
-                   return values + key * padded_ + v * kLanes;
-                 });
+      const int64_t steps = std::min<int64_t>(kBlockTokens, keys - first_key);
+      accumulate<Lines>(sums, &weights[0][first_key], kKeyTile, steps, padded_, [&](int64_t key, int v) {
+        if constexpr (kFetches) {
+          const uint64_t turn = static_cast<uint64_t>(first_key + key) / Lines::kLines * kVectors + v;
+          const Stored* block = next_keys[turn % kBlocksInTile] + column * kBlockTokens;
+          __builtin_prefetch(block + turn / kBlocksInTile * Lines::kLines * kLanes, 0, 2);
+        }
+        return values + key * padded_ + v * kLanes;
+      });
     }
     LOCKSTEP_UNROLL
     for (int q = 0; q < kQueries; ++q) {
@@ -255,11 +246,11 @@ void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch
     }
   }
   const int64_t run_count = runs.size();
-  with_element(cache, [&](auto stored) {
+  with_lines(cache, [&](auto lines) {
     pool.for_each(cache.heads * run_count, [&](int64_t task) {
       const TokenRun run = runs[task % run_count];
       const int64_t next_token = runs[(task + 1) % run_count].first;
-      AttentionTask<decltype(stored)>(heads, slopes, batch, cache, run, next_token, task / run_count).run(qkv, out);
+      AttentionTask<decltype(lines)>(heads, slopes, batch, cache, run, next_token, task / run_count).run(qkv, out);
     });
   });
 }

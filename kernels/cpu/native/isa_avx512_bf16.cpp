@@ -12,7 +12,18 @@ inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
 
 // Two fused multiply-adds, of the high halves and then of the low.
 #define LOCKSTEP_MULTIPLIES_BFLOAT16
-inline Floats add_product(Integers a, Integers b, Floats sums) { return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b); }
+inline Floats add_product(Integers a, Integers b, Floats sums) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+
+// Sixteen of each, as the high and the low halves of the lanes.
+inline Integers load_twins(const BFloat16* earlier, const BFloat16* later) {
+  const __m256i first = _mm256_loadu_si256((const __m256i*)earlier), second = _mm256_loadu_si256((const __m256i*)later);
+  const __m512i both = _mm512_inserti32x8(_mm512_castsi256_si512(first), second, 1);
+  const Integers places = Integers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + kLanes;
+  return (Integers)_mm512_permutexvar_epi16((__m512i)places, both);
+}
 
 #include "operations_table.h"
 

@@ -8,7 +8,7 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
   const auto rounded = [](float value) {
     BFloat16 narrowed;
     narrow(value, narrowed);
-    return zero_if_tiny(narrowed);
+    return narrowed;
   };
   for_each_row(pool, in.count, in.width, [&](int64_t row) {
     const float* __restrict source = in[row];
@@ -25,12 +25,21 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
   return {room, in.count, width, width};
 }
 
+// AMD's cores widen weights in pipes that do not multiply, so doing it again for a tall tile is free.
+// On Intel's, it takes turns from the multipliers.
+inline int64_t most_streamed_rows() {
+#if defined(__x86_64__)
+  if (kLanes == 16 && __builtin_cpu_is("amd")) return 128;
+#endif
+  return kStreamedRows;
+}
+
 void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output out) {
   if (in.count == 0) return;
   if (panels.inputs != Inputs::whole) in = round_inputs(pool, in, panels.inputs);
   with_reader(panels, [&](auto reader) {
     using Reader = decltype(reader);
-    if (in.count <= kMostStreamedRows) return streamed_product<Reader>(pool, in, panels, epilogue, out);
+    if (in.count <= most_streamed_rows()) return streamed_product<Reader>(pool, in, panels, epilogue, out);
     staged_product<Reader>(pool, in, panels, epilogue, out);
   });
 }

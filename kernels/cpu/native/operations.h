@@ -37,7 +37,8 @@ enum class Inputs {
   paired,   // rounded, and two at a time, by the processor's bfloat16 instruction
 };
 
-// That instruction takes subnormal numbers for zero. With no factor below 2^-50, no sum is one.
+// That instruction takes subnormal numbers for zero. With no factor below this, no sum is one.
+constexpr float kLeastFactor = 0x1p-50f;
 constexpr BFloat16 zero_if_tiny(BFloat16 value) { return (value.bits & 0x7fff) < (127 - 50) << 7 ? BFloat16{} : value; }
 
 // A weight matrix as [panels][depth][32]: the 32 weights that one input feeds lie together.
@@ -99,6 +100,7 @@ struct Cache {
   void* data;
   std::optional<Element> element;  // none for int8
   int64_t heads, padded_size, plane_size;
+  Inputs inputs = Inputs::whole;  // queries, and the weights of values
 
   template <class T>
   T* keys(int64_t block, int64_t head) const {
@@ -183,13 +185,16 @@ struct Operations {
 
 // How a processor multiplies. Packing and products must agree on it.
 struct Arithmetic {
-  bool rounds_inputs = false;  // wherever the weights are bfloat16
+  bool rounds_inputs = false;  // wherever they multiply bfloat16
   bool pairs_inputs = false;
 
+  Inputs inputs_for(std::optional<Element> element, int64_t depth) const {
+    if (!rounds_inputs || element != Element::bfloat16) return Inputs::whole;
+    return pairs_inputs && depth % 2 == 0 ? Inputs::paired : Inputs::rounded;
+  }
+
   Panels applied_to(Panels panels) const {
-    if (rounds_inputs && panels.element == Element::bfloat16) {
-      panels.inputs = pairs_inputs && panels.depth % 2 == 0 ? Inputs::paired : Inputs::rounded;
-    }
+    panels.inputs = inputs_for(panels.element, panels.depth);
     return panels;
   }
 };

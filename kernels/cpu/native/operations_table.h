@@ -17,6 +17,8 @@
 #include "norm.h"
 #include "quantised_linear.h"
 
+#include "cache_products.h"
+
 #include "attention.h"
 #include "embedding.h"
 #include "experts.h"

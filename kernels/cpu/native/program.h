@@ -107,8 +107,9 @@ class Program {
   void attend(Object qkv, Object heads, Object batch, Object cache, Object out, Object slopes) {
     const Input rows = hold(qkv).rows<const float>();
     const Output target = hold(out).rows<float>();
-    const Cache layer = hold(cache).cache();
+    Cache layer = hold(cache).cache();
     const Heads layout = read_heads(heads, layer, rows.width);
+    layer.inputs = arithmetic_.inputs_for(layer.element, layout.size);
     require(target.count == rows.count && target.width == layout.queries * layout.size, "attend: shapes differ");
     const float* alibi = optional(slopes, layout.queries);
     add(operations_.attend, rows, layout, alibi, read_batch(batch, rows.count), layer, target);

@@ -1,5 +1,5 @@
-// The product for many rows, which is bound by arithmetic. Widening a weight takes a turn from the
-// multipliers, so it is done once, onto a stage in the cache, and then a band of rows passes by.
+// The product for many rows, which is bound by arithmetic. Each weight is widened once, onto a stage
+// in the cache, and then a band of rows passes by.
 
 constexpr int kStagedPanels = 2, kStagedColumns = kStagedPanels * kPanelColumns;
 constexpr int kStagedRows = 6;  // in a tile. It is low and wide, since broadcasting an input is slow

@@ -1,11 +1,12 @@
-// The product for few rows, which is bound by memory. Weights go straight from there into the sums.
+// The product for few rows. Weights go straight from memory into the sums, and are widened afresh
+// for each tile of rows.
 
-constexpr int kMostStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);
+constexpr int kStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);  // in a tile
 
 // `in` has an input for each of the reader's steps.
-template <class Reader, int kRows>
+template <class Reader, int kRows, int kMembers>
 void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue epilogue, Output out) {
-  constexpr int kMembers = bundle_for(kRows), kPairs = kHalfPanel / kLanes;
+  constexpr int kPairs = kHalfPanel / kLanes;
   const float* inputs[kRows];
   LOCKSTEP_UNROLL
   for (int row = 0; row < kRows; ++row) inputs[row] = in[row];
@@ -56,9 +57,15 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
 
 template <class Reader>
 void streamed_product(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
+  const RowParts tiles(in.count, kStreamedRows);
   for_each_bundle(pool, 1, panels.count, bundle_for(in.count), [&](int64_t, Bundle bundle) {
-    with_count<kMostStreamedRows>(in.count, [&](auto rows) {
-      multiply_streamed<Reader, rows()>(in, panels, bundle, epilogue, out);
-    });
+    for (int64_t tile = 0; tile < tiles.count; ++tile) {
+      const int64_t first = tiles.start(tile), height = tiles.height(tile);
+      with_count<kStreamedRows>(height, [&](auto rows) {
+        const auto multiply =
+            tiles.count == 1 ? multiply_streamed<Reader, rows(), bundle_for(rows())> : multiply_streamed<Reader, rows(), 1>;
+        multiply(in.part(first, height), panels, bundle, epilogue, out.part(first, height));
+      });
+    }
   });
 }
