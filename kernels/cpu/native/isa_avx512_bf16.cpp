@@ -17,6 +17,11 @@ inline Floats add_product(Integers a, Integers b, Floats sums) {
   return sums;
 }
 
+inline Floats add_product_from(const float& twins, Integers weights, Floats sums) {
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(twins));
+  return sums;
+}
+
 // Sixteen of each, as the high and the low halves of the lanes.
 inline Integers load_twins(const BFloat16* earlier, const BFloat16* later) {
   const __m256i first = _mm256_loadu_si256((const __m256i*)earlier), second = _mm256_loadu_si256((const __m256i*)later);

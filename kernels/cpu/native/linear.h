@@ -25,21 +25,19 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
   return {room, in.count, width, width};
 }
 
-// AMD's cores widen weights in pipes that do not multiply, so doing it again for a tall tile is free.
-// On Intel's, it takes turns from the multipliers.
-inline int64_t most_streamed_rows() {
+template <class Reader, Core kCore = Core::other>
+void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
 #if defined(__x86_64__)
-  if (kLanes == 16 && __builtin_cpu_is("amd")) return 128;
+  if constexpr (kLanes == 16 && kCore != Core::zen) {
+    if (__builtin_cpu_is("amd")) return multiply<Reader, Core::zen>(pool, in, panels, epilogue, out);
+  }
 #endif
-  return kStreamedRows;
+  if (in.count <= most_streamed_rows(kCore)) return streamed_product<Reader, kCore>(pool, in, panels, epilogue, out);
+  staged_product<Reader>(pool, in, panels, epilogue, out);
 }
 
 void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output out) {
   if (in.count == 0) return;
   if (panels.inputs != Inputs::whole) in = round_inputs(pool, in, panels.inputs);
-  with_reader(panels, [&](auto reader) {
-    using Reader = decltype(reader);
-    if (in.count <= most_streamed_rows()) return streamed_product<Reader>(pool, in, panels, epilogue, out);
-    staged_product<Reader>(pool, in, panels, epilogue, out);
-  });
+  with_reader(panels, [&](auto reader) { multiply<decltype(reader)>(pool, in, panels, epilogue, out); });
 }

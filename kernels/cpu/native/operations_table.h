@@ -2,7 +2,8 @@
 // - Floats, Integers and Bytes, a register each; kLanes; and kAccumulators, the registers free for sums;
 // - fma, add_product, and load for Float16 and int8_t;
 // - add_pair_products, which adds to each lane the products of its two 16-bit halves;
-// - pick and join_bytes, which look up and interleave bytes within each sixteen.
+// - pick and join_bytes, which look up and interleave bytes within each sixteen;
+// - with AVX-512, add_product_from.
 
 #include "simd.h"
 

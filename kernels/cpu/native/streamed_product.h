@@ -3,10 +3,26 @@
 
 constexpr int kStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);  // in a tile
 
+// Which way is fastest depends on the core. Zen, with AVX-512, draws most from memory through one
+// stream, broadcasts best within a multiplication, and widens weights in pipes that do not multiply.
+enum class Core { other, zen };
+
+constexpr int members_for(Core core, int64_t rows) { return core == Core::zen ? 1 : bundle_for(rows); }
+constexpr int64_t most_streamed_rows(Core core) { return core == Core::zen ? 128 : kStreamedRows; }
+
+template <Core kCore, class Register>
+LOCKSTEP_INLINE Floats add_streamed(const float& input, Register weights, Floats sums) {
+  if constexpr (kCore == Core::zen) {
+    return add_product_from(input, weights, sums);
+  } else {
+    return add_product(splat(input, weights), weights, sums);
+  }
+}
+
 // `in` has an input for each of the reader's steps.
-template <class Reader, int kRows, int kMembers>
+template <class Reader, Core kCore, int kRows>
 void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue epilogue, Output out) {
-  constexpr int kPairs = kHalfPanel / kLanes;
+  constexpr int kMembers = members_for(kCore, kRows), kPairs = kHalfPanel / kLanes;
   const float* inputs[kRows];
   LOCKSTEP_UNROLL
   for (int row = 0; row < kRows; ++row) inputs[row] = in[row];
@@ -31,10 +47,10 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
         for (int step = 0; step < Reader::kSteps; ++step) {
           LOCKSTEP_UNROLL
           for (int row = 0; row < kRows; ++row) {
-            const auto input = splat(inputs[row][k + step], weights[step].low);
+            const float& input = inputs[row][k + step];
             const int sum = member * kRows + row;
-            low[sum][pair] = add_product(input, weights[step].low, low[sum][pair]);
-            high[sum][pair] = add_product(input, weights[step].high, high[sum][pair]);
+            low[sum][pair] = add_streamed<kCore>(input, weights[step].low, low[sum][pair]);
+            high[sum][pair] = add_streamed<kCore>(input, weights[step].high, high[sum][pair]);
           }
         }
       }
@@ -55,16 +71,14 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
   }
 }
 
-template <class Reader>
+template <class Reader, Core kCore>
 void streamed_product(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
   const RowParts tiles(in.count, kStreamedRows);
-  for_each_bundle(pool, 1, panels.count, bundle_for(in.count), [&](int64_t, Bundle bundle) {
+  for_each_bundle(pool, 1, panels.count, members_for(kCore, in.count), [&](int64_t, Bundle bundle) {
     for (int64_t tile = 0; tile < tiles.count; ++tile) {
       const int64_t first = tiles.start(tile), height = tiles.height(tile);
       with_count<kStreamedRows>(height, [&](auto rows) {
-        const auto multiply =
-            tiles.count == 1 ? multiply_streamed<Reader, rows(), bundle_for(rows())> : multiply_streamed<Reader, rows(), 1>;
-        multiply(in.part(first, height), panels, bundle, epilogue, out.part(first, height));
+        multiply_streamed<Reader, kCore, rows()>(in.part(first, height), panels, bundle, epilogue, out.part(first, height));
       });
     }
   });
