@@ -14,13 +14,17 @@ from lockstep.engine.executor import Executor, StepInFlight
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.searches import Searches
-from lockstep.engine.scheduling.step import BeamOutput, Step
+from lockstep.engine.scheduling.step import BeamOutput, Step, tokens_in
 from lockstep.engine.speculation.guessers import Guesser
 from lockstep.engine.speculation.planning import Speculation
 
 logger = logging.getLogger(__name__)
 
 Deliver = Callable[[list[Output]], None]
+
+# Planning ahead saves a fraction of a millisecond, but whoever arrives during a step then misses
+# the next as well. A CPU takes so long over a step of more rows that it is better to wait.
+_MOST_ROWS_IN_A_QUICK_CPU_STEP = 16
 
 
 @dataclass(frozen=True)
@@ -106,7 +110,7 @@ class Engine:
     def _run_steps(self) -> None:
         previous: _Launched | None = None
         while not self._closing:
-            if previous and self.speculation.awaits(previous.step):
+            if previous and self._awaits(previous.step):
                 self._report(self._finish(previous))
                 previous = None
             self._accept(wait=previous is None and not self.load.running + self.load.waiting)
@@ -116,6 +120,12 @@ class Engine:
             )
             self._report(self._finish(previous) if previous else [])
             previous = launched
+
+    def _awaits(self, step: Step) -> bool:
+        """Whether to finish `step` before planning the next."""
+        on_cpu = self.executor.runner.device.torch.type == "cpu"
+        is_slow = on_cpu and tokens_in(step) > _MOST_ROWS_IN_A_QUICK_CPU_STEP
+        return is_slow or self.speculation.awaits(step)
 
     def _report(self, outputs: list[Output]) -> None:
         self.load = self.speculation.counted_in(self._scheduler.load)
