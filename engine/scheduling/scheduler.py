@@ -1,6 +1,6 @@
 """Continuous batching by one rule: compute what each sequence owes, within a budget of tokens.
 
-Prefill, decode and recovery from preemption differ only in how much is owed. A step is planned
+Prefill, decode and recovery from preemption differ only in how much is owed. A step may be planned
 while the one before it runs. Steps run in order and always to their end, so a block or a seat
 can be handed on, or a block shared, as soon as the step that settles it is planned.
 """

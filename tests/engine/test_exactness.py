@@ -84,6 +84,13 @@ def test_after_preemption(real_model, probes, alone):
         assert driver.engine.load.preemptions > 0
 
 
+def test_when_long_steps_are_planned_ahead_as_on_a_gpu(real_model, probes, alone, monkeypatch):
+    monkeypatch.setattr("lockstep.engine.loop._MOST_ROWS_IN_A_QUICK_CPU_STEP", 10**6)
+    with driving(real_model, kv_cache_tokens=208, max_num_batched_tokens=33) as driver:
+        assert bits(driver.run(*probes())) == alone
+        assert driver.engine.load.preemptions > 0
+
+
 def test_when_resumed_from_its_own_tokens(real_model, probes, alone):
     resumed = [
         replace(probe, generated=[token.id for token in tokens[:21]])

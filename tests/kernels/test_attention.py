@@ -78,6 +78,18 @@ def test_bfloat16_products_agree_where_sums_would_be_subnormal(power):
     assert in_bfloat16_on_every_path(heads, [sequence]).abs().max() < 2.0 ** (power + 3)
 
 
+@pytest.mark.parametrize("instruction_set", instruction_sets())
+def test_bfloat16_products_keep_an_infinity_and_any_nan(instruction_set):
+    heads = Heads(queries=1, key_values=1, size=16, group_size=1)
+    sequence = torch.randn(4, heads.qkv_width)
+    sequence[2, 32] = torch.inf
+    sequence.view(torch.int32)[1, :16] = 0x7FFFE000
+    kernels = CpuKernels(1, instruction_set, rounds_inputs=True)
+    attended = attend_in_chunks(kernels, heads, [sequence], 1, torch.bfloat16)
+    assert attended[1].isnan().all()
+    assert attended[2, 0] == torch.inf
+
+
 def test_an_int8_cache_keeps_a_value_to_half_a_step_at_any_scale(kernels):
     heads = Heads(queries=1, key_values=1, size=256, group_size=1)
     sequences = [torch.randn(1, heads.qkv_width) * scale for scale in (0, 1e-8, 1, 1e5)]

@@ -1,8 +1,8 @@
 // Paged causal attention with a running softmax.
 //
 // A query meets its keys in tiles of 64 placed by absolute position. A key that it may not see
-// gets a weight of exactly zero, which changes no sum, so a query's result is the same whether it
-// is decoded alone or prefilled among others.
+// gets a weight of exactly zero, which changes no sum while values are finite. So a query's result
+// is the same whether it is decoded alone or prefilled among others.
 
 constexpr int kKeyTile = 64;
 constexpr int kBlocksInTile = kKeyTile / kBlockTokens;
@@ -195,7 +195,8 @@ class AttentionTask {
       LOCKSTEP_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         sums[q][v] = load(blends + q * padded_ + v * kLanes) * decays[q];
-        if (rounds()) sums[q][v] = zero_below(std::numeric_limits<float>::min(), sums[q][v]);  // see kLeastFactor
+        // A decayed sum can be subnormal, which the bfloat16 instruction would take for zero.
+        if (rounds()) sums[q][v] = zero_below(std::numeric_limits<float>::min(), sums[q][v]);
       }
     }
     const auto next_keys = kFetches ? keys_after(start) : decltype(keys_after(start)){};

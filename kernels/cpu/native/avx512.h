@@ -21,12 +21,6 @@ inline Floats add_product(Floats a, Floats b, Floats sums) {
   return sums;
 }
 
-// The instruction itself broadcasts the input.
-inline Floats add_product_from(const float& input, Floats weights, Floats sums) {
-  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(input));
-  return sums;
-}
-
 inline Floats load(const Float16* source) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
 }

@@ -11,7 +11,7 @@ struct SingleLines {
 };
 
 #ifdef LOCKSTEP_MULTIPLIES_BFLOAT16
-// Two at a time. Their factors, once rounded, become twins in the earlier one's place.
+// Two at a time. Each pair of rounded factors is packed into the first one's 32 bits.
 struct PairedLines {
   using Stored = BFloat16;
   static constexpr int kLines = 2;
@@ -34,27 +34,28 @@ inline void with_lines(const Cache& cache, const Body& body) {
 
 inline Floats zero_below(float least, Floats values) { return (Floats)((Words)values & INT32_MAX) < least ? Floats{} : values; }
 
-// To bfloat16, in place. A NaN that arithmetic made, or that was once a bfloat16, stays one.
+// To bfloat16, in place.
 template <class Lines>
 inline void round_factors(float* factors, int64_t count) {
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Words bits = read_as<Words>(factors + i), rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
-    store(factors + i, Lines::arrange(zero_below(kLeastFactor, (Floats)rounded)));
+    const Floats values = load(factors + i);
+    const Words bits = (Words)(values == values ? values : splat(NAN)), rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+    store(factors + i, Lines::arrange(zero_below(widen(kLeastFactor), (Floats)rounded)));
   }
 }
 
 // sums[q][v] += factors[q][step] * (what is at address(step, v)), one step after another. Lines lie
-// `apart`. An odd one at the end is paired with itself, and the factor after its own must be zero.
+// `apart`. An odd one at the end is paired with zeros.
 template <class Lines, int kQueries, int kVectors, class Address>
 LOCKSTEP_INLINE void accumulate(Floats (&sums)[kQueries][kVectors], const float* factors, int64_t stride, int64_t steps,
                                 int64_t apart, const Address& address) {
+  static constexpr typename Lines::Stored kZeros[kLanes] = {};
   for (int64_t step = 0; step < steps; step += Lines::kLines) {
-    const int64_t to_next = step + 1 < steps ? apart : 0;
     decltype(Lines::read(nullptr, nullptr)) vectors[kVectors];
     LOCKSTEP_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const auto* line = address(step, v);
-      vectors[v] = Lines::read(line, line + to_next);
+      vectors[v] = Lines::read(line, step + 1 < steps ? line + apart : kZeros);
     }
     LOCKSTEP_UNROLL
     for (int q = 0; q < kQueries; ++q) {

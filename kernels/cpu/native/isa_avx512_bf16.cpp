@@ -17,6 +17,12 @@ inline Floats add_product(Integers a, Integers b, Floats sums) {
   return sums;
 }
 
+// The instruction itself broadcasts the input.
+inline Floats add_product_from(const float& input, Floats weights, Floats sums) {
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(input));
+  return sums;
+}
+
 inline Floats add_product_from(const float& twins, Integers weights, Floats sums) {
   asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(twins));
   return sums;

@@ -27,8 +27,8 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
 
 template <class Reader, Core kCore = Core::other>
 void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
-#if defined(__x86_64__)
-  if constexpr (kLanes == 16 && kCore != Core::zen) {
+#ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // as every Zen with AVX-512 does
+  if constexpr (kCore != Core::zen) {
     if (__builtin_cpu_is("amd")) return multiply<Reader, Core::zen>(pool, in, panels, epilogue, out);
   }
 #endif

@@ -38,8 +38,8 @@ enum class Inputs {
 };
 
 // That instruction takes subnormal numbers for zero. With no factor below this, no sum is one.
-constexpr float kLeastFactor = 0x1p-50f;
-constexpr BFloat16 zero_if_tiny(BFloat16 value) { return (value.bits & 0x7fff) < (127 - 50) << 7 ? BFloat16{} : value; }
+constexpr BFloat16 kLeastFactor = {(127 - 50) << 7};  // 2^-50
+constexpr BFloat16 zero_if_tiny(BFloat16 value) { return (value.bits & 0x7fff) < kLeastFactor.bits ? BFloat16{} : value; }
 
 // A weight matrix as [panels][depth][32]: the 32 weights that one input feeds lie together.
 // For paired inputs it is [panels][depth / 2][32][2], the earlier input's weight in the high half.

@@ -3,7 +3,7 @@
 // - fma, add_product, and load for Float16 and int8_t;
 // - add_pair_products, which adds to each lane the products of its two 16-bit halves;
 // - pick and join_bytes, which look up and interleave bytes within each sixteen;
-// - with AVX-512, add_product_from.
+// - if it multiplies bfloat16, load_twins and add_product_from.
 
 #include "simd.h"
 

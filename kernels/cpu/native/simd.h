@@ -132,7 +132,7 @@ inline void narrow(float value, float& target) { target = value; }
 inline void narrow(float value, BFloat16& target) {
   const uint32_t bits = read_as<uint32_t>(&value);
   target.bits = std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  target = zero_if_tiny(target);
+  target = zero_if_tiny(target);  // it will be a factor
 }
 
 // Saturates at the largest finite half.
