@@ -25,14 +25,12 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
   return {room, in.count, width, width};
 }
 
-template <class Reader, Core kCore = Core::other>
+template <class Reader>
 void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
 #ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // as every Zen with AVX-512 does
-  if constexpr (kCore != Core::zen) {
-    if (__builtin_cpu_is("amd")) return multiply<Reader, Core::zen>(pool, in, panels, epilogue, out);
-  }
+  if (__builtin_cpu_is("amd")) return streamed_product<Reader, Core::zen>(pool, in, panels, epilogue, out);
 #endif
-  if (in.count <= most_streamed_rows(kCore)) return streamed_product<Reader, kCore>(pool, in, panels, epilogue, out);
+  if (in.count <= kStreamedRows) return streamed_product<Reader, Core::other>(pool, in, panels, epilogue, out);
   staged_product<Reader>(pool, in, panels, epilogue, out);
 }
 

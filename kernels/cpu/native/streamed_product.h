@@ -1,14 +1,14 @@
-// The product for few rows. Weights go straight from memory into the sums, and are widened afresh
-// for each tile of rows.
+// The product for few rows, or on Zen for any number. Weights go straight from memory into the sums,
+// and are widened afresh for each tile of rows.
 
 constexpr int kStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);  // in a tile
+constexpr int kMostBandTiles = 13;  // their inputs stay in L2 while the weights pass
 
 // Which way is fastest depends on the core. Zen, with AVX-512, draws most from memory through one
 // stream, broadcasts best within a multiplication, and widens weights in pipes that do not multiply.
 enum class Core { other, zen };
 
 constexpr int members_for(Core core, int64_t rows) { return core == Core::zen ? 1 : bundle_for(rows); }
-constexpr int64_t most_streamed_rows(Core core) { return core == Core::zen ? 128 : kStreamedRows; }
 
 template <Core kCore, class Register>
 LOCKSTEP_INLINE Floats add_streamed(const float& input, Register weights, Floats sums) {
@@ -73,9 +73,9 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
 
 template <class Reader, Core kCore>
 void streamed_product(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
-  const RowParts tiles(in.count, kStreamedRows);
-  for_each_bundle(pool, 1, panels.count, members_for(kCore, in.count), [&](int64_t, Bundle bundle) {
-    for (int64_t tile = 0; tile < tiles.count; ++tile) {
+  const RowParts tiles(in.count, kStreamedRows), bands(tiles.count, kMostBandTiles);
+  for_each_bundle(pool, bands.count, panels.count, members_for(kCore, in.count), [&](int64_t band, Bundle bundle) {
+    for (int64_t tile = bands.start(band); tile < bands.start(band + 1); ++tile) {
       const int64_t first = tiles.start(tile), height = tiles.height(tile);
       with_count<kStreamedRows>(height, [&](auto rows) {
         multiply_streamed<Reader, kCore, rows()>(in.part(first, height), panels, bundle, epilogue, out.part(first, height));
