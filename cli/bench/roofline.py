@@ -13,7 +13,7 @@ from lockstep.engine.model.spec import ModelSpec
 
 _READ_BYTES = 2**30  # far more than any cache holds
 _MATRIX_SIZE = 1536
-_TRIES = 5
+_TRYING_S = 2  # on a shared host, a slow spell can outlast several tries
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,10 @@ class Machine:
 
 
 def _least_s(operations: list[Callable[[], torch.Tensor]]) -> float:
-    times = []
-    for operation in operations * _TRIES:
-        began = time.perf_counter()
-        operation()
-        times.append(time.perf_counter() - began)
+    times: list[float] = []
+    while sum(times) < _TRYING_S:
+        for operation in operations:
+            began = time.perf_counter()
+            operation()
+            times.append(time.perf_counter() - began)
     return min(times)
