@@ -20,7 +20,7 @@ from support.traffic import mixed_bodies
 
 CLIENTS = 24
 FLAGS = ["--replicas", 2, "--max-num-seqs", 4, "--max-queued-requests", 4]
-PROCESSES = ["ProxyActor", "lockstep:gateway", ":groups", "RankActor", "ServeController", "gcs_"]
+PROCESSES = ["lockstep:gateway", ":groups", "RankActor", "ServeController", "gcs_"]
 
 
 def call(server, rng):
