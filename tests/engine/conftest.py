@@ -1,4 +1,29 @@
+import multiprocessing
+from contextlib import contextmanager
+
+import pytest
 from hypothesis import settings
+
+from lockstep.engine import local
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def forked_followers(monkeypatch):
+    """A follower forks from a process that has PyTorch loaded, which saves it seconds."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["pytest", local.__name__])
+
+    @contextmanager
+    def follower(*arguments):
+        process = processes.Process(target=local._follow, args=arguments)
+        process.start()
+        try:
+            yield
+        finally:
+            process.kill()
+            process.join()
+
+    monkeypatch.setattr(local, "_follower", follower)

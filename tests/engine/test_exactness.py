@@ -9,6 +9,8 @@ from lockstep.kernels.cpu._native import instruction_sets
 from support.engines import driving, ids, random_prompt, request
 from support.models import tokenizer_in, write_tiny_llama
 
+pytestmark = pytest.mark.usefixtures("forked_followers")
+
 STORY = "Once upon a time, in a harbour town at the edge of a cold grey sea, there lived a " * 3
 SETTINGS = [
     {"temperature": 0},

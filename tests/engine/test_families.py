@@ -16,6 +16,8 @@ from support.engines import driving, ids, random_prompt, request
 from support.families import WRITERS, write_as_meta
 from support.vocabularies import tiktoken_ranks
 
+pytestmark = pytest.mark.usefixtures("forked_followers")
+
 PROMPT = random_prompt(75, seed=1, vocabulary=360)
 TOLERANCE = 1e-4  # as the real model's float32 rounding; a wrong mapping is out by about 1
 AWKWARD_SIZES = {"codellama": [4], "yuan": [8]}

@@ -15,6 +15,8 @@ from support.engines import driving, ids, random_prompt, request, search
 from support.families import WRITERS
 from support.models import write_tiny_llama
 
+pytestmark = pytest.mark.usefixtures("forked_followers")
+
 FEW = [8, 9]  # a reply of only these soon repeats itself, though never for long
 
 

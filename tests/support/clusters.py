@@ -16,13 +16,14 @@ from support.servers import LOCKSTEP, Server, free_port, wait_until
 
 _INVENTORY = """
 import json, ray, sys
-ray.init(sys.argv[1], logging_level="ERROR")
-groups = ray.util.placement_group_table().values()
-print(json.dumps({
-    "slots": ray.cluster_resources().get("lockstep_rank", 0),
-    "free_slots": ray.available_resources().get("lockstep_rank", 0),
-    "placement_groups": sum(group["state"] != "REMOVED" for group in groups),
-}))
+ray.init(sys.argv[1], logging_level="ERROR", log_to_driver=False)
+for question in sys.stdin:
+    groups = ray.util.placement_group_table().values()
+    print(json.dumps({
+        "slots": ray.cluster_resources().get("lockstep_rank", 0),
+        "free_slots": ray.available_resources().get("lockstep_rank", 0),
+        "placement_groups": sum(group["state"] != "REMOVED" for group in groups),
+    }), flush=True)
 """
 
 
@@ -36,6 +37,7 @@ class Cluster:
         self._folder = Path(folder)
         self._log = (self._folder / "log").open("a")
         self._nodes = []
+        self._clerk = None
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # asks no metadata service
         self._environment = os.environ | {
             "HOME": folder,
@@ -93,9 +95,16 @@ class Cluster:
         return self.server
 
     def inventory(self):
-        result = self.run(sys.executable, "-c", _INVENTORY, self.address)
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout.splitlines()[-1])
+        """One driver answers every call, since joining Ray takes seconds."""
+        self._clerk = self._clerk or subprocess.Popen(
+            [sys.executable, "-c", _INVENTORY, self.address],
+            env=self._environment,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        print(file=self._clerk.stdin, flush=True)
+        return json.loads(next(line for line in self._clerk.stdout if line.startswith("{")))
 
     def logs(self, pattern):
         files = self._folder.glob(f"ray/session_latest/logs/{pattern}")
@@ -107,6 +116,9 @@ class Cluster:
         )
 
     def stop(self):
+        if self._clerk:
+            self._clerk.kill()
+            self._clerk.communicate()
         for node in reversed(self._nodes):
             _kill_family(node)
         self._log.close()

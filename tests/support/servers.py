@@ -92,10 +92,12 @@ class Server:
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    """Asks less often as the wait grows, since asking takes the cores from what is awaited."""
+    start = time.monotonic()
     while not condition():
-        assert time.monotonic() < deadline, "the condition never came to hold"
-        time.sleep(0.05)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never came to hold"
+        time.sleep(min(0.05 + waited / 20, 0.5))
 
 
 @contextmanager
