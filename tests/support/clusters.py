@@ -104,7 +104,9 @@ class Cluster:
             text=True,
         )
         print(file=self._clerk.stdin, flush=True)
-        return json.loads(next(line for line in self._clerk.stdout if line.startswith("{")))
+        answer = next((line for line in self._clerk.stdout if line.startswith("{")), None)
+        assert answer, f"the driver exited with {self._clerk.wait()}: see the captured stderr"
+        return json.loads(answer)
 
     def logs(self, pattern):
         files = self._folder.glob(f"ray/session_latest/logs/{pattern}")

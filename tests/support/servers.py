@@ -97,7 +97,7 @@ def wait_until(condition, seconds=120):
     while not condition():
         waited = time.monotonic() - start
         assert waited < seconds, "the condition never came to hold"
-        time.sleep(min(0.05 + waited / 20, 0.5))
+        time.sleep(min(0.05 + waited / 20, 0.5, seconds - waited))
 
 
 @contextmanager
