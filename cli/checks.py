@@ -5,7 +5,6 @@ import platform
 import resource
 import shutil
 import socket
-import sysconfig
 import tempfile
 from collections import Counter
 from collections.abc import Callable
@@ -52,18 +51,17 @@ def kernels() -> Finding:
     if not count_gpus():
         return Finding("ok", f"C++ {best}")
 
-    fact = f"Triton {version('triton')} on GPUs, C++ {best} on the CPU"
-    has_compiler = "CC" in os.environ or any(map(shutil.which, ["gcc", "clang"]))
-    if not has_compiler or not Path(sysconfig.get_path("include"), "Python.h").exists():
-        fix = "install gcc and Python's headers, such as python3-dev"
-        return Finding("failed", f"{fact}; Triton cannot build its launchers", fix)
-    return Finding("ok", fact)
+    from lockstep.engine.devices.requirements import compiler_problem
+
+    if problem := compiler_problem():
+        return Finding("failed", *problem)
+    return Finding("ok", f"Triton {version('triton')} on GPUs, C++ {best} on the CPU")
 
 
 def devices() -> Finding:
     import torch
 
-    from lockstep.engine.devices.gpu import OLDEST_CAPABILITY
+    from lockstep.engine.devices.requirements import gpu_problem
 
     fact = f"PyTorch {torch.__version__} sees no GPU, so models run on the CPU"
     if not (gpus := range(count_gpus())):
@@ -72,15 +70,10 @@ def devices() -> Finding:
         if torch.version.cuda is None:
             return Finding("warning", fact, "install a CUDA build of PyTorch")
         return Finding("warning", fact, "check $CUDA_VISIBLE_DEVICES, or give Docker --gpus all")
-    try:
-        kinds = Counter(map(torch.cuda.get_device_name, gpus))
-    except RuntimeError as error:
-        fix = f"install an NVIDIA driver for CUDA {torch.version.cuda}"
-        return Finding("failed", str(error).partition("\n")[0], fix)
+    if problem := next(filter(None, map(gpu_problem, gpus)), None):
+        return Finding("failed", *problem)
+    kinds = Counter(map(torch.cuda.get_device_name, gpus))
     fact = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-    if min(map(torch.cuda.get_device_capability, gpus)) < OLDEST_CAPABILITY:
-        fix = "hide the older GPUs with $CUDA_VISIBLE_DEVICES, or use --device cpu"
-        return Finding("failed", f"{fact}; the kernels need compute capability 8.0", fix)
     if len(kinds) > 1:
         fix = "show one kind with $CUDA_VISIBLE_DEVICES"
         return Finding("warning", f"{fact}; different kinds may give different bits", fix)

@@ -4,6 +4,7 @@ It runs under a keeper, which is this module as a script. The keeper holds one e
 stops the program and its descendants when the other end closes, even if the command was killed.
 """
 
+import json
 import os
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -33,6 +35,21 @@ class Child:
 
     def resume(self) -> None:
         _each(psutil.Process.resume, self._processes())
+
+    def tell(self, message: Any) -> None:
+        """Send a JSON line to a program that converses."""
+        with suppress(BrokenPipeError):  # `hear` will say why
+            print(json.dumps(message), file=self.keeper.stdin, flush=True)
+
+    def hear(self) -> Any:
+        assert self.keeper.stdout is not None
+        if line := self.keeper.stdout.readline():
+            return json.loads(line)
+        raise self.failure()
+
+    def ask(self, message: Any) -> Any:
+        self.tell(message)
+        return self.hear()
 
     def failure(self) -> StartupError:
         """For a program that has ended."""

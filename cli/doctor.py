@@ -1,15 +1,63 @@
 """Check this machine and installation, and say how to fix what is wrong."""
 
 import argparse
+import time
+from pathlib import Path
 
 from lockstep.engine.errors import LockstepError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    add = parser.add_argument
+    add(
+        "--gpu",
+        action="store_true",
+        help="instead, test the GPUs for about ten minutes: kernels, races, speed and NCCL",
+    )
+    add(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="where --gpu writes its JSON (default: lockstep-gpu-DATE-TIME.json)",
+    )
+    add(
+        "--timeout-factor",
+        type=float,
+        metavar="X",
+        help="give each stage of --gpu this many times as long, on a slow machine (default: 1)",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.gpu:
+        _check_gpus(options.report, 1 if options.timeout_factor is None else options.timeout_factor)
+    elif options.report is None and options.timeout_factor is None:
+        _check_installation()
+    else:
+        raise LockstepError("--report and --timeout-factor go with --gpu")
+
+
+def _check_gpus(report: Path | None, timeout_factor: float) -> None:
+    from lockstep.cli.gpu_checks.sizes import Sizes
+    from lockstep.cli.gpu_checks.stages import StageRunner
+
+    if not 0 < timeout_factor <= 100:
+        raise LockstepError("--timeout-factor must be above 0, and at most 100")
+    report = (report or Path(time.strftime("lockstep-gpu-%Y%m%d-%H%M%S.json"))).expanduser()
+    runner = StageRunner(Sizes(), report, timeout_factor)
+    runner.run_all()
+    print()
+    for each in runner.outcomes:
+        print(f"{each.status:13}{each.name:13}{each.seconds:5.0f} s")
+    print(f"\nThe report is in {report}", flush=True)
+    if runner.outcomes[-1].status == "not reached":
+        cause = next(each for each in runner.outcomes[0].checks if each["status"] != "passed")
+        raise LockstepError(f"--gpu needs a GPU that works: {cause['detail']}")
+    if failed := [each.name for each in runner.outcomes if each.status != "passed"]:
+        raise LockstepError(f"these stages did not pass: {', '.join(failed)}")
+
+
+def _check_installation() -> None:
     from lockstep.cli.checks import CHECKS, Finding
 
     failed = []

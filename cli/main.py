@@ -22,8 +22,8 @@ from lockstep.cli import (
 )
 from lockstep.cli.batch import command as batch
 from lockstep.cli.bench import command as bench
-from lockstep.cli.bench import gpu_command as bench_gpu
 from lockstep.cli.bench import perplexity
+from lockstep.cli.bench.gpu import command as bench_gpu
 from lockstep.cli.spellings import with_hyphens
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.logs import log_to_stderr

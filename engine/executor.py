@@ -6,7 +6,7 @@ only the sampler, which runs on the leader alone, so a failure there leaves the 
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Output
 from lockstep.engine.runner import Runner, Work
-from lockstep.engine.sampler import Sampler
+from lockstep.engine.sampler import Masks, Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
 from lockstep.engine.speculation.drafting import draft
 
@@ -64,16 +64,28 @@ class StepInFlight:
 
 class Executor:
     def __init__(
-        self, runner: Runner, sampler: Sampler, channel: Channel, drafter: Runner | None = None
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        channel: Channel,
+        drafter: Runner | None = None,
+        isolates_failures: bool = True,
     ) -> None:
+        """Warm-up does not isolate failures: it has no requests, so any failure is the engine's."""
         self.runner = runner
         self.sampler = sampler
         self._channel = channel
         self._drafter = drafter
+        self._isolates_failures = isolates_failures
+        self._failing_alone = _failing_alone if isolates_failures else nullcontext
 
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
-        """Never waits for a GPU. An exception means that the group itself is broken."""
+        """An exception means that the group itself is broken.
+
+        It waits for a GPU only to learn the last token of a reply that a grammar or a ban reads,
+        and then with this step's forward pass queued behind that token.
+        """
         flight = StepInFlight([chunk.blank_output() for chunk in step])
         for chunk, output in zip(step, flight.outputs, strict=True):
             self._seat(chunk, output)
@@ -94,17 +106,19 @@ class Executor:
         if sampled:
             projections.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
 
+        draws = [draw for _, draw in sampled]
+        masks = self.sampler.begin_masks(draws)
         work = self._channel.announce(Work([chunk.span for chunk in step], projections))
         for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
             if number < len(scored):
                 index, positions = scored[number]
-                with _failing_alone(output := flight.outputs[index]):
+                with self._failing_alone(output := flight.outputs[index]):
                     flight.scores.append(
                         _Delivery(output, self.sampler.score(logits, step[index], positions))
                     )
             else:
                 outputs = [flight.outputs[index] for index, _ in sampled]
-                self._choose(logits, [draw for _, draw in sampled], outputs, flight)
+                self._choose(logits, draws, masks, outputs, flight)
         flight.await_device = self.runner.device.fence()
         return flight
 
@@ -114,7 +128,7 @@ class Executor:
         # Other requests may share the blocks computed from these, even if this one fails.
         tokens = self.runner.device.upload(chunk.tokens_to_seat)
         self.sampler.table.history[chunk.span.seat, : len(tokens)] = tokens
-        with _failing_alone(output):
+        with self._failing_alone(output):
             self.sampler.configure(chunk.span.seat, chunk.request)
 
     def _guess(self, step: Step) -> dict[str, Tensor]:
@@ -132,30 +146,37 @@ class Executor:
         return copies
 
     def _choose(
-        self, logits: Tensor, chunks: list[Chunk], outputs: list[Output], flight: StepInFlight
+        self,
+        logits: Tensor,
+        chunks: list[Chunk],
+        masks: Masks,
+        outputs: list[Output],
+        flight: StepInFlight,
     ) -> None:
         """The rows of beams come last."""
         beams = [output for output in outputs if isinstance(output, BeamOutput)]
         if drawn := len(outputs) - len(beams):
-            flight.draws = self._sample(logits[:drawn], chunks[:drawn], outputs[:drawn])
+            flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
         for row, beam in enumerate(beams, start=drawn):
-            with _failing_alone(beam):
-                flight.rankings.append((beam, self.sampler.rank(logits[row, None], chunks[row])))
+            with self._failing_alone(beam):
+                ranking = self.sampler.rank(logits[row, None], chunks[row], masks)
+                flight.rankings.append((beam, ranking))
 
     def _sample(
-        self, logits: Tensor, chunks: list[Chunk], outputs: list[Output]
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, outputs: list[Output]
     ) -> list[tuple[_Delivery, int]]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
         try:
-            readout = self.sampler.sample(logits, chunks)
+            readout = self.sampler.sample(logits, chunks, masks)
             return [(_Delivery(output, readout), row) for row, output in enumerate(outputs)]
         except Exception:
+            if not self._isolates_failures:
+                raise
             draws = []
             for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
                 with _failing_alone(output):
-                    draws.append(
-                        (_Delivery(output, self.sampler.sample(logits[row, None], [chunk])), 0)
-                    )
+                    readout = self.sampler.sample(logits[row, None], [chunk], masks)
+                    draws.append((_Delivery(output, readout), 0))
             return draws
 
 

@@ -1,5 +1,6 @@
 """An engine without Ray: this process leads, and any other ranks are its child processes."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -15,13 +16,14 @@ from lockstep.engine.rank import start_rank
 
 
 @contextmanager
-def local_engine(config: EngineConfig, deliver: Deliver) -> Iterator[Engine]:
+def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) -> Iterator[Engine]:
+    """With `one_gpu` all ranks share the first, which is good only for testing NCCL."""
     size = config.tensor_parallel_size
-    config = with_device(config, size, count_gpus())
+    config = with_device(config, 1 if one_gpu else size, count_gpus())
     with ExitStack() as stack:
         rendezvous = Rendezvous("127.0.0.1")
         for rank in range(1, size):
-            stack.enter_context(_follower(config, rendezvous.invitation, rank))
+            stack.enter_context(_follower(config, rendezvous.invitation, rank, one_gpu))
         leader = start_rank(config, rendezvous.await_followers(size), ranks_on_host=size)
         stack.callback(leader.leave)
         engine = leader.lead()
@@ -31,24 +33,31 @@ def local_engine(config: EngineConfig, deliver: Deliver) -> Iterator[Engine]:
 
 
 @contextmanager
-def _follower(config: EngineConfig, invitation: Invitation, rank: int) -> Iterator[None]:
+def _follower(
+    config: EngineConfig, invitation: Invitation, rank: int, one_gpu: bool
+) -> Iterator[None]:
     """A fresh interpreter, so the caller's script needs no `__main__` guard."""
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         try:
             assert process.stdin is not None
-            pickle.dump((config, invitation, rank), process.stdin)
+            pickle.dump((config, invitation, rank, one_gpu), process.stdin)
             process.stdin.close()
             yield
         finally:
             process.kill()
 
 
-def _follow(config: EngineConfig, invitation: Invitation, rank: int) -> None:
+def _follow(config: EngineConfig, invitation: Invitation, rank: int, one_gpu: bool) -> None:
     size = config.tensor_parallel_size
+    if one_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts
+        os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
     with suppress(StartupError):  # the leader raises it too
         start_rank(
-            config, join(invitation, rank, size), ranks_on_host=size, gpu_index=rank
+            config,
+            join(invitation, rank, size),
+            ranks_on_host=size,
+            gpu_index=0 if one_gpu else rank,
         ).follow()
 
 

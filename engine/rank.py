@@ -1,8 +1,8 @@
 """Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -19,7 +19,6 @@ from lockstep.engine.devices.choice import (
 )
 from lockstep.engine.devices.device import Device
 from lockstep.engine.devices.gpu import Gpu
-from lockstep.engine.errors import StartupError
 from lockstep.engine.executor import Executor
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.loop import Engine
@@ -35,6 +34,7 @@ from lockstep.engine.model.loading import load_weights
 from lockstep.engine.model.precision import Precision
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.formation import form_group
+from lockstep.engine.parallel.startup import start_together
 from lockstep.engine.rehearsal import rehearse
 from lockstep.engine.runner import Runner
 from lockstep.engine.sampler import Sampler
@@ -95,46 +95,42 @@ def start_rank(
     config: EngineConfig, channel: Channel, ranks_on_host: int = 1, gpu_index: int = 0
 ) -> Rank:
     """All ranks call this together. The CPU ranks on a host, of any group, divide it among them."""
-    with _together(channel):
-        checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
-        context = context_length(config, checkpoint.spec.context_length)
-        draft = open_draft(config, checkpoint) if channel.rank == 0 else None
-        device = open_device(config, gpu_index, ranks_on_host)
-        untouched = device.memory()
-        decoder = _load_alone(config, checkpoint, channel, device, context)
-        draft_decoder = (
-            _load_alone(config, draft, Channel(), device, context, decoder.kernels)
-            if draft
-            else None
-        )
+    return start_together(channel, partial(_start, config, channel, ranks_on_host, gpu_index))
+
+
+def _start(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> Rank:
+    checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
+    context = context_length(config, checkpoint.spec.context_length)
+    draft = open_draft(config, checkpoint) if channel.rank == 0 else None
+    device = open_device(config, gpu_index, ranks_on_host)
+    untouched = device.memory()
+    decoder = _load_alone(config, checkpoint, channel, device, context)
+    draft_decoder = (
+        _load_alone(config, draft, Channel(), device, context, decoder.kernels) if draft else None
+    )
+    channel.collect(None)  # loading may take one rank longer than a collective would wait for it
     memory = device.memory()
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
     cache_type = choose_cache_type(config, decoder.kernels)
-    with _together(channel, on_refusal=decoder.group.leave):
-        runner = Runner(decoder, device, config, context)
-        drafter = Runner(draft_decoder, device, config, context) if draft_decoder else None
-        runners = [runner, drafter] if drafter else [runner]
-        sampler = Sampler(
-            decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer
-        )
-    with _together(channel, on_refusal=runner.leave_group):
+    runner = Runner(decoder, device, config, context)
+    drafter = Runner(draft_decoder, device, config, context) if draft_decoder else None
+    runners = [runner, drafter] if drafter else [runner]
+    sampler = Sampler(decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer)
+    for each in runners:
+        each.allocate_cache(0, cache_type)
+    loaded_bytes = sum(each.decoder.weights.size_bytes for each in runners)
+    step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
+    if isinstance(device, Gpu):
+        # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
         for each in runners:
-            each.allocate_cache(0, cache_type)
-        loaded_bytes = sum(each.decoder.weights.size_bytes for each in runners)
-        step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
-        if isinstance(device, Gpu):
-            # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
-            for each in runners:
-                rehearse(Executor(each, sampler, Channel()), config, context)
-            loaded_bytes = untouched.free_bytes - memory.free_bytes
-            step_bytes = memory.free_bytes - device.memory().free_bytes
+            rehearse(each, sampler, config, context)
+        loaded_bytes = untouched.free_bytes - memory.free_bytes
+        step_bytes = memory.free_bytes - device.memory().free_bytes
 
     footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache_bytes for each in runners))
-    with _together(channel, on_refusal=runner.leave_group):
-        blocks = cache_blocks(config, footprint, memory, context)
-    blocks = min(channel.collect(blocks))
+    blocks = min(channel.collect(cache_blocks(config, footprint, memory, context)))
     for each in runners:
         each.allocate_cache(blocks, cache_type)
     limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
@@ -169,21 +165,3 @@ def _load_alone(
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()  # what loading used on the way
     return Decoder(spec, shard, weights, kernels)
-
-
-@contextmanager
-def _together(channel: Channel, on_refusal: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """If one rank is refused, all raise its error: broken sockets would hide the cause."""
-    refusal = None
-    try:
-        yield
-    except StartupError as error:
-        refusal = error
-    except torch.OutOfMemoryError:
-        refusal = StartupError(
-            "the GPU ran out of memory before it had room for any cache: "
-            "lower --max-num-batched-tokens or --max-num-seqs, or raise --tp"
-        )
-    if refusals := [error for error in channel.collect(refusal) if error]:
-        on_refusal()
-        raise refusals[0]

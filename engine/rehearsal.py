@@ -4,25 +4,35 @@ from array import array
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.executor import Executor
+from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.runner import Runner
+from lockstep.engine.sampler import Sampler
 from lockstep.engine.scheduling.step import Chunk, Span, Step
 
 _EVERY_FEATURE = SamplingParams(
-    top_k=2, top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=1, prompt_logprobs=1
+    top_k=2,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    logit_bias={0: 1},
+    bad_token_ids=[1],
+    logprobs=1,
+    prompt_logprobs=1,
 )
 _PLAIN = SamplingParams(repetition_penalty=1.1)
-_SIZES = (1, 17, 65)  # with the largest steps, these meet every variant of every kernel
 
 
-def rehearse(executor: Executor, config: EngineConfig, context: int) -> None:
+def rehearse(runner: Runner, sampler: Sampler, config: EngineConfig, context: int) -> None:
     """Every rank runs this on its own, with all block tables on the spare block."""
+    executor = Executor(runner, sampler, Channel(), isolates_failures=False)
     for step in _steps(config, context):
         executor.launch(step).await_device()
 
 
 def _steps(config: EngineConfig, context: int) -> list[Step]:
     budget, seats = config.step_tokens, config.max_num_seqs
-    sizes = {*_SIZES, seats, budget}
+    # Tiles and splits change with the size by factors of two or more, so these meet every kernel.
+    sizes = {*(2**power for power in range(budget.bit_length())), seats, budget}
     steps = []
     for size in sorted({min(size, budget) for size in sizes}):
         # One plain row among the rest makes the readout copy their logits, as its worst case does.

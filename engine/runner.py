@@ -1,6 +1,5 @@
 """Runs the decoder on one rank, over buffers that stay in place from step to step."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -16,9 +15,6 @@ from lockstep.engine.scheduling.step import Span
 from lockstep.engine.speculation.planning import MOST_ROWS
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
-
-# A recording attends token by token, which suits prompts only when they are this short.
-_MOST_RECORDED_PROMPT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -44,23 +40,28 @@ class Runner:
 
         spec, tokens = decoder.spec, config.step_tokens
         self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device.torch)
+        self._starts = self._inputs.new_zeros(config.max_num_seqs + 1)
         self._block_tables = self._inputs.new_zeros(config.max_num_seqs + 1, blocks_for(context))
         self._activations = Activations.allocate(spec, decoder.shard, decoder.kernels, tokens)
         self._logits = torch.empty(self.max_logit_rows, spec.vocabulary_size, device=device.torch)
 
-        sizes = decoder.kernels.recorded_sizes
-        useful = min(tokens, max(config.max_num_seqs, _MOST_RECORDED_PROMPT_TOKENS))
-        records = decoder.group.can_be_recorded_by(decoder.kernels) and not config.enforce_eager
-        self._sizes = sorted({min(size, useful) for size in sizes}) if records else []
-        self._recordings: dict[int, Callable[[], None]] = {}
+        kernels = decoder.kernels
+        records = decoder.group.can_be_recorded_by(kernels) and not config.enforce_eager
+        self._separates_mixed = bool(kernels.recorded_mixed_sizes)
+        most_decoded = min(tokens, config.max_num_seqs) if self._separates_mixed else tokens
+        # By whether the step is mixed: whether some sequence has several tokens in it.
+        self._sizes = {
+            False: sorted({min(size, most_decoded) for size in kernels.recorded_sizes if records}),
+            True: sorted({min(size, tokens) for size in kernels.recorded_mixed_sizes if records}),
+        }
+        self._recordings: dict[tuple[int, bool], Callable[[], None]] = {}
         # Of the first rows, by their number. A graph is too slow to make in the middle of a step.
         self._projections: dict[int, Callable[[], None]] = {}
-        self._records_projections = records and not decoder.kernels.records_pytorch
+        self._records_projections = records and not kernels.records_pytorch
 
     @property
     def size_bytes(self) -> int:
-        buffers = [self._block_tables, self._logits, *vars(self._activations).values()]
-        return sum(buffer.nbytes for buffer in buffers)
+        return self._block_tables.nbytes + self._logits.nbytes + self._activations.size_bytes
 
     @property
     def cache_bytes(self) -> int:
@@ -79,8 +80,13 @@ class Runner:
         self._block_tables.fill_(blocks)
         self._inputs.zero_()
         self._inputs[1].fill_(self._spare_seat)
+        self._starts.zero_()
         self._recordings = {
-            size: decoder.kernels.record(self._forward(size)) for size in self._sizes
+            (size, is_mixed): kernels.record(
+                self._forward(size, self._starts[: size + 1] if is_mixed else None)
+            )
+            for is_mixed, sizes in self._sizes.items()
+            for size in sizes
         }
 
     def leave_group(self) -> None:
@@ -88,7 +94,7 @@ class Runner:
         self.decoder.group.leave()
 
     def run(self, work: Work, history: Tensor | None) -> Iterator[Tensor]:
-        """Yield the logits of each projection, valid until the next. Every rank must ask for all.
+        """Yield each projection's logits, valid on the leader until the next. Ask for them all.
 
         Tokens come from the leader's `history`, `[seats, positions]`, where the sampler left
         them, so a step can be planned before its inputs are known.
@@ -104,7 +110,8 @@ class Runner:
                 self._add_blocks(span)
 
         count = len(seats)
-        size = self._recorded_size(count, len(work.spans))
+        is_mixed = self._separates_mixed and count > len(work.spans)
+        size = next((size for size in self._sizes[is_mixed] if size >= count), None)
         padding = (size or count) - count
         inputs = self._inputs[:, : count + padding]
         inputs[1:] = self.device.upload(
@@ -116,7 +123,10 @@ class Runner:
         self.decoder.group.share(tokens)
         projections = work.projections
         if size:
-            self._recordings[size]()
+            if is_mixed:  # the sequences that it has room for, past these, are empty
+                recorded = self._starts[: size + 1]
+                recorded.copy_(self.device.upload(starts + [count] * (len(recorded) - len(starts))))
+            self._recordings[size, is_mixed]()
         elif count == len(work.spans):
             self._forward(count)()
         elif len(projections) > 1:
@@ -129,13 +139,15 @@ class Runner:
 
     def _project(self, rows: list[int]) -> Tensor:
         states, logits = self._activations.normed, self._logits[: len(rows)]
-        if self._records_projections and rows == list(range(len(rows))):
+        if rows != list(range(len(rows))):
+            self.decoder.project(states.index_select(0, self.device.upload(rows)), logits)
+        elif self._records_projections:
             if len(rows) not in self._projections:
                 project = partial(self.decoder.project, states[: len(rows)], logits)
                 self._projections[len(rows)] = self.decoder.kernels.record(project)
             self._projections[len(rows)]()
         else:
-            self.decoder.project(states.index_select(0, self.device.upload(rows)), logits)
+            self.decoder.project(states[: len(rows)], logits)
         return logits
 
     def _add_blocks(self, span: Span) -> None:
@@ -146,11 +158,6 @@ class Runner:
             block = span.new_blocks[span.start // BLOCK_TOKENS - span.first_new_block]
             for part in self.cache:
                 part[:, block] = part[:, span.copied_block]
-
-    def _recorded_size(self, tokens: int, sequences: int) -> int | None:
-        index = bisect_left(self._sizes, tokens)
-        suits = tokens == sequences or tokens <= _MOST_RECORDED_PROMPT_TOKENS
-        return self._sizes[index] if suits and index < len(self._sizes) else None
 
     def _forward(
         self, count: int, starts: Tensor | None = None, wanted: Tensor | None = None

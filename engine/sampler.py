@@ -6,13 +6,12 @@ therefore gets the same tokens whatever runs beside it, and wherever it resumes.
 """
 
 from array import array
-from collections.abc import Set
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import blake2b
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -21,10 +20,14 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
-from lockstep.engine.text.bans import Bans
-from lockstep.engine.text.grammars import Constraint, Grammars
 from lockstep.engine.text.tokenizer import Tokenizer
-from lockstep.kernels.interface import Kernels, SamplingTable
+from lockstep.engine.token_masks import Bitmask, Rules, TokenMasks
+from lockstep.kernels.interface import NO_TOKEN, Kernels, SamplingTable
+
+_Place = tuple[int, int]  # a seat, and the position of the token to draw
+
+Masks = Callable[[], dict[_Place, Bitmask | Exception]]
+"""Waits for a step's token masks. A draw that may take any token has none."""
 
 _COPIED_SETTINGS = (
     "temperature",
@@ -35,26 +38,6 @@ _COPIED_SETTINGS = (
     "presence_penalty",
     "frequency_penalty",
 )
-
-
-class _Bias(NamedTuple):
-    tokens: Tensor
-    values: Tensor
-    until_position: float = torch.inf
-
-    def apply(self, scores: Tensor) -> None:
-        scores.index_add_(0, self.tokens, self.values)
-
-
-class _Only(NamedTuple):
-    """Bans every other token."""
-
-    tokens: Tensor  # int64
-    until_position: float = torch.inf
-
-    def apply(self, scores: Tensor) -> None:
-        kept = scores.index_select(0, self.tokens)
-        scores.fill_(-torch.inf).index_copy_(0, self.tokens, kept)
 
 
 class Sampler:
@@ -71,12 +54,13 @@ class Sampler:
         self.tokenizer = tokenizer
         self._kernels = kernels
         self._device = device
-        self._biases: dict[int, list[_Bias | _Only]] = {}  # by seat
         self._limits = limits
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
-        self._bans = Bans(tokenizer)
-        self.grammars = Grammars(tokenizer, limits.end_tokens)
-        self._constraints: dict[int, Constraint] = {}  # by seat
+        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens, and what they gain
+        self._rules: dict[int, Rules] = {}  # by seat
+        self._masks = TokenMasks(tokenizer, limits)
+        self._mask_thread = ThreadPoolExecutor(1, "lockstep-masks", device.activate)
+        self.grammars = self._masks.grammars
 
     @property
     def size_bytes(self) -> int:
@@ -87,39 +71,57 @@ class Sampler:
         )
 
     def configure(self, seat: int, request: Request) -> None:
-        params = request.params
-        biases = self._biases[seat] = []
+        params, upload = request.params, self._device.upload
+        self._biases.pop(seat, None)
+        self._rules.pop(seat, None)
         for name in _COPIED_SETTINGS:
             getattr(self.table, name)[seat].fill_(getattr(params, name))
         self.table.prompt_length[seat].fill_(len(request.prompt))
         self.table.noise_key[seat].fill_(_noise_key(request))
-        if params.grammar:
-            self._constraints[seat] = self.grammars.constraint(params.grammar)
         if params.logit_bias:
             tokens, values = zip(*params.logit_bias.items(), strict=True)
-            biases.append(
-                _Bias(self._device.upload(tokens), self._device.upload(values, torch.float32))
-            )
-        if params.allowed_token_ids:
-            biases.append(_Only(self._device.upload(params.allowed_token_ids, torch.int64)))
-        if params.min_tokens:
-            early = len(request.prompt) + params.min_tokens
-            biases.append(self._ban(self._limits.stop_tokens(params), until_position=early))
-        if banned := self._bans.always(params.bad_words).union(params.bad_token_ids):
-            biases.append(self._ban(banned))
+            self._biases[seat] = upload(tokens), upload(values, torch.float32)
+        self._rules[seat] = self._masks.rules_of(request)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Readout:
+    def begin_masks(self, chunks: list[Chunk]) -> Masks:
+        """Have another thread fill these draws' masks. Call it before the forward pass is launched.
+
+        A chunk that was planned ahead lacks its reply's last token, which that thread waits for.
+        """
+        ruled = [(chunk, self._rules.get(chunk.span.seat)) for chunk in chunks]
+        masked = [
+            (chunk, rules) for chunk, rules in ruled if rules and rules.apply_at(chunk.span.stop)
+        ]
+        if not masked:
+            return dict
+        late = [chunk for chunk, _ in masked if chunk.lacks_last_token]
+        last_tokens = self._last_tokens(late) if late else dict
+
+        def fill() -> dict[_Place, Bitmask | Exception]:
+            last, draws = last_tokens(), {}
+            for chunk, rules in masked:
+                reply = array("i", chunk.generated)
+                if (token := last.get(chunk.span.seat)) is not None:
+                    if token == NO_TOKEN or token in rules.stop_tokens:
+                        continue  # the reply has ended, and nobody will read this draw
+                    reply.append(token)
+                draws[_place(chunk)] = rules, chunk.span.stop, reply
+            return dict(zip(draws, self._masks.fill(list(draws.values())), strict=True))
+
+        return self._mask_thread.submit(fill).result
+
+    def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
-        tokens = self._draw(logits, chunks)
+        tokens = self._draw(logits, chunks, masks)
         wanted = [chunk.request.params.logprobs for chunk in chunks]
         return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
 
     def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
         padded = pad(logits, (0, self._limits.vocabulary_size - logits.shape[1]))  # or cut
-        self._draw(padded, chunks)
+        self._draw(padded, chunks, self.begin_masks(chunks))
 
-    def rank(self, logits: Tensor, chunk: Chunk) -> Ranking:
+    def rank(self, logits: Tensor, chunk: Chunk, masks: Masks) -> Ranking:
         """The candidates for one beam, whose one row is taken alone so that ties fall alike.
 
         As in transformers, biases and penalties act on log-probabilities here.
@@ -129,7 +131,7 @@ class Sampler:
         normaliser = logits.new_empty(1)
         self._kernels.log_sum_exp(logits, normaliser)
         logprobs = logits - normaliser
-        scores = self._adjust(logprobs, [chunk], seats, positions)[0, : self._token_count]
+        scores = self._adjust(logprobs, [chunk], masks, seats, positions)[0]
         # Enough to fill the search from this beam alone, though some of them would end a reply.
         enough = 2 * params.beam_width + len(self._limits.stop_tokens(params))
         scores, ids = scores.topk(min(enough, len(scores)))
@@ -148,44 +150,55 @@ class Sampler:
         places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
         return self._device.upload(places)
 
-    def _draw(self, logits: Tensor, chunks: list[Chunk]) -> Tensor:
+    def _last_tokens(self, chunks: list[Chunk]) -> Callable[[], dict[int, int]]:
+        """A function that waits for the steps queued so far, and gives these tokens by seat."""
+        seats, positions = self._places(chunks)
+        tokens = self._device.download(self.table.history[seats, positions])
+        await_device = self._device.fence()
+
+        def wait() -> dict[int, int]:
+            await_device()
+            return dict(zip((chunk.span.seat for chunk in chunks), tokens.tolist(), strict=True))
+
+        return wait
+
+    def _draw(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Tensor:
         seats, positions = self._places(chunks)
         tokens = torch.empty_like(seats)
-        scores = self._adjust(logits, chunks, seats, positions)
-        self._kernels.sample(scores[:, : self._token_count], seats, positions, self.table, tokens)
+        scores = self._adjust(logits, chunks, masks, seats, positions)
+        self._kernels.sample(scores, seats, positions, self.table, tokens)
         self.table.history[seats, positions + 1] = tokens
         return tokens
 
     def _adjust(
-        self, logits: Tensor, chunks: list[Chunk], seats: Tensor, positions: Tensor
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, seats: Tensor, positions: Tensor
     ) -> Tensor:
-        """Biases and bans, then penalties, on a copy if there are any."""
-        edits = [
-            (row, bias) for row, chunk in enumerate(chunks) for bias in self._biases_now(chunk)
-        ]
+        """The scores of the tokens that have text: biases, bans, then penalties, on a copy."""
+        filled, upload = masks(), self._device.upload
+        biases, bitmasks = {}, {}
+        for row, chunk in enumerate(chunks):
+            if bias := self._biases.get(chunk.span.seat):
+                biases[row] = bias
+            if isinstance(mask := filled.get(_place(chunk)), Exception):
+                raise mask
+            if mask is not None:
+                bitmasks[row] = mask
         penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
-        scores = logits.clone() if edits or penalised else logits
-        for row, bias in edits:
-            bias.apply(scores[row])
+
+        scores = logits.clone() if biases or bitmasks or penalised else logits
+        drawable = scores[:, : self._token_count]
+        for row, bias in biases.items():
+            scores[row].index_add_(0, *bias)
+        if bitmasks:
+            stacked = np.stack(list(bitmasks.values()))
+            self._kernels.apply_bitmask(drawable, upload(list(bitmasks)), upload(stacked))
         if penalised:
             self._kernels.penalise(scores, seats, positions, self.table)
-        return scores
+        return drawable
 
-    def _biases_now(self, chunk: Chunk) -> list[_Bias | _Only]:
-        span, words = chunk.span, chunk.request.params.bad_words
-        biases = [bias for bias in self._biases[span.seat] if span.stop < bias.until_position]
-        if words and (banned := self._bans.after(words, chunk.generated)):
-            biases.append(self._ban(banned))
-        if chunk.request.params.grammar:
-            biases.append(self._ban(self._constraints[span.seat].banned_after(chunk.generated)))
-        return biases
 
-    def _ban(self, tokens: Set[int] | NDArray[np.intp], until_position: float = torch.inf) -> _Bias:
-        ids = np.fromiter(tokens, np.intp) if isinstance(tokens, Set) else tokens
-        known = self._device.upload(ids[ids < self._limits.vocabulary_size])
-        return _Bias(
-            known, torch.full(known.shape, -torch.inf, device=known.device), until_position
-        )
+def _place(chunk: Chunk) -> _Place:
+    return chunk.span.seat, chunk.span.stop
 
 
 def _has_penalties(params: SamplingParams) -> bool:

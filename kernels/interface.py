@@ -3,11 +3,16 @@
 Operations write into `out`, which may be a range of columns in a wider buffer. Outside the
 reference, a row's result depends on that row alone, bit for bit: not on its neighbours, the
 number of output columns or the number of threads.
+
+A matrix is `[rows, columns]`, unless it is rank-major: `[ranks, rows, share]`, with column `c` in
+the part of rank `c // share`. That is how an all-gather leaves it. The last parts may have columns
+to spare, which hold anything.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,12 +61,31 @@ class Norm:
     shift: Tensor | None = None
 
 
+class ExpertGroups(NamedTuple):
+    """The rows of a `Routing`, sorted by expert. All three are int32."""
+
+    rows: Tensor  # [tokens * choices]
+    row_offsets: Tensor  # [experts + 1]: where each expert's rows begin
+    tile_offsets: Tensor  # [experts + 1]: the same, counted in a matmul's tiles
+
+
 @dataclass(frozen=True)
 class Routing:
     """Each token's experts, in order. Choice `j` of token `t` is row `t * choices + j`."""
 
     experts: Tensor  # [tokens, choices] int32
     weights: Tensor  # [tokens, choices] float32
+    groups: ExpertGroups | None = None  # from `Kernels.group_by_expert`
+
+
+class AttentionPlan(NamedTuple):
+    """How a GPU divides a step's attention. Each is `[sequences + 1]` int32: prefix sums from 0."""
+
+    starts: Tensor  # of tokens
+    split_items: Tensor  # of the pairs of a tile of queries and a span of keys, where split
+    split_tokens: Tensor
+    slots: Tensor  # of the workspace, one for each split token and span
+    prefill_tiles: Tensor  # of the tiles of queries, where not split
 
 
 @dataclass(frozen=True)
@@ -71,7 +95,10 @@ class Batch:
     seats: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
     block_tables: Tensor  # [seats, blocks] int32
-    starts: Tensor | None = None  # [sequences + 1] int32: a hint of where each one's tokens begin
+    # [sequences + 1] int32: where each one's tokens begin. A sequence may be empty, and the tokens
+    # past the last are padding, which need not be attended. Without it, each token stands alone.
+    starts: Tensor | None = None
+    plan: AttentionPlan | None = None  # from `Kernels.plan_attention`
 
 
 @dataclass(frozen=True)
@@ -118,8 +145,15 @@ class Kernels(ABC):
     recorded_sizes: Sequence[int] = ()
     """The numbers of tokens for which a step is worth recording. A step is padded to the next."""
 
+    recorded_mixed_sizes: Sequence[int] = ()
+    """The same, for a step with `Batch.starts`. With none, the other recordings serve it too."""
+
     records_pytorch = False
     """Whether a recording also takes in PyTorch's operations and collectives."""
+
+    reads_rank_major = False
+    """Whether `embed`'s `out` may be rank-major, and the `x` of `norm`, `add_linear` and
+    `expert_linear`."""
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Room for something that every step reads."""
@@ -218,6 +252,10 @@ class Kernels(ABC):
     def route(self, scores: Tensor, routing: Routing) -> None:
         """Choose each token's highest float32 scores, weighted by a softmax over those alone."""
 
+    def group_by_expert(self, routing: Routing, count: int) -> Routing:
+        """What `expert_linear` takes: `routing`, with whatever its calls in one layer can share."""
+        return routing
+
     @abstractmethod
     def expert_linear(
         self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
@@ -252,6 +290,10 @@ class Kernels(ABC):
         norm: applied to each head first. Its gain is the queries' and then the keys'.
         """
 
+    def plan_attention(self, heads: Heads, batch: Batch) -> Batch:
+        """What `attend` takes: `batch`, with whatever its calls in one step can share."""
+        return batch
+
     @abstractmethod
     def attend(
         self,
@@ -265,6 +307,13 @@ class Kernels(ABC):
         """Causal attention of each query over its sequence's cached keys, its own included.
 
         slopes: `[heads.queries]` float32, ALiBi's: what a score loses for each position back.
+        """
+
+    @abstractmethod
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """In row `rows[i]`, ban each token `t` for which bit `t % 32` of `masks[i, t // 32]` is 0.
+
+        Both are int32.
         """
 
     @abstractmethod

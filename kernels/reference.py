@@ -148,6 +148,11 @@ class ReferenceKernels(Kernels):
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)
 
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        tokens = torch.arange(logits.shape[1])
+        is_banned = masks[:, tokens // 32] >> tokens % 32 & 1 == 0
+        logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
+
     def penalise(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 from itertools import cycle
 
 import plotille
-from rich.console import Console
 from rich.table import Column, Table
 
 from lockstep.cli.bench.roofline import Machine
 from lockstep.cli.bench.rounds import ENGINE, LOCKSTEP, Contender, Results
+from lockstep.cli.bench.tables import rendered
 from lockstep.cli.bench.workloads import Workload
 
 
@@ -55,10 +55,7 @@ class Report:
                     "" if result is first else f"{first.tokens_per_s / rate:.2f}x",
                     *([f"{rate / self.ceilings[workload]:.0%}"] if self.ceilings else []),
                 )
-        console = Console(markup=False, emoji=False, width=200)  # never cut a figure short
-        with console.capture() as capture:
-            console.print(table)
-        return capture.get().rstrip()
+        return rendered(table)
 
     def _verdicts(self) -> Iterator[str]:
         for workload, by_contender in self.results.items():

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lockstep.engine.devices import host
 from lockstep.engine.devices.device import Device
+from lockstep.engine.devices.requirements import compiler_problem, gpu_problem
 from lockstep.engine.errors import StartupError
 
-OLDEST_CAPABILITY = (8, 0)
 _POLL_S = 50e-6
 
 
@@ -21,11 +21,8 @@ class Gpu(Device):
         super().__init__()
         self.torch = torch.device("cuda", index)
         self._timeout_s = timeout_s
-        if (capability := torch.cuda.get_device_capability(index)) < OLDEST_CAPABILITY:
-            raise StartupError(
-                f"{torch.cuda.get_device_name(index)} has compute capability "
-                f"{capability[0]}.{capability[1]}, and the GPU kernels need 8.0 or later"
-            )
+        if problem := gpu_problem(index) or compiler_problem():
+            raise StartupError(f"{problem.fact}: {problem.fix}")
         self.activate()
 
     @property

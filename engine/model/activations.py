@@ -1,11 +1,13 @@
 """The decoder's working memory: rows for each token, shared by all layers."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.shard import Shard, Split
+from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.kernels.interface import Kernels
 
@@ -14,11 +16,11 @@ from lockstep.kernels.interface import Kernels
 class Activations:
     """Every buffer starts with `[tokens]`. Those that a model does not use have no width."""
 
-    hidden: Tensor  # [hidden_size], the residual stream
+    hidden: Sharded  # [hidden_size], the residual stream
     normed: Tensor  # [hidden_size]
     qkv: Tensor  # [this rank's heads]
-    attended: Tensor  # [query_heads * head_size]
-    expanded: Tensor  # [experts_per_token, mlp_size]
+    attended: Sharded  # [query_heads * head_size]
+    expanded: Sharded  # [mlp_size], with a row for each of a token's experts
 
     expert_scores: Tensor  # [experts]
     chosen_experts: Tensor  # [experts_per_token]
@@ -37,14 +39,20 @@ class Activations:
         def buffer(*shape: int, dtype: torch.dtype = kernels.activation_type) -> Tensor:
             return torch.zeros(tokens, *shape, dtype=dtype, device=kernels.device)
 
+        def sharded(split: Split, rows: int = tokens) -> Sharded:
+            is_rank_major = shard.is_gathered and kernels.reads_rank_major
+            shape = (split.size, rows, split.share) if is_rank_major else (rows, split.total)
+            whole = torch.zeros(shape, dtype=kernels.activation_type, device=kernels.device)
+            return Sharded(whole, split)
+
         choices = spec.experts_per_token if spec.experts else 0
         whole, half = spec.filter_widths or (0, 0)
         return cls(
-            hidden=buffer(spec.hidden_size),
+            hidden=sharded(shard.hidden),
             normed=buffer(spec.hidden_size),
             qkv=buffer(shard.heads.qkv_width),
-            attended=buffer(spec.query_heads * spec.head_size),
-            expanded=buffer(spec.experts_per_token, spec.mlp_size),
+            attended=sharded(shard.queries),
+            expanded=sharded(shard.mlp, tokens * spec.experts_per_token),
             expert_scores=buffer(spec.experts, dtype=torch.float32),
             chosen_experts=buffer(choices, dtype=torch.int32),
             expert_weights=buffer(choices, dtype=torch.float32),
@@ -55,11 +63,23 @@ class Activations:
             filtered=buffer(whole),
         )
 
+    @property
+    def size_bytes(self) -> int:
+        buffers = vars(self).values()
+        return sum((each.whole if isinstance(each, Sharded) else each).nbytes for each in buffers)
+
     def first(self, tokens: int) -> "Activations":
-        return Activations(*(buffer[:tokens] for buffer in vars(self).values()))
+        def cut(buffer: Tensor | Sharded) -> Any:
+            if isinstance(buffer, Tensor):
+                return buffer[:tokens]
+            return buffer.first(tokens * buffer.whole.shape[-2] // len(self.normed))
+
+        return Activations(*map(cut, vars(self).values()))
 
     def narrowed_to(self, rows: Tensor) -> "Activations":
         """Move `rows` to the front, with what a layer still needs of them before it attends."""
-        for buffer in (self.hidden, self.normed, self.qkv):
-            buffer[: len(rows)] = buffer.index_select(0, rows)
-        return self.first(len(rows))
+        narrowed = self.first(len(rows))
+        narrowed.hidden.whole.copy_(self.hidden.whole.index_select(-2, rows))
+        narrowed.normed.copy_(self.normed.index_select(0, rows))
+        narrowed.qkv.copy_(self.qkv.index_select(0, rows))
+        return narrowed

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from lockstep.engine.model.activations import Activations
-from lockstep.engine.model.shard import Shard, Split
+from lockstep.engine.model.shard import Shard
+from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.weights import FilterWeights, LayerWeights, Weights
 from lockstep.engine.parallel.group import RankGroup
@@ -21,10 +22,9 @@ class Cache(NamedTuple):
 
 
 class _Branch(NamedTuple):
-    """What a sublayer adds to the residual stream: `inputs Wᵀ`. We hold our `split` of `inputs`."""
+    """What a sublayer adds to the residual stream: `inputs Wᵀ`. We hold our part of `inputs`."""
 
-    inputs: Tensor
-    split: Split
+    inputs: Sharded
     weights: Matrix
 
 
@@ -52,12 +52,13 @@ class Decoder:
             tokens,
             weights.embedding,
             self.shard.vocabulary.mine.start,
-            x.hidden,
+            x.hidden.whole,
             weights.embedding_scale,
         )
-        self.group.add(x.hidden)  # exact: for each token, all ranks but one add zeros
-        kernels.norm(x.hidden, norms[0], x.normed)
+        self.group.add(x.hidden.whole)  # exact: for each token, all ranks but one add zeros
+        kernels.norm(x.hidden.whole, norms[0], x.normed)
 
+        batch = kernels.plan_attention(self.shard.heads, batch)
         for layer, next_norm, *parts in zip(weights.layers, norms[1:], *cache, strict=True):
             layer_cache = Cache(*parts)
             self._fill_cache(layer, batch, layer_cache, x)
@@ -67,9 +68,10 @@ class Decoder:
                     return
                 x = x.narrowed_to(wanted)
                 batch = Batch(batch.seats[wanted], batch.positions[wanted], batch.block_tables)
+                batch = kernels.plan_attention(self.shard.heads, batch)
             branches = [self._attend(layer, batch, layer_cache, x)]
             if layer.mlp_norm and self.spec.is_parallel:
-                kernels.norm(x.hidden, layer.mlp_norm, x.normed)
+                kernels.norm(x.hidden.whole, layer.mlp_norm, x.normed)
             elif layer.mlp_norm:
                 self._add_and_norm([branches.pop()], layer.mlp_norm, x)
             if layer.router:
@@ -79,8 +81,14 @@ class Decoder:
             self._add_and_norm(branches, next_norm, x)
 
     def project(self, states: Tensor, logits: Tensor) -> None:
-        self.kernels.linear(states, self.weights.output_head, logits[:, self.shard.vocabulary.mine])
-        self.group.gather(logits, self.shard.vocabulary)
+        """Only the leader samples, so only its `logits` are filled."""
+        split = self.shard.vocabulary
+        is_rank_major = split.size > 1 and self.kernels.reads_rank_major
+        parts = Sharded.rank_major(logits, split) if is_rank_major else Sharded(logits, split)
+        self.kernels.linear(states, self.weights.output_head, parts.mine)
+        self.group.gather(parts, to_leader=True)
+        if is_rank_major and split.rank == 0:
+            parts.unpack(logits)
 
     def _fill_cache(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> None:
         kernels, heads = self.kernels, self.shard.heads
@@ -95,16 +103,15 @@ class Decoder:
         )
 
     def _attend(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> _Branch:
-        queries = self.shard.queries
         self.kernels.attend(
             x.qkv,
             self.shard.heads,
             batch,
             cache.keys_and_values,
-            x.attended[:, queries.mine],
+            x.attended.mine,
             self.weights.alibi_slopes,
         )
-        return _Branch(x.attended, queries, layer.attention_output)
+        return _Branch(x.attended, layer.attention_output)
 
     def _filter(self, weights: FilterWeights, batch: Batch, state: Tensor, x: Activations) -> None:
         """It mixes all channels, so every rank computes all of it."""
@@ -120,37 +127,32 @@ class Decoder:
         kernels.norm(x.filtered, weights.norm, x.filtered, addend=x.normed)
 
     def _mlp(self, layer: LayerWeights, x: Activations) -> _Branch:
-        expanded = x.expanded[:, 0]
         expand = self.kernels.gated_linear if self.spec.layout.gate else self.kernels.linear
-        expand(x.normed, layer.up, expanded[:, self.shard.mlp.mine], self.spec.activation)
-        return _Branch(expanded, self.shard.mlp, layer.down)
+        expand(x.normed, layer.up, x.expanded.mine, self.spec.activation)
+        return _Branch(x.expanded, layer.down)
 
     def _add_experts(self, layer: LayerWeights, router: Matrix, x: Activations) -> None:
-        kernels, shard = self.kernels, self.shard
+        kernels, results = self.kernels, x.expert_results.flatten(0, 1)
         routing = Routing(x.chosen_experts, x.expert_weights)
-        expanded, results = x.expanded.flatten(0, 1), x.expert_results.flatten(0, 1)
         kernels.linear(x.normed, router, x.expert_scores)
         kernels.route(x.expert_scores, routing)
-        kernels.expert_linear(
-            x.normed, layer.up, routing, expanded[:, shard.mlp.mine], self.spec.activation
-        )
-        self.group.gather(expanded, shard.mlp)
-        kernels.expert_linear(expanded, layer.down, routing, results, gate=None)
-        kernels.add_experts(results, routing, x.hidden[:, shard.hidden.mine])
+        routing = kernels.group_by_expert(routing, self.spec.experts)
+        kernels.expert_linear(x.normed, layer.up, routing, x.expanded.mine, self.spec.activation)
+        self.group.gather(x.expanded)
+        kernels.expert_linear(x.expanded.whole, layer.down, routing, results, gate=None)
+        kernels.add_experts(results, routing, x.hidden.mine)
 
     def _add_and_norm(self, branches: list[_Branch], norm: Norm, x: Activations) -> None:
         """Add the branches to `hidden`, complete it on every rank, and normalise it."""
         kernels, group = self.kernels, self.group
         if self.shard.splits_inputs:
-            for number, (inputs, split, weights) in enumerate(branches):
-                (kernels.add_linear if number else kernels.linear)(
-                    inputs[:, split.mine], weights, x.normed
-                )
+            for number, (inputs, weights) in enumerate(branches):
+                (kernels.add_linear if number else kernels.linear)(inputs.mine, weights, x.normed)
             group.add(x.normed)
-            kernels.norm(x.hidden, norm, x.normed, addend=x.normed)
+            kernels.norm(x.hidden.whole, norm, x.normed, addend=x.normed)
         else:
-            for inputs, split, weights in branches:
-                group.gather(inputs, split)
-                kernels.add_linear(inputs, weights, x.hidden[:, self.shard.hidden.mine])
-            group.gather(x.hidden, self.shard.hidden)
-            kernels.norm(x.hidden, norm, x.normed)
+            for inputs, weights in branches:
+                group.gather(inputs)
+                kernels.add_linear(inputs.whole, weights, x.hidden.mine)
+            group.gather(x.hidden)
+            kernels.norm(x.hidden.whole, norm, x.normed)

@@ -8,6 +8,7 @@ instead, which halves the number of collectives.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 from lockstep.engine.model.spec import ModelSpec
@@ -18,21 +19,33 @@ _ALIGNMENT = 32  # shares start on a whole panel of packed weights
 
 @dataclass(frozen=True)
 class Split:
-    """Columns divided among ranks. Shares may be uneven, and some may be empty."""
+    """Columns divided among ranks. Each takes a whole share until none are left.
 
-    shares: tuple[slice, ...]
-    mine: slice
+    The fullest rank has no more than under any other division, and column `c` is simply in the
+    share of rank `c // share`.
+    """
+
+    total: int
+    share: int
+    rank: int
+    size: int
+
+    @classmethod
+    def even(cls, total: int, unit: int, rank: int, size: int) -> "Split":
+        return cls(total, -(-total // (unit * size)) * unit, rank, size)
+
+    @cached_property
+    def shares(self) -> tuple[slice, ...]:
+        edges = [min(self.total, rank * self.share) for rank in range(self.size + 1)]
+        return tuple(slice(*pair) for pair in pairwise(edges))
+
+    @property
+    def mine(self) -> slice:
+        return self.shares[self.rank]
 
     @property
     def width(self) -> int:
         return int(self.mine.stop - self.mine.start)
-
-    @classmethod
-    def even(cls, total: int, unit: int, rank: int, size: int) -> "Split":
-        units = -(-total // unit)
-        edges = [min(total, -(-units * part // size) * unit) for part in range(size + 1)]
-        shares = tuple(slice(*pair) for pair in pairwise(edges))
-        return cls(shares, shares[rank])
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,11 @@ class Shard:
             vocabulary=Split.even(spec.vocabulary_size, _ALIGNMENT, rank, size),
             splits_inputs=not exact and size > 1 and not spec.experts,
         )
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether ranks gather each other's columns in every layer."""
+        return self.hidden.size > 1 and not self.splits_inputs
 
     def layer_matrices(self, spec: ModelSpec) -> list[tuple[int, int]]:
         """This rank's outputs, over all layers and experts, and the inputs of each."""

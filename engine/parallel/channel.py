@@ -1,5 +1,6 @@
 """Small messages between a group's leader and its followers, over authenticated sockets."""
 
+import os
 import pickle
 import secrets
 import socket
@@ -44,6 +45,20 @@ class Channel:
             self.peers[0].send(message)
             return list(self.announce())
         return list(self.announce([message, *(peer.recv() for peer in self.peers)]))
+
+    def duplicate(self) -> "Channel":
+        """A second channel between the same ranks, all of which must ask for it."""
+        if self.rank > 0:
+            return join(self.announce(), self.rank, self.size)
+        rendezvous = Rendezvous(self.leader_host)
+        self.announce(rendezvous.invitation)
+        return rendezvous.await_followers(self.size)
+
+    def interrupt(self) -> None:
+        """End every wait on it, here and on the peers. Unlike `close`, it is safe in any thread."""
+        for peer in self.peers:
+            with suppress(OSError), socket.socket(fileno=os.dup(peer.fileno())) as connected:
+                connected.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         for peer in self.peers:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from lockstep.engine.model.shard import Split
+from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.group import RankGroup
 from lockstep.kernels.interface import Kernels
@@ -35,21 +35,17 @@ class DistributedGroup(RankGroup):
             device_id=device if on_gpu else None,
         )
 
-    def gather(self, buffer: Tensor, split: Split) -> None:
-        rows, widths = len(buffer), [share.stop - share.start for share in split.shares]
-        is_even = min(widths) == max(widths)
-        if is_even and rows == 1:  # already in the collective's own layout
-            _all_gather(buffer[0], buffer[0, split.mine])
-            return
-        padded = buffer.new_empty(self.size, rows, max(widths))
-        padded[self.rank, :, : split.width] = buffer[:, split.mine]
-        _all_gather(padded.flatten(0, 1), padded[self.rank])
-        if is_even:
-            buffer.view(rows, self.size, -1).copy_(padded.transpose(0, 1))
+    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+        if not matrix.is_rank_major:  # the C++ kernels take no other layout
+            parts = Sharded.rank_major(matrix.whole, matrix.split)
+            parts.mine.copy_(matrix.mine)
+            self.gather(parts, to_leader)
+            if self.rank == 0 or not to_leader:
+                parts.unpack(matrix.whole)
+        elif to_leader:
+            dist.gather(matrix.whole[self.rank], None if self.rank else list(matrix.whole), dst=0)
         else:
-            torch.cat(
-                [part[:, :width] for part, width in zip(padded, widths, strict=True)], 1, out=buffer
-            )
+            _all_gather(matrix.whole.flatten(0, 1), matrix.whole[self.rank])
 
     def can_be_recorded_by(self, kernels: Kernels) -> bool:
         return kernels.records_pytorch
@@ -68,17 +64,29 @@ class DistributedGroup(RankGroup):
         if ipaddress.ip_address(host).is_loopback:
             # Stay on this machine: a TCP store asks DNS about its peers, and Gloo and NCCL
             # would listen on the host's outward address.
-            for backend in ("GLOO", "NCCL"):
-                os.environ[f"{backend}_SOCKET_IFNAME"] = socket.if_indextoname(1)
+            os.environ.update(_interface_variables(socket.if_indextoname(1)))
             nameless = os.memfd_create("lockstep-store") if self.rank == 0 else None
             return FileStore(channel.announce(f"/proc/{os.getpid()}/fd/{nameless}"), self.size)
-        # Gloo would take the host name's address, which on Debian is a loopback one.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", _interface_towards(host))
+        # Gloo would take the host name's address, which on Debian is a loopback one, and NCCL
+        # the first interface that it likes, which the other ranks may have no route to.
+        for variable, value in _interface_variables(_interface_towards(host)).items():
+            os.environ.setdefault(variable, value)
         if self.rank > 0:
             return TCPStore(host, channel.announce(), self.size, timeout=self._timeout)
         store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)
         channel.announce(store.port)
         return store
+
+
+def abort_collectives() -> None:
+    """Leave the group, if there is one, without waiting for it. NCCL's kernels stop waiting too."""
+    if dist.is_initialized():
+        dist.distributed_c10d._abort_process_group()
+
+
+def _interface_variables(name: str) -> dict[str, str]:
+    """NCCL takes a bare name for a prefix, so that `eth1` would also match `eth10`."""
+    return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
 def _interface_towards(host: str) -> str:

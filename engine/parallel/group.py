@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from lockstep.engine.model.shard import Split
+from lockstep.engine.model.sharded import Sharded
 from lockstep.kernels.interface import Kernels
 
 
@@ -14,8 +14,8 @@ class RankGroup:
     def can_be_recorded_by(self, kernels: Kernels) -> bool:
         return True
 
-    def gather(self, buffer: Tensor, split: Split) -> None:
-        """Fill in the other ranks' columns of `buffer`, given this rank's."""
+    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+        """Fill in the other ranks' columns, given this rank's: on every rank, or on the leader."""
 
     def add(self, buffer: Tensor) -> None:
         """Sum `buffer` over the ranks, in place."""

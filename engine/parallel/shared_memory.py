@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lockstep.engine.model.shard import Split
+from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.distributed import DistributedGroup
 from lockstep.kernels.cpu._native import Exchange
@@ -31,8 +31,9 @@ class SharedMemoryGroup(DistributedGroup):
     def can_be_recorded_by(self, kernels: Kernels) -> bool:
         return kernels is self._kernels
 
-    def gather(self, buffer: Tensor, split: Split) -> None:
-        self._kernels.gather(self._exchange, buffer, [0, *(share.stop for share in split.shares)])
+    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+        edges = [0, *(share.stop for share in matrix.split.shares)]
+        self._kernels.gather(self._exchange, matrix.whole, edges, self.rank == 0 or not to_leader)
 
     def add(self, buffer: Tensor) -> None:
         self._kernels.add_across(self._exchange, buffer)

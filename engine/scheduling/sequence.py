@@ -58,8 +58,6 @@ class Sequence:
     @property
     def owed_tokens(self) -> int:
         """The final token is never fed back, so it is never computed."""
-        if self.pending_tokens and self.request.params.reads_reply:
-            return 0  # what it may say next depends on a token that has not come back yet
         return min(self.length, self.final_length - 1) - self.computed_tokens
 
     @property

@@ -36,8 +36,14 @@ class Chunk:
     tokens_to_seat: "array[int] | None"  # every token so far, when the seat is newly taken
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
-    generated: Sequence[int] = ()  # the reply so far, if its settings read it
+    generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it
     guesses: Guesses | None = None
+
+    @property
+    def lacks_last_token(self) -> bool:
+        """Whether `generated` is read, and the step before this one is still drawing its end."""
+        known_tokens = len(self.request.prompt) + len(self.generated)
+        return self.request.params.reads_reply and known_tokens < self.span.stop
 
     def draws(self) -> list["Chunk"]:
         """For each token that it may yield, the chunk as it would be if it ended there."""

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from lockstep.engine.errors import RequestError
@@ -64,13 +65,11 @@ class Constraint:
         self._matcher = matcher
         self._consumed = 0
 
-    def banned_after(self, generated: Sequence[int]) -> NDArray[np.intp]:
+    def after(self, generated: Sequence[int]) -> LLMatcher:
+        """Its matcher, once that has read the reply so far."""
         self._matcher.consume_tokens(list(generated[self._consumed :]))
         self._consumed = len(generated)
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        if self._matcher.is_error():
-            raise RequestError(f"the grammar cannot go on: {_cause(self._matcher.get_error())}")
-        return np.flatnonzero(allowed == 0)
+        return self._matcher
 
 
 class Grammars:
@@ -83,6 +82,22 @@ class Grammars:
 
     def constraint(self, grammar: str) -> Constraint:
         return Constraint(self.compile(grammar).deep_copy())
+
+    def fill(
+        self, masks: NDArray[np.int32], replies: Mapping[int, tuple[Constraint, Sequence[int]]]
+    ) -> dict[int, Exception]:
+        """Write into these rows a bit for each token that may come next, on several threads.
+
+        Returns an error for each row whose grammar cannot go on.
+        """
+        matchers = [(constraint.after(reply), row) for row, (constraint, reply) in replies.items()]
+        if matchers:
+            fill_next_token_bitmask_par(self._threads, matchers, masks)
+        return {
+            row: RequestError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
+            for matcher, row in matchers
+            if matcher.is_error()
+        }
 
     def _compile(self, grammar: str) -> LLMatcher:
         if len(grammar) > MAX_GRAMMAR_CHARACTERS:
@@ -102,6 +117,10 @@ class Grammars:
         ):
             raise RequestError(f"grammar: {_cause(problems[0])}", "grammar")
         return matcher
+
+    @cached_property
+    def _threads(self) -> LLExecutor:
+        return LLExecutor()
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:

@@ -152,6 +152,10 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.attend(qkv, heads, batch, cache, out, slopes)
 
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        with self._program() as program:
+            program.apply_bitmask(logits, rows, masks)
+
     def penalise(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
@@ -168,10 +172,12 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.log_sum_exp(logits, out)
 
-    def gather(self, exchange: Exchange, buffer: Tensor, edges: list[int]) -> None:
-        """Give every rank on this host the columns `edges[r]:edges[r + 1]` of each rank `r`."""
+    def gather(
+        self, exchange: Exchange, buffer: Tensor, edges: list[int], receives: bool = True
+    ) -> None:
+        """Give each rank that `receives` the columns `edges[r]:edges[r + 1]` of each rank `r`."""
         with self._program() as program:
-            program.gather(exchange, buffer, edges)
+            program.gather(exchange, buffer, edges, receives)
 
     def add_across(self, exchange: Exchange, buffer: Tensor) -> None:
         with self._program() as program:

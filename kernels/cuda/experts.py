@@ -1,11 +1,12 @@
-"""A mixture of experts: choosing them, listing each one's rows, and adding up their results."""
+"""A mixture of experts: choosing them, sorting rows by them, and adding up their results."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Routing
+from lockstep.kernels.cuda.primitives import load_fresh
+from lockstep.kernels.interface import ExpertGroups, Routing
 
 _TILE = 1024
 
@@ -22,10 +23,13 @@ def route(scores: Tensor, routing: Routing) -> Launch:
     )
 
 
-def list_members(routing: Routing, members: Tensor) -> Launch:
-    """members: [experts, 1 + tokens], each expert's number of rows and then those rows."""
-    arguments = (routing.experts, routing.experts.numel(), members, members.stride(0))
-    return Launch(_list_members, (len(members),), arguments, {"TILE": _TILE})
+def group_rows(routing: Routing, experts: int, tile_rows: int) -> tuple[ExpertGroups, Launch]:
+    """The groups for a matmul with tiles of `tile_rows`, and the launch that fills them in."""
+    rows, new = routing.experts.numel(), routing.experts.new_empty
+    groups = ExpertGroups(new(rows), new(experts + 1), new(experts + 1))
+    arguments = (routing.experts, new(experts + 1), *groups, rows, tile_rows)
+    constants = {"EXPERTS": experts, "PADDED": triton.next_power_of_2(experts + 1), "TILE": _TILE}
+    return groups, Launch(_group_rows, (1,), arguments, constants | {"num_warps": 8})
 
 
 def add_experts(results: Tensor, routing: Routing, out: Tensor) -> Launch:
@@ -50,30 +54,51 @@ def _route(
     token, expert = tl.program_id(0), tl.arange(0, PADDED)
     score = tl.load(scores + token * EXPERTS + expert, expert < EXPERTS, -1e30)
     score = tl.where(score > -1e30, score, -1e30)  # a NaN ranks last
-    wins_tie = (score[None, :] == score[:, None]) & (expert[None, :] < expert[:, None])
-    is_chosen = tl.sum(((score[None, :] > score[:, None]) | wins_tie).to(tl.int32), 1) < CHOICES
+    left = score  # the lowest index wins a tie, so padding is never chosen
+    for _ in range(CHOICES):
+        best = tl.min(tl.where(left == tl.max(left), expert, PADDED))
+        left = tl.where(expert == best, float("-inf"), left)
+    is_chosen = left < score
     weight = tl.where(is_chosen, tl.exp(score - tl.max(score)), 0.0)
     place = token * CHOICES + tl.cumsum(is_chosen.to(tl.int32), 0) - 1
     tl.store(experts + place, expert, is_chosen)
     tl.store(weights + place, weight / tl.sum(weight), is_chosen)
 
 
-@triton.jit(do_not_specialize=["rows", "members_stride"])
-def _list_members(
+@triton.jit(do_not_specialize=["rows", "tile_rows"])
+def _group_rows(
     experts: tl.tensor,
+    cursors: tl.tensor,
+    sorted_rows: tl.tensor,
+    row_offsets: tl.tensor,
+    tile_offsets: tl.tensor,
     rows: tl.tensor,
-    members: tl.tensor,
-    members_stride: tl.tensor,
+    tile_rows: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    expert = tl.program_id(0)
-    listing, count = members + expert * members_stride, tl.zeros((), tl.int32)
+    """A counting sort. An expert's rows fall in any order, which changes no row's result."""
+    expert, one = tl.arange(0, PADDED), tl.full((TILE,), 1, tl.int32)
+    is_entry = expert <= EXPERTS
+    tl.store(cursors + expert, 0, is_entry)
+    tl.debug_barrier()
     for start in range(0, rows, TILE):
         row = start + tl.arange(0, TILE)
-        is_mine = tl.load(experts + row, row < rows, -1) == expert
-        tl.store(listing + count + tl.cumsum(is_mine.to(tl.int32), 0), row, is_mine)
-        count += tl.sum(is_mine.to(tl.int32))
-    tl.store(listing, count)
+        tl.atomic_add(cursors + tl.load(experts + row, row < rows, 0), one, row < rows, "relaxed")
+    tl.debug_barrier()
+
+    counts = load_fresh(cursors + expert, is_entry, 0)
+    tiles, offsets = tl.cdiv(counts, tile_rows), tl.cumsum(counts, 0) - counts
+    tl.store(row_offsets + expert, offsets, is_entry)
+    tl.store(tile_offsets + expert, tl.cumsum(tiles, 0) - tiles, is_entry)
+    tl.debug_barrier()  # more threads may read a count than write its cursor
+    tl.store(cursors + expert, offsets, is_entry)
+    tl.debug_barrier()
+    for start in range(0, rows, TILE):
+        row = start + tl.arange(0, TILE)
+        cursor = cursors + tl.load(experts + row, row < rows, 0)
+        tl.store(sorted_rows + tl.atomic_add(cursor, one, row < rows, "relaxed"), row, row < rows)
 
 
 @triton.jit

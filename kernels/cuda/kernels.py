@@ -1,16 +1,18 @@
 """Launches the Triton kernels, one at a time or as a CUDA graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda import experts, penalties, previous, rope, rowwise, sampling
+from lockstep.kernels.cuda import bitmask, experts, penalties, previous, rope, rowwise, sampling
 from lockstep.kernels.cuda.attention import Attention
+from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.cuda.linear import Epilogue, Products
+from lockstep.kernels.cuda.matmul import Epilogue, Matmuls
 from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
 
@@ -18,16 +20,22 @@ from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
 class TritonKernels(Kernels):
     """On a CPU device they need Triton's interpreter, which is for tests."""
 
-    recorded_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+    # From 256 on, padding only fills a matmul's last tile. A step of more than these keeps a GPU
+    # busy for longer than Python takes to launch it.
+    recorded_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
+    recorded_mixed_sizes = recorded_sizes[2:]
     records_pytorch = True
-    _products_by = "Triton"
+    reads_rank_major = True
+    _matmuls_by = "Triton"
 
-    def __init__(self, device: torch.device, activation_type: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, activation_type: torch.dtype, hardware: Hardware | None = None
+    ) -> None:
         self.device, self.activation_type = device, activation_type
-        place = torch.cuda.get_device_name(device) if device.type == "cuda" else "the interpreter"
-        self.description = f"{self._products_by}, {activation_type}, on {place}"
-        self._products = Products(device)
-        self._attention = Attention(device)
+        hardware = hardware or Hardware.of(device)
+        self.description = f"{self._matmuls_by}, {activation_type}, on {hardware.name}"
+        self._matmuls = Matmuls(device, hardware)
+        self._attention = Attention(device, hardware)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def launch(self, *launches: Launch) -> None:
@@ -69,24 +77,28 @@ class TritonKernels(Kernels):
 
     def _multiply(self, x: Tensor, weights: Matrix, epilogue: Epilogue, out: Tensor) -> None:
         if weights.scaling and weights.scaling.order is not None:
-            x = x.index_select(1, weights.scaling.order)
-        self.launch(self._products.launch(x, weights, epilogue, out))
+            x = _row_major(x).index_select(1, weights.scaling.order)
+        self.launch(self._matmuls.launch(x, weights, epilogue, out))
 
     def route(self, scores: Tensor, routing: Routing) -> None:
         self.launch(experts.route(scores, routing))
 
+    def group_by_expert(self, routing: Routing, count: int) -> Routing:
+        tile = self._matmuls.tile_for(routing.experts.numel(), count)
+        groups, launch = experts.group_rows(routing, count, tile.rows)
+        self.launch(launch)
+        return replace(routing, groups=groups)
+
     def expert_linear(
         self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
     ) -> None:
-        members = routing.experts.new_empty(len(weights.data), 1 + len(routing.experts))
+        assert routing.groups is not None
         epilogue = Epilogue("gate", gate) if gate else Epilogue("store")
         if weights.scaling and weights.scaling.order is not None:  # each expert has its own
             orders = weights.scaling.order.index_select(0, routing.experts.flatten())
-            x = x.repeat_interleave(len(out) // len(x), dim=0).gather(1, orders.long())
-        self.launch(
-            experts.list_members(routing, members),
-            self._products.launch(x, weights, epilogue, out, members),
-        )
+            x = _row_major(x).repeat_interleave(len(out) // x.shape[-2], dim=0)
+            x = x.gather(1, orders.long())
+        self.launch(self._matmuls.launch(x, weights, epilogue, out, routing.groups))
 
     def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
         self.launch(experts.add_experts(results, routing, out))
@@ -105,6 +117,11 @@ class TritonKernels(Kernels):
     ) -> None:
         self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache, norm))
 
+    def plan_attention(self, heads: Heads, batch: Batch) -> Batch:
+        plan, launch = self._attention.plan(heads, batch)
+        self.launch(launch)
+        return replace(batch, plan=plan)
+
     def attend(
         self,
         qkv: Tensor,
@@ -116,6 +133,9 @@ class TritonKernels(Kernels):
     ) -> None:
         self.launch(*self._attention.launches(qkv, heads, batch, cache, out, slopes))
 
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self.launch(bitmask.apply_bitmask(logits, rows, masks))
+
     def penalise(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
@@ -124,7 +144,7 @@ class TritonKernels(Kernels):
     def sample(
         self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
-        self.launch(sampling.sample(logits, seats, positions, table, out))
+        self.launch(*sampling.sample(logits, seats, positions, table, out))
 
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.log_sum_exp(logits, out))
@@ -148,10 +168,10 @@ class TritonKernels(Kernels):
 class CublasKernels(TritonKernels):
     """For `--no-exact`: cuBLAS picks a summation order by the shape of the batch.
 
-    It cannot read quantised weights, so those stay with Triton.
+    It can read neither quantised weights nor rank-major inputs, so those stay with Triton.
     """
 
-    _products_by = "cuBLAS and Triton (not batch-invariant)"
+    _matmuls_by = "cuBLAS and Triton (not batch-invariant)"
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
@@ -164,7 +184,7 @@ class CublasKernels(TritonKernels):
             out.copy_(x @ weights.data.T)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        if weights.scaling:
+        if weights.scaling or x.dim() == 3:
             super().add_linear(x, weights, out)
             return
         out.addmm_(x, weights.data.T)
@@ -178,3 +198,8 @@ class CublasKernels(TritonKernels):
             super().gated_linear(x, weights, out, activation)
         else:
             self.launch(rowwise.gate(x @ weights.data.T, out, activation))
+
+
+def _row_major(x: Tensor) -> Tensor:
+    """A copy, if `x` is rank-major, which may then have columns to spare."""
+    return x.transpose(0, 1).flatten(1) if x.dim() == 3 else x

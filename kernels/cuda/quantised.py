@@ -13,6 +13,10 @@ _ZERO_MASK = tl.constexpr(ZERO_MASK)
 _ZERO_STEP = tl.constexpr(ZERO_STEP)
 
 
+def inputs_of(weights: Matrix) -> int:
+    return weights.scaling.inputs if weights.scaling else weights.data.shape[-1]
+
+
 def scales_of(weights: Matrix) -> Tensor | None:
     return weights.scaling.scales if weights.scaling else None
 
@@ -28,25 +32,25 @@ def dequantised(
     scales: tl.tensor,
     row: tl.tensor,
     start: tl.tensor,
-    DEPTH: tl.constexpr,
+    row_bytes: tl.tensor,
     TILE_DEPTH: tl.constexpr,
+    EVEN_DEPTH: tl.constexpr,
     ENCODING: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tl.tensor:
-    """`[rows, TILE_DEPTH]` float32, from input `start` on. Past DEPTH they are finite."""
-    GROUPS: tl.constexpr = (DEPTH + GROUP - 1) // GROUP
+    """`[rows, TILE_DEPTH]` float32, from input `start` on. Past the last input they are finite."""
     IN_BYTE: tl.constexpr = 2 if ENCODING == "int4" else 1
-    ROW_BYTES: tl.constexpr = GROUPS * GROUP // IN_BYTE
     TILE_BYTES: tl.constexpr = TILE_DEPTH // IN_BYTE
     RUN: tl.constexpr = GROUP if GROUP < TILE_DEPTH else TILE_DEPTH  # inputs with one scale
+    groups = row_bytes // (GROUP // IN_BYTE)
     byte = tl.multiple_of(start // IN_BYTE, TILE_BYTES) + tl.arange(0, TILE_BYTES)[None, :]
     group = start // GROUP + tl.arange(0, TILE_DEPTH // RUN)[None, :]
-    if ROW_BYTES % TILE_BYTES == 0:
-        stored = tl.load(codes + row[:, None] * ROW_BYTES + byte)
-        words = tl.load(scales + row[:, None] * GROUPS + group)
+    if EVEN_DEPTH:
+        stored = tl.load(codes + row[:, None] * row_bytes + byte)
+        words = tl.load(scales + row[:, None] * groups + group)
     else:
-        stored = tl.load(codes + row[:, None] * ROW_BYTES + byte, byte < ROW_BYTES, 0)
-        words = tl.load(scales + row[:, None] * GROUPS + group, group < GROUPS, 0)
+        stored = tl.load(codes + row[:, None] * row_bytes + byte, byte < row_bytes, 0)
+        words = tl.load(scales + row[:, None] * groups + group, group < groups, 0)
 
     if ENCODING == "fp8":
         # sm_80 has no E4M3. Its exponent and fraction, moved into a half, read as it over 256.

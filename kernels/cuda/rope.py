@@ -15,6 +15,7 @@ _HEADS_IN_TILE = 16
 def rope_and_cache(
     qkv: Tensor, rotations: Tensor, heads: Heads, batch: Batch, cache: Tensor, norm: Norm | None
 ) -> Launch:
+    assert qkv.is_contiguous()
     tables = batch.block_tables
     return Launch(
         _rope_and_cache,
@@ -28,7 +29,6 @@ def rope_and_cache(
             batch.positions,
             tables,
             cache,
-            qkv.stride(0),
             tables.stride(0),
         ),
         {
@@ -52,7 +52,6 @@ def _rope_and_cache(
     positions: tl.tensor,
     block_tables: tl.tensor,
     cache: tl.tensor,
-    qkv_stride: tl.tensor,
     table_stride: tl.tensor,
     QUERIES: tl.constexpr,
     KEY_VALUES: tl.constexpr,
@@ -69,7 +68,7 @@ def _rope_and_cache(
     is_query, is_value = head < QUERIES, head >= QUERIES + KEY_VALUES
 
     position = tl.load(positions + token)
-    sources = qkv + token * qkv_stride + head * SIZE + element
+    sources = qkv + (token * (QUERIES + 2 * KEY_VALUES) + head) * SIZE + element
     first = tl.load(sources, inside, 0.0).to(tl.float32)
     second = tl.load(sources + HALF, inside, 0.0).to(tl.float32)
     if gains is not None:

@@ -1,12 +1,15 @@
 """Operations that take one token at a time: embedding, normalisation and the MLP's gate."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.activation import activate
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.cuda.quantised import dequantised, scales_of, scheme_of
+from lockstep.kernels.cuda.primitives import column_offset, share_of, strides_of
+from lockstep.kernels.cuda.quantised import dequantised, inputs_of, scales_of, scheme_of
 from lockstep.kernels.interface import Matrix, Norm
 from lockstep.kernels.layout import Activation
 
@@ -14,44 +17,36 @@ _TILE = 1024
 
 
 def embed(tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float) -> Launch:
-    rows, width = out.shape
+    width = inputs_of(table)
+    source = (table.data, table.data.stride(0), scales_of(table), first_token, table.outputs)
     return Launch(
         _embed,
-        (rows, triton.cdiv(width, _TILE)),
-        (
-            tokens,
-            table.data,
-            scales_of(table),
-            out,
-            scale,
-            first_token,
-            table.outputs,
-            out.stride(0),
-        ),
-        {"WIDTH": width, "TILE": _TILE} | scheme_of(table),
+        (len(tokens), triton.cdiv(width, _TILE)),
+        (tokens, *source, scale, out, *strides_of(out)),
+        {"WIDTH": width, "SHARE": share_of(out), "TILE": _TILE} | scheme_of(table),
     )
 
 
 def norm(x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None) -> Launch:
-    """The width alone picks the number of warps, and so the order of the sum."""
-    rows, width = x.shape
-    padded = triton.next_power_of_2(width)
-    addend_stride = 0 if addend is None else addend.stride(0)
+    """The width alone picks the warps and what each thread loads, and so the order of the sum."""
+    rows, width = out.shape
+    padded, unit = triton.next_power_of_2(width), math.gcd(width, 16)
+    stride, rank_stride = strides_of(x)
+    assert stride % unit == 0
     return Launch(
         _norm,
         (rows,),
         (
-            x,
-            addend,
-            weights.gain,
-            weights.shift,
-            out,
-            weights.epsilon,
-            x.stride(0),
-            addend_stride,
-            out.stride(0),
+            *(x, stride // unit, rank_stride, addend, 0 if addend is None else addend.stride(0)),
+            *(weights.gain, weights.shift, weights.epsilon, out, out.stride(0)),
         ),
-        {"WIDTH": width, "PADDED": padded, "num_warps": min(16, max(1, padded // 512))},
+        {
+            "WIDTH": width,
+            "UNIT": unit,
+            "SHARE": share_of(x),
+            "PADDED": padded,
+            "num_warps": min(16, max(1, padded // 512)),
+        },
     )
 
 
@@ -70,13 +65,16 @@ def gate(pairs: Tensor, out: Tensor, activation: Activation) -> Launch:
 def _embed(
     tokens: tl.tensor,
     table: tl.tensor,
+    table_stride: tl.tensor,
     scales: tl.tensor,
-    out: tl.tensor,
-    scale: tl.tensor,
     first_token: tl.tensor,
     token_count: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
     out_stride: tl.tensor,
+    out_rank_stride: tl.tensor,
     WIDTH: tl.constexpr,
+    SHARE: tl.constexpr,
     TILE: tl.constexpr,
     ENCODING: tl.constexpr,
     GROUP: tl.constexpr,
@@ -87,40 +85,47 @@ def _embed(
     values = tl.zeros((1, TILE), tl.float32)
     if (entry >= 0) & (entry < token_count):
         if scales is None:
-            values = tl.load(table + entry * WIDTH + column, column < WIDTH, 0.0).to(tl.float32)
+            values = tl.load(table + entry * table_stride + column, column < WIDTH, 0.0)
+            values = values.to(tl.float32)
         else:
             entries = entry + tl.zeros((1,), tl.int64)
-            values = dequantised(table, scales, entries, start, WIDTH, TILE, ENCODING, GROUP)
-    targets = out + row * out_stride + column
+            values = dequantised(
+                table, scales, entries, start, table_stride, TILE, False, ENCODING, GROUP
+            )
+    targets = out + row * out_stride + column_offset(column, out_rank_stride, SHARE)
     tl.store(targets, (values * scale).to(out.dtype.element_ty), column < WIDTH)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["x_stride"])
 def _norm(
     x: tl.tensor,
+    x_stride: tl.tensor,  # in UNITs, so that rows seem no better aligned in one layout than another
+    x_rank_stride: tl.tensor,
     addend: tl.tensor,
+    addend_stride: tl.tensor,
     gain: tl.tensor,
     shift: tl.tensor,
-    out: tl.tensor,
     epsilon: tl.tensor,
-    x_stride: tl.tensor,
-    addend_stride: tl.tensor,
+    out: tl.tensor,
     out_stride: tl.tensor,
     WIDTH: tl.constexpr,
+    UNIT: tl.constexpr,
+    SHARE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, PADDED)
     inside = column < WIDTH
-    stored = tl.load(x + row * x_stride + column, inside, 0.0)
+    stream = x + row * x_stride * UNIT + column_offset(column, x_rank_stride, SHARE)
+    stored = tl.load(stream, inside, 0.0)
     if addend is not None:
         extra = tl.load(addend + row * addend_stride + column, inside, 0.0)
         stored = (stored.to(tl.float32) + extra.to(tl.float32)).to(stored.dtype)
-        tl.store(x + row * x_stride + column, stored, inside)
+        tl.store(stream, stored, inside)
     values = stored.to(tl.float32)
     if shift is not None:
-        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+        values = tl.where(inside, values - tl.sum(values, 0) / WIDTH, 0.0)
+    scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
     normed = values * scale * tl.load(gain + column, inside, 0.0)
     if shift is not None:
         normed += tl.load(shift + column, inside, 0.0)

@@ -1,5 +1,6 @@
 import multiprocessing
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -16,9 +17,11 @@ def forked_followers(monkeypatch):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["pytest", local.__name__])
 
+    followers = SimpleNamespace(target=local._follow)
+
     @contextmanager
     def follower(*arguments):
-        process = processes.Process(target=local._follow, args=arguments)
+        process = processes.Process(target=followers.target, args=arguments)
         process.start()
         try:
             yield
@@ -27,3 +30,4 @@ def forked_followers(monkeypatch):
             process.join()
 
     monkeypatch.setattr(local, "_follower", follower)
+    return followers

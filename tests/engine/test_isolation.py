@@ -49,6 +49,8 @@ class TestFailsAlone:
             (unvalidated(temperature="warm"), GenerationError),
             (unvalidated(top_k=2**40), GenerationError),
             (unvalidated(logit_bias={5: float("nan")}), RequestError),
+            (unvalidated(min_tokens=[1]), GenerationError),
+            (unvalidated(bad_words=[7]), GenerationError),
             (unvalidated(logprobs="all"), GenerationError),
             (unvalidated(prompt_logprobs="all"), GenerationError),
         ],
@@ -66,9 +68,9 @@ class TestFailsAlone:
         culprit, sampler = unvalidated(), driver.engine.executor.sampler
         sample = sampler.sample
 
-        def poisoned(logits, chunks):
+        def poisoned(logits, chunks, masks):
             logits[[chunk.request is culprit for chunk in chunks]] = float("nan")
-            return sample(logits, chunks)
+            return sample(logits, chunks, masks)
 
         monkeypatch.setattr(sampler, "sample", poisoned)
         assert_fails_alone(driver, culprit, GenerationError)
@@ -77,10 +79,10 @@ class TestFailsAlone:
         culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler
         sample = sampler.sample
 
-        def faulty(logits, chunks):
+        def faulty(logits, chunks, masks):
             if any(chunk.request is culprit and chunk.span.stop > 44 for chunk in chunks):
                 raise RuntimeError("a planted fault")
-            return sample(logits, chunks)
+            return sample(logits, chunks, masks)
 
         monkeypatch.setattr(sampler, "sample", faulty)
         assert_fails_alone(driver, culprit, GenerationError)

@@ -1,6 +1,6 @@
 import pytest
 
-from lockstep.cli.bench.shapes import SHAPES
+from lockstep.cli.bench.gpu.shapes import SHAPES
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.devices.host import Memory

@@ -84,7 +84,8 @@ class Simulation:
             chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
         )
         if chunk.samples and chunk.request.params.bad_words:
-            assert list(chunk.generated) == history[len(chunk.request.prompt) : stop]
+            known = stop - chunk.lacks_last_token
+            assert list(chunk.generated) == history[len(chunk.request.prompt) : known]
         if chunk.samples:
             history[stop:] = [next_token(history[:stop])]
             output.tokens.append(Token(history[-1]))

@@ -1,10 +1,9 @@
-"""Compiles every kernel that a model's steps launch, with no GPU. Prints a JSON line for each.
+"""Compiles kernels with no GPU, each distinct one once for a target. Prints a JSON line for each.
 
-usage: compile_for.py CAPABILITY SHAPE RANKS DTYPE
+usage: compile_for.py CAPABILITY:GROUP,GROUP,... ...
 
-The steps are the engine's own rehearsal, run on meta tensors. Those hold no data, so this also
-fails if launching a step ever reads a value back from the device. It is a script because Triton
-decides once, on import, whether to compile or to interpret.
+It is a script because Triton decides once, on import, whether to compile or to interpret, and so
+that `$PYTHONPATH` can choose the version.
 """
 
 import json
@@ -12,199 +11,194 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
-from types import SimpleNamespace
+from functools import partial
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lockstep.cli.bench.shapes import SHAPES
-from lockstep.engine.config import EngineConfig
-from lockstep.engine.devices.device import Device
-from lockstep.engine.executor import Executor
-from lockstep.engine.families.llama import Llama
-from lockstep.engine.limits import ModelLimits
-from lockstep.engine.model.decoder import Decoder
-from lockstep.engine.model.loading import load_weights
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.rehearsal import rehearse
-from lockstep.engine.runner import Runner
-from lockstep.engine.sampler import Sampler
-from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.kernels.cuda import rowwise
-from lockstep.kernels.cuda.kernels import TritonKernels
+from lockstep.kernels.cuda import matmul_kernels, rowwise
+from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.interface import Batch, Matrix, Norm, Routing
 from lockstep.kernels.layout import Heads, Scheme
 from lockstep.kernels.quantised import Quantised
+from support import sass
 from support.engines import request
+from support.tracing import META, TracedEngine, TracingKernels
 
-META = torch.device("meta")
+SCHEMES = [Scheme("int8", 64), Scheme("int4", 128), Scheme("fp8", 128)]
 
 
 class AbsentGpu:
+    """Triton keeps a cache for each device, so each target is a device of its own."""
+
     def __init__(self, capability):
         self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
-        self.get_current_device = self.get_current_stream = lambda *_: 0
+        self.get_current_device = self.get_current_stream = lambda *_: capability
 
 
-class MetaDevice(Device):
-    def __init__(self):
-        self.torch = META
-
-    def upload(self, values, dtype=torch.int32):
-        return super().upload(values, dtype).to(META)
+def compiled(launch):
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
 
 
-class MetaTensors:
-    unread = frozenset()
-
-    def __contains__(self, name):
-        return False
-
-    def read(self, name, shape, rows, columns, dtype):
-        return torch.empty(shape, device=META)[rows]
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
-class CompilingKernels(TritonKernels):
-    def __init__(self, dtype):
-        super().__init__(META, dtype)
-        self.compiled = {}
-
-    def launch(self, *launches):
-        for launch in launches:
-            kernel = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
-            self.compiled[kernel.hash] = (kernel, launch.constants)
-
-    def record(self, operations):
-        operations()
-        return operations
+integers, floats = partial(empty, dtype=torch.int32), partial(empty, dtype=torch.float32)
 
 
-def compile_model(kernels, shape, ranks):
-    spec = replace(Llama(**SHAPES[shape]).spec(), layers=1)
-    config, context = EngineConfig(model=shape, device="cuda"), spec.context_length
-    shard = Shard.of(spec, 0, ranks)
-    weights = load_weights(MetaTensors(), spec, shard, kernels, None, context)
-    decoder = Decoder(spec, shard, weights, kernels)
-    runner = Runner(decoder, MetaDevice(), config, context)
-    runner.allocate_cache(100_000, kernels.activation_type)
-    limits = ModelLimits(spec.vocabulary_size, context, frozenset())
-    tokenizer = SimpleNamespace(token_count=spec.vocabulary_size, control_tokens={})
-    sampler = Sampler(kernels, MetaDevice(), limits, config.max_num_seqs, tokenizer)
-    executor = Executor(runner, sampler, Channel())
-    rehearse(executor, config, context)
-
-    rehearsed, scheduler = len(kernels.compiled), Scheduler(config, limits, 100_000)
-    for number, length in enumerate([1, 2, 3, 16, 50, 100, 333, 5000] * 3 + [1] * 200):
-        scheduler.add(
-            request([number] * length, logprobs=number % 3 or None, repetition_penalty=1.1)
-        )
-        assert not any(output.error for output in executor.launch(scheduler.plan()).outputs)
-    assert len(kernels.compiled) == rehearsed, "serving would compile what the rehearsal did not"
+def warm_up(kernels):
+    """What start-up launches under a limit of 131,072 tokens. Serving must launch no more."""
+    engine = TracedEngine("8b", kernels, layers=1)
+    rehearse(engine.runner, engine.sampler, engine.config, engine.context)
+    warmed = kernels.trace
+    known = {compiled(launch).hash for launch in warmed.launches}
+    for number, length in enumerate([1, 2, 3, 16, 50, 100, 333, 1500, 5000] * 2 + [1] * 200):
+        settings = {"logprobs": number % 3 or None, "min_tokens": number % 2, "top_p": 0.9}
+        engine.scheduler.add(request([number] * length, repetition_penalty=1.1, **settings))
+        if number < 20 or number % 20 == 0:
+            launches = engine.launch(engine.scheduler.plan()).launches
+            late = [each.constants for each in launches if compiled(each).hash not in known]
+            assert not late, f"serving would compile what warm-up did not: {late}"
+    kernels.trace = warmed
 
 
-def compile_the_rest(kernels):
-    """What those models do not use: the other families' operations, and `--no-exact`."""
+def attention(kernels, heads, cache_type=torch.bfloat16, norm=None, slopes=None):
+    dtype = kernels.activation_type
+    qkv, places = empty(4, heads.qkv_width, dtype=dtype), integers(4)
+    cache = empty(9, *kernels.cache_block_shape(heads, cache_type), dtype=cache_type)
+    batch = kernels.plan_attention(heads, Batch(places, places, integers(4, 8192), places))
+    kernels.rope_and_cache(qkv, floats(9, heads.size), heads, batch, cache, norm)
+    out = empty(4, heads.queries * heads.size, dtype=dtype)
+    kernels.attend(qkv, heads, batch, cache, out, slopes)
 
-    def empty(*shape, dtype=kernels.activation_type):
-        return torch.empty(shape, dtype=dtype, device=META)
 
-    places, slopes = empty(4, dtype=torch.int32), empty(8, dtype=torch.float32)
-    for size in (80, 256):
-        heads = Heads(queries=8, key_values=2, size=size, group_size=4, window=4096)
-        qkv, cache = empty(4, heads.qkv_width), empty(9, *kernels.cache_block_shape(heads))
-        for starts in (None, places):
-            batch = Batch(places, places, empty(4, 512, dtype=torch.int32), starts)
-            kernels.rope_and_cache(
-                qkv,
-                empty(9, size, dtype=torch.float32),
-                heads,
-                batch,
-                cache,
-                Norm(empty(2 * size, dtype=torch.float32), 1e-6),
-            )
-            kernels.attend(qkv, heads, batch, cache, empty(4, 8 * size), slopes)
-    x = empty(4, 4096)
-    vector = empty(4096, dtype=torch.float32)
+def quantised_matrix(scheme, outputs, inputs):
+    codes = empty(outputs, inputs, dtype=torch.uint8)
+    return Quantised.of(scheme, codes, empty(outputs, inputs // scheme.group_size))
+
+
+def quantised(kernels):
+    for scheme in SCHEMES:
+        weights = kernels.pack([quantised_matrix(scheme, 6144, 4096)])
+        for rows in (1, 64, 4096) if scheme.encoding == "int4" else (1, 4096):
+            kernels.linear(empty(rows, 4096), weights, empty(rows, 6144))
+
+
+def experts(kernels):
+    """512 of them, plain and quantised, on each tile."""
+    codes = kernels.pack([quantised_matrix(SCHEMES[1], 1024, 2048)])
+    stacks = (
+        Matrix(empty(512, 1024, 2048), 512),
+        codes.map(lambda one: one.new_empty(512, *one.shape)),
+    )
+    for tokens in (1, 2048, 4096):
+        routing = Routing(integers(tokens, 10), floats(tokens, 10))
+        kernels.route(floats(tokens, 512), routing)
+        routing = kernels.group_by_expert(routing, 512)
+        for stack in stacks:
+            x, expanded = empty(tokens, 2048), empty(10 * tokens, 512)
+            kernels.expert_linear(x, stack, routing, expanded, "silu")
+        kernels.add_experts(empty(10 * tokens, 2048), routing, x)
+
+
+def ranks(kernels):
+    """What one of eight ranks adds on the 70B shape, with the norm as a lone rank would run it."""
+    down = Matrix(empty(1024, 28_672), 1024)
+    kernels.embed(integers(4), Matrix(empty(16_032, 8192), 16_032), 0, empty(8, 4, 1024))
+    for width, size, share in (8192, 8, 1024), (8192, 3, 2752), (1100, 4, 288):
+        for stream in (empty(4, width), empty(size, 4, share)):
+            kernels.norm(stream, Norm(floats(width), 1e-5), empty(4, width))
+    for rows in (1, 64, 4096):
+        kernels.add_linear(empty(8, rows, 3584), down, empty(rows, 1024))
+
+
+def others(kernels):
+    """The other families' operations, float16, the int8 cache and `--no-exact`."""
+    heads = Heads(queries=8, key_values=2, size=256, group_size=4, window=4096)
+    attention(kernels, heads, norm=Norm(floats(2 * heads.size), 1e-6), slopes=floats(8))
+    attention(kernels, Heads(queries=8, key_values=1, size=80, group_size=8), torch.int8)
+    x, vector = empty(4, 4096), floats(4096)
+    kernels.embed(integers(4), kernels.pack([quantised_matrix(SCHEMES[0], 64, 4096)]), 0, x)
     kernels.norm(x, Norm(vector, 1e-5, shift=vector), x, addend=x)
     kernels.linear(x, Matrix(empty(4096, 4096), 4096, bias=vector), x, "gelu")
     kernels.gated_linear(x, Matrix(empty(8192, 4096), 4096), x, "gelu_tanh")
+    batch = Batch(integers(4), integers(4), integers(4, 512))
     kernels.pair_with_previous(x, batch, empty(9, 8192), empty(4, 8192))
-    for tokens in (1, 64, 4096):
-        routing = Routing(
-            empty(tokens, 2, dtype=torch.int32), empty(tokens, 2, dtype=torch.float32)
-        )
-        stream, expanded, results = (
-            empty(tokens, 4096),
-            empty(2 * tokens, 14_336),
-            empty(2 * tokens, 4096),
-        )
-        kernels.route(empty(tokens, 8, dtype=torch.float32), routing)
-        kernels.expert_linear(
-            stream, Matrix(empty(8, 28_672, 4096), 14_336), routing, expanded, "silu"
-        )
-        kernels.expert_linear(
-            expanded, Matrix(empty(8, 4096, 14_336), 4096), routing, results, None
-        )
-        kernels.add_experts(results, routing, stream)
     kernels.launch(rowwise.gate(empty(4, 8192), x, "silu"))
 
-
-def compile_quantised(kernels):
-    """Each variant of the product that the 8B shape's QKV takes, and the int8 cache."""
-
-    def empty(*shape, dtype=kernels.activation_type):
-        return torch.empty(shape, dtype=dtype, device=META)
-
-    places = empty(4, dtype=torch.int32)
-    for scheme in (Scheme("int8", 64), Scheme("int4", 128), Scheme("fp8", 128)):
-        codes, scales = empty(6144, 4096, dtype=torch.uint8), empty(6144, 4096 // scheme.group_size)
-        weights = kernels.pack([Quantised.of(scheme, codes, scales)])
-        for rows in (1, 64, 4096):
-            kernels.linear(empty(rows, 4096), weights, empty(rows, 6144))
-        kernels.embed(places, weights, 0, empty(4, 4096))
-    heads = Heads(queries=32, key_values=8, size=128, group_size=4)
-    qkv = empty(4, heads.qkv_width)
-    cache = empty(9, *kernels.cache_block_shape(heads, torch.int8), dtype=torch.int8)
-    for starts in (None, places):
-        batch = Batch(places, places, empty(4, 512, dtype=torch.int32), starts)
-        kernels.rope_and_cache(qkv, empty(9, 128, dtype=torch.float32), heads, batch, cache)
-        kernels.attend(qkv, heads, batch, cache, empty(4, 4096))
+    kernels.activation_type, halves = torch.float16, partial(empty, dtype=torch.float16)
+    attention(kernels, Heads(queries=32, key_values=8, size=64, group_size=4), torch.float16)
+    for rows in (1, 4096):
+        kernels.linear(halves(rows, 2048), Matrix(halves(3072, 2048), 3072), halves(rows, 3072))
 
 
-def describe(kernel, constants):
+def unfixed(kernels):
+    """Quantised matmuls with their wait taken out, to show that the hazard can be seen."""
+    weights = kernels.pack([quantised_matrix(SCHEMES[1], 6144, 4096)])
+    for rows in (1, 4096):
+        kernels.linear(empty(rows, 4096), weights, empty(rows, 6144))
+    kernel = triton.jit(do_not_specialize=["experts", "rows"])(matmul_kernels.matmul.fn)
+    kernel._unsafe_update_src(kernel.src.replace("await_dot(partial)", "partial"))
+    launches = kernels.trace.launches
+    launches[:] = [Launch(kernel, each.grid, each.arguments, each.constants) for each in launches]
+
+
+GROUPS = {each.__name__: each for each in (warm_up, ranks, quantised, experts, others, unfixed)}
+
+
+def main_loop(ptx):
+    """The instructions that load ahead, or fence such loads, in each iteration."""
+    opcodes = " ".join(each.opcode for each in sass.main_loop(sass.parse(ptx)))
+    kinds = r"cp\.async\.bulk\.tensor|cp\.async(?=\.c[ag])|fence\.proxy\.async"
+    return sorted(set(re.findall(kinds, opcodes)))
+
+
+def describe(kernel, launch):
+    ptx, ir, tools = kernel.asm["ptx"], kernel.asm["ttgir"], triton.knobs.nvidia
+    dots = re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)|\b(tcgen05\.mma)\S*kind::(\w+)", ptx)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
-        usage = subprocess.check_output(command, text=True)
-    products = re.findall(r"\b(wgmma|mma)\.\S*?m\d+n\d+(k\d+)", kernel.asm["ptx"])
-    ir = kernel.asm["ttgir"]
+        run = partial(subprocess.check_output, text=True, stderr=subprocess.DEVNULL)
+        usage = run([tools.cuobjdump.path, "--dump-resource-usage", binary.name])
+        spilled_bytes = int(re.search(r"STACK:(\d+)", usage)[1])
+        is_telling = "wgmma" in ptx or (dots and spilled_bytes)  # disassembly is slow
+        code = sass.parse(run([tools.nvdisasm.path, "-c", binary.name])) if is_telling else []
     layouts = dict(re.findall(r"^(#\w+) = (.+)$", ir, re.MULTILINE))
-    reductions = re.findall(r"\}\) : \(tensor<(\w+), (#\w+)>\)", ir)
+    sums = re.findall(r"arith\.addf[^}]*?\}\) : \(tensor<(\w+), (#\w+)>\)", ir)
+    types = [getattr(each, "dtype", None) for each in launch.arguments]
     return {
-        "reductions": sorted({f"{shape} {layouts[name]}" for shape, name in reductions}),
-        "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", ir))),
         "name": kernel.name,
-        "constants": constants,
+        "constants": launch.constants,
+        "has_descriptor": any(hasattr(each, "block_shape") for each in launch.arguments),
+        "has_int8_cache": torch.int8 in types,
         "shared_bytes": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": sorted({".".join(each) for each in products}),
+        "spilled_bytes": spilled_bytes,
+        "spills_in_main_loop": any(each.has("STL", "LDL") for each in sass.main_loop(code)),
+        "sum_layouts": sorted({f"{shape} {layouts[name]}" for shape, name in sums}),
+        "operand_widths": sorted(set(re.findall(r"kWidth = (\d+)", ir))),
+        "dots": sorted({".".join(filter(None, each)) for each in dots}),
+        "main_loop": main_loop(ptx),
+        "has_left_registers": any(each.left_operand for each in code),
+        "hazards": sass.wgmma_hazards(code),
+        "is_serialised": sass.is_serialised(code),
     }
 
 
 if __name__ == "__main__":
-    capability, shape, ranks, dtype = sys.argv[1:]
-    triton.runtime.driver.set_active(AbsentGpu(int(capability)))
-    kernels = CompilingKernels(getattr(torch, dtype))
-    if shape in SHAPES:
-        compile_model(kernels, shape, int(ranks))
-    elif shape == "quantised":
-        compile_quantised(kernels)
-    else:
-        compile_the_rest(kernels)
-    for compiled in kernels.compiled.values():
-        print(json.dumps(describe(*compiled)))
+    for argument in sys.argv[1:]:
+        capability, groups = int(argument.partition(":")[0]), argument.partition(":")[2]
+        triton.runtime.driver.set_active(AbsentGpu(capability))
+        seen = set()
+        for group in groups.split(","):
+            kernels = TracingKernels(capability=capability)
+            GROUPS[group](kernels)
+            for launch in kernels.trace.launches:
+                if (kernel := compiled(launch)).hash not in seen:
+                    seen.add(kernel.hash)
+                    place = {"triton": triton.__version__, "capability": capability, "group": group}
+                    print(json.dumps(place | describe(kernel, launch)))

@@ -2,6 +2,7 @@
 
 import os
 import runpy
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,11 @@ import pytest
 import torch
 
 TENSOR_CORES = Path(__file__).with_name("tensor_cores")
+
+
+@cache
+def patch_interpreter():
+    return runpy.run_path(TENSOR_CORES / "sitecustomize.py")
 
 
 class Target(NamedTuple):
@@ -28,14 +34,19 @@ class Target(NamedTuple):
     ],
     ids="-".join,
 )
-def target(request, monkeypatch):
+def target(request):
     if request.param.device == "cuda":
         assert torch.cuda.is_available(), "`-m gpu` needs a GPU"
     else:
-        assert os.environ.get("TRITON_INTERPRET") == "1", "run with CUDA_VISIBLE_DEVICES="
-        runpy.run_path(TENSOR_CORES / "sitecustomize.py")
-        monkeypatch.setenv("PYTHONPATH", str(TENSOR_CORES), prepend=os.pathsep)
+        request.getfixturevalue("interpreter")
     return request.param
+
+
+@pytest.fixture
+def interpreter(monkeypatch):
+    assert os.environ.get("TRITON_INTERPRET") == "1", "run with CUDA_VISIBLE_DEVICES="
+    patch_interpreter()
+    monkeypatch.setenv("PYTHONPATH", str(TENSOR_CORES), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -48,6 +59,21 @@ def kernels(target, dtype):
     from lockstep.kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(torch.device(target.device), dtype)
+
+
+@pytest.fixture
+def kernels_for(target, dtype):
+    """Kernels that take the device to have this many multiprocessors, and TMA or none."""
+    from lockstep.kernels.cuda.hardware import Hardware
+    from lockstep.kernels.cuda.kernels import TritonKernels
+
+    def make(multiprocessors, tma):
+        device = torch.device(target.device)
+        real = Hardware.of(device)
+        capability = real.capability if tma else 80
+        return TritonKernels(device, dtype, Hardware(real.name, capability, multiprocessors))
+
+    return make
 
 
 @pytest.fixture

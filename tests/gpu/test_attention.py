@@ -1,11 +1,14 @@
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import pytest
 import torch
 
+from lockstep.kernels.harness import attend_in_chunks
 from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import Heads, blocks_for
-from support.attention import attend_in_chunks
+from lockstep.kernels.reference import ReferenceKernels
 
 GROUPED = Heads(queries=4, key_values=2, size=64, group_size=3, group_offset=2)
 
@@ -51,29 +54,81 @@ def test_chunks_and_neighbours_change_no_bit(kernels, dtype):
         )
 
 
+def attend_to_one_cache(path, heads, qkv, slopes, chunks, mixed=True, padding=0):
+    """Each chunk is a range of the positions of `qkv`, in a seat of its own. Sums stay float32."""
+
+    def here(tensor):
+        return tensor.to(path.device, copy=True)
+
+    # Random keys stand in for rotated ones, so only the cache's layout differs between paths.
+    blocks = blocks_for(len(qkv))
+    entries = qkv.new_zeros(16 * blocks, 2, heads.key_values, heads.size)
+    entries[: len(qkv)] = qkv[:, heads.queries * heads.size :].view(len(qkv), 2, -1, heads.size)
+    cache = entries.unflatten(0, (-1, 16))
+    if not isinstance(path, ReferenceKernels):
+        cache = cache.permute(0, 3, 2, 1, 4).contiguous()
+    places = [(seat, position) for seat, chunk in enumerate(chunks) for position in chunk]
+    seats, positions = torch.tensor(places + [(0, 0)] * padding, dtype=torch.int32).T.contiguous()
+    starts = seats.new_tensor([0, *accumulate(map(len, chunks))] + [len(places)] * padding)
+    tables = torch.arange(blocks, dtype=torch.int32).repeat(len(chunks), 1)
+    batch = Batch(here(seats), here(positions), here(tables), here(starts) if mixed else None)
+    batch = path.plan_attention(heads, batch)
+    out = here(torch.empty(len(seats), heads.queries * heads.size))
+    path.attend(here(qkv[positions]), heads, batch, here(cache), out, here(slopes))
+    return out[: len(places)], batch.plan
+
+
 @pytest.mark.parametrize("window", [None, 10, 600])
 def test_split_decode_gives_the_bits_of_prefill(kernels, reference, dtype, assert_close, window):
-    """Over three spans of keys, with queries on both sides of a span's edge. Sums stay float32."""
-    heads, length = replace(GROUPED, window=window), 1035
-    qkv, slopes = torch.randn(length, heads.qkv_width).to(dtype), torch.rand(heads.queries) / 200
+    """Over three spans of keys, with queries on both sides of a span's edge."""
+    heads = replace(GROUPED, window=window)
+    qkv, slopes = torch.randn(1035, heads.qkv_width).to(dtype), torch.rand(heads.queries) / 200
+    attend = partial(attend_to_one_cache, heads=heads, qkv=qkv, slopes=slopes)
 
-    def attend(path, starts):
-        def here(tensor):
-            return tensor.to(path.device, copy=True)
+    prefilled, plan = attend(kernels, chunks=[range(970, 1035)])
+    assert plan.split_tokens[-1] == 0
+    assert_close(prefilled, attend(reference, chunks=[range(970, 1035)])[0])
+    for chunk, mixed in (range(1005, 1035), True), (range(1022, 1026), False):
+        split, plan = attend(kernels, chunks=[chunk], mixed=mixed)
+        assert plan.split_tokens[-1] == len(chunk)
+        assert torch.equal(split, prefilled[chunk.start - 970 : chunk.stop - 970])
 
-        # Random keys stand in for rotated ones, so only the cache's layout differs between paths.
-        entries = torch.zeros(16 * blocks_for(length), 2, heads.key_values, heads.size, dtype=dtype)
-        entries[:length] = qkv[:, heads.queries * heads.size :].view(length, 2, -1, heads.size)
-        cache = entries.unflatten(0, (-1, 16))
-        cache = cache if path is reference else cache.permute(0, 3, 2, 1, 4).contiguous()
-        positions = torch.arange(1018, length, dtype=torch.int32)
-        table = torch.arange(blocks_for(length), dtype=torch.int32)[None]
-        hint = starts and here(positions.new_tensor(starts))
-        batch = Batch(here(positions * 0), here(positions), here(table), hint)
-        out = here(torch.empty(17, heads.queries * heads.size))
-        path.attend(here(qkv[1018:]), heads, batch, here(cache), out, here(slopes))
-        return out
 
-    prefilled = attend(kernels, starts=[0, 17])
-    assert_close(prefilled, attend(reference, starts=None))
-    assert torch.equal(attend(kernels, starts=None), prefilled)
+@pytest.mark.parametrize("mixed", [True, False])
+def test_what_the_workspace_cannot_hold_is_attended_whole(kernels_for, dtype, mixed, monkeypatch):
+    qkv, slopes = torch.randn(520, GROUPED.qkv_width).to(dtype), torch.zeros(GROUPED.queries)
+    chunks = [range(at, at + 1) for at in (3, 515, 519, 9)]
+    attend = partial(attend_to_one_cache, heads=GROUPED, qkv=qkv, slopes=slopes, chunks=chunks)
+    roomy, _ = attend(kernels_for(4, tma=True), mixed=mixed)
+
+    four_slots = 4 * GROUPED.queries * (GROUPED.size + 4)
+    monkeypatch.setattr("lockstep.kernels.cuda.attention._WORKSPACE_FLOATS", four_slots)
+    cramped, plan = attend(kernels_for(4, tma=True), mixed=mixed, padding=2)
+    assert plan.split_tokens.diff()[:4].tolist() == [1, 1, 0, 0]
+    assert torch.equal(cramped, roomy)
+
+
+def planned(kernels, pasts, counts):
+    """For Llama 3 8B, limited to 131,072 tokens: each sequence's split items, and its tiles."""
+    positions = [
+        past + at for past, count in zip(pasts, counts, strict=True) for at in range(count)
+    ]
+    positions = torch.tensor(positions, dtype=torch.int32, device=kernels.device)
+    starts = positions.new_tensor([0, *accumulate(counts)]) if max(counts) > 1 else None
+    batch = Batch(positions, positions, positions.new_empty(1, 8192), starts)
+    plan = kernels.plan_attention(Heads(32, 8, 128, 4), batch).plan
+    return plan.split_items.diff().tolist(), plan.prefill_tiles.diff().tolist()
+
+
+@pytest.mark.parametrize("sequences", [1, 48, 49, 64, 256, 1000])
+@pytest.mark.parametrize("prompt", [0, 65, 4000])
+def test_decoding_is_split_by_real_lengths_whatever_the_limit_and_the_mix(
+    kernels, sequences, prompt
+):
+    items, tiles = planned(kernels, [32_767] + [600] * sequences, [1] * sequences + [prompt or 1])
+    assert items == [64] + [2] * (sequences - 1) + [0 if prompt else 2]
+    assert tiles == [0] * sequences + [-(-prompt // 16)]
+
+
+def test_a_short_chunk_is_split_too_unless_it_would_take_the_workspace_from_decoding(kernels):
+    assert planned(kernels, [32_000, 130_000, 5000], [9, 64, 1]) == ([63, 0, 10], [0, 4, 0])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.operations import products
+from lockstep.kernels.harness import products, rank_major
 
 
 @pytest.mark.parametrize(
@@ -22,34 +22,42 @@ def test_matches_the_reference(kernels, reference, dtype, assert_close, rows, ou
     assert_close(products(kernels, x, *weights), products(reference, x, *weights))
 
 
-@pytest.mark.parametrize("inputs", [300, 2048, 2500])
-def test_every_variant_gives_the_same_float32_sums(kernels, dtype, inputs, monkeypatch):
-    x, weights = (
-        torch.randn(70, inputs).to(kernels.device, dtype),
-        torch.randn(150, inputs).to(dtype),
-    )
+@pytest.mark.parametrize("inputs", [300, 1024, 1800])
+def test_every_variant_gives_the_same_float32_sums(kernels_for, dtype, inputs):
+    x, weights = torch.randn(140, inputs).to(dtype), torch.randn(290, inputs).to(dtype)
 
-    def sums(rows, outputs):
+    def sums(kernels, rows, outputs):
         out = torch.empty(len(x[rows]), len(weights[outputs]), device=kernels.device)
-        kernels.linear(x[rows], kernels.pack([weights[outputs]]), out)
+        kernels.linear(x[rows].to(kernels.device), kernels.pack([weights[outputs]]), out)
         return out
 
-    with monkeypatch.context() as patch:  # as a product too large to split would run
-        patch.setattr("lockstep.kernels.cuda.linear._MOST_SPLIT_TILES", 0)
-        whole = sums(slice(None), slice(None))
-        assert torch.equal(sums(slice(1), slice(None)), whole[:1])
-    for count in (1, 2, 16, 17, 64, 65):
-        rows, outputs = slice(5, 5 + count), slice(9, 100)
-        assert torch.equal(sums(rows, outputs), whole[rows, outputs])
+    whole = sums(kernels_for(1, tma=True), slice(None), slice(None))  # one persistent program
+    for kernels in (kernels_for(size, tma) for size in (1, 132) for tma in (True, False)):
+        for count in (1, 17, 65):
+            rows, outputs = (
+                slice(5, 5 + count),
+                slice(9, 280),
+            )  # too many to split on one multiprocessor
+            assert torch.equal(sums(kernels, rows, outputs), whole[rows, outputs])
 
 
-def test_every_variant_gives_the_same_epilogues(kernels, dtype, monkeypatch):
+def test_every_variant_gives_the_same_epilogues(kernels_for, dtype):
     x, weights = torch.randn(70, 1024).to(dtype), (torch.randn(2, 64, 1024) / 32).to(dtype)
-    with monkeypatch.context() as patch:
-        patch.setattr("lockstep.kernels.cuda.linear._MOST_SPLIT_TILES", 0)
-        whole = products(kernels, x, *weights)
-    for rows in (1, 20):
-        assert torch.equal(products(kernels, x[:rows], *weights[:, 7:40]), whole[:rows, :, 7:40])
+    whole = products(kernels_for(1, tma=True), x, *weights)
+    for rows in (1, 20, 70):
+        part = products(kernels_for(132, tma=False), x[:rows], *weights[:, 7:40])
+        assert torch.equal(part, whole[:rows, :, 7:40])
+
+
+@pytest.mark.parametrize(("inputs", "ranks", "share"), [(640, 3, 256), (600, 2, 320), (70, 4, 32)])
+def test_rank_major_inputs_give_the_same_sums(kernels, dtype, inputs, ranks, share):
+    weights = kernels.pack([torch.randn(260, inputs).to(dtype)])
+    for rows in (2, 20, 70):
+        x = torch.randn(rows, inputs).to(kernels.device, dtype)
+        sums = torch.zeros(2, rows, 260, device=kernels.device)
+        kernels.add_linear(x, weights, sums[0])
+        kernels.add_linear(rank_major(x, ranks, share), weights, sums[1])
+        assert torch.equal(*sums)
 
 
 def test_cublas_matches_the_reference(kernels, reference, dtype, assert_close):

@@ -3,10 +3,9 @@
 import pytest
 import torch
 
+from lockstep.kernels.harness import attend_in_chunks, expert_products, products
 from lockstep.kernels.layout import Heads
-from support.attention import attend_in_chunks
 from support.engines import driving, random_prompt, request
-from support.operations import expert_products, products
 from support.quantised import SCHEMES, random_matrix, rows_of
 
 each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -25,21 +24,19 @@ def test_products_match_those_of_the_widened_weights(
 
 
 @each_scheme
-def test_every_variant_gives_the_same_float32_sums(kernels, dtype, scheme, monkeypatch):
-    x, (matrix, _) = torch.randn(70, 600).to(kernels.device, dtype), random_matrix(scheme, 70, 600)
+def test_every_variant_gives_the_same_float32_sums(kernels_for, dtype, scheme):
+    x, (matrix, _) = torch.randn(70, 600).to(dtype), random_matrix(scheme, 70, 600)
 
-    def sums(rows, outputs):
+    def sums(kernels, rows, outputs):
         part = rows_of(matrix, outputs)
         out = torch.empty(len(x[rows]), len(part), device=kernels.device)
-        kernels.linear(x[rows], kernels.pack([part]), out)
+        kernels.linear(x[rows].to(kernels.device), kernels.pack([part]), out)
         return out
 
-    with monkeypatch.context() as patch:  # as a product too large to split would run
-        patch.setattr("lockstep.kernels.cuda.linear._MOST_SPLIT_TILES", 0)
-        whole = sums(slice(None), slice(None))
+    whole = sums(kernels_for(1, tma=True), slice(None), slice(None))  # too large to split
     for count in (1, 17):
         rows, outputs = slice(5, 5 + count), slice(9, 50)
-        assert torch.equal(sums(rows, outputs), whole[rows, outputs])
+        assert torch.equal(sums(kernels_for(132, tma=False), rows, outputs), whole[rows, outputs])
 
 
 @each_scheme

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from lockstep.kernels.harness import rank_major
 from lockstep.kernels.interface import Norm
 
 
@@ -30,3 +31,15 @@ def test_the_norm_is_accurate_and_ignores_other_rows(
     whole = stream_and_normed(kernels, slice(None))
     assert_close(whole, stream_and_normed(reference, slice(None)))
     assert torch.equal(stream_and_normed(kernels, slice(3, 4)), whole[:, 3:4])
+
+
+def test_a_rank_major_residual_stream_changes_no_bit(kernels, dtype):
+    table, tokens = torch.randn(3, 1100).to(kernels.device, dtype), torch.tensor([2, 0, 1])
+    stream = rank_major(torch.zeros_like(table), ranks=4, share=384)
+    kernels.embed(tokens.int().to(kernels.device), kernels.pack([table]), 0, stream)
+    assert torch.equal(stream.nan_to_num(), rank_major(table[tokens], 4, 384).nan_to_num())
+
+    norm, normed = Norm(torch.randn(1100).to(kernels.device), 1e-5), table.new_empty(2, 3, 1100)
+    kernels.norm(stream, norm, normed[0])
+    kernels.norm(table[tokens], norm, normed[1])
+    assert torch.equal(*normed)

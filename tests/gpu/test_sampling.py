@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from lockstep.kernels.harness import draw, masked, mixed_settings, moved, table_of
 from lockstep.kernels.interface import NO_TOKEN
-from support.operations import draw, mixed_settings, moved, table_of
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(8, 1), (120, 301), (40, 9001)])
@@ -19,6 +19,25 @@ def test_an_unusable_row_draws_no_token(kernels, temperature):
     logits[1, 36], logits[2, 0] = torch.nan, torch.inf
     table = table_of(4, temperature=temperature, top_k=5, top_p=0.5)
     assert draw(kernels, logits, table).tolist() == [NO_TOKEN, NO_TOKEN, NO_TOKEN, 3]
+
+
+@pytest.mark.parametrize("top_p", [1, 0.5, 0.02])
+def test_the_cut_offs_hold_across_parts(kernels, reference, top_p):
+    """Flat rows, whose candidates are often rejected; some with ties, some nearly all banned."""
+    top_k = torch.tensor([0, 1, 7, 256, 257, 7, 256, 257, 7, 256])
+    logits = torch.randn(len(top_k), 8300) / 4
+    logits[5:8] = logits[5:8].mul(8).round() / 8
+    logits[8:, 3:8297] = -torch.inf
+    table = table_of(len(logits), top_k=top_k, top_p=top_p)
+    assert torch.equal(draw(kernels, logits, table), draw(reference, logits, table))
+
+
+def test_a_bitmask_bans_what_the_reference_bans(kernels, reference):
+    logits, masks = (
+        torch.randn(4, 4201),
+        torch.randint(-(2**31), 2**31, (2, 133), dtype=torch.int32),
+    )
+    assert torch.equal(*(masked(path, logits, [3, 1], masks) for path in (kernels, reference)))
 
 
 def test_penalties_have_the_bits_of_the_reference(kernels, reference):

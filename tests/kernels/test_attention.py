@@ -5,8 +5,8 @@ import torch
 
 from lockstep.kernels.cpu._native import instruction_sets
 from lockstep.kernels.cpu.kernels import CpuKernels
+from lockstep.kernels.harness import attend_in_chunks
 from lockstep.kernels.layout import Heads
-from support.attention import attend_in_chunks
 
 CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 LAYOUTS = [

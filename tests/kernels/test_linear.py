@@ -5,7 +5,7 @@ import torch
 
 from lockstep.kernels.cpu._native import instruction_sets
 from lockstep.kernels.cpu.kernels import CpuKernels
-from support.operations import products
+from lockstep.kernels.harness import products
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.operations import expert_products, products
+from lockstep.kernels.harness import expert_products, products
 from support.quantised import SCHEMES, random_matrix, rows_of
 
 SHAPES = [(1, 1, 1), (1, 64, 576), (5, 33, 7), (13, 47, 130), (29, 0, 8)]

@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 import transformers
 
+from lockstep.kernels.harness import draw, masked, mixed_settings, table_of
 from lockstep.kernels.interface import NO_TOKEN
-from support.operations import draw, mixed_settings, table_of
 
 
 @pytest.mark.parametrize("vocabulary", [1, 7, 1001])
@@ -61,3 +62,13 @@ def test_log_sum_exp_is_accurate_and_the_same_everywhere(every_native_path):
         kernels.log_sum_exp(logits, out)
     assert (sums == sums[0]).all()
     torch.testing.assert_close(sums[0], logits.double().logsumexp(-1).float())
+
+
+def test_a_bitmask_bans_the_tokens_whose_bits_are_clear(kernels, reference):
+    logits, allowed = torch.randn(4, 100), np.random.default_rng(0).random((2, 128)) < 0.5
+    allowed[0, 32:64], allowed[1, :32] = True, False
+    masks = torch.from_numpy(np.packbits(allowed, 1, bitorder="little").view(np.int32))
+    expected = logits.clone()
+    expected[[3, 1]] = logits[[3, 1]].where(torch.from_numpy(allowed[:, :100]), -torch.inf)
+    for path in (kernels, reference):
+        assert torch.equal(masked(path, logits, [3, 1], masks), expected)

@@ -1,5 +1,6 @@
 """A peer lives in a virtual environment of its own, since its pins clash with Lockstep's."""
 
+import os
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from pathlib import Path
@@ -26,3 +27,12 @@ class Environment:
     @property
     def python(self) -> list[str]:
         return [str(self.folder / "bin" / "python"), "-I"]  # nothing of ours on its import path
+
+    @property
+    def vllm_variables(self) -> dict[str, str]:
+        """They let vLLM find its tools, and keep it from contacting other hosts."""
+        return {
+            "PATH": f"{self.folder / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+            "VLLM_HOST_IP": "127.0.0.1",
+            "VLLM_NO_USAGE_STATS": "1",
+        }

@@ -11,8 +11,8 @@ from transformers.utils.logging import disable_progress_bar
 from lockstep.cli.bench.workloads import Timing, Workload
 
 
-class _Clock(BaseStreamer):
-    """`generate` puts the prompt first, and then each step's tokens."""
+class Clock(BaseStreamer):
+    """Notes when `generate` puts the prompt, and then each step's tokens."""
 
     def __init__(self) -> None:
         self.readings: list[float] = []
@@ -30,7 +30,7 @@ class Transformers:
         self._model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def run(self, workload: Workload) -> list[Timing]:
-        prompts, clock = torch.tensor(workload.prompts()), _Clock()
+        prompts, clock = torch.tensor(workload.prompts()), Clock()
         sent = time.perf_counter()
         self._model.generate(
             prompts,

@@ -46,12 +46,7 @@ def vllm(
         "--enforce-eager" if mode == "eager" else "--no-enforce-eager",
     ]
     variables = _best_settings(environment) | dict(os.environ)
-    variables |= {
-        "PATH": f"{environment.folder / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        "VLLM_API_KEY": key,
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-    }
+    variables |= environment.vllm_variables | {"VLLM_API_KEY": key}
     with child(f"vLLM {mode}", command, variables) as server:
         logger.info("Starting %s; its log is %s", server.name, server.log)
         run = partial(time_server, when_healthy(server, port, key))

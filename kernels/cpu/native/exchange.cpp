@@ -54,7 +54,7 @@ Exchange::~Exchange() {
   close(descriptor_);
 }
 
-void Exchange::gather(Output buffer, const std::vector<int64_t>& edges) {
+void Exchange::gather(Output buffer, const std::vector<int64_t>& edges, bool receives) {
   int64_t widest = 0;
   for (int rank = 0; rank < size_; ++rank) widest = std::max(widest, edges[rank + 1] - edges[rank]);
   const auto share_of = [&](int rank, int64_t start, const auto& visit) {
@@ -68,7 +68,7 @@ void Exchange::gather(Output buffer, const std::vector<int64_t>& edges) {
         });
       },
       [&](int64_t start, const float* tray, int rank) {
-        if (rank == rank_) return;
+        if (rank == rank_ || !receives) return;
         share_of(rank, start, [&](float* values, int64_t at, int64_t length) {
           std::memcpy(values, tray + at, length * sizeof(float));
         });

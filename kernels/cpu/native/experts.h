@@ -3,16 +3,14 @@
 void route(ThreadPool& pool, Input scores, Rows<int32_t> experts, Output weights) {
   for_each_row(pool, scores.count, 16 * scores.width, [&](int64_t token) {
     const auto score = [&](int64_t expert) { return std::fmax(scores[token][expert], -1e30f); };  // NaN ranks last
-    int64_t chosen = 0;
-    float peak = -kInfinity, total = 0;
-    for (int64_t expert = 0; expert < scores.width; ++expert) {
-      int64_t ahead = 0;
-      for (int64_t other = 0; other < scores.width; ++other) {
-        ahead += score(other) > score(expert) || (score(other) == score(expert) && other < expert);
-      }
-      if (ahead < experts.width) experts[token][chosen++] = expert;
-      peak = std::max(peak, score(expert));
-    }
+    const auto is_better = [&](int32_t a, int32_t b) { return score(a) > score(b) || (score(a) == score(b) && a < b); };
+    const int64_t chosen = experts.width;
+    std::vector<int32_t> ranking(scores.width);
+    std::iota(ranking.begin(), ranking.end(), 0);
+    std::partial_sort_copy(ranking.begin(), ranking.end(), experts[token], experts[token] + chosen, is_better);
+    const float peak = score(experts[token][0]);
+    std::sort(experts[token], experts[token] + chosen);
+    float total = 0;
     for (int64_t i = 0; i < chosen; ++i) total += weights[token][i] = exp(splat(score(experts[token][i]) - peak))[0];
     for (int64_t i = 0; i < chosen; ++i) weights[token][i] /= total;
   });
@@ -22,17 +20,16 @@ void route(ThreadPool& pool, Input scores, Rows<int32_t> experts, Output weights
 template <class Weights, auto product>
 void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count, Rows<const int32_t> choices,
                    Epilogue epilogue, Output out) {
-  std::vector<int32_t> sources, targets;
-  for (int64_t expert = 0; expert < expert_count; ++expert) {
-    sources.clear(), targets.clear();
-    for (int64_t row = 0; row < out.count; ++row) {
-      if (choices[row / choices.width][row % choices.width] != expert) continue;
-      sources.push_back(in.count == out.count ? row : row / choices.width);
-      targets.push_back(row);
-    }
-    const int64_t count = targets.size();
-    product(pool, {in.data, count, in.width, in.stride, sources.data()}, all.part(expert, expert_count), epilogue,
-            {out.data, count, out.width, out.stride, targets.data()});
+  const auto expert_of = [&](int32_t row) { return choices[row / choices.width][row % choices.width]; };
+  std::vector<int32_t> targets(out.count), sources(out.count);
+  std::iota(targets.begin(), targets.end(), 0);
+  std::stable_sort(targets.begin(), targets.end(), [&](int32_t a, int32_t b) { return expert_of(a) < expert_of(b); });
+  for (int64_t i = 0; i < out.count; ++i) sources[i] = in.count == out.count ? targets[i] : targets[i] / choices.width;
+  for (int64_t first = 0, end = 0; first < out.count; first = end) {
+    const int64_t expert = expert_of(targets[first]);
+    while (end < out.count && expert_of(targets[end]) == expert) ++end;
+    product(pool, {in.data, end - first, in.width, in.stride, &sources[first]}, all.part(expert, expert_count), epilogue,
+            {out.data, end - first, out.width, out.stride, &targets[first]});
   }
 }
 

@@ -111,6 +111,7 @@ PYBIND11_MODULE(_native, module) {
       .def("pair_with_previous", &Program::pair_with_previous)
       .def("rope_and_cache", &Program::rope_and_cache)
       .def("attend", &Program::attend)
+      .def("apply_bitmask", &Program::apply_bitmask)
       .def("penalise", &Program::penalise)
       .def("sample", &Program::sample)
       .def("log_sum_exp", &Program::log_sum_exp)

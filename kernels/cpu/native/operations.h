@@ -172,6 +172,7 @@ struct Operations {
   void (*pair_with_previous)(ThreadPool&, Input, Batch, Output state, Output);
   void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Norm, Heads, Batch, Cache);
   void (*attend)(ThreadPool&, Input qkv, Heads, const float* slopes, Batch, Cache, Output);
+  void (*apply_bitmask)(ThreadPool&, Output logits, const int32_t* rows, Rows<const int32_t> masks);
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);
   void (*log_sum_exp)(ThreadPool&, Input logits, float* sums);

@@ -29,6 +29,6 @@
 
 const Operations operations = {
     embed, norm, linear, route, expert_linear<Panels, linear>, add_experts, pair_with_previous,
-    rope_and_cache, attend, penalise, sample, log_sum_exp,
+    rope_and_cache, attend, apply_bitmask, penalise, sample, log_sum_exp,
     quantised_embed, quantised_linear, expert_linear<QuantisedPanels, quantised_linear>,
 };

@@ -115,6 +115,13 @@ class Program {
     add(operations_.attend, rows, layout, alibi, read_batch(batch, rows.count), layer, target);
   }
 
+  void apply_bitmask(Object logits, Object rows, Object masks) {
+    const Output target = hold(logits).rows<float>();
+    const auto words = hold(masks).rows<const int32_t>();
+    require(32 * words.width >= target.width, "apply_bitmask: the masks are too short");
+    add(operations_.apply_bitmask, target, hold(rows).vector<const int32_t>(words.count), words);
+  }
+
   void penalise(Object logits, Object seats, Object positions, Object table) {
     const Output rows = hold(logits).rows<float>();
     add(operations_.penalise, rows,
@@ -138,13 +145,13 @@ class Program {
     add(operations_.log_sum_exp, rows, hold(out).vector<float>(rows.count));
   }
 
-  void gather(Object exchange, Object buffer, std::vector<int64_t> edges) {
+  void gather(Object exchange, Object buffer, std::vector<int64_t> edges, bool receives) {
     Exchange& ranks = held_.emplace_back(exchange).cast<Exchange&>();
     const Output rows = hold(buffer).rows<float>();
     require(static_cast<int>(edges.size()) == ranks.size() + 1 && edges.front() == 0 &&
                 edges.back() == rows.width && std::is_sorted(edges.begin(), edges.end()),
             "gather: the edges do not divide the columns among the ranks");
-    steps_.push_back([&ranks, rows, edges] { ranks.gather(rows, edges); });
+    steps_.push_back([&ranks, rows, edges, receives] { ranks.gather(rows, edges, receives); });
   }
 
   void add_across(Object exchange, Object buffer) {

@@ -1,4 +1,15 @@
-// Penalties, the draw of a token, and the normaliser of log-probabilities. A row is one task.
+// Bans, penalties, the draw of a token, and the normaliser of log-probabilities. A row is one task.
+
+void apply_bitmask(ThreadPool& pool, Output logits, const int32_t* rows, Rows<const int32_t> masks) {
+  pool.for_each(masks.count, [&](int64_t mask) {
+    float* const row = logits[rows[mask]];
+    for (int64_t first = 0; first < logits.width; first += 32) {
+      const uint32_t word = masks[mask][first / 32];
+      const int count = word == UINT32_MAX ? 0 : std::min<int64_t>(32, logits.width - first);
+      for (int bit = 0; bit < count; ++bit) row[first + bit] = word >> bit & 1 ? row[first + bit] : -kInfinity;
+    }
+  });
+}
 
 void penalise(ThreadPool& pool, Output logits, Penalties penalties) {
   pool.for_each(logits.count, [&](int64_t row) {

@@ -1,0 +1,139 @@
+"""The second stage: each Triton kernel against the PyTorch reference, and against its own bits."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.engine.devices.choice import choose_kernels, open_device
+from lockstep.engine.model.precision import Precision
+from lockstep.engine.model.rounding import quantise
+from lockstep.kernels import harness
+from lockstep.kernels.harness import Weights
+from lockstep.kernels.interface import Kernels, Norm
+from lockstep.kernels.layout import Heads
+from lockstep.kernels.reference import ReferenceKernels
+
+ENCODINGS = ("16-bit", "int8", "int4", "fp8")
+_REFERENCE = ReferenceKernels()
+
+
+def run(sizes: Sizes) -> Checks:
+    suite = _Suite(sizes, kernels_of(sizes))
+    for encoding in ENCODINGS:
+        yield f"matmul, {encoding}", partial(suite.matmul, encoding)
+    yield "matmul, rank-major", suite.rank_major
+    yield "embedding and norm", suite.embedding_and_norm
+    grouped = Heads(queries=4, key_values=1, size=128, group_size=4)
+    yield "attention", partial(suite.attention, grouped)
+    yield "attention, int8 cache", partial(suite.attention, grouped, torch.int8)
+    yield "attention, a window", partial(suite.attention, replace(grouped, size=64, window=600))
+    yield "experts", suite.experts
+    yield "sampling", suite.sampling
+
+    halves = replace(sizes, engine=sizes.engine.model_copy(update={"dtype": "float16"}))
+    if halves != sizes:
+        suite = _Suite(halves, kernels_of(halves))
+        yield "matmul, float16", partial(suite.matmul, "16-bit")
+        yield "attention, float16", partial(suite.attention, grouped)
+
+
+def kernels_of(sizes: Sizes) -> Kernels:
+    """It also seeds the inputs, so that every machine checks the same ones."""
+    torch.manual_seed(0)
+    return choose_kernels(sizes.engine, open_device(sizes.engine, 0, 1), torch.bfloat16)
+
+
+def random_weights(encoding: str, outputs: int, inputs: int, like: Tensor) -> Weights:
+    """On the device of `like`, and if not quantised, of its type."""
+    weights = (torch.randn(outputs, inputs, device=like.device) * inputs**-0.5).to(like.dtype)
+    scheme = None if encoding == "16-bit" else Precision.of(encoding, None).layers
+    return quantise(weights, scheme, like.device) if scheme else weights
+
+
+def require_close(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> float:
+    """To within four roundings of `dtype`, on values of about 1. Returns the largest error."""
+    rounding = 4 * torch.finfo(dtype).eps
+    torch.testing.assert_close(ours.float(), theirs.float(), rtol=rounding, atol=rounding)
+    return float((ours.float() - theirs.float()).abs().max())
+
+
+@dataclass(frozen=True)
+class _Suite:
+    sizes: Sizes
+    kernels: Kernels
+
+    def matmul(self, encoding: str) -> float:
+        x = self._random(70, 600)
+        weights = [random_weights(encoding, 72, 600, x) for _ in range(2)]
+        whole = harness.products(self.kernels, x, *weights)
+        few = harness.products(self.kernels, x[:3], *weights)
+        require(torch.equal(few, whole[:3]), "a row's bits depend on the other rows")
+        return self._require_close(whole, harness.products(_REFERENCE, x, *weights))
+
+    def rank_major(self) -> None:
+        kernels = self.kernels
+        weights = kernels.pack([self._random(64, 640)])
+        for rows in (2, 70):
+            x = self._random(rows, 640).to(kernels.device)
+            sums = torch.zeros(2, rows, 64, device=kernels.device)
+            kernels.add_linear(x, weights, sums[0])
+            kernels.add_linear(harness.rank_major(x, ranks=3, share=256), weights, sums[1])
+            require(torch.equal(*sums), "the bits depend on how ranks divide the inputs")
+
+    def embedding_and_norm(self) -> float:
+        table, gain = self._random(5, 1100), torch.rand(1100)
+
+        def normed(path: Kernels, stream: Tensor) -> Tensor:
+            tokens = torch.tensor([4, 0, 2], dtype=torch.int32, device=path.device)
+            stream, out = stream.to(path.device), table.new_empty(3, 1100, device=path.device)
+            path.embed(tokens, path.pack([table]), 0, stream)
+            path.norm(stream, Norm(gain.to(path.device), 1e-5), out)
+            return out.cpu()
+
+        ours = normed(self.kernels, self._random(3, 1100))
+        divided = normed(self.kernels, harness.rank_major(self._random(3, 1100), 4, 288))
+        require(torch.equal(divided, ours), "the bits depend on how ranks divide the stream")
+        return self._require_close(ours, normed(_REFERENCE, self._random(3, 1100)))
+
+    def attention(self, heads: Heads, cache_type: torch.dtype | None = None) -> float:
+        tokens = self.sizes.tokens
+        sequences = [self._random(length, heads.qkv_width) for length in (3, tokens)]
+        attend = partial(harness.attend_in_chunks, heads=heads, sequences=sequences)
+        attend = partial(attend, cache_type=cache_type or self.kernels.activation_type)
+        whole = attend(self.kernels, chunk=tokens)
+        for chunk in (1, 23):
+            is_same = torch.equal(attend(self.kernels, chunk=chunk), whole)
+            require(is_same, f"chunks of {chunk} give other bits than one prefill")
+        return self._require_close(whole, attend(_REFERENCE, chunk=tokens))
+
+    def experts(self) -> float:
+        count = self.sizes.experts
+        x, weights = self._random(40, 600), list(self._random(count, 24, 600) / 25)
+        scores = torch.randn(len(x), count)
+        (chosen, _), (expected, _) = routings = [
+            harness.route(path, scores, 4) for path in (self.kernels, _REFERENCE)
+        ]
+        torch.testing.assert_close(*routings)
+        together = harness.expert_products(self.kernels, x, weights, chosen)
+        alone = harness.expert_products(self.kernels, x[:1], weights, chosen[:1])
+        require(torch.equal(alone, together[:4]), "a row's bits depend on the other rows")
+        theirs = harness.expert_products(_REFERENCE, x, weights, expected)
+        return self._require_close(together, theirs)
+
+    def sampling(self) -> None:
+        paths, vocabulary = (self.kernels, _REFERENCE), self.sizes.vocabulary
+        logits, table = harness.mixed_settings(40, vocabulary)
+        masks = torch.randint(-(2**31), 2**31, (2, -(-vocabulary // 32)), dtype=torch.int32)
+        ours, theirs = (harness.masked(path, logits, [5, 1], masks) for path in paths)
+        require(torch.equal(ours, theirs), "a bitmask bans other tokens than the reference")
+        drawn, expected = (harness.draw(path, theirs, table).tolist() for path in paths)
+        require(drawn == expected, f"it drew {drawn}, and the reference {expected}")
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape).to(self.kernels.activation_type)
+
+    def _require_close(self, ours: Tensor, theirs: Tensor) -> float:
+        return require_close(ours, theirs, self.kernels.activation_type)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+from lockstep.kernels.harness import expert_products, route
+from lockstep.kernels.interface import Routing
+
+
+@pytest.mark.parametrize(("experts", "choices"), [(1, 1), (8, 2), (60, 60), (512, 10)])
+def test_routing_matches_the_reference(kernels, reference, experts, choices):
+    scores = torch.randn(6, experts)
+    scores[:3].round_()  # ties
+    (ours, weights), (theirs, expected) = (
+        route(each, scores, choices) for each in (kernels, reference)
+    )
+    assert torch.equal(ours, theirs)
+    torch.testing.assert_close(weights, expected)
+
+
+def test_scores_that_are_not_finite_still_choose_real_experts(kernels):
+    scores = torch.tensor([[torch.nan] * 5, [torch.nan, -torch.inf, 1, torch.inf, 0]])
+    assert route(kernels, scores, 2)[0].tolist() == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(("tokens", "tile_rows"), [(1, 16), (300, 16), (900, 64)])
+def test_rows_are_sorted_by_expert_into_tiles_that_all_hold_one(kernels, tokens, tile_rows):
+    chosen = (torch.rand(tokens, 512) * torch.arange(512)).topk(10).indices.int()
+    groups = kernels.group_by_expert(Routing(chosen.to(kernels.device), None), 512).groups
+    rows, row_offsets, tile_offsets = (each.cpu() for each in groups)
+    counts = chosen.flatten().bincount(minlength=512)
+    assert sorted(rows.tolist()) == list(range(10 * tokens))
+    assert torch.equal(chosen.flatten()[rows], chosen.flatten().sort().values)
+    assert row_offsets.tolist() == [0, *counts.cumsum(0).tolist()]
+    assert tile_offsets.tolist() == [0, *(-(-counts // tile_rows)).cumsum(0).tolist()]
+
+
+@pytest.mark.parametrize(("experts", "tokens"), [(3, 100), (3, 40), (512, 6)])
+def test_products_match_the_reference_and_ignore_other_rows(
+    kernels, reference, dtype, assert_close, experts, tokens
+):
+    x, weights = torch.randn(tokens, 640).to(dtype), (torch.randn(experts, 24, 640) / 26).to(dtype)
+    chosen = torch.rand(tokens, experts).topk(2).indices
+    together = expert_products(kernels, x, weights, chosen)
+    assert_close(together, expert_products(reference, x, weights, chosen))
+    assert torch.equal(expert_products(kernels, x[3:4], weights, chosen[3:4]), together[6:8])

@@ -1,0 +1,55 @@
+"""Starts ranks on the CPU as they start on a GPU, warm-up included, with a fault planted in one."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+from lockstep.engine import local, rank
+from lockstep.engine.devices.device import Device
+from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.runner import Runner
+from lockstep.kernels.cpu.kernels import CpuKernels
+
+allocate_cache = Runner.allocate_cache
+
+
+class CpuAsGpu(Gpu):
+    __init__, activate, memory = Device.__init__, Device.activate, Device.memory
+    upload, download, fence = Device.upload, Device.download, Device.fence
+
+
+def run_out_of_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+def allocate_no_real_cache(runner, blocks, dtype):
+    (run_out_of_memory if blocks else allocate_cache)(runner, blocks, dtype)
+
+
+FAULTS = {
+    "joining": (rank, "form_group", run_out_of_memory),
+    "warming up": (Runner, "run", run_out_of_memory),
+    "allocating the cache": (Runner, "allocate_cache", allocate_no_real_cache),
+    "dying": (Runner, "run", lambda *_: os.kill(os.getpid(), signal.SIGKILL)),
+}
+
+
+@contextmanager
+def as_gpu(fault=None):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(rank, "open_device", lambda *_: CpuAsGpu()))
+        stack.enter_context(mock.patch.object(rank, "choose_kernels", lambda *_: CpuKernels(1)))
+        if fault:
+            stack.enter_context(mock.patch.object(*FAULTS[fault]))
+        yield
+
+
+def follow(faults, config, invitation, number, *rest):
+    """It outlives its failure, as a Ray actor does, so its exit tells its peers nothing."""
+    with as_gpu(faults.get(number)):
+        local._follow(config, invitation, number, *rest)
+    time.sleep(600)
