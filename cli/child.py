@@ -36,11 +36,6 @@ class Child:
     def resume(self) -> None:
         _each(psutil.Process.resume, self._processes())
 
-    def tell(self, message: Any) -> None:
-        """Send a JSON line to a program that converses."""
-        with suppress(BrokenPipeError):  # `hear` will say why
-            print(json.dumps(message), file=self.keeper.stdin, flush=True)
-
     def hear(self) -> Any:
         assert self.keeper.stdout is not None
         if line := self.keeper.stdout.readline():
@@ -48,7 +43,9 @@ class Child:
         raise self.failure()
 
     def ask(self, message: Any) -> Any:
-        self.tell(message)
+        """Send a JSON line to a program that converses, and return its answer."""
+        with suppress(BrokenPipeError):  # `hear` will say why
+            print(json.dumps(message), file=self.keeper.stdin, flush=True)
         return self.hear()
 
     def failure(self) -> StartupError:

@@ -1,6 +1,7 @@
 """Check this machine and installation, and say how to fix what is wrong."""
 
 import argparse
+import signal
 import time
 from pathlib import Path
 
@@ -12,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--gpu",
         action="store_true",
-        help="instead, test the GPUs for about ten minutes: kernels, races, speed and NCCL",
+        help="instead, test the GPUs' kernels, speed and NCCL, in ten minutes or, with many, more",
     )
     add(
         "--report",
@@ -45,16 +46,24 @@ def _check_gpus(report: Path | None, timeout_factor: float) -> None:
         raise LockstepError("--timeout-factor must be above 0, and at most 100")
     report = (report or Path(time.strftime("lockstep-gpu-%Y%m%d-%H%M%S.json"))).expanduser()
     runner = StageRunner(Sizes(), report, timeout_factor)
-    runner.run_all()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to finish the report, as on Ctrl-C
+    try:
+        runner.run_all()
+    except KeyboardInterrupt:
+        print(f"\nThe report so far is in {report}", flush=True)
+        raise
     print()
     for each in runner.outcomes:
         print(f"{each.status:13}{each.name:13}{each.seconds:5.0f} s")
     print(f"\nThe report is in {report}", flush=True)
-    if runner.outcomes[-1].status == "not reached":
-        cause = next(each for each in runner.outcomes[0].checks if each["status"] != "passed")
-        raise LockstepError(f"--gpu needs a GPU that works: {cause['detail']}")
+
+    for check in runner.outcomes[0].checks:
+        if (check["name"], check["status"]) == ("GPUs", "failed"):
+            raise LockstepError(f"--gpu needs a GPU that works: {check['detail']}")
     if failed := [each.name for each in runner.outcomes if each.status != "passed"]:
-        raise LockstepError(f"these stages did not pass: {', '.join(failed)}")
+        is_late = any(each.status == "timed out" for each in runner.outcomes)
+        advice = "; if the machine is only slow, raise --timeout-factor" if is_late else ""
+        raise LockstepError(f"these stages did not pass: {', '.join(failed)}{advice}")
 
 
 def _check_installation() -> None:

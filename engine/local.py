@@ -4,7 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from lockstep.engine.config import EngineConfig
@@ -22,11 +22,14 @@ def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) 
     config = with_device(config, 1 if one_gpu else size, count_gpus())
     with ExitStack() as stack:
         rendezvous = Rendezvous("127.0.0.1")
-        for rank in range(1, size):
-            stack.enter_context(_follower(config, rendezvous.invitation, rank, one_gpu))
-        leader = start_rank(config, rendezvous.await_followers(size), ranks_on_host=size)
-        stack.callback(leader.leave)
+        is_alive = {
+            rank: stack.enter_context(_follower(config, rendezvous.invitation, rank, one_gpu))
+            for rank in range(1, size)
+        }
+        channel = rendezvous.await_followers(size, lambda rank: is_alive[rank]())
+        leader = start_rank(config, channel, ranks_on_host=size)
         engine = leader.lead()
+        stack.callback(lambda: leader.abort() if engine.failure else leader.leave())
         engine.start(deliver)
         stack.callback(engine.close)
         yield engine
@@ -35,15 +38,18 @@ def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) 
 @contextmanager
 def _follower(
     config: EngineConfig, invitation: Invitation, rank: int, one_gpu: bool
-) -> Iterator[None]:
-    """A fresh interpreter, so the caller's script needs no `__main__` guard."""
+) -> Iterator[Callable[[], bool]]:
+    """Gives a function that tells whether it lives.
+
+    It is a fresh interpreter, so the caller's script needs no `__main__` guard.
+    """
     command = [sys.executable, "-P", "-m", __name__]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         try:
             assert process.stdin is not None
             pickle.dump((config, invitation, rank, one_gpu), process.stdin)
             process.stdin.close()
-            yield
+            yield lambda: process.poll() is None
         finally:
             process.kill()
 

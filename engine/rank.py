@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +20,7 @@ from lockstep.engine.devices.choice import (
 )
 from lockstep.engine.devices.device import Device
 from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.host import Memory
 from lockstep.engine.executor import Executor
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.loop import Engine
@@ -33,6 +35,7 @@ from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.loading import load_weights
 from lockstep.engine.model.precision import Precision
 from lockstep.engine.parallel.channel import Channel
+from lockstep.engine.parallel.distributed import abort_collectives
 from lockstep.engine.parallel.formation import form_group
 from lockstep.engine.parallel.startup import start_together
 from lockstep.engine.rehearsal import rehearse
@@ -90,25 +93,46 @@ class Rank:
         self.channel.close()
         self.runner.leave_group()
 
+    def abort(self) -> None:
+        """Leave a broken group, in which a collective may be waiting for ever."""
+        self.channel.interrupt()
+        if self.channel.size > 1:
+            abort_collectives()
+
 
 def start_rank(
     config: EngineConfig, channel: Channel, ranks_on_host: int = 1, gpu_index: int = 0
 ) -> Rank:
     """All ranks call this together. The CPU ranks on a host, of any group, divide it among them."""
-    return start_together(channel, partial(_start, config, channel, ranks_on_host, gpu_index))
+    load = partial(_load, config, channel, ranks_on_host, gpu_index)
+    return start_together(channel, load, partial(_join, config, channel))
 
 
-def _start(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> Rank:
+class _Loaded(NamedTuple):
+    checkpoint: Checkpoint
+    context: int
+    device: Device
+    untouched: Memory  # the device's, before loading
+    decoder: Decoder
+    draft_decoder: Decoder | None
+
+
+def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
     checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
     context = context_length(config, checkpoint.spec.context_length)
     draft = open_draft(config, checkpoint) if channel.rank == 0 else None
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
-    decoder = _load_alone(config, checkpoint, channel, device, context)
+    decoder = _load_decoder(config, checkpoint, channel, device, context)
     draft_decoder = (
-        _load_alone(config, draft, Channel(), device, context, decoder.kernels) if draft else None
+        _load_decoder(config, draft, Channel(), device, context, decoder.kernels) if draft else None
     )
-    channel.collect(None)  # loading may take one rank longer than a collective would wait for it
+    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder)
+
+
+def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
+    checkpoint, context, device, untouched, decoder, draft_decoder = loaded
+    device.activate()
     memory = device.memory()
     decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
 
@@ -137,7 +161,7 @@ def _start(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index
     return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, drafter)
 
 
-def _load_alone(
+def _load_decoder(
     config: EngineConfig,
     checkpoint: Checkpoint,
     channel: Channel,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,11 @@ class Work:
 
     spans: list[Span]
     projections: list[list[int]]  # groups of rows whose logits are wanted
+
+
+class _Shape(NamedTuple):
+    tokens: int
+    is_mixed: bool
 
 
 class Runner:
@@ -47,14 +53,13 @@ class Runner:
 
         kernels = decoder.kernels
         records = decoder.group.can_be_recorded_by(kernels) and not config.enforce_eager
-        self._separates_mixed = bool(kernels.recorded_mixed_sizes)
-        most_decoded = min(tokens, config.max_num_seqs) if self._separates_mixed else tokens
-        # By whether the step is mixed: whether some sequence has several tokens in it.
-        self._sizes = {
-            False: sorted({min(size, most_decoded) for size in kernels.recorded_sizes if records}),
-            True: sorted({min(size, tokens) for size in kernels.recorded_mixed_sizes if records}),
-        }
-        self._recordings: dict[tuple[int, bool], Callable[[], None]] = {}
+        sizes = kernels.recorded_sizes if records else ()
+        mixed_sizes = kernels.recorded_mixed_sizes if records else ()
+        # A step is mixed if some sequence has several tokens in it.
+        self._mixed_sizes = sorted({min(size, tokens) for size in mixed_sizes})
+        most_tokens = min(tokens, config.max_num_seqs) if mixed_sizes else tokens
+        self._sizes = sorted({min(size, most_tokens) for size in sizes})
+        self._recordings: dict[_Shape, Callable[[], None]] = {}
         # Of the first rows, by their number. A graph is too slow to make in the middle of a step.
         self._projections: dict[int, Callable[[], None]] = {}
         self._records_projections = records and not kernels.records_pytorch
@@ -81,13 +86,11 @@ class Runner:
         self._inputs.zero_()
         self._inputs[1].fill_(self._spare_seat)
         self._starts.zero_()
-        self._recordings = {
-            (size, is_mixed): kernels.record(
-                self._forward(size, self._starts[: size + 1] if is_mixed else None)
-            )
-            for is_mixed, sizes in self._sizes.items()
-            for size in sizes
-        }
+        for size in self._sizes:
+            self._recordings[_Shape(size, False)] = kernels.record(self._forward(size))
+        for size in self._mixed_sizes:
+            forward = self._forward(size, self._starts[: size + 1])
+            self._recordings[_Shape(size, True)] = kernels.record(forward)
 
     def leave_group(self) -> None:
         self._recordings = {}  # NCCL would wait for ever on a graph that still exists
@@ -110,8 +113,9 @@ class Runner:
                 self._add_blocks(span)
 
         count = len(seats)
-        is_mixed = self._separates_mixed and count > len(work.spans)
-        size = next((size for size in self._sizes[is_mixed] if size >= count), None)
+        is_mixed = bool(self._mixed_sizes) and count > len(work.spans)
+        sizes = self._mixed_sizes if is_mixed else self._sizes
+        size = next((size for size in sizes if size >= count), None)
         padding = (size or count) - count
         inputs = self._inputs[:, : count + padding]
         inputs[1:] = self.device.upload(
@@ -126,7 +130,7 @@ class Runner:
             if is_mixed:  # the sequences that it has room for, past these, are empty
                 recorded = self._starts[: size + 1]
                 recorded.copy_(self.device.upload(starts + [count] * (len(recorded) - len(starts))))
-            self._recordings[size, is_mixed]()
+            self._recordings[_Shape(size, is_mixed)]()
         elif count == len(work.spans):
             self._forward(count)()
         elif len(projections) > 1:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lockstep.engine.devices import host
 from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.readout import Ranking, Readout
@@ -29,6 +30,7 @@ _Place = tuple[int, int]  # a seat, and the position of the token to draw
 Masks = Callable[[], dict[_Place, Bitmask | Exception]]
 """Waits for a step's token masks. A draw that may take any token has none."""
 
+_MOST_MASK_THREADS = 8
 _COPIED_SETTINGS = (
     "temperature",
     "top_k",
@@ -58,7 +60,9 @@ class Sampler:
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens, and what they gain
         self._rules: dict[int, Rules] = {}  # by seat
-        self._masks = TokenMasks(tokenizer, limits)
+        # On a CPU, the forward pass has a use for every core.
+        threads = 1 if device.torch.type == "cpu" else min(_MOST_MASK_THREADS, host.cores())
+        self._masks = TokenMasks(tokenizer, limits, threads)
         self._mask_thread = ThreadPoolExecutor(1, "lockstep-masks", device.activate)
         self.grammars = self._masks.grammars
 
@@ -88,14 +92,11 @@ class Sampler:
 
         A chunk that was planned ahead lacks its reply's last token, which that thread waits for.
         """
-        ruled = [(chunk, self._rules.get(chunk.span.seat)) for chunk in chunks]
-        masked = [
-            (chunk, rules) for chunk, rules in ruled if rules and rules.apply_at(chunk.span.stop)
-        ]
+        masked = [(chunk, rules) for chunk in chunks if (rules := self._rules_for(chunk))]
         if not masked:
-            return dict
+            return lambda: {}
         late = [chunk for chunk, _ in masked if chunk.lacks_last_token]
-        last_tokens = self._last_tokens(late) if late else dict
+        last_tokens = self._last_tokens(late)
 
         def fill() -> dict[_Place, Bitmask | Exception]:
             last, draws = last_tokens(), {}
@@ -150,8 +151,15 @@ class Sampler:
         places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
         return self._device.upload(places)
 
+    def _rules_for(self, chunk: Chunk) -> Rules | None:
+        """None if its draw may take any token."""
+        rules = self._rules.get(chunk.span.seat)
+        return rules if rules and rules.apply_at(chunk.span.stop) else None
+
     def _last_tokens(self, chunks: list[Chunk]) -> Callable[[], dict[int, int]]:
         """A function that waits for the steps queued so far, and gives these tokens by seat."""
+        if not chunks:
+            return lambda: {}
         seats, positions = self._places(chunks)
         tokens = self._device.download(self.table.history[seats, positions])
         await_device = self._device.fence()
@@ -174,12 +182,12 @@ class Sampler:
         self, logits: Tensor, chunks: list[Chunk], masks: Masks, seats: Tensor, positions: Tensor
     ) -> Tensor:
         """The scores of the tokens that have text: biases, bans, then penalties, on a copy."""
-        filled, upload = masks(), self._device.upload
-        biases, bitmasks = {}, {}
+        upload, biases, bitmasks = self._device.upload, {}, {}
         for row, chunk in enumerate(chunks):
             if bias := self._biases.get(chunk.span.seat):
                 biases[row] = bias
-            if isinstance(mask := filled.get(_place(chunk)), Exception):
+            mask = masks().get(_place(chunk)) if self._rules_for(chunk) else None
+            if isinstance(mask, Exception):
                 raise mask
             if mask is not None:
                 bitmasks[row] = mask

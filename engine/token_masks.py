@@ -38,8 +38,8 @@ class Rules:
 class TokenMasks:
     """Makes each request's rules, and a step's masks from them."""
 
-    def __init__(self, tokenizer: Tokenizer, limits: ModelLimits) -> None:
-        self.grammars = Grammars(tokenizer, limits.end_tokens)
+    def __init__(self, tokenizer: Tokenizer, limits: ModelLimits, threads: int) -> None:
+        self.grammars = Grammars(tokenizer, limits.end_tokens, threads)
         self._limits = limits
         self._bans = Bans(tokenizer)
         self._words = -(-tokenizer.token_count // 32)

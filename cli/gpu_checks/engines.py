@@ -4,36 +4,56 @@ import gc
 import os
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
 import torch
 
-from lockstep.cli.bench.gpu.shapes import write_shape
+from lockstep.cli.bench.gpu.shapes import SHAPES, Shape, write_shape
 from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
 from lockstep.engine.devices.discovery import count_gpus
 from lockstep.engine.errors import StartupError
 from lockstep.engine.local import local_engine
-from lockstep.engine.request import Output, Request, SamplingParams, Token
+from lockstep.engine.loop import Engine
+from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.grammars import regex_grammar
 
-Replies = list[list[Token]]
-Generate = Callable[[list[Request]], Replies]
-
+_SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.1,
+}
+_SMALL_DENSE = SHAPES["8b"] | _SMALL
+_SMALL_MIXTURE = SHAPES["moe-128"] | _SMALL | {"num_local_experts": 4, "num_experts_per_tok": 2}
+_LARGEST_ERROR = 0.1  # unrelated log-probabilities of these models differ by about 1
 _STARVED_BYTES = 2**31  # room to load half the model, and not for steps of 65,536 tokens
+
+_lone_replies: dict[str, list[Output]] = {}  # by model
 
 
 def real_shapes(sizes: Sizes) -> Checks:
-    with _model(sizes) as model:
-        expected = _lone_replies(sizes, model)
-        yield "graphs and batches change no bit", partial(_same_bits, sizes, model, expected)
-        chunked = {"max_num_batched_tokens": sizes.tokens // 15 + 3, "prompt_lookup": True}
-        check = partial(_same_bits, sizes, model, expected, **chunked)
-        yield "chunks and speculation change no bit", check
+    yield "a small model matches the reference", partial(_matches_reference, sizes, _SMALL_DENSE)
+    mixture = partial(_matches_reference, sizes, _SMALL_MIXTURE, quantization="int8")
+    yield "a small quantised mixture matches the reference", mixture
+    with _model(sizes.model) as model:
+        same_bits = partial(_same_bits, sizes, model)
+        yield "graphs and batches change no bit", same_bits
+        chunked = partial(
+            same_bits, max_num_batched_tokens=sizes.tokens // 15 + 7, prompt_lookup=True
+        )
+        yield "chunks and speculation change no bit", chunked
         if sizes.engine.device == "cuda":
             yield "a step never waits for the device", partial(_never_waits, sizes, model)
             yield "the heaviest load fits in all memory", partial(_heaviest_load, sizes, model)
@@ -44,10 +64,10 @@ def ranks(sizes: Sizes, size: int) -> Checks:
     one_gpu = count_gpus() < size
     if one_gpu:
         os.environ["NCCL_IB_DISABLE"] = "1"
-    settings = {"tensor_parallel_size": size, "one_gpu": one_gpu}
-    where = ", on one GPU" * one_gpu
-    with _model(sizes) as model:
-        same_bits = partial(_same_bits, sizes, model, _lone_replies(sizes, model), **settings)
+    settings: dict[str, Any] = {"tensor_parallel_size": size, "one_gpu": one_gpu}
+    where = ", on one GPU" if one_gpu else ""
+    with _model(sizes.model) as model:
+        same_bits = partial(_same_bits, sizes, model, **settings)
         if size == 2:
             yield f"one rank's bits, eagerly{where}", partial(same_bits, enforce_eager=True)
         yield f"one rank's bits, with graphs{where}", same_bits
@@ -55,28 +75,50 @@ def ranks(sizes: Sizes, size: int) -> Checks:
             yield "a rank out of memory ends start-up", partial(_starve, sizes, model, **settings)
 
 
-def _lone_replies(sizes: Sizes, model: str) -> Replies:
-    with _engine(sizes, model, enforce_eager=True) as generate:
-        return [generate([probe])[0] for probe in _probes(sizes)]
+def _matches_reference(sizes: Sizes, shape: Shape, **settings: Any) -> float:
+    """The weights are saved, since a GPU and a CPU would draw different ones from a seed."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    prompt = random.Random(0).choices(range(shape["vocab_size"]), k=min(sizes.tokens, 100))
+    scores = []
+    with _model(shape) as model:
+        torch.manual_seed(0)
+        weights = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+        weights.save_pretrained(model)
+        settings["load_format"] = "auto"
+        for each in (settings, {**settings, "device": "cpu", "kernels": "reference"}):
+            with _engine(sizes, model, **each) as driver:
+                (output,) = driver.run(Request(prompt, params))
+            scores.append(torch.tensor([token.logprob for token in output.prompt_tokens]))
+    # The median, since a rounding may rightly send a token to another expert.
+    error = float((scores[0] - scores[1]).abs().median())
+    require(error < _LARGEST_ERROR, f"log-probabilities differ by {error:.2f}")
+    return error
 
 
-def _same_bits(sizes: Sizes, model: str, expected: Replies, **settings: Any) -> None:
-    with _engine(sizes, model, **settings) as generate:
+def _same_bits(sizes: Sizes, model: str, **settings: Any) -> None:
+    """As those of each probe alone on one rank, with no graphs."""
+    if model not in _lone_replies:
+        with _engine(sizes, model, enforce_eager=True) as driver:
+            _lone_replies[model] = [driver.run(probe)[0] for probe in _probes(sizes)]
+    with _engine(sizes, model, **settings) as driver:
         for count in (0, *sizes.crowds):
-            replies = generate(_crowd(sizes, count) + _probes(sizes))[count:]
-            for ours, alone in zip(replies, expected, strict=True):
-                pairs = enumerate(zip(ours, alone, strict=False))
-                first = next(
-                    (f"token {at}: {a} for {b}" for at, (a, b) in pairs if a != b), "the end"
-                )
-                require(ours == alone, f"beside {count} others, a reply differs at {first}")
+            outputs = driver.run(*_probes(sizes), *_crowd(sizes, count))
+            for output, alone in zip(outputs, _lone_replies[model], strict=False):
+                for at, (ours, theirs) in enumerate(zip_longest(output.tokens, alone.tokens)):
+                    require(ours == theirs, f"beside {count}, token {at} is {ours}, not {theirs}")
+        if settings.get("prompt_lookup"):  # a CPU has rows to spare only for a lone request
+            (output,) = driver.run(_probes(sizes)[-1])
+            require(output.tokens == _lone_replies[model][-1].tokens, "speculation changed a reply")
+            require(driver.engine.load.accepted_tokens, "no speculated token was accepted")
 
 
 def _never_waits(sizes: Sizes, model: str) -> None:
-    with _engine(sizes, model) as generate:
+    with _engine(sizes, model) as driver:
         torch.cuda.set_sync_debug_mode("error")
         try:
-            generate(_crowd(sizes, sizes.crowds[0]) + _probes(sizes))
+            driver.run(*_probes(sizes), *_crowd(sizes, sizes.crowds[0]))
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
@@ -87,8 +129,8 @@ def _heaviest_load(sizes: Sizes, model: str) -> None:
     )
     with _engine(
         sizes, model, gpu_memory_utilization=1, kv_cache_tokens=None, max_num_seqs=512
-    ) as generate:
-        generate([Request(_prompt(sizes, 40, seed), params) for seed in range(600)])
+    ) as driver:
+        driver.run(*(Request(_prompt(sizes, 40, seed), params) for seed in range(600)))
 
 
 def _starve(sizes: Sizes, model: str, **settings: Any) -> str:
@@ -109,13 +151,19 @@ def _probes(sizes: Sizes) -> list[Request]:
         top_k=50, top_p=0.9, repetition_penalty=1.1, logit_bias={5: 1}, ignore_eos=True, **common
     )
     constrained = SamplingParams(grammar=regex_grammar("[a-m ]{500}"), **common)
-    return [Request(_prompt(sizes, sizes.tokens, 0), long), Request([7, 8] * 3, constrained)]
+    repeating = SamplingParams(allowed_token_ids=[9], **common)  # so that speculation is right
+    prompts = _prompt(sizes, sizes.tokens, 0), [7, 8] * 3, [9] * 4
+    return list(map(Request, prompts, (long, constrained, repeating)))
 
 
 def _crowd(sizes: Sizes, count: int) -> list[Request]:
+    """All fit the cache. They end one by one, so that the probes meet batches of every size."""
     return [
-        Request(_prompt(sizes, 7 * n, n), SamplingParams(max_tokens=1 + n % 90))
-        for n in range(1, count + 1)
+        Request(
+            _prompt(sizes, 1 + n % 40, n),
+            SamplingParams(max_tokens=1 + n * sizes.reply_tokens // count, ignore_eos=True),
+        )
+        for n in range(count)
     ]
 
 
@@ -124,31 +172,37 @@ def _prompt(sizes: Sizes, length: int, seed: int) -> list[int]:
 
 
 @contextmanager
-def _model(sizes: Sizes) -> Iterator[str]:
+def _model(shape: Shape) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
-        yield str(write_shape(sizes.model, Path(folder)))
+        yield str(write_shape(shape, Path(folder)))
 
 
 @contextmanager
-def _engine(sizes: Sizes, model: str, one_gpu: bool = False, **settings: Any) -> Iterator[Generate]:
+def _engine(
+    sizes: Sizes, model: str, one_gpu: bool = False, **settings: Any
+) -> Iterator["_Driver"]:
     """Prefixes are not cached, so that every request computes its own."""
     gc.collect()  # an earlier engine's memory
     torch.cuda.empty_cache()
     usual = {"model": model, "kv_cache_tokens": 2**15, "enable_prefix_caching": False}
     deliveries: SimpleQueue[list[Output]] = SimpleQueue()
-
-    def generate(requests: list[Request]) -> Replies:
-        engine.submit(requests)
-        replies: dict[str, list[Token]] = {request.id: [] for request in requests}
-        unfinished = len(requests)
-        while unfinished:
-            for output in deliveries.get():
-                if output.error:
-                    raise output.error
-                replies[output.request_id] += output.tokens
-                unfinished -= output.is_last
-        return list(replies.values())
-
     config = sizes.engine.model_copy(update=usual | settings)
     with local_engine(config, deliveries.put, one_gpu) as engine:
-        yield generate
+        yield _Driver(engine, deliveries)
+
+
+@dataclass(frozen=True)
+class _Driver:
+    engine: Engine
+    deliveries: SimpleQueue[list[Output]]
+
+    def run(self, *requests: Request) -> list[Output]:
+        """Each request's outputs, joined. Any error is raised."""
+        self.engine.submit(list(requests))
+        joined = {request.id: Output(request.id) for request in requests}
+        while not all(each.is_last for each in joined.values()):
+            for output in self.deliveries.get():
+                if output.error:
+                    raise output.error
+                joined[output.request_id].extend(output)
+        return list(joined.values())

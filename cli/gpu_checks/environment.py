@@ -5,7 +5,7 @@ import platform
 import shutil
 import subprocess
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -33,7 +33,10 @@ def _versions() -> dict[str, Any]:
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     has_driver = shutil.which(query[0])
     drivers = subprocess.run(query, capture_output=True, text=True).stdout if has_driver else ""
-    return {name: version(name) for name in _PACKAGES} | {
+    found = {
+        name: next((each.version for each in distributions(name=name)), None) for name in _PACKAGES
+    }
+    return found | {
         "build": build_id(),
         "python": platform.python_version(),
         "system": platform.platform(),

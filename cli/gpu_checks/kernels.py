@@ -32,6 +32,7 @@ def run(sizes: Sizes) -> Checks:
     yield "attention, a window", partial(suite.attention, replace(grouped, size=64, window=600))
     yield "experts", suite.experts
     yield "sampling", suite.sampling
+    yield "penalties and log-probabilities", suite.penalties
 
     halves = replace(sizes, engine=sizes.engine.model_copy(update={"dtype": "float16"}))
     if halves != sizes:
@@ -131,6 +132,21 @@ class _Suite:
         require(torch.equal(ours, theirs), "a bitmask bans other tokens than the reference")
         drawn, expected = (harness.draw(path, theirs, table).tolist() for path in paths)
         require(drawn == expected, f"it drew {drawn}, and the reference {expected}")
+
+    def penalties(self) -> None:
+        vocabulary, tokens = self.sizes.vocabulary, self.sizes.tokens
+        settings = {"repetition_penalty": 1.1, "presence_penalty": 0.3, "frequency_penalty": 0.1}
+        history = torch.randint(vocabulary, (2, tokens))
+        table = harness.table_of(2, tokens, history=history, prompt_length=tokens // 2, **settings)
+        logits, places = torch.randn(2, vocabulary), torch.tensor([[1, 0], [3, tokens - 1]]).int()
+
+        def penalised(path: Kernels) -> tuple[Tensor, Tensor]:
+            scores, (seats, positions) = logits.to(path.device, copy=True), places.to(path.device)
+            path.penalise(scores, seats, positions, harness.moved(table, path.device))
+            path.log_sum_exp(scores, sums := scores.new_empty(2))
+            return scores.cpu(), sums.cpu()
+
+        torch.testing.assert_close(penalised(self.kernels), penalised(_REFERENCE))
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.kernels.activation_type)

@@ -22,7 +22,7 @@ class Sizes:
     experts: int = 512
     tokens: int = 1500  # in a long prompt
     reply_tokens: int = 64
-    crowds: tuple[int, ...] = (20, 200)  # of other requests
+    crowds: tuple[int, ...] = (20, 240)  # of other requests
     model: Shape = field(default_factory=lambda: SHAPES["1b"] | {"num_hidden_layers": 4})
 
     soak_shape: tuple[int, int] = (6144, 4096)  # the 8B shape's QKV

@@ -9,7 +9,7 @@ from torch import Tensor
 from lockstep.cli.gpu_checks.kernels import ENCODINGS, kernels_of, random_weights, require_close
 from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
 from lockstep.kernels import harness
-from lockstep.kernels.interface import Batch, Kernels
+from lockstep.kernels.interface import Batch, Kernels, Routing
 from lockstep.kernels.layout import Heads, blocks_for
 
 _HEADS = Heads(queries=32, key_values=8, size=128, group_size=4)
@@ -19,24 +19,34 @@ def run(sizes: Sizes) -> Checks:
     kernels = kernels_of(sizes)
     for encoding in ENCODINGS:
         yield f"matmul, {encoding}", partial(_matmul, sizes, kernels, encoding)
+    yield "experts", partial(_experts, sizes, kernels)
     yield "attention", partial(_attention, sizes, kernels)
     yield "sampling", partial(_sampling, sizes, kernels)
 
 
 def _matmul(sizes: Sizes, kernels: Kernels, encoding: str) -> float:
-    """The sums stay float32, so that no rounding hides a difference."""
     (outputs, inputs), dtype = sizes.soak_shape, kernels.activation_type
     x = torch.randn(max(sizes.soak_rows), inputs, device=kernels.device).to(dtype)
     weights = random_weights(encoding, outputs, inputs, x)
-    matrix, results = kernels.pack([weights]), []
-    for rows in sorted(sizes.soak_rows, reverse=True):
-        out = torch.empty(rows, outputs, device=kernels.device)
-        _repeat(sizes, partial(kernels.linear, x[:rows], matrix, out), out, f"{rows} row(s)")
-        results.append(out)
-        is_same = torch.equal(out, results[0][:rows])
-        require(is_same, f"{rows} row(s) get other bits than they do among {len(x)}")
+    matrix = kernels.pack([weights])
+    sums = _repeat_by_rows(sizes, lambda rows, out: kernels.linear(x[:rows], matrix, out), x.device)
     widened = weights if isinstance(weights, Tensor) else weights.widened()
-    return require_close(results[0], x.float() @ widened.float().T, dtype)
+    return require_close(sums, x.float() @ widened.float().T, dtype)
+
+
+def _experts(sizes: Sizes, kernels: Kernels) -> None:
+    """Few enough of them that the rows reach every tile."""
+    (outputs, inputs), count = sizes.soak_shape, 8
+    x = torch.randn(max(sizes.soak_rows), inputs, device=kernels.device).to(kernels.activation_type)
+    experts = (kernels.pack([random_weights("16-bit", outputs, inputs, x)]) for _ in range(count))
+    stack = kernels.pack_experts(experts, count)
+    weights, chosen = torch.rand(len(x), count, device=x.device).topk(1)
+
+    def multiply(rows: int, out: Tensor) -> None:
+        routing = kernels.group_by_expert(Routing(chosen[:rows].int(), weights[:rows]), count)
+        kernels.expert_linear(x[:rows], stack, routing, out, gate=None)
+
+    _repeat_by_rows(sizes, multiply, x.device)
 
 
 def _attention(sizes: Sizes, kernels: Kernels) -> None:
@@ -62,6 +72,19 @@ def _sampling(sizes: Sizes, kernels: Kernels) -> None:
     seats = torch.arange(len(logits), dtype=torch.int32, device=kernels.device)
     out = torch.empty_like(seats)
     _repeat(sizes, partial(kernels.sample, logits, seats, seats, table, out), out, "a batch")
+
+
+def _repeat_by_rows(
+    sizes: Sizes, multiply: Callable[[int, Tensor], None], device: torch.device
+) -> Tensor:
+    """Returns the sums for the most rows. They stay float32, so no rounding hides a difference."""
+    results = []
+    for rows in sorted(sizes.soak_rows, reverse=True):
+        results.append(out := torch.empty(rows, sizes.soak_shape[0], device=device))
+        _repeat(sizes, partial(multiply, rows, out), out, f"{rows} row(s)")
+        is_same = torch.equal(out, results[0][:rows])
+        require(is_same, f"{rows} row(s) get other bits than they do among {len(results[0])}")
+    return results[0]
 
 
 def _repeat(sizes: Sizes, operation: Callable[[], None], out: Tensor, what: str) -> None:

@@ -1,10 +1,10 @@
 """The process that runs one stage. It appends a JSON line as each check starts, and as it ends."""
 
-import faulthandler
 import json
 import os
 import pickle
 import pkgutil
+import resource
 import signal
 import sys
 import threading
@@ -15,6 +15,7 @@ from typing import Any
 
 from lockstep.cli.gpu_checks.sizes import Sizes
 from lockstep.engine.errors import LockstepError
+from lockstep.engine.logs import log_to_stderr
 
 _LONGEST_ERROR = 2000
 
@@ -42,7 +43,7 @@ def _end_with_the_doctor() -> None:
 
 
 if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # sent at the deadline, to show where it hangs
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a stage that hangs is aborted
+    log_to_stderr()
     threading.Thread(target=_end_with_the_doctor, daemon=True).start()
     _run(*pickle.loads(Path(sys.argv[1]).read_bytes()))

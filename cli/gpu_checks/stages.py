@@ -18,13 +18,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import psutil
+
 from lockstep.cli.gpu_checks.sizes import Sizes
+from lockstep.engine.errors import LockstepError
 
 _POLL_S = 0.1
 _DYING_S = 5  # a process that is stuck in the driver may never die
 _LOG_CHARACTERS = 8000
 
-Status = Literal["passed", "failed", "timed out", "not reached"]
+Status = Literal["not reached", "running", "passed", "failed", "timed out", "interrupted"]
 
 
 class Stage(NamedTuple):
@@ -59,7 +62,7 @@ class Outcome:
     status: Status = "not reached"
     seconds: float = 0
     checks: list[dict[str, Any]] = field(default_factory=list)
-    log: str = ""  # its end, unless the stage passed
+    log: str = ""  # the end of each of its processes', unless the stage passed
 
 
 class StageRunner:
@@ -84,51 +87,56 @@ class StageRunner:
         self.outcomes += outcomes
         for stage, outcome in zip(stages, outcomes, strict=True):
             print(stage.name, flush=True)
-            outcome.status = "failed"  # as the report should say if the machine goes down
-            self._save()
-            with tempfile.TemporaryDirectory(
-                prefix="lockstep-", ignore_cleanup_errors=True
-            ) as folder:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 self._run_stage(stage, outcome, Path(folder))
             self._save()
+            if outcome.status == "interrupted":
+                raise KeyboardInterrupt
 
     def _run_stage(self, stage: Stage, outcome: Outcome, folder: Path) -> None:
         start, allowed_s = time.monotonic(), self._timeout_factor * stage.seconds + self._spare_s
+        outcome.status = "running"
+        self._save()
         (results := folder / "results").touch()
-        (folder / "job").write_bytes(
-            pickle.dumps((stage.function, stage.arguments, self._sizes, results))
-        )
+        job = (stage.function, stage.arguments, self._sizes, results)
+        (folder / "job").write_bytes(pickle.dumps(job))
+        cut_short: Status | None = None
         with _process(folder) as process:
-            while process.poll() is None and time.monotonic() < start + allowed_s:
-                time.sleep(_POLL_S)
-                self._read(results, outcome)
-            if has_hung := process.poll() is None:
-                process.send_signal(signal.SIGUSR1)
-                time.sleep(3 * _POLL_S)
+            try:
+                while process.poll() is None and time.monotonic() < start + allowed_s:
+                    time.sleep(_POLL_S)
+                    self._read(results, outcome)
+                cut_short = "timed out" if process.poll() is None else None
+            except KeyboardInterrupt:
+                cut_short = "interrupted"
+            if cut_short:
+                _abort(process)
         self._read(results, outcome)
         outcome.seconds = round(time.monotonic() - start, 1)
         self._spare_s = max(0, allowed_s - outcome.seconds)
 
-        log = (folder / "log").read_text(errors="replace")[-_LOG_CHARACTERS:]
-        if has_hung or process.returncode:
+        logs = [
+            path.read_text(errors="replace")[-_LOG_CHARACTERS:]
+            for path in (folder / "log", *folder.glob("*.log"))
+        ]
+        if cut_short or process.returncode:
             is_in_check = outcome.checks and outcome.checks[-1]["status"] == "running"
             name = outcome.checks.pop()["name"] if is_in_check else "the stage's process"
-            cause = (
-                f"killed after {allowed_s:.0f} s" if has_hung else _ending(process.returncode, log)
-            )
-            status = "timed out" if has_hung else "failed"
-            outcome.checks.append({"name": name, "status": status, "detail": cause})
+            stopped = f"stopped after {outcome.seconds:.0f} s"
+            cause = stopped if cut_short else _ending(process.returncode, logs[0])
+            outcome.checks.append({"name": name, "status": cut_short or "failed", "detail": cause})
             _show(outcome.checks[-1])
         is_well = all(each["status"] == "passed" for each in outcome.checks)
-        outcome.status = "timed out" if has_hung else "passed" if is_well else "failed"
-        outcome.log = "" if is_well else log
+        outcome.status = cut_short or ("passed" if is_well else "failed")
+        outcome.log = "" if is_well else "\n".join(logs)
 
     def _read(self, results: Path, outcome: Outcome) -> None:
         entries = [json.loads(line) for line in results.read_text().split("\n")[:-1]]
-        checks = entries[1::2] + entries[-1:] * (len(entries) % 2)  # ended, and then running
+        ended = [each for each in entries if each["status"] != "running"]
+        checks = ended + [each for each in entries[-1:] if each["status"] == "running"]
         if checks != outcome.checks:
             shown = sum(each["status"] != "running" for each in outcome.checks)
-            for check in entries[1::2][shown:]:
+            for check in ended[shown:]:
                 _show(check)
             outcome.checks = checks
             self._save()
@@ -136,7 +144,10 @@ class StageRunner:
     def _save(self) -> None:
         has_passed = all(each.status == "passed" for each in self.outcomes)
         report = {"version": 1, "passed": has_passed, "stages": list(map(asdict, self.outcomes))}
-        self._report.write_text(json.dumps(report, indent=2) + "\n")
+        try:
+            self._report.write_text(json.dumps(report, indent=2) + "\n")
+        except OSError as error:
+            raise LockstepError(f"{self._report}: {error.strerror}") from error
 
 
 @contextmanager
@@ -144,7 +155,8 @@ def _process(folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
     with (folder / "log").open("wb") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", f"{__package__}.stage", folder / "job"],
-            env=os.environ | {"TMPDIR": str(folder)},  # so that a killed stage leaves no files
+            # A killed stage leaves no files but here, where its workers' logs are then found.
+            env=os.environ | {"TMPDIR": str(folder), "PYTHONFAULTHANDLER": "1"},
             stdin=subprocess.PIPE,  # it ends when this closes
             stdout=log,
             stderr=log,
@@ -157,6 +169,16 @@ def _process(folder: Path) -> Iterator["subprocess.Popen[bytes]"]:
             os.killpg(process.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             process.communicate(timeout=_DYING_S)
+
+
+def _abort(process: "subprocess.Popen[bytes]") -> None:
+    """Each Python among it and its descendants logs where it was, and ends."""
+    with suppress(psutil.NoSuchProcess):
+        stage = psutil.Process(process.pid)
+        for each in (stage, *stage.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                each.send_signal(signal.SIGABRT)
+    time.sleep(3 * _POLL_S)
 
 
 def _ending(status: int, log: str) -> str:

@@ -40,8 +40,8 @@ class Activations:
             return torch.zeros(tokens, *shape, dtype=dtype, device=kernels.device)
 
         def sharded(split: Split, rows: int = tokens) -> Sharded:
-            is_rank_major = shard.is_gathered and kernels.reads_rank_major
-            shape = (split.size, rows, split.share) if is_rank_major else (rows, split.total)
+            is_rank_major = shard.is_gathered and kernels.reads_rank_major and split.is_regular
+            shape = (split.size, rows, split.widest) if is_rank_major else (rows, split.total)
             whole = torch.zeros(shape, dtype=kernels.activation_type, device=kernels.device)
             return Sharded(whole, split)
 

@@ -8,7 +8,6 @@ instead, which halves the number of collectives.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 from lockstep.engine.model.spec import ModelSpec
@@ -19,25 +18,44 @@ _ALIGNMENT = 32  # shares start on a whole panel of packed weights
 
 @dataclass(frozen=True)
 class Split:
-    """Columns divided among ranks. Each takes a whole share until none are left.
+    """Columns divided among ranks. Shares may be uneven, and some may be empty."""
 
-    The fullest rank has no more than under any other division, and column `c` is simply in the
-    share of rank `c // share`.
-    """
-
-    total: int
-    share: int
+    shares: tuple[slice, ...]
     rank: int
-    size: int
 
     @classmethod
-    def even(cls, total: int, unit: int, rank: int, size: int) -> "Split":
-        return cls(total, -(-total // (unit * size)) * unit, rank, size)
+    def regular(cls, total: int, unit: int, rank: int, size: int) -> "Split":
+        """Each rank takes the widest share, until no columns are left."""
+        share = -(-total // (unit * size)) * unit
+        return cls._at([min(total, part * share) for part in range(size + 1)], rank)
 
-    @cached_property
-    def shares(self) -> tuple[slice, ...]:
-        edges = [min(self.total, rank * self.share) for rank in range(self.size + 1)]
-        return tuple(slice(*pair) for pair in pairwise(edges))
+    @classmethod
+    def balanced(cls, total: int, unit: int, rank: int, size: int) -> "Split":
+        """Shares differ by at most one unit, so query heads tend to stay within their KV group."""
+        return cls._at(
+            [-(-(total // unit) * part // size) * unit for part in range(size + 1)], rank
+        )
+
+    @classmethod
+    def _at(cls, edges: list[int], rank: int) -> "Split":
+        return cls(tuple(slice(*pair) for pair in pairwise(edges)), rank)
+
+    @property
+    def size(self) -> int:
+        return len(self.shares)
+
+    @property
+    def total(self) -> int:
+        return int(self.shares[-1].stop)
+
+    @property
+    def widest(self) -> int:
+        return int(self.shares[0].stop)
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether column `c` is in the share of rank `c // widest`, as kernels can work out."""
+        return self == Split.regular(self.total, self.widest, self.rank, self.size)
 
     @property
     def mine(self) -> slice:
@@ -61,7 +79,7 @@ class Shard:
     @classmethod
     def of(cls, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> "Shard":
         head_size, group_size = spec.head_size, spec.query_heads // spec.key_value_heads
-        queries = Split.even(spec.query_heads * head_size, head_size, rank, size)
+        queries = Split.balanced(spec.query_heads * head_size, head_size, rank, size)
         first, end = queries.mine.start // head_size, queries.mine.stop // head_size
         first_kv = first // group_size
         end_kv = -(-end // group_size) if end > first else first_kv
@@ -76,9 +94,9 @@ class Shard:
             ),
             queries=queries,
             key_values=slice(first_kv * head_size, end_kv * head_size),
-            hidden=Split.even(spec.hidden_size, _ALIGNMENT, rank, size),
-            mlp=Split.even(spec.mlp_size, _ALIGNMENT, rank, size),
-            vocabulary=Split.even(spec.vocabulary_size, _ALIGNMENT, rank, size),
+            hidden=Split.regular(spec.hidden_size, _ALIGNMENT, rank, size),
+            mlp=Split.regular(spec.mlp_size, _ALIGNMENT, rank, size),
+            vocabulary=Split.regular(spec.vocabulary_size, _ALIGNMENT, rank, size),
             splits_inputs=not exact and size > 1 and not spec.experts,
         )
 

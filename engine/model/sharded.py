@@ -15,13 +15,13 @@ class Sharded:
     If it is rank-major, each rank's columns lie together, and a collective needs no copy of them.
     """
 
-    whole: Tensor  # [rows, columns], or rank-major: [ranks, rows, split.share]
+    whole: Tensor  # [rows, columns], or rank-major: [ranks, rows, split.widest]
     split: Split
 
     @classmethod
     def rank_major(cls, like: Tensor, split: Split) -> "Sharded":
         """Room for the row-major matrix `like`."""
-        return cls(like.new_empty(split.size, len(like), split.share), split)
+        return cls(like.new_empty(split.size, len(like), split.widest), split)
 
     @property
     def is_rank_major(self) -> bool:

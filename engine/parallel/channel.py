@@ -4,13 +4,18 @@ import os
 import pickle
 import secrets
 import socket
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
+from lockstep.engine.errors import StartupError
+
 _JOIN_TIMEOUT_S = 600
+_POLL_S = 0.2
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,14 @@ class Channel:
         return list(self.announce([message, *(peer.recv() for peer in self.peers)]))
 
     def duplicate(self) -> "Channel":
-        """A second channel between the same ranks, all of which must ask for it."""
+        """A second channel between the same ranks, which all ask for it while this one is idle."""
+        if self.size == 1:
+            return self
         if self.rank > 0:
             return join(self.announce(), self.rank, self.size)
         rendezvous = Rendezvous(self.leader_host)
         self.announce(rendezvous.invitation)
-        return rendezvous.await_followers(self.size)
+        return rendezvous.await_followers(self.size, lambda rank: not self.peers[rank - 1].poll())
 
     def interrupt(self) -> None:
         """End every wait on it, here and on the peers. Unlike `close`, it is safe in any thread."""
@@ -71,14 +78,24 @@ class Rendezvous:
     def __init__(self, host: str) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
-        self._listener.settimeout(_JOIN_TIMEOUT_S)
+        self._listener.settimeout(_POLL_S)
         self.invitation = Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(32))
 
-    def await_followers(self, size: int) -> Channel:
+    def await_followers(
+        self, size: int, is_alive: Callable[[int], bool] = lambda rank: True
+    ) -> Channel:
+        deadline = time.monotonic() + _JOIN_TIMEOUT_S
         followers: dict[int, Connection] = {}
         with self._listener:
             while len(followers) < size - 1:
-                peer = _connection(self._listener.accept()[0])
+                try:
+                    peer = _connection(self._listener.accept()[0])
+                except TimeoutError:
+                    if dead := [rank for rank in range(1, size) if not is_alive(rank)]:
+                        raise died_while_starting(dead[0]) from None
+                    if time.monotonic() > deadline:
+                        raise
+                    continue
                 with suppress(AuthenticationError, EOFError, OSError):  # a stranger
                     deliver_challenge(peer, self.invitation.key)
                     answer_challenge(peer, self.invitation.key)
@@ -94,6 +111,10 @@ def join(invitation: Invitation, rank: int, size: int) -> Channel:
     deliver_challenge(leader, invitation.key)
     leader.send(rank)
     return Channel(rank, size, invitation.host, (leader,))
+
+
+def died_while_starting(rank: int) -> StartupError:
+    return StartupError(f"rank {rank} died while starting: it may have run out of host memory")
 
 
 def _connection(connected: socket.socket) -> Connection:

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import threading
 from datetime import timedelta
 
 import psutil
@@ -15,6 +16,8 @@ from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.group import RankGroup
 from lockstep.kernels.interface import Kernels
+
+_ABORTING_S = 3
 
 # PyTorch 2.13 renamed it, and warns of the old name.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -36,7 +39,7 @@ class DistributedGroup(RankGroup):
         )
 
     def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
-        if not matrix.is_rank_major:  # the C++ kernels take no other layout
+        if not matrix.is_rank_major:  # for the C++ kernels, or for heads that divide irregularly
             parts = Sharded.rank_major(matrix.whole, matrix.split)
             parts.mine.copy_(matrix.mine)
             self.gather(parts, to_leader)
@@ -81,7 +84,10 @@ class DistributedGroup(RankGroup):
 def abort_collectives() -> None:
     """Leave the group, if there is one, without waiting for it. NCCL's kernels stop waiting too."""
     if dist.is_initialized():
-        dist.distributed_c10d._abort_process_group()
+        # Aborting can itself wait, on a graph that holds a collective.
+        aborter = threading.Thread(target=dist.distributed_c10d._abort_process_group, daemon=True)
+        aborter.start()
+        aborter.join(_ABORTING_S)
 
 
 def _interface_variables(name: str) -> dict[str, str]:

@@ -75,8 +75,9 @@ class Constraint:
 class Grammars:
     """Compiling may take seconds and releases the GIL, so do it first, on a thread of its own."""
 
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int], threads: int = 1) -> None:
         self._tokenizer = tokenizer
+        self._threads = threads
         self._end_tokens = sorted(end_tokens)
         self.compile = lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
 
@@ -86,14 +87,20 @@ class Grammars:
     def fill(
         self, masks: NDArray[np.int32], replies: Mapping[int, tuple[Constraint, Sequence[int]]]
     ) -> dict[int, Exception]:
-        """Write into these rows a bit for each token that may come next, on several threads.
+        """Write into these rows a bit for each token that may come next.
 
         Returns an error for each row whose grammar cannot go on.
         """
-        matchers = [(constraint.after(reply), row) for row, (constraint, reply) in replies.items()]
-        if matchers:
-            fill_next_token_bitmask_par(self._threads, matchers, masks)
-        return {
+        matchers: list[tuple[LLMatcher, int]] = []
+        errors: dict[int, Exception] = {}
+        for row, (constraint, reply) in replies.items():
+            try:
+                matchers.append((constraint.after(reply), row))
+            except Exception as error:
+                errors[row] = error
+        if matchers:  # llguidance keeps a matcher's failure in that matcher
+            fill_next_token_bitmask_par(self._executor, matchers, masks)
+        return errors | {
             row: RequestError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
             for matcher, row in matchers
             if matcher.is_error()
@@ -119,8 +126,8 @@ class Grammars:
         return matcher
 
     @cached_property
-    def _threads(self) -> LLExecutor:
-        return LLExecutor()
+    def _executor(self) -> LLExecutor:
+        return LLExecutor(self._threads)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:

@@ -10,6 +10,8 @@ Which sequences are split is planned on the device, once a step, from their real
 depends on those, so a graph serves any mix of decoding and prompts.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 from torch import Tensor
@@ -29,12 +31,29 @@ _MOST_PROGRAMS = 65_535  # CUDA's limit, past a grid's first dimension
 _NO_WINDOW = 2**30
 
 
+class _Tile(NamedTuple):
+    """How attention is run for one size of head. `keys` and `warps` decide the order of sums."""
+
+    keys: int
+    warps: int
+    stages: int  # shared by two levels of loads, the block table's and the keys': 5 make 3 buffers
+    programs: int  # for each multiprocessor: a whole number of times what one holds at once
+
+
+def _tile(hardware: Hardware, padded_size: int) -> _Tile:
+    if padded_size > 128:
+        return _Tile(keys=32, warps=8, stages=5 if hardware.has_tma else 3, programs=1)
+    if padded_size > 64:
+        return _Tile(keys=64, warps=4, stages=5 if hardware.has_tma else 3, programs=2)
+    return _Tile(keys=64, warps=4, stages=5, programs=6)
+
+
 class Attention:
     """Makes attention's launches. It owns split-KV's workspace, which stays in place for graphs."""
 
     def __init__(self, device: torch.device, hardware: Hardware) -> None:
         self._partials = torch.empty(_WORKSPACE_FLOATS, device=device)
-        self._multiprocessors = hardware.multiprocessors
+        self._hardware = hardware
 
     def plan(self, heads: Heads, batch: Batch) -> tuple[AttentionPlan, Launch]:
         """The plan, and the launch that fills it in."""
@@ -64,15 +83,13 @@ class Attention:
         tokens, sequences, tables = len(qkv), len(plan.starts) - 1, batch.block_tables
         padded_size, tile_heads = _padded_size(heads), _tile_heads(heads)
         head_tiles = heads.key_values * triton.cdiv(heads.group_size, tile_heads)
-        # As many programs as the device runs at once, for each tile of heads.
-        resident = self._multiprocessors * min(4, max(1, 256 // padded_size))
-        resident = max(1, resident // max(1, head_tiles))
+        tile = _tile(self._hardware, padded_size)
+        resident = max(1, self._hardware.multiprocessors * tile.programs // max(1, head_tiles))
         most_slots = tokens * triton.cdiv(tables.shape[1] * BLOCK_TOKENS, SPAN_KEYS)
         shape = {"QUERIES": heads.queries, "SIZE": heads.size, "PADDED": padded_size}
         shape |= _spans(heads)
 
         def launch(programs: int, items: Tensor, partials: Tensor | None) -> Launch:
-            is_wide = padded_size > 128
             return Launch(
                 attend,
                 (head_tiles, min(programs, _MOST_PROGRAMS)),
@@ -89,10 +106,10 @@ class Attention:
                     "SCALE": heads.size**-0.5,
                     "TILE_QUERIES": _QUERIES_IN_TILE,
                     "TILE_HEADS": tile_heads,
-                    "TILE_KEYS": 32 if is_wide else 64,
+                    "TILE_KEYS": tile.keys,
                     "BLOCK_TOKENS": BLOCK_TOKENS,
-                    "num_warps": 8 if is_wide else 4,
-                    "num_stages": 3,
+                    "num_warps": tile.warps,
+                    "num_stages": tile.stages,
                 },
             )
 

@@ -1,6 +1,7 @@
 """How `lockstep doctor --gpu` runs its stages. `tests/gpu/test_doctor.py` runs the real ones."""
 
 import json
+import signal
 
 import psutil
 import pytest
@@ -11,7 +12,8 @@ from lockstep.cli.main import main
 from support.servers import is_gone, wait_until
 
 STAGES = """
-import ctypes, pathlib, subprocess, time
+import ctypes, os, pathlib, signal, subprocess, sys, time
+from lockstep.cli.child import child
 
 def failing(sizes):
     yield "wrong", lambda: 1 / 0
@@ -25,13 +27,25 @@ def crashing(sizes, folder):
 
 def hanging(sizes):
     def collective():
-        ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock
-        time.sleep(600)
+        code = "import time\\ndef stuck(): print(1, flush=True); time.sleep(600)\\nstuck()"
+        with child("worker", [sys.executable, "-c", code], {}, converses=True) as worker:
+            worker.hear()
+            ctypes.PyDLL(None).sleep(600)  # holds the interpreter's lock
     yield "stuck", collective
+
+def interrupting(sizes):
+    yield "slow", lambda: (os.kill(os.getppid(), signal.SIGINT), time.sleep(600))
 
 def passing(sizes):
     yield "fine", dict
 """
+
+
+@pytest.fixture(autouse=True)
+def usual_sigterm():
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
 
 
 def test_no_failure_crash_or_hang_stops_the_next_stage(tmp_path, monkeypatch, capsys):
@@ -39,7 +53,7 @@ def test_no_failure_crash_or_hang_stops_the_next_stage(tmp_path, monkeypatch, ca
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     StageRunner(Sizes(), tmp_path / "report.json").run(
         [
-            Stage("hang", 6, "planted:hanging"),  # first, since unused time is passed on
+            Stage("hang", 8, "planted:hanging"),  # first, since unused time is passed on
             Stage("failure", 60, "planted:failing"),
             Stage("crash", 60, "planted:crashing", (tmp_path,)),
             Stage("absent", 60, "absent:stage"),
@@ -59,12 +73,23 @@ def test_no_failure_crash_or_hang_stops_the_next_stage(tmp_path, monkeypatch, ca
         ("passed", [("fine", "passed")]),
     ]
     hang, failure, *_ = report["stages"]
-    assert "in collective" in hang["log"]
+    assert all(each in hang["log"] for each in ("in collective", "in stuck"))
     assert failure["checks"][1]["detail"] == {"error": 0.5}
     shown = capsys.readouterr().out
     assert all(each in shown for each in ("ZeroDivisionError", "Segmentation", "named 'absent'"))
     follower = int((tmp_path / "pid").read_text())
     wait_until(lambda: not psutil.pid_exists(follower) or is_gone(psutil.Process(follower)), 10)
+
+
+def test_ctrl_c_leaves_a_report_that_says_where(tmp_path, monkeypatch):
+    (tmp_path / "planted.py").write_text(STAGES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    stages = [Stage("first", 60, "planted:interrupting"), Stage("last", 60, "planted:passing")]
+    with pytest.raises(KeyboardInterrupt):
+        StageRunner(Sizes(), tmp_path / "report.json").run(stages)
+    first, last = json.loads((tmp_path / "report.json").read_text())["stages"]
+    assert (first["status"], first["checks"][0]["name"]) == ("interrupted", "slow")
+    assert last["status"] == "not reached"
 
 
 def test_with_no_gpu_it_says_so_and_still_writes_a_report(tmp_path, monkeypatch, capsys):

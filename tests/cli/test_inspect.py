@@ -14,7 +14,7 @@ def test_it_describes_a_checkpoint_whose_weights_are_absent(tmp_path, capsys):
         "2 '</s>', 4 '<|im_end|>'",
     ]
     assert "model.safetensors is missing" in facts["weights"]
-    assert [facts[f"rank {rank}"].split()[0] for rank in range(4)] == ["2", "2", "2", "0"]
+    assert [facts[f"rank {rank}"].split()[0] for rank in range(4)] == ["2", "1", "2", "1"]
 
 
 def test_it_sizes_quantised_weights_and_an_int8_cache(real_model, capsys):

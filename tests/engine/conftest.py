@@ -24,7 +24,7 @@ def forked_followers(monkeypatch):
         process = processes.Process(target=followers.target, args=arguments)
         process.start()
         try:
-            yield
+            yield process.is_alive
         finally:
             process.kill()
             process.join()

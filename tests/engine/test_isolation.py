@@ -5,10 +5,12 @@ from unittest import mock
 
 import psutil
 import pytest
+import torch
 
 from lockstep.engine.devices.gpu import Gpu
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.text.grammars import Constraint, regex_grammar
 from support.engines import driving, random_prompt, request
 
 PROMPT = random_prompt(40, seed=1)
@@ -75,6 +77,26 @@ class TestFailsAlone:
         monkeypatch.setattr(sampler, "sample", poisoned)
         assert_fails_alone(driver, culprit, GenerationError)
 
+    def test_a_fault_in_one_grammar(self, driver, monkeypatch):
+        after = Constraint.after
+
+        def faulty(constraint, reply):
+            if len(reply) > 2 and reply[0] == 101:
+                raise RuntimeError("a planted fault")
+            return after(constraint, reply)
+
+        monkeypatch.setattr(Constraint, "after", faulty)
+        common = {"grammar": regex_grammar("(?s).{99}"), "max_tokens": 9, "temperature": 0}
+        culprit, other = (
+            request(PROMPT, logit_bias={token: 100}, **common) for token in (101, 100)
+        )
+        failed, spared = driver.run(culprit, other)
+        assert (type(failed.error), len(spared.tokens)) == (GenerationError, 9)
+
+    def test_a_fault_in_filling_all_masks_spares_those_with_none(self, driver, monkeypatch):
+        monkeypatch.setattr(driver.engine.executor.sampler.grammars, "fill", None)
+        assert_fails_alone(driver, unvalidated(bad_token_ids=[5]), GenerationError)
+
     def test_a_fault_in_sampling_partway_through_a_reply(self, driver, monkeypatch):
         culprit, sampler = unvalidated(ignore_eos=True), driver.engine.executor.sampler
         sample = sampler.sample
@@ -104,6 +126,17 @@ def test_a_rank_that_dies_mid_step_ends_the_wait_for_it(tiny_model, shared_memor
         follower.suspend()
         threading.Timer(0.3, follower.kill).start()
         assert isinstance(driver.run(bystander())[0].error, UnavailableError)
+
+
+def test_a_broken_group_is_aborted_since_leaving_it_would_wait(tiny_model, forked_followers):
+    with (
+        mock.patch("torch.distributed.destroy_process_group") as leave,
+        driving(tiny_model, tensor_parallel_size=2) as driver,
+    ):
+        driver.engine.executor.runner.run = None
+        assert isinstance(driver.run(bystander())[0].error, UnavailableError)
+    assert not leave.called
+    assert not torch.distributed.is_initialized()
 
 
 def test_a_step_that_hangs_becomes_an_error(tiny_model, monkeypatch):

@@ -7,6 +7,7 @@ from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.families.llama import Llama
 from lockstep.engine.memory import Footprint, cache_blocks, context_length, require_fit_on_gpu
+from lockstep.engine.model.shard import Shard
 from support.engines import driving, request
 
 MIB = 2**20
@@ -91,3 +92,10 @@ def test_the_device_follows_the_gpus_and_the_other_settings():
         device(1)
     with pytest.raises(StartupError, match="--threads is for a CPU"):
         device(2, device="cuda", threads=4)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(28, 4, 8), (14, 2, 4), (40, 8, 16)])
+def test_ranks_that_outnumber_the_kv_heads_cache_one_each(heads, kv_heads, size):
+    shape = SHAPES["8b"] | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    spec = Llama(**shape, head_dim=128).spec()
+    assert {Shard.of(spec, rank, size).heads.key_values for rank in range(size)} == {1}

@@ -78,6 +78,24 @@ def test_even_a_wait_that_nothing_can_end(tiny_model, forked_followers, monkeypa
     never.set()
 
 
+def test_a_follower_that_dies_before_it_joins_is_not_waited_for(tiny_model, forked_followers):
+    forked_followers.target = print
+    with pytest.raises(StartupError, match="rank 1 died"):
+        start(tiny_model, tensor_parallel_size=2)
+
+
+def test_ctrl_c_while_loading_leaves_no_thread_inside_pytorch(tiny_model, forked_followers):
+    def interrupted(*_):
+        assert threading.current_thread() is threading.main_thread()
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch("lockstep.engine.rank.load_weights", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        start(tiny_model, tensor_parallel_size=2)
+
+
 @pytest.fixture
 def cuda():
     h100 = {"get_device_name.return_value": "H100", "get_device_capability.return_value": (9, 0)}

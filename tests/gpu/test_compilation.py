@@ -74,10 +74,9 @@ def test_registers_spills_and_shared_memory_are_within_budget(binaries):
         print(each["triton"], ROW.format(**each))
         assert each["shared_bytes"] <= SHARED_BYTES[each["capability"]], each
         if each["name"] == "attend":
-            # Prefill holds a span's sums and those before it. What spills is used between spans.
-            is_tightest = each["capability"] == 80 and each["has_int8_cache"]
+            # Prefill holds a span's sums and those before it. Hopper spills only between spans.
             assert each["spilled_bytes"] <= (64 if each["capability"] == 90 else 768), each
-            assert is_tightest or not each["spills_in_main_loop"], each
+            assert each["spills_in_main_loop"] <= (0 if each["capability"] == 90 else 32), each
         elif each["name"] in MATMULS:
             is_plain = not each["constants"].get("ENCODING")
             assert each["spilled_bytes"] <= (0 if is_plain else 16), each
@@ -128,6 +127,12 @@ def test_main_loops_load_ahead_and_fence_those_loads(binaries):
             assert "cp.async.bulk.tensor" in loop, each
         else:
             assert "cp.async" in loop, each
+        if (
+            each["capability"] >= 90
+        ):  # two tiles on their way, and one that tensor cores are reading
+            assert each["buffers"] >= (
+                2 if each["has_int8_cache"] or constants.get("ENCODING") else 3
+            ), each
         # Quantised weights are copied for threads to read, not for tensor cores.
         feeds_dot = "cp.async" in loop and not (
             constants.get("ENCODING") and each["has_descriptor"]

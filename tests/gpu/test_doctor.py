@@ -10,7 +10,14 @@ from lockstep.cli.gpu_checks.sizes import Sizes
 from lockstep.cli.gpu_checks.stages import StageRunner
 from support.gpu_sizes import SIZES
 
-STAGES = ["environment", "kernels", "soak", "real shapes", "benchmark", "2 ranks"]
+STAGES = {
+    "environment": 6,
+    "kernels": 12,
+    "soak": 7,
+    "real shapes": 4,
+    "benchmark": 7,
+    "2 ranks": 2,
+}
 
 
 @pytest.mark.timeout(3600)
@@ -25,7 +32,8 @@ def test_every_stage_passes_without_ray(target, tmp_path, monkeypatch):
     report = json.loads((tmp_path / "report.json").read_text())
     assert not [stage for stage in report["stages"] if stage["status"] != "passed"]
     assert report["passed"]
-    assert [stage["name"] for stage in report["stages"] if stage["checks"]][:6] == STAGES
+    for stage, (name, least_checks) in zip(report["stages"], STAGES.items(), strict=False):
+        assert (stage["name"], len(stage["checks"]) >= least_checks) == (name, True)
     details = [check["detail"] for check in report["stages"][4]["checks"]]
     assert {each.get("engine") for each in details} == {None, "Lockstep", "--no-exact"}
 

@@ -180,7 +180,7 @@ def test_exact_8b_gathers_53_248_bytes_a_token_in_each_layer(monkeypatch, rows):
     ]
 
 
-@pytest.mark.parametrize(("shape", "size"), [("8b", 2), ("8b", 3), ("8b", 7), ("moe-128", 3)])
+@pytest.mark.parametrize(("shape", "size"), [("8b", 2), ("8b", 3), ("8b", 8), ("moe-128", 3)])
 def test_all_ranks_call_alike_and_only_the_leader_s_logits_are_copied(monkeypatch, shape, size):
     leader, *followers = (
         collectives(monkeypatch, rank, size, 64, shape) for rank in (0, 1, size - 1)
@@ -188,6 +188,12 @@ def test_all_ranks_call_alike_and_only_the_leader_s_logits_are_copied(monkeypatc
     assert leader.copies == [4 * 64 * VOCABULARY]
     for follower in followers:
         assert (follower.calls, follower.copies) == (leader.calls, [])
+
+
+def test_heads_that_divide_irregularly_are_copied_and_nothing_else_is(monkeypatch):
+    first, last = (collectives(monkeypatch, rank, 7, 64) for rank in (1, 6))
+    assert first.calls == last.calls
+    assert first.copies == [2 * 64 * 5 * 128, 2 * 64 * 4096] * 2
 
 
 def test_without_exactness_a_layer_takes_two_all_reduces(monkeypatch):

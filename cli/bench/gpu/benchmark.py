@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,39 +50,38 @@ class Benchmark:
                 torch.cuda.empty_cache()
                 config = self.config.model_copy(update={"model": folder})
                 for contender in contenders:
-                    logger.info("Timing %s on %s", contender.name, name)
                     yield from self._contend(contender, config, name, spec, card)
 
     def _contend(
         self, contender: Contender, config: EngineConfig, shape: str, spec: ModelSpec, card: Card
     ) -> Iterator[Finding]:
-        """A workload that fails ends the worker. The next gets another, unless none has worked."""
+        """A workload that fails ends the worker. The next gets another, if one can start."""
+        timed = [(name, False) for name, each in self.workloads.items() if contender.takes(each)]
+        # Last, since a process that has been profiled may stay slower.
+        profiled = [(name, True) for name in self.profiled if contender is LOCKSTEP]
         ask: Callable[[Any], Any] | None = None
-        has_worked, gpus = False, config.tensor_parallel_size
+        gpus = config.tensor_parallel_size
         with ExitStack() as worker:
-            for name, workload in self.workloads.items():
-                if not contender.takes(workload):
-                    continue
+            for name, is_profile in timed + profiled:
+                workload = self.workloads[name]
+                job = partial(workload.job, spec.vocabulary_size)
+                logger.info("Running %s, %s, on %s", shape, name, contender.name)
                 try:
                     ask = ask or worker.enter_context(contender.started(config))
-                    rounds = [
-                        ask(workload.job(spec.vocabulary_size)) for _ in range(1 + self.rounds)
-                    ]
-                    has_worked = True
-                    steps = sorted(workload.step(spec, times) for times in rounds[1:])
+                    if is_profile:
+                        yield Profile(shape, name, ask({"profile": job()}))
+                        continue
+                    ask(job())  # it may compile
+                    steps = sorted(workload.step(spec, ask(job())) for _ in range(self.rounds))
                     seconds, tokens, read_bytes, flops = steps[len(steps) // 2]
                     yield EngineFigure(
                         *(shape, name, contender.name, seconds, tokens / seconds),
                         share_of_bandwidth=read_bytes / seconds / gpus / card.bytes_per_s,
                         share_of_arithmetic=flops / seconds / gpus / card.flops,
                     )
-                    if contender is LOCKSTEP and name in self.profiled:
-                        yield Profile(
-                            shape, name, ask({"profile": workload.job(spec.vocabulary_size)})
-                        )
                 except LockstepError as error:
                     yield Failure(shape, name, contender.name, str(error))
-                    if not has_worked:
+                    if ask is None:
                         return
                     ask = None
                     worker.close()

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import signal
 from pathlib import Path
 
 from lockstep.cli.bench.gpu.shapes import SHAPES
@@ -61,7 +62,8 @@ def run(options: argparse.Namespace) -> None:
     if options.transformers and options.tp > 1:
         raise LockstepError("--transformers is timed on one GPU, so it needs --tp 1")
     ours = [contenders.LOCKSTEP, contenders.INEXACT]
-    peers = [contenders.TRANSFORMERS] * (options.transformers is not False and options.tp == 1)
+    has_transformers = options.transformers is not False and options.tp == 1
+    peers = [contenders.TRANSFORMERS] if has_transformers else []
     peers += [contenders.vllm(options.vllm)] if options.vllm else []
     config = ON_GPU.model_copy(update={"tensor_parallel_size": options.tp})
     config = with_device(config, options.tp, count_gpus())
@@ -70,8 +72,9 @@ def run(options: argparse.Namespace) -> None:
 
     shapes = {name: SHAPES[name] for name in options.shape or _USUAL_SHAPES}
     workloads = {name: WORKLOADS[name] for name in options.workload or WORKLOADS}
-    profiled = tuple(workloads) * options.profile
+    profiled = tuple(workloads) if options.profile else ()
     findings = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # to clean up, as on Ctrl-C
     for finding in Benchmark(config, shapes, workloads, options.rounds, profiled).run(ours + peers):
         logger.info("%s", figures.summary(finding).partition("\n")[0])
         findings.append(finding)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep.cli.bench.gpu.figures import OURS
 from lockstep.cli.bench.gpu.workloads import Workload
 from lockstep.cli.bench.peers.environment import Environment
 from lockstep.cli.child import child
@@ -25,7 +26,7 @@ class Contender:
     def started(self, config: EngineConfig) -> Iterator[Callable[[Any], Any]]:
         """A function that asks its worker. That raises `StartupError` if the worker has ended."""
         with child(self.name, self.command, self.variables, converses=True) as worker:
-            worker.tell(config.model_dump() | self.settings)
+            worker.ask(config.model_dump() | self.settings)
             yield worker.ask
 
 
@@ -33,7 +34,7 @@ def _module(name: str) -> list[str]:
     return [sys.executable, "-P", "-m", f"{__package__}.{name}"]
 
 
-LOCKSTEP = Contender("Lockstep", _module("lockstep_worker"))
+LOCKSTEP = Contender(OURS, _module("lockstep_worker"))
 INEXACT = Contender("--no-exact", LOCKSTEP.command, {"exact": False})
 TRANSFORMERS = Contender(
     "transformers",

@@ -47,5 +47,6 @@ def converse(start: Callable[[Any], AbstractContextManager[Callable[[Any], Any]]
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever an engine prints goes to the log
     with start(json.loads(sys.stdin.readline())) as run:
+        print("null", file=answers, flush=True)  # it has started
         for line in sys.stdin:
             print(json.dumps(run(json.loads(line))), file=answers, flush=True)

@@ -8,6 +8,8 @@ from rich.table import Column, Table
 
 from lockstep.cli.bench.tables import rendered
 
+OURS = "Lockstep"
+
 
 @dataclass(frozen=True)
 class Card:
@@ -97,13 +99,14 @@ def _of(kind: type[Kind], findings: Sequence[Finding]) -> Iterator[Kind]:
 
 
 def _table(figures: list[EngineFigure]) -> str:
-    headings = ("step, ms", "tokens/s", "of bandwidth", "of arithmetic", "first is")
+    headings = ("step, ms", "tokens/s", "of bandwidth", "of arithmetic", f"{OURS} is")
     columns = (Column(heading, justify="right") for heading in headings)
     table = Table("shape", "workload", "engine", *columns, box=None, pad_edge=False)
     groups: dict[tuple[str, str], list[EngineFigure]] = {}
     for each in figures:
         groups.setdefault((each.shape, each.workload), []).append(each)
     for group in groups.values():
+        ours = next((each for each in group if each.engine == OURS), None)
         for each in group:
             table.add_row(
                 *(each.shape, each.workload, each.engine),
@@ -111,6 +114,8 @@ def _table(figures: list[EngineFigure]) -> str:
                 f"{each.tokens_per_s:,.0f}",
                 f"{each.share_of_bandwidth:.0%}",
                 f"{each.share_of_arithmetic:.0%}",
-                "" if each is group[0] else f"{each.step_seconds / group[0].step_seconds:.2f}x",
+                f"{each.step_seconds / ours.step_seconds:.2f}x"
+                if ours and each is not ours
+                else "",
             )
     return rendered(table)
