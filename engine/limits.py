@@ -30,7 +30,10 @@ class ModelLimits:
         max_tokens = request.params.max_tokens
         return self.max_model_len if max_tokens is None else len(request.prompt) + max_tokens
 
-    def check(self, request: Request, prompt_field: str = "prompt") -> None:
+    def check(
+        self, request: Request, prompt_field: str = "prompt", sibling_passed: bool = False
+    ) -> None:
+        """If a request with the same prompt and settings has passed, their ids are not read."""
         params, length, limit = request.params, len(request.prompt), self.max_model_len
         if length == 0:
             raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)
@@ -59,8 +62,10 @@ class ModelLimits:
             )
         if params.beam_width > 1:
             self._check_search(request)
-        self.check_ids(request.prompt, prompt_field)
         self.check_ids(request.generated, "generated")
+        if sibling_passed:
+            return
+        self.check_ids(request.prompt, prompt_field)
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         self.check_ids(params.bad_token_ids, "bad_token_ids")

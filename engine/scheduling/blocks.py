@@ -28,6 +28,7 @@ class PrefixDigests:
 
     def adopt(self, other: "PrefixDigests", blocks: int) -> None:
         """Save hashing the first `blocks`, which `other` has in common with these tokens."""
+        other.of(blocks - 1)
         self._digests = other._digests[: blocks + 1]
 
 

@@ -5,18 +5,23 @@ while the one before it runs. Steps run in order and always to their end, so a b
 can be handed on, or a block shared, as soon as the step that settles it is planned.
 """
 
-import math
 import time
 from dataclasses import dataclass
+from operator import attrgetter
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.blocks import BlockPool
-from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence
+from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Span, Step, tokens_in
 from lockstep.engine.scheduling.waiting import WaitingQueue
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
+
+# A cached token costs nothing of a step's budget, but seating it takes this thread's time.
+_MOST_TOKENS_SEATED_IN_A_STEP = 2**19
+
+_BY_URGENCY = attrgetter("urgency")
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,10 @@ class Scheduler:
         self.config = config
         self.limits = limits
         self._free_seats = list(reversed(range(config.max_num_seqs)))
+        self._short_tokens = max(1, config.step_tokens // 4)  # the most that a short job owes
+        self._waiting_short = WaitingQueue()  # those of `waiting` that looked short on joining it
+        self._last_added: Sequence | None = None  # the next may be another choice of its prompt
+        self._seated_tokens = 0  # in the step being planned
         self._preemptions = 0
         self._generated_tokens = 0
 
@@ -59,33 +68,41 @@ class Scheduler:
 
     def add(self, request: Request) -> Output | None:
         """Queue a request, or answer it at once if it needs no computing."""
-        self.limits.check(request)
-        sequence = Sequence(request, self.limits)
+        last = self._last_added
+        sibling = last if last and are_siblings(request, last.request) else None
+        self.limits.check(request, sibling_passed=sibling is not None)
+        sequence = self._last_added = Sequence(request, self.limits, sibling)
         if sequence.finish_reason and not sequence.unscored:
             return Output(request.id, finish_reason=sequence.finish_reason)
-        self.waiting.add(sequence)
+        self.enqueue(sequence)
         return None
 
+    def enqueue(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence)
+        if self._looks_short(sequence):
+            self._waiting_short.add(sequence)
+
     def remove(self, request_id: str) -> None:
-        self.waiting.discard(request_id)
+        self._dequeue(request_id)
         if sequence := self.running.pop(request_id, None):
             self._unseat(sequence)
 
     def plan(self) -> Step:
         """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
-        budget, preemptions = self.config.step_tokens, self._preemptions
-        short = max(1, budget // 4)
-        owing = [sequence for sequence in self.running.values() if sequence.owed_tokens]
-        long_ones = [sequence for sequence in owing if sequence.owed_tokens > short]
+        budget, preemptions, self._seated_tokens = self.config.step_tokens, self._preemptions, 0
+        # In this order, no sequence is preempted after it has been given a chunk of the step.
+        running = sorted(self.running.values(), key=_BY_URGENCY)
+        short_ones = [each for each in running if 0 < each.owed_tokens <= self._short_tokens]
+        long_ones = [each for each in running if each.owed_tokens > self._short_tokens]
 
-        step = self._continue([each for each in owing if each.owed_tokens <= short], budget)
+        step = self._continue(short_ones, budget)
         # After a preemption there is no room, and the victim's last token may still be pending.
         may_admit = self._preemptions == preemptions
         if may_admit and long_ones:
-            step += self._admit(min(budget // 2, budget - tokens_in(step)), most_owed=short)
+            step += self._admit((budget - tokens_in(step)) // 2, only_short=True)
         step += self._continue(long_ones, budget - tokens_in(step))
         if may_admit:
-            step += self._admit(budget - tokens_in(step))
+            step += self._admit(budget - tokens_in(step), only_short=False)
         return step
 
     def settle(self, chunk: Chunk, output: Output) -> bool:
@@ -108,7 +125,7 @@ class Scheduler:
     def _continue(self, sequences: list[Sequence], budget: int) -> Step:
         chunks = []
         for sequence in sequences:
-            if budget == 0 or sequence.seat == NO_SEAT:  # preempted, as is every later one
+            if budget == 0 or sequence.seat == NO_SEAT:  # preempted, as is every less urgent one
                 break
             count, known_blocks = min(sequence.owed_tokens, budget), len(sequence.blocks)
             if self._grow(sequence, sequence.computed_tokens + count):
@@ -116,25 +133,59 @@ class Scheduler:
                 budget -= count
         return chunks
 
-    def _admit(self, budget: int, most_owed: float = math.inf) -> Step:
-        chunks = []
-        while self.waiting and budget > 0:
+    def _admit(self, budget: int, only_short: bool) -> Step:
+        """Seat the head of the queue or, while that must wait, the short jobs behind it."""
+        chunks, stuck = [], None
+        while self.waiting and budget > 0 and self._may_seat:
             sequence = self.waiting.first
-            if not self._seat(sequence, most_owed):
-                break
+            if sequence is stuck or not self._seat(sequence, only_short):
+                stuck = sequence
+                if not (passer := self._seat_ahead_of(stuck)):
+                    break
+                sequence = passer
             count = min(sequence.owed_tokens, budget)
             chunks.append(self._advance(sequence, count, known_blocks=0))
             budget -= count
         return chunks
 
-    def _seat(self, sequence: Sequence, most_owed: float) -> bool:
+    @property
+    def _may_seat(self) -> bool:
+        return bool(self._free_seats) and self._seated_tokens < _MOST_TOKENS_SEATED_IN_A_STEP
+
+    def _seat_ahead_of(self, head: Sequence) -> Sequence | None:
+        """Seat the first short job, if only its later arrival puts it behind `head`."""
+        if not self._waiting_short or self._is_crowded_out(head):
+            return None
+        short = self._waiting_short.first
+        if short is head or short.place[:-1] != head.place[:-1]:
+            return None
+        return short if self._seat(short, only_short=True) else None
+
+    def _is_crowded_out(self, head: Sequence) -> bool:
+        """Whether it would fit but for later arrivals. No more pass it then, so none starves."""
+        missing = blocks_for(head.length) - self.pool.available
+        later = (each for each in self.running.values() if each.ticket > head.ticket)
+        return 0 < missing <= sum(len(each.blocks) for each in later)
+
+    def _looks_short(self, sequence: Sequence) -> bool:
+        """One look in the cache tells, since a prefix's later blocks are evicted first."""
+        to_find = blocks_for(sequence.length - self._short_tokens)
+        if to_find <= 0:
+            return True
+        may_be_cached = self.config.enable_prefix_caching and to_find <= sequence.reusable_blocks
+        return may_be_cached and bool(self.pool.find([sequence.digests.of(to_find - 1)]))
+
+    def _dequeue(self, request_id: str) -> None:
+        self.waiting.discard(request_id)
+        self._waiting_short.discard(request_id)
+
+    def _seat(self, sequence: Sequence, only_short: bool) -> bool:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
-        if not self._free_seats:
-            return False
         found = self.pool.find(sequence.names_of_blocks())
         reused = found[: sequence.reusable_blocks]
         computed_tokens = min(len(found) * BLOCK_TOKENS, sequence.length - 1)
-        if sequence.length - computed_tokens > most_owed:
+        if only_short and sequence.length - computed_tokens > self._short_tokens:
+            self._waiting_short.discard(sequence.request.id)  # its prefix may have been evicted
             return False
         blocks = self.pool.take(blocks_for(sequence.length) - len(reused), reused)
         if blocks is None:
@@ -147,20 +198,21 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
-        self.waiting.discard(sequence.request.id)
+        self._seated_tokens += sequence.length
+        self._dequeue(sequence.request.id)
         self.running[sequence.request.id] = sequence
         return True
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for `tokens`, preempting the youngest sequences, at worst this one."""
+        """Make room for `tokens`, preempting the least urgent sequences, at worst this one."""
         if (missing := blocks_for(tokens) - len(sequence.blocks)) <= 0:
             return True
         while (blocks := self.pool.take(missing, [])) is None:
-            _, youngest = self.running.popitem()
-            self._unseat(youngest)
-            self.waiting.add(youngest)
+            victim = max(reversed(self.running.values()), key=_BY_URGENCY)
+            self.remove(victim.request.id)
+            self.enqueue(victim)
             self._preemptions += 1
-            if youngest is sequence:
+            if victim is sequence:
                 return False
         sequence.blocks += blocks
         return True

@@ -14,17 +14,29 @@ NO_SEAT = -1
 _tickets = count()
 
 
+def are_siblings(one: Request, other: Request) -> bool:
+    """Whether they are choices of one prompt, which share its tokens and its settings."""
+    shares_objects = one.prompt is other.prompt and one.params is other.params
+    return shares_objects and one.cache_salt == other.cache_salt
+
+
 class Sequence:
     """Its counts include the steps that are planned but have not finished."""
 
     has_heirs = False  # which need its blocks, even if prefixes are not cached
 
-    def __init__(self, request: Request, limits: ModelLimits) -> None:
+    def __init__(
+        self, request: Request, limits: ModelLimits, sibling: "Sequence | None" = None
+    ) -> None:
+        """A `sibling` has the same prompt, which then is neither converted nor hashed again."""
         self.request = request
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
-        self.tokens = array("i", request.prompt + request.generated)
+        prompt = sibling.tokens[: len(request.prompt)] if sibling else array("i", request.prompt)
+        self.tokens: array[int] = prompt + array("i", request.generated)
         self.digests = PrefixDigests(request.cache_salt, self.tokens)
+        if sibling:
+            self.digests.adopt(sibling.digests, len(prompt) // BLOCK_TOKENS)
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.drafted_tokens = 0  # computed by the draft model, if there is one
@@ -50,6 +62,11 @@ class Sequence:
     def place(self) -> tuple[int, bool, int]:
         """In the queue, where the lowest goes first."""
         return int(self.request.params.priority), self.is_new, self.ticket
+
+    @property
+    def urgency(self) -> tuple[int, int]:
+        """Among those that run, where the highest is the first to be preempted."""
+        return int(self.request.params.priority), self.ticket
 
     @property
     def length(self) -> int:
@@ -83,7 +100,7 @@ class Beam(Sequence):
     has_heirs = True
 
     def __init__(self, request: Request, limits: ModelLimits, parent: "Beam | None") -> None:
-        super().__init__(request, limits)
+        super().__init__(request, limits, parent)
         self.final_length = len(self.tokens) + 1
         self._parent_id = parent.request.id if parent else None
         if parent:

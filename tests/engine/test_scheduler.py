@@ -3,6 +3,7 @@
 import cProfile
 import random
 from collections import Counter
+from unittest import mock
 from zlib import crc32
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
+from lockstep.engine.scheduling import blocks as block_pool
+from lockstep.engine.scheduling import scheduler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.kernels.layout import BLOCK_TOKENS
 
@@ -41,7 +44,9 @@ class Simulation:
         self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
 
     def add(self, prompt, salt="", generated=(), **settings):
-        request = Request(prompt, SamplingParams(**settings), 0, list(generated), salt)
+        return self.submit(Request(prompt, SamplingParams(**settings), 0, list(generated), salt))
+
+    def submit(self, request):
         self.outputs[request.id] = self.scheduler.add(request) or Output(request.id)
         return request
 
@@ -206,3 +211,90 @@ def test_planning_does_no_more_work_for_a_longer_queue():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(1000) <= 1.05 * calls(100)
+
+
+def first_steps(simulation):
+    """By request: the number of the step that first computed some of it."""
+    numbered = reversed(list(enumerate(simulation.steps)))
+    return {chunk.request.id: number for number, step in numbered for chunk in step}
+
+
+@pytest.mark.parametrize("blocks", [400, 80], ids=["all fit", "one fits at a time"])
+@pytest.mark.parametrize("cached", [0, 160])
+def test_a_short_prompt_passes_a_queue_of_long_ones(blocks, cached):
+    simulation = Simulation(blocks, max_num_batched_tokens=64)
+    simulation.add([9] * (cached + 1), max_tokens=1)
+    simulation.drain()
+    long_ones = [simulation.add([n] * 1000, max_tokens=1) for n in range(1, 5)]
+    simulation.step()
+    short_one, now = simulation.add([9] * cached + [8] * 8, max_tokens=1), len(simulation.steps)
+    simulation.drain()
+    began = first_steps(simulation)
+    assert began[short_one.id] == now
+    assert sorted(long_ones, key=lambda request: began[request.id]) == long_ones
+
+
+def test_a_short_prompt_passes_a_long_one_that_has_no_room_yet():
+    simulation = Simulation(blocks=16, max_num_batched_tokens=64)
+    simulation.add([1] * 60, max_tokens=40, ignore_eos=True)
+    simulation.add([2] * 220, max_tokens=1)
+    simulation.step()
+    short_one = simulation.add([3] * 8, max_tokens=1)
+    simulation.drain()
+    assert first_steps(simulation)[short_one.id] == 1
+
+
+def test_a_short_prompt_does_not_pass_a_more_urgent_one():
+    simulation = Simulation(blocks=100, max_num_batched_tokens=64)
+    urgent = [simulation.add([n] * 300, max_tokens=1, priority=-1) for n in (1, 2)]
+    short_one = simulation.add([3] * 8, max_tokens=1)
+    simulation.drain()
+    began = first_steps(simulation)
+    assert began[short_one.id] >= began[urgent[-1].id]
+
+
+@pytest.mark.parametrize(("seats", "reply_tokens"), [(256, 20), (4, 20), (256, 3)])
+@pytest.mark.parametrize("blocks", [20, 200])
+def test_endless_short_prompts_do_not_starve_long_ones(blocks, seats, reply_tokens):
+    simulation = Simulation(blocks, max_num_seqs=seats, max_num_batched_tokens=32)
+    long_ones = [simulation.add([n] * 290, max_tokens=1) for n in (1, 2, 3)]
+    while not all(simulation.outputs[each.id].is_last for each in long_ones):
+        for _ in range(3):
+            simulation.add([5] * 4, max_tokens=reply_tokens, ignore_eos=True)
+        simulation.step()
+        assert len(simulation.steps) < 300
+
+
+@pytest.mark.parametrize("priorities", [(0, 1, 1), (1, 0, 1), (1, 1, 0)])
+def test_preemption_takes_the_least_urgent_and_then_the_youngest(priorities):
+    simulation, requests = Simulation(blocks=8), []
+    for number, priority in enumerate(priorities):
+        settings = {"max_tokens": 90, "ignore_eos": True, "priority": priority}
+        requests.append(simulation.add([number] * 20, **settings))
+        simulation.step()
+    while not simulation.scheduler.load.preemptions:
+        simulation.step()
+    victim = [request for request in requests if request.params.priority == 1][-1]
+    assert list(simulation.scheduler.waiting) == [victim.id]
+    simulation.drain()
+
+
+def test_the_choices_of_a_prompt_hash_and_check_it_once(monkeypatch):
+    monkeypatch.setattr(block_pool, "blake2b", hashes := mock.Mock(wraps=block_pool.blake2b))
+    simulation = Simulation(blocks=200)
+    with mock.patch.object(ModelLimits, "check_ids") as check_ids:
+        first = simulation.add([7] * 50 * BLOCK_TOKENS, max_tokens=2)
+        for choice in range(1, 20):
+            simulation.submit(Request(first.prompt, first.params, choice))
+    simulation.drain()
+    assert hashes.call_count == 20 + 50  # each salt, and each block
+    assert sum(call.args[0] is first.prompt for call in check_ids.call_args_list) == 1
+
+
+def test_a_step_seats_only_so_many_cached_tokens(monkeypatch):
+    monkeypatch.setattr(scheduler, "_MOST_TOKENS_SEATED_IN_A_STEP", 1000)
+    simulation = Simulation(blocks=200)
+    for _ in range(10):
+        simulation.add([7] * 401, max_tokens=1)
+    simulation.drain()
+    assert [len(step) for step in simulation.steps[:4]] == [3, 3, 3, 1]
