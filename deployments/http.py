@@ -69,8 +69,12 @@ def event(payload: dict[str, Any]) -> bytes:
 class EventStream(StreamingResponse):
     """Closes its source however the response ends, so a disconnect cancels the work at once."""
 
-    def __init__(self, events: AsyncGenerator[bytes]) -> None:
-        super().__init__(events, media_type="text/event-stream", headers=_UNBUFFERED)
+    def __init__(
+        self, events: AsyncGenerator[bytes], headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(
+            events, media_type="text/event-stream", headers=_UNBUFFERED | (headers or {})
+        )
         self._events = events
 
     async def stream_response(self, send: Send) -> None:

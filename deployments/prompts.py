@@ -18,7 +18,8 @@ _INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to ha
 class Prompter:
     def __init__(self, config: ModelConfig) -> None:
         """Reads all that a gateway needs of a checkpoint, so it also serves to check one early."""
-        checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
+        folder = locate(config.model, config.revision, weights=False)
+        checkpoint = Checkpoint.open(folder, config.tokenizer)
         self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}

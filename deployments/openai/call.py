@@ -46,9 +46,16 @@ class Call(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, model: ServedModel, body: GenerationBody, requests: list[Request]) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        body: GenerationBody,
+        requests: list[Request],
+        headers: dict[str, str],
+    ) -> None:
         self.model = model
         self._body = body
+        self._headers = headers
         self._prompt_entries = self.entries_per_prompt_token * sum(
             len(each.prompt) for each in requests
         )
@@ -90,10 +97,12 @@ class Call(ABC):
 
     async def respond(self) -> Response:
         if self._body.stream:
-            return EventStream(self._events())
+            return EventStream(self._events(), self._headers)
         wholes = await self.generation.complete()
         choices = await self._choices({index: wholes[index] for index in self._chosen()})
-        return Response(to_json(self.whole(choices)), media_type="application/json")
+        return Response(
+            to_json(self.whole(choices)), headers=self._headers, media_type="application/json"
+        )
 
     def _chosen(self) -> list[int]:
         """With `best_of`, each prompt's `n` likeliest replies, by the mean over their tokens."""

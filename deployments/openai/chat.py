@@ -3,6 +3,7 @@
 from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.call import Call, requests_for
+from lockstep.deployments.openai.constraints import constrain
 from lockstep.deployments.openai.logprobs import chat_logprobs
 from lockstep.deployments.openai.schema import ChatBody
 from lockstep.deployments.openai.tools import ToolUse
@@ -18,9 +19,14 @@ class Chat(Call):
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self, model: ServedModel, body: ChatBody, requests: list[Request], tools: ToolUse | None
+        self,
+        model: ServedModel,
+        body: ChatBody,
+        requests: list[Request],
+        headers: dict[str, str],
+        tools: ToolUse | None,
     ) -> None:
-        super().__init__(model, body, requests)
+        super().__init__(model, body, requests, headers)
         self.body = body
         self._tools = tools
 
@@ -36,12 +42,9 @@ class Chat(Call):
             settings["max_tokens"] = body.max_completion_tokens
         with naming_the_field(body.spellings):
             params = model.params(settings)
-            await model.check_grammar(params, body.grammar_field)
-            if tools:
-                params = params.model_copy(update=tools.settings())
-                await model.check_grammar(params, "tools")
+            params, headers = await constrain(model, body, params, tools)
             requests = requests_for(model, body, prompt, params, "messages")
-        return cls(model, body, requests, tools)
+        return cls(model, body, requests, headers, tools)
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": ""}

@@ -3,6 +3,7 @@
 from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.call import Call, requests_for
+from lockstep.deployments.openai.constraints import constrain
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
 from lockstep.deployments.served_model import ServedModel
@@ -17,9 +18,15 @@ class Completion(Call):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ServedModel, body: CompletionBody, requests: list[Request]) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        body: CompletionBody,
+        requests: list[Request],
+        headers: dict[str, str],
+    ) -> None:
         self.body = body
-        super().__init__(model, body, requests)
+        super().__init__(model, body, requests, headers)
         self._echoed_characters = [0] * len(requests)
 
     @classmethod
@@ -35,7 +42,7 @@ class Completion(Call):
         requests: list[Request] = []
         with naming_the_field(body.spellings):
             params = model.params(settings)
-            await model.check_grammar(params, body.grammar_field)
+            params, headers = await constrain(model, body, params)
             for number, prompt in enumerate(body.prompt):
                 field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
                 if isinstance(prompt, str):
@@ -46,7 +53,7 @@ class Completion(Call):
                 elif body.add_special_tokens:
                     raise RequestError("token ids are used as they are", "add_special_tokens")
                 requests += requests_for(model, body, prompt, params, field)
-        return cls(model, body, number_repeats(requests))
+        return cls(model, body, number_repeats(requests), headers)
 
     @property
     def entries_per_prompt_token(self) -> int:
