@@ -5,12 +5,14 @@ only the sampler, which runs on the leader alone, so a failure there leaves the 
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,6 +41,7 @@ class StepInFlight:
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
     guesses: dict[str, Tensor] = field(default_factory=dict)  # by request
     await_device: Callable[[], None] = lambda: None
+    overhead_s: float = 0.0  # that its launch spent on seating requests and on waiting for masks
 
     def finish(self) -> list[Output]:
         self.await_device()
@@ -87,8 +90,10 @@ class Executor:
         and then with this step's forward pass queued behind that token.
         """
         flight = StepInFlight([chunk.blank_output() for chunk in step])
+        began = time.perf_counter()
         for chunk, output in zip(step, flight.outputs, strict=True):
             self._seat(chunk, output)
+        seating_s = time.perf_counter() - began
         flight.guesses = self._guess(step)
 
         ends = accumulate(chunk.span.stop - chunk.span.start for chunk in step)
@@ -120,16 +125,17 @@ class Executor:
                 outputs = [flight.outputs[index] for index, _ in sampled]
                 self._choose(logits, draws, masks, outputs, flight)
         flight.await_device = self.runner.device.fence()
+        flight.overhead_s = seating_s + masks.waited_s
         return flight
 
     def _seat(self, chunk: Chunk, output: Output) -> None:
         if chunk.tokens_to_seat is None:
             return
         # Other requests may share the blocks computed from these, even if this one fails.
-        tokens = self.runner.device.upload(chunk.tokens_to_seat)
-        self.sampler.table.history[chunk.span.seat, : len(tokens)] = tokens
+        seat, tokens = chunk.span.seat, np.frombuffer(chunk.tokens_to_seat, np.int32)
+        self.sampler.table.history[seat, : len(tokens)] = self.runner.device.upload(tokens)
         with self._failing_alone(output):
-            self.sampler.configure(chunk.span.seat, chunk.request)
+            self.sampler.configure(seat, chunk.request, tokens)
 
     def _guess(self, step: Step) -> dict[str, Tensor]:
         """Put the guesses into the history, and return copies: the draws will replace them."""

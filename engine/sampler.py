@@ -5,13 +5,17 @@ position and the token, and penalties are counted afresh from the tokens so far.
 therefore gets the same tokens whatever runs beside it, and wherever it resumes.
 """
 
+import time
+import weakref
 from array import array
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import blake2b
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -22,13 +26,10 @@ from lockstep.engine.readout import Ranking, Readout
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.tokenizer import Tokenizer
-from lockstep.engine.token_masks import Bitmask, Rules, TokenMasks
+from lockstep.engine.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
 from lockstep.kernels.interface import NO_TOKEN, Kernels, SamplingTable
 
 _Place = tuple[int, int]  # a seat, and the position of the token to draw
-
-Masks = Callable[[], dict[_Place, Bitmask | Exception]]
-"""Waits for a step's token masks. A draw that may take any token has none."""
 
 _MOST_MASK_THREADS = 8
 _COPIED_SETTINGS = (
@@ -40,6 +41,36 @@ _COPIED_SETTINGS = (
     "presence_penalty",
     "frequency_penalty",
 )
+
+
+class _Prepared(NamedTuple):
+    rules: CompiledRules
+    biased_tokens: NDArray[np.int32]
+    biases: NDArray[np.float32]
+
+
+class _Filled(NamedTuple):
+    masks: dict[_Place, Bitmask | Exception]
+    began: float  # once the device had given the last tokens
+
+
+class Masks:
+    """A step's token masks, which another thread fills."""
+
+    def __init__(self, filling: Future[_Filled] | None = None) -> None:
+        self.waited_s = 0.0  # for that thread, and not for the device
+        self._filling = filling
+
+    def of(self, chunk: Chunk) -> Bitmask | None:
+        """Waits for it. A draw that may take any token has none."""
+        if self._filling is None:
+            return None
+        asked = time.perf_counter()
+        masks, began = self._filling.result()
+        self.waited_s += time.perf_counter() - max(asked, began)
+        if isinstance(mask := masks.get(_place(chunk)), Exception):
+            raise mask
+        return mask
 
 
 class Sampler:
@@ -58,6 +89,7 @@ class Sampler:
         self._device = device
         self._limits = limits
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
+        self._prepared: dict[int, _Prepared] = {}  # by the identity of settings that are alive
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens, and what they gain
         self._rules: dict[int, Rules] = {}  # by seat
         # On a CPU, the forward pass has a use for every core.
@@ -74,18 +106,30 @@ class Sampler:
             + 2 * 4 * len(self.table.history) * self._limits.vocabulary_size
         )
 
-    def configure(self, seat: int, request: Request) -> None:
+    def prepare(self, params: SamplingParams) -> _Prepared:
+        """Compile what `params` ask for, on any thread. It is kept for as long as they live."""
+        if (prepared := self._prepared.get(id(params))) is None:
+            prepared = self._prepared[id(params)] = _Prepared(
+                self._masks.compile(params),
+                np.fromiter(params.logit_bias.keys(), np.int32),
+                np.fromiter(params.logit_bias.values(), np.float32),
+            )
+            weakref.finalize(params, self._prepared.pop, id(params), None)
+        return prepared
+
+    def configure(self, seat: int, request: Request, tokens: NDArray[np.int32]) -> None:
+        """`tokens` begin with the request's prompt."""
         params, upload = request.params, self._device.upload
         self._biases.pop(seat, None)
         self._rules.pop(seat, None)
         for name in _COPIED_SETTINGS:
             getattr(self.table, name)[seat].fill_(getattr(params, name))
         self.table.prompt_length[seat].fill_(len(request.prompt))
-        self.table.noise_key[seat].fill_(_noise_key(request))
+        self.table.noise_key[seat].fill_(_noise_key(request, tokens[: len(request.prompt)]))
+        rules, biased_tokens, biases = self.prepare(params)
         if params.logit_bias:
-            tokens, values = zip(*params.logit_bias.items(), strict=True)
-            self._biases[seat] = upload(tokens), upload(values, torch.float32)
-        self._rules[seat] = self._masks.rules_of(request)
+            self._biases[seat] = upload(biased_tokens), upload(biases, torch.float32)
+        self._rules[seat] = Rules(rules, len(request.prompt))
 
     def begin_masks(self, chunks: list[Chunk]) -> Masks:
         """Have another thread fill these draws' masks. Call it before the forward pass is launched.
@@ -94,12 +138,13 @@ class Sampler:
         """
         masked = [(chunk, rules) for chunk in chunks if (rules := self._rules_for(chunk))]
         if not masked:
-            return lambda: {}
+            return Masks()
         late = [chunk for chunk, _ in masked if chunk.lacks_last_token]
         last_tokens = self._last_tokens(late)
 
-        def fill() -> dict[_Place, Bitmask | Exception]:
+        def fill() -> _Filled:
             last, draws = last_tokens(), {}
+            began = time.perf_counter()
             for chunk, rules in masked:
                 reply = array("i", chunk.generated)
                 if (token := last.get(chunk.span.seat)) is not None:
@@ -107,9 +152,10 @@ class Sampler:
                         continue  # the reply has ended, and nobody will read this draw
                     reply.append(token)
                 draws[_place(chunk)] = rules, chunk.span.stop, reply
-            return dict(zip(draws, self._masks.fill(list(draws.values())), strict=True))
+            masks = self._masks.fill(list(draws.values()))
+            return _Filled(dict(zip(draws, masks, strict=True)), began)
 
-        return self._mask_thread.submit(fill).result
+        return Masks(self._mask_thread.submit(fill))
 
     def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Readout:
         """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
@@ -186,10 +232,7 @@ class Sampler:
         for row, chunk in enumerate(chunks):
             if bias := self._biases.get(chunk.span.seat):
                 biases[row] = bias
-            mask = masks().get(_place(chunk)) if self._rules_for(chunk) else None
-            if isinstance(mask, Exception):
-                raise mask
-            if mask is not None:
+            if self._rules_for(chunk) and (mask := masks.of(chunk)) is not None:
                 bitmasks[row] = mask
         penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
 
@@ -215,9 +258,7 @@ def _has_penalties(params: SamplingParams) -> bool:
     )
 
 
-def _noise_key(request: Request) -> int:
+def _noise_key(request: Request, prompt: NDArray[np.int32]) -> int:
     """The prompt is in it so that prompts which share a seed do not share their luck."""
-    identity = (
-        f"{request.params.seed}/{request.choice}/".encode() + array("i", request.prompt).tobytes()
-    )
+    identity = f"{request.params.seed}/{request.choice}/".encode() + prompt.tobytes()
     return int.from_bytes(blake2b(identity, digest_size=8).digest(), "little", signed=True)

@@ -2,62 +2,77 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
+from llguidance import LLMatcher
+from numpy.typing import ArrayLike, NDArray
 
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import Request
-from lockstep.engine.text.bans import Bans
+from lockstep.engine.request import SamplingParams
+from lockstep.engine.text.bans import BannedWords, BanTracker, Runs, TokenIndex
 from lockstep.engine.text.grammars import Constraint, Grammars
 from lockstep.engine.text.tokenizer import Tokenizer
+
+_BAN_MASKS_REMEMBERED = 512
 
 Bitmask = NDArray[np.int32]
 """Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
 
 
 @dataclass(frozen=True)
-class Rules:
-    """One request's limits on its tokens."""
+class CompiledRules:
+    """What a call's settings allow. It may take seconds to make, and all its choices share it."""
 
-    request: Request
     stop_tokens: Collection[int]
     always: Bitmask | None
     early: Bitmask | None  # in place of `always`, until the reply has `min_tokens`
-    early_until: int  # a position
-    constraint: Constraint | None
+    min_tokens: int
+    grammar: LLMatcher | None  # at its start
+    words: BannedWords | None
+
+
+class Rules:
+    """One request's limits on its tokens."""
+
+    def __init__(self, compiled: CompiledRules, prompt_length: int) -> None:
+        self.stop_tokens = compiled.stop_tokens
+        self.constraint = Constraint(compiled.grammar.deep_copy()) if compiled.grammar else None
+        self.bans = BanTracker(compiled.words) if compiled.words else None
+        self._compiled = compiled
+        self._early_until = prompt_length + compiled.min_tokens  # a position
 
     def fixed_mask(self, position: int) -> Bitmask | None:
         """For the token at `position`, whatever the reply has said."""
-        return self.early if position < self.early_until else self.always
+        return self._compiled.early if position < self._early_until else self._compiled.always
 
     def apply_at(self, position: int) -> bool:
-        return self.request.params.reads_reply or self.fixed_mask(position) is not None
+        return bool(self.constraint or self.bans) or self.fixed_mask(position) is not None
 
 
 class TokenMasks:
-    """Makes each request's rules, and a step's masks from them."""
+    """Compiles each call's rules, and makes a step's masks from them."""
 
     def __init__(self, tokenizer: Tokenizer, limits: ModelLimits, threads: int) -> None:
         self.grammars = Grammars(tokenizer, limits.end_tokens, threads)
         self._limits = limits
-        self._bans = Bans(tokenizer)
+        self._index = TokenIndex(tokenizer)
         self._words = -(-tokenizer.token_count // 32)
+        self._all_but = lru_cache(_BAN_MASKS_REMEMBERED)(self._find_all_but)
 
-    def rules_of(self, request: Request) -> Rules:
-        params, always, early = request.params, None, None
-        stop_tokens = self._limits.stop_tokens(params)
-        banned = self._bans.always(params.bad_words).union(params.bad_token_ids)
-        if params.allowed_token_ids:
-            always = self._bits(params.allowed_token_ids) & ~self._bits(banned)
-        elif banned:
-            always = ~self._bits(banned)
+    def compile(self, params: SamplingParams) -> CompiledRules:
+        stop_tokens, early = self._limits.stop_tokens(params), None
+        words = BannedWords(self._index, params.bad_words) if params.bad_words else None
+        masks = [self._bits(params.allowed_token_ids)] if params.allowed_token_ids else []
+        if params.bad_token_ids:
+            masks.append(~self._bits(params.bad_token_ids))
+        if words and len(banned := words.always()):
+            masks.append(~self._bits(banned))
+        always = np.bitwise_and.reduce(masks) if masks else None
         if params.min_tokens:
-            early = ~self._bits(stop_tokens)
-            early = early if always is None else early & always
-        constraint = self.grammars.constraint(params.grammar) if params.grammar else None
-        early_until = len(request.prompt) + params.min_tokens
-        return Rules(request, stop_tokens, always, early, early_until, constraint)
+            early = np.bitwise_and.reduce([*masks, ~self._bits(list(stop_tokens))])
+        grammar = self.grammars.compile(params.grammar) if params.grammar else None
+        return CompiledRules(stop_tokens, always, early, params.min_tokens, grammar, words)
 
     def fill(self, draws: Sequence[tuple[Rules, int, Sequence[int]]]) -> list[Bitmask | Exception]:
         """A mask for each request, position and reply so far, or the reason why it has none."""
@@ -72,14 +87,16 @@ class TokenMasks:
             try:
                 if (fixed := rules.fixed_mask(position)) is not None:
                     masks[row] &= fixed
-                words = rules.request.params.bad_words
-                if words and (banned := self._bans.after(words, reply)):
-                    masks[row] &= ~self._bits(banned)
+                if rules.bans and (banned := rules.bans.banned_after(reply)):
+                    masks[row] &= self._all_but(banned)
             except Exception as error:
                 errors[row] = error
         return [errors.get(row, mask) for row, mask in enumerate(masks)]
 
-    def _bits(self, tokens: Collection[int]) -> Bitmask:
-        ids, flags = np.fromiter(tokens, np.int64), np.zeros(32 * self._words, bool)
+    def _find_all_but(self, banned: Runs) -> Bitmask:
+        return ~self._bits(self._index.ids(banned))
+
+    def _bits(self, tokens: ArrayLike) -> Bitmask:
+        ids, flags = np.asarray(tokens, np.int64), np.zeros(32 * self._words, bool)
         flags[ids[(ids >= 0) & (ids < len(flags))]] = True
         return np.packbits(flags, bitorder="little").view(np.int32)

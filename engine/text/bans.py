@@ -1,72 +1,102 @@
 """Which tokens would complete a banned word, whatever tokens began it."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lockstep.engine.text.phrases import PhraseMatcher, State
 from lockstep.engine.text.tokenizer import Tokenizer
 
-_WORDS_REMEMBERED = 4096
+TokenIds = NDArray[np.intp]
+Runs = frozenset[range]
+"""A set of tokens, as runs of places in a `TokenIndex`."""
 
 
-class Bans:
-    """Control tokens count as no text, since a reply may leave them out."""
+class TokenIndex:
+    """Tokens in the order of their text. Control tokens have none: a reply may leave them out."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._holding = lru_cache(_WORDS_REMEMBERED)(self._find_holding)
+        self.tokenizer = tokenizer
+        order = sorted(range(tokenizer.token_count), key=self.text_of)
+        self._ids = np.array(order)
+        self._texts = list(map(self.text_of, order))
+        self._longest = max(map(len, self._texts))
+        self._all_text = np.frombuffer(b"".join(self._texts), np.uint8)
+        self._ends = np.cumsum(list(map(len, self._texts)))
 
-    def always(self, words: Sequence[str]) -> set[int]:
+    def text_of(self, token: int) -> bytes:
+        return b"" if token in self.tokenizer.control_ids else self.tokenizer.bytes_of(token)
+
+    def starting_with(self, start: bytes) -> range:
+        if len(start) > self._longest:
+            return range(0)
+        end = bisect_right(self._texts, start, key=lambda text: text[: len(start)])
+        return range(bisect_left(self._texts, start), end)
+
+    def ids(self, runs: Iterable[range]) -> TokenIds:
+        return np.concatenate([self._ids[run.start : run.stop] for run in (range(0), *runs)])
+
+    def holding(self, word: bytes) -> TokenIds:
+        """One search through all tokens' text, by NumPy, which lets other threads run."""
+        if len(word) > self._longest:
+            return self._ids[:0]
+        starts = np.flatnonzero(self._all_text[: len(self._all_text) - len(word) + 1] == word[0])
+        for offset, byte in enumerate(word[1:], start=1):
+            starts = starts[self._all_text[starts + offset] == byte]
+        places = np.searchsorted(self._ends, starts, side="right")
+        return self._ids[places[starts + len(word) <= self._ends[places]]]
+
+
+class BannedWords:
+    """The words that a call bans. Its choices share what is learnt about them."""
+
+    def __init__(self, index: TokenIndex, words: Sequence[str]) -> None:
+        self._index = index
+        self._matcher = PhraseMatcher(word.encode() for word in words)
+        self._longest = max(map(len, self._matcher.phrases))
+        self.start = self._matcher.start
+        self._finishing: dict[State, Runs] = {self.start: frozenset()}
+
+    def always(self) -> TokenIds:
         """The tokens that hold a whole word, or are the control token that it spells."""
-        controls = self._tokenizer.control_tokens
-        banned = {controls[word] for word in words if word in controls}
-        return banned.union(*(self._holding(word.encode()) for word in words))
+        controls, words = self._index.tokenizer.control_tokens, self._matcher.phrases
+        spelled = [controls[word] for word in map(bytes.decode, words) if word in controls]
+        return np.concatenate([np.array(spelled, np.intp), *map(self._index.holding, words)])
 
-    def after(self, words: Sequence[str], generated: Sequence[int]) -> set[int]:
-        """The tokens that would finish a word which the reply has begun."""
-        encoded = [word.encode() for word in words]
-        tail, longest = b"", max(map(len, encoded))
-        for token in reversed(generated):
-            if len(tail) >= longest:
+    def after(self, state: State, tokens: Sequence[int]) -> State:
+        tail = b""  # no more of the text than this decides the state
+        for token in reversed(tokens):
+            if len(tail) >= self._longest:
                 break
-            tail = self._text_of(token) + tail
-        banned: set[int] = set()
-        for word in encoded:
-            begun = word.find(tail[-1:]) + 1 if tail else 0
-            while 0 < begun < len(word):
-                if tail.endswith(word[:begun]):
-                    banned.update(self._starting_with(word[begun:]))
-                begun = word.find(tail[-1:], begun) + 1
-        return banned
+            tail = self._index.text_of(token) + tail
+        return self._matcher.states(state, tail)[-1] if tail else state
 
-    def _text_of(self, token: int) -> bytes:
-        return b"" if token in self._tokenizer.control_ids else self._tokenizer.bytes_of(token)
+    def finishing(self, state: State) -> Runs:
+        """The tokens that would finish a word which the text has begun."""
+        unknown = []
+        while state not in self._finishing and state.fallback:
+            unknown.append(state)
+            state = state.fallback
+        runs = self._finishing[state]
+        for longer in reversed(unknown):
+            rests = (self._matcher.phrases[place][longer.length :] for place in longer.phrases)
+            if own := set(filter(None, map(self._index.starting_with, filter(None, rests)))):
+                runs |= own
+            self._finishing[longer] = runs
+        return runs
 
-    def _starting_with(self, start: bytes) -> list[int]:
-        first = end = bisect_left(self._by_text, (start, 0))
-        while end < len(self._by_text) and self._by_text[end][0].startswith(start):
-            end += 1
-        return [token for _, token in self._by_text[first:end]]
 
-    def _find_holding(self, word: bytes) -> list[int]:
-        """One search through all tokens' text, which costs little more than its hits."""
-        found, at = [], self._all_text.find(word)
-        while at >= 0:
-            index = bisect_right(self._ends, at)
-            if at + len(word) <= self._ends[index]:
-                found.append(self._by_text[index][1])
-            at = self._all_text.find(word, self._ends[index])
-        return found
+class BanTracker:
+    """One reply's way through its banned words. It can be rebuilt from the reply's tokens."""
 
-    @cached_property
-    def _by_text(self) -> list[tuple[bytes, int]]:
-        return sorted((self._text_of(token), token) for token in range(self._tokenizer.token_count))
+    def __init__(self, words: BannedWords) -> None:
+        self._words = words
+        self._state = words.start
+        self._consumed = 0
 
-    @cached_property
-    def _all_text(self) -> bytes:
-        return b"".join(text for text, _ in self._by_text)
-
-    @cached_property
-    def _ends(self) -> list[int]:
-        return list(accumulate(len(text) for text, _ in self._by_text))
+    def banned_after(self, generated: Sequence[int]) -> Runs:
+        self._state = self._words.after(self._state, generated[self._consumed :])
+        self._consumed = len(generated)
+        return self._words.finishing(self._state)

@@ -1,8 +1,13 @@
 """Finds stop strings in a growing text, however it is cut into tokens."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from copy import copy
+from weakref import WeakValueDictionary
+
+from lockstep.engine.text.phrases import PhraseMatcher
+
+# The choices of a call explore one automaton between them.
+_MATCHERS_IN_USE: WeakValueDictionary[tuple[str, ...], PhraseMatcher[str]] = WeakValueDictionary()
 
 
 class StopFinder:
@@ -10,48 +15,47 @@ class StopFinder:
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.found: str | None = None
-        self._stops = sorted(stops)
+        key = tuple(stops)
+        self._matcher = _MATCHERS_IN_USE.get(key) or PhraseMatcher(stops)
+        _MATCHERS_IN_USE[key] = self._matcher
+        self._state = self._matcher.start
         self._include_stop = include_stop
         self._held = ""
 
     def add(self, text: str, may_stop: bool = True) -> str:
         """Return the text now safe to show. The first stop to end wins, then the longest."""
-        if not self._stops:
+        if not self._matcher.phrases:
             return text
         seen = self._held + text
-        matches = [
-            (start + len(stop), start)
-            for stop in (self._stops if may_stop else ())
-            if (start := seen.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            end, start = min(matches)
-            self.found, self._held = seen[start:end], ""
-            return seen[: end if self._include_stop else start]
-        safe = next(start for start in range(len(seen) + 1) if self._begins_a_stop(seen[start:]))
+        for end, state in enumerate(self._matcher.states(self._state, text), len(self._held) + 1):
+            if state.match_length and may_stop:
+                start = end - state.match_length
+                self.found = seen[start:end]
+                self.finish()
+                return seen[: end if self._include_stop else start]
+            self._state = state
+        safe = len(seen) - self._state.length
         self._held = seen[safe:]
         return seen[:safe]
 
     def finish(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._state = self._held, "", self._matcher.start
         return held
 
-    def _begins_a_stop(self, text: str) -> bool:
-        index = bisect_left(self._stops, text)
-        return index < len(self._stops) and self._stops[index].startswith(text)
 
+class StopTail:
+    """How far a text's end has gone into a stop string. Unlike a `StopFinder`, it can branch."""
 
-class StopTail(NamedTuple):
-    """As much of a text's end as a stop string could span. Unlike a `StopFinder`, it can branch."""
-
-    stops: Sequence[bytes]
-    text_of: Callable[[int], bytes]
-    tail: bytes = b""
-    has_stop: bool = False  # whether the last token completed one
+    def __init__(self, stops: Sequence[bytes], text_of: Callable[[int], bytes]) -> None:
+        self.has_stop = False  # whether the last token completed one
+        self._matcher = PhraseMatcher(stops)
+        self._state = self._matcher.start
+        self._text_of = text_of
 
     def after(self, token: int) -> "StopTail":
-        if not self.stops:
+        if not self._matcher.phrases:
             return self
-        known, seen = len(self.tail), self.tail + self.text_of(token)
-        found = any(seen.find(stop, max(0, known - len(stop) + 1)) >= 0 for stop in self.stops)
-        return self._replace(tail=seen[-max(map(len, self.stops)) :], has_stop=found)
+        states, longer = self._matcher.states(self._state, self._text_of(token)), copy(self)
+        longer._state = states[-1] if states else self._state
+        longer.has_stop = any(state.match_length for state in states)
+        return longer

@@ -1,7 +1,11 @@
 import shutil
+import threading
+import weakref
 
 import pytest
 
+from lockstep.engine.request import Request
+from lockstep.engine.text.grammars import regex_grammar
 from support.engines import driving, ids, request
 from support.models import edit_json, tokenizer_in
 
@@ -77,3 +81,27 @@ def test_padding_beyond_the_tokenizer_is_never_drawn(driver, tiny_model):
 def test_without_max_tokens_a_reply_ends_with_the_context(driver):
     (output,) = driver.run(request([5] * 1000, ignore_eos=True))
     assert (len(output.tokens), output.finish_reason) == (24, "length")
+
+
+def test_a_request_holds_its_compiled_grammar_and_its_choices_share_it(driver, monkeypatch):
+    sampler, compilers = driver.engine.executor.sampler, []
+    compile = sampler.grammars.compile
+
+    def forgetful(grammar):
+        compilers.append(threading.current_thread().name)
+        return compile(grammar)
+
+    monkeypatch.setattr(sampler.grammars, "compile", forgetful)
+    first = request(PROMPT, grammar=regex_grammar("[a-z]{9}"), bad_words=["e"])
+    sampler.prepare(first.params)
+    outputs = driver.run(*(Request(PROMPT, first.params, choice) for choice in range(3)))
+    assert [output.finish_reason for output in outputs] == ["stop"] * 3
+    assert compilers and not any(name.startswith("lockstep-step") for name in compilers)
+
+
+def test_what_was_compiled_goes_with_its_settings(driver):
+    params = request(PROMPT, bad_words=["e"]).params
+    words = weakref.ref(driver.engine.executor.sampler.prepare(params).rules.words)
+    assert words() is not None
+    del params
+    assert words() is None

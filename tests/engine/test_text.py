@@ -1,5 +1,7 @@
 """Detokenising and stop strings, against the tokenizer's own decoding and a plain search."""
 
+import cProfile
+from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -7,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.engine.request import Output, Token
-from lockstep.engine.text.bans import Bans
+from lockstep.engine.text.bans import BannedWords, BanTracker, TokenIndex
 from lockstep.engine.text.detokenizer import Detokenizer
+from lockstep.engine.text.phrases import PhraseMatcher
 from lockstep.engine.text.reply import Delta, Reply
 from lockstep.engine.text.stops import StopFinder
 from support.engines import request
@@ -17,6 +20,7 @@ from support.models import tokenizer_in
 TEXTS = st.lists(
     st.sampled_from([" ", "  ", "\n", "The", "bridge", "鬱蒼", "🦜", "é", "</s>", "<|im_end|>"])
 )
+index_of = cache(TokenIndex)
 
 
 @pytest.fixture(scope="module", params=["real_model", "tiny_model"])
@@ -128,5 +132,41 @@ def test_exactly_the_tokens_that_would_complete_a_word_are_banned(tokenizer, wor
         for token in set(range(tokenizer.token_count)) - tokenizer.control_ids
         if any(word in end + tokenizer.bytes_of(token) for word, end in ends)
     }
-    bans = Bans(tokenizer)
-    assert bans.always(words) | bans.after(words, generated) == expected
+    index = index_of(tokenizer)
+    banned = BannedWords(index, words)
+    resumed, all_along = BanTracker(banned), BanTracker(banned)
+    for length in range(len(generated)):
+        all_along.banned_after(generated[:length])
+    for tracker in (resumed, all_along):
+        assert {*banned.always(), *index.ids(tracker.banned_after(generated))} == expected
+
+
+@given(
+    phrases=st.lists(st.text("abc", min_size=1, max_size=6), max_size=8),
+    texts=st.lists(st.text("abcd", max_size=30), max_size=3),
+)
+def test_a_matcher_knows_every_phrase_that_a_text_has_begun_or_ended(phrases, texts):
+    matcher = PhraseMatcher(phrases)
+    for text in texts:
+        for end, state in enumerate(matcher.states(matcher.start, text), start=1):
+            ends = [text[start:end] for start in range(end)]
+            begun = [each for each in ends if any(phrase.startswith(each) for phrase in phrases)]
+            assert state.length == max(map(len, begun), default=0)
+            assert state.match_length == max(map(len, {*ends} & {*phrases}), default=0)
+
+
+@pytest.mark.parametrize("kind", ["stop", "bad_words"])
+def test_the_most_and_longest_phrases_cost_a_further_choice_no_more_than_one(tokenizer, kind):
+    tokens = tokenizer.encode("a " * 200, add_special_tokens=False)
+
+    def calls(phrases):
+        words, profile = BannedWords(index_of(tokenizer), phrases), cProfile.Profile()
+        choices = [(StopFinder(phrases, False), BanTracker(words)) for _ in range(2)]
+        for finder, tracker in choices:
+            profile.clear()
+            with profile:
+                for length in range(len(tokens)):
+                    finder.add("a ") if kind == "stop" else tracker.banned_after(tokens[:length])
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls([f"{'a ' * 509}{number:03}" for number in range(256)]) <= 1.05 * calls(["a a b"])
