@@ -58,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
 
     launch = Launch(cluster)
     config = config.model_copy(update={"models": [_for_nodes(each, launch) for each in models]})
-    serving_config = _dump(config.model_dump(mode="json", exclude_defaults=True))
+    serving_config = _dump(config.stored())
     print(_dump(launch.contents(options.package, serving_config, options.timeout)), end="")
 
 

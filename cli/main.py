@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterable
+from difflib import get_close_matches
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -93,6 +94,23 @@ def command_line() -> argparse.ArgumentParser:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Makes one line of a mistake, and never repeats a word that may be an API key."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        flags = self._option_string_actions
+        if self._subparsers and args and args[0].startswith("-") and args[0] not in flags:
+            self.error("a COMMAND must come before its flags")
+        options, extras = super().parse_known_args(args, namespace)
+        if unknown := [word.partition("=")[0] for word in extras if word.startswith("--")]:
+            nearest = get_close_matches(unknown[0], flags, n=1, cutoff=0.8)
+            advice = f": did you mean {nearest[0]}?" if nearest else ""
+            self.error(f"unrecognized arguments: {unknown[0]}{advice}")
+        if extras:
+            is_secret = any(word.startswith("--api-key") for word in args)
+            shown = f"{len(extras)}, which may be keys" if is_secret else " ".join(extras)
+            self.error(f"unrecognized arguments: {shown}")
+        return options, []
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 

@@ -1,8 +1,8 @@
 """A server's settings, from a YAML file and from flags, which take precedence."""
 
 import argparse
-import ipaddress
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,38 +11,78 @@ from pydantic import ValidationError
 
 from lockstep.cli.config_file import read_config_file
 from lockstep.cli.flags import add_flags, flag_name, given_flags
-from lockstep.deployments.config import GatewayConfig, ModelConfig, ServerConfig
+from lockstep.deployments.config import VERSION, GatewayConfig, ModelConfig, ServerConfig
 from lockstep.deployments.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem
 
 logger = logging.getLogger(__name__)
 
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
+
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a YAML file of settings")
-    parser.add_argument(
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="a YAML file of settings")
+    add(
         "--api-key",
         action="append",
+        nargs="+",
         default=[],
         metavar="KEY",
-        help=f"a key that callers must send; repeat it for several. Safer in ${KEY_VARIABLE}",
+        help=f"keys, of which callers must send one. Safer in ${KEY_VARIABLE}",
     )
+    add("--no-api-key", action="store_true", help="serve anyone who can reach --host, with no key")
     add_flags(parser, GatewayConfig)
     add_flags(parser, ModelConfig)
 
 
 def read_settings(options: argparse.Namespace) -> ServerConfig:
-    stored = read_config_file(options.config) if options.config else {}
     server_flags, model_flags = (
         given_flags(options, each) for each in (GatewayConfig, ModelConfig)
     )
+    keys = [key for words in options.api_key for key in words]
+    if "model" not in model_flags and (model := _model_after_keys(options)):
+        keys.remove(model)
+        model_flags["model"] = model
+    name = model_flags.get("model", "")
+    if name.lower().endswith((".yaml", ".yml")) and not _is_folder(name):
+        raise StartupError(f"{name} is not a MODEL: for a file of settings, use --config {name}")
+    config = _merged(options.config, server_flags, model_flags)
+    return _with_keys(config, digests_of(keys, "--api-key"), options.no_api_key)
+
+
+def _model_after_keys(options: argparse.Namespace) -> str | None:
+    """The MODEL of `--api-key KEY MODEL`, which argparse takes for a second key."""
+    lasts: list[str] = [words[-1] for words in options.api_key if len(words) > 1]
+    for last in lasts:
+        if _is_folder(last):
+            return last
+        if _HUB_NAME.fullmatch(last):
+            if options.config:
+                raise StartupError(
+                    "the last word after --api-key may be a key or a MODEL: "
+                    "put a MODEL first, or repeat --api-key for each key"
+                )
+            return last
+    return None
+
+
+def _is_folder(name: str) -> bool:
+    """pathlib would raise for a very long name, and show it."""
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
+
+
+def _merged(
+    file: Path | None, server_flags: dict[str, Any], model_flags: dict[str, Any]
+) -> ServerConfig:
+    stored = read_config_file(file) if file else {"version": VERSION}
     is_flat = "models" not in stored  # as with flags, one model's settings stand by the server's
     if is_flat:
         model = {
             key: stored.pop(key) for key in list(stored) if key not in ServerConfig.model_fields
         }
         if not model and "model" not in model_flags:
-            raise StartupError("name a MODEL, or a --config file that names one")
+            raise StartupError("name a MODEL, before any --api-key, or a --config that names one")
         stored["models"] = [model]
     if model_flags:
         stored["models"] = [_only_model(stored["models"], model_flags) | model_flags]
@@ -51,25 +91,37 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     except ValidationError as error:
         path, problem = first_problem(error)
         within_model = re.sub(r"^models\[0\]\.?", "", path)
-        if (name := within_model.partition(".")[0]) in server_flags | model_flags:
+        if (name := re.split(r"[.\[]", within_model)[0]) in server_flags | model_flags:
             raise StartupError(f"{flag_name(name)}: {problem}") from error
-        place = filter(None, [options.config, within_model if is_flat else path, problem])
+        place = filter(None, [file, within_model if is_flat else path, problem])
         raise StartupError(": ".join(map(str, place))) from error
-    if keys := digests_of(options.api_key, "--api-key") + digests_from_environment():
-        digests = sorted({*config.api_key_sha256, *keys})
-        config = config.model_copy(update={"api_key_sha256": digests})
-    if not config.api_key_sha256 and not _is_loopback(config.host):
-        logger.warning(
-            "Anyone who can reach %s can use this server: set $%s", config.url, KEY_VARIABLE
+    if stored.get("version", 1) == 1 and any(
+        "generation_config" not in each for each in stored["models"]
+    ):
+        logger.info(
+            "%s is of version 1, which ignores the sampling settings in generation_config.json: "
+            "`version: %d` takes them",
+            file,
+            VERSION,
         )
     return config
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _with_keys(config: ServerConfig, digests: list[str], wants_none: bool) -> ServerConfig:
+    """Adds these keys and the environment's. Beyond loopback, having none must be asked for."""
+    digests = sorted({*config.api_key_sha256, *digests, *digests_from_environment()})
+    if digests and wants_none:
+        raise StartupError(
+            f"--no-api-key cannot go with keys, in --api-key, ${KEY_VARIABLE} or the file"
+        )
+    if digests or wants_none:
+        return config.model_copy(update={"api_key_sha256": digests})
+    if not config.is_loopback and "api_key_sha256" not in config.model_fields_set:
+        raise StartupError(
+            f"anyone who can reach {config.url} could use this server: set ${KEY_VARIABLE}, "
+            "or allow that with --no-api-key or, in a file, `api_key_sha256: []`"
+        )
+    return config
 
 
 def _only_model(models: Any, flags: dict[str, Any]) -> dict[str, Any]:

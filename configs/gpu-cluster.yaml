@@ -1,5 +1,6 @@
 # For a Ray cluster with 80 GB GPUs. Set $LOCKSTEP_API_KEY, then on the head node:
 #   lockstep serve --config gpu-cluster.yaml --address auto --wait-for-nodes 900
+version: 2
 host: 0.0.0.0
 gateways: 2
 models:

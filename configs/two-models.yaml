@@ -1,4 +1,5 @@
 # Two small models on one machine's CPU. Calls that name no model reach the first.
+version: 2
 models:
   - model: HuggingFaceTB/SmolLM2-135M-Instruct
     served_model_name: small

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from difflib import get_close_matches
 from hashlib import sha256
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,8 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.errors import StartupError
 
 MAX_REPLICAS = 1024
+VERSION = 2  # of stored settings. Those that give none are of version 1
+
+# Stored settings leave out what is at its default, so each version keeps the defaults that it had.
+_MODEL_DEFAULTS: dict[int, dict[str, Any]] = {1: {"generation_config": "none"}, VERSION: {}}
 
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
 Port = Annotated[int, Field(ge=1, le=65535)]
@@ -43,6 +49,14 @@ def _advice(key: str, section: type[BaseModel]) -> str:
     return f"there is no key {key!r} here" + (f": did you mean {nearest[0]}?" if nearest else "")
 
 
+def _model_defaults(version: Any) -> dict[str, Any]:
+    if type(version) is not int or version not in _MODEL_DEFAULTS:
+        raise StartupError(
+            f"version: this Lockstep reads versions 1 to {VERSION}, not {str(version)[:80]}"
+        )
+    return _MODEL_DEFAULTS[version]
+
+
 class SamplingDefaults(_Section):
     temperature: float | None = Field(None, ge=0, le=1000)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
@@ -59,8 +73,9 @@ class ModelConfig(_Section, EngineConfig):
         None, description="a Jinja file to use in place of the checkpoint's chat template"
     )
     generation_config: Literal["none", "auto"] = Field(
-        "none",
-        description="auto takes sampling defaults from the checkpoint's generation_config.json",
+        "auto",
+        description="auto takes sampling defaults from the checkpoint's generation_config.json; "
+        "none ignores them",
     )
     override_generation_config: SamplingDefaults | None = Field(
         None, description='sampling defaults of your own, such as {"top_k": 5}'
@@ -102,6 +117,17 @@ class ModelConfig(_Section, EngineConfig):
     drain_timeout: Seconds = Field(
         300, description="seconds that a copy which is being removed has to finish its requests"
     )
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        """Reads what `stored` gave, in this release or an earlier one."""
+        settings = dict(stored)
+        return cls.model_validate(_model_defaults(settings.pop("version", 1)) | settings)
+
+    def stored(self, exclude: set[str]) -> dict[str, Any]:
+        """The settings as JSON, for a model that is stored apart from its server."""
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude=exclude)
+        return {"version": VERSION, **settings}
 
     @property
     def name(self) -> str:
@@ -149,6 +175,14 @@ class GatewayConfig(_Section):
     )
 
     @property
+    def is_loopback(self) -> bool:
+        """Whether only this machine can connect."""
+        try:
+            return ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    @property
     def url(self) -> str:
         return f"http://{self.address(self.port)}"
 
@@ -157,11 +191,29 @@ class GatewayConfig(_Section):
 
 
 class ServerConfig(GatewayConfig):
-    version: Literal[1] = 1  # of the file's format
+    version: int  # always VERSION, once migrated. With no default, it is in every dump
     api_key_sha256: list[Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]] = Field(
         [], max_length=1024
     )
     models: list[ModelConfig] = Field(min_length=1, max_length=256, fail_fast=True)
+
+    def stored(self) -> dict[str, Any]:
+        """The settings as JSON. An empty list of keys is kept: it says that none is wanted."""
+        keys = self.model_dump(include={"api_key_sha256"}, exclude_unset=True)
+        return self.model_dump(mode="json", exclude_defaults=True) | keys
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        defaults = _model_defaults(values.get("version", 1))
+        migrated = values | {"version": VERSION}
+        if isinstance(models := values.get("models"), list):
+            migrated["models"] = [
+                defaults | each if isinstance(each, dict) else each for each in models
+            ]
+        return migrated
 
     @model_validator(mode="after")
     def _check(self) -> Self:

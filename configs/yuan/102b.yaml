@@ -1,5 +1,6 @@
 # Yuan2.0-102B, from its Megatron checkpoint. It replaces run_inference_server_102B.sh:
 #   lockstep serve CHECKPOINT --config 102b.yaml
+version: 2
 model: ./checkpoint # CHECKPOINT_PATH, with any tensor and pipeline split
 tokenizer: ./tokenizer # TOKENIZER_MODEL_PATH
 served_model_name: yuan2-102b

@@ -1,5 +1,6 @@
 # Yuan2.0-51B, from its Megatron checkpoint. It replaces run_inference_server_51B.sh:
 #   lockstep serve CHECKPOINT --config 51b.yaml
+version: 2
 model: ./checkpoint # CHECKPOINT_PATH, with any tensor and pipeline split
 tokenizer: ./tokenizer # TOKENIZER_MODEL_PATH
 served_model_name: yuan2-51b

@@ -73,7 +73,8 @@ def test_every_way_to_write_it_means_the_same(read, variant):
         (CLEAN + "    tp: 3\n", "line 10: tensor_parallel_size is set twice"),
         (CLEAN + "  - model: org/模型\n", "need served_model_names"),
         (CLEAN + "default_model: x\n", "must be one of org/模型"),
-        (CLEAN + "version: 2\n", "version"),
+        (CLEAN + "version: 3\n", "reads versions 1 to 2, not 3"),
+        (CLEAN + "version: [1]\n", "reads versions"),
         (CLEAN + "    queue_timeout: .nan\n", "queue_timeout"),
         (CLEAN + "    scale_up_delay: 5\n", "needs max_replicas"),
         (CLEAN.replace("    dtype", "\tdtype"), "line 6"),
@@ -98,11 +99,11 @@ def test_flags_take_precedence(read):
 
 def test_settings_survive_their_journey_through_serve(read):
     config = read(CLEAN + "    max_replicas: 3\n    scale_down_delay: 9\n", "--api-key", "s3cret")
-    sent = config.model_dump(mode="json", exclude_defaults=True)
+    sent = config.stored()
     assert ServerConfig.model_validate(sent).model_dump() == config.model_dump()
     assert "s3cret" not in str(sent)
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(read, example):
-    assert read(example.read_bytes()).models
+    assert read(example.read_bytes(), "--api-key", "s3cret").models

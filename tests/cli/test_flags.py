@@ -56,9 +56,11 @@ def test_vllm_s_spellings_mean_the_same(monkeypatch):
     configs = []
     monkeypatch.setattr(serve, "run", lambda options: configs.append(read_settings(options)))
     main(["serve", "a_b", "--tp", "2", "--dtype", "float16", "--max-model-len", "4096"])
+    main(["serve", "a_b", "--generation-config", "vllm"])
     theirs = "--model=a_b --tensor_parallel_size 2 --dtype Half --max_model_len=4K"
-    main(["serve", *theirs.split(), "--generation-config", "vllm", "--trust-remote-code"])
-    assert configs[0].model_dump() == configs[1].model_dump()
+    main(["serve", *theirs.split(), "--trust-remote-code"])
+    assert configs[0].model_dump() == configs[2].model_dump()
+    assert configs[1].models[0].generation_config == "none"
 
 
 def test_the_manual_lists_every_flag():

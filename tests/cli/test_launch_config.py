@@ -14,6 +14,7 @@ from support.charts import Rendering
 from support.installs import ROOT
 
 URL = "git+https://git.example/lockstep@main"
+GPU_CLUSTER = ("--config", ROOT / "configs/gpu-cluster.yaml", "--api-key", "s3cret")
 
 
 @pytest.fixture
@@ -43,13 +44,13 @@ def changing(old, new):
 
 @pytest.mark.parametrize("provider", ["aws", "gcp", "ssh"])
 def test_rays_schema_takes_each_file_as_it_ships_and_once_fitted(launch, provider):
-    validate_config(prepare_config(launch(provider, "--config", ROOT / "configs/gpu-cluster.yaml")))
+    validate_config(prepare_config(launch(provider, *GPU_CLUSTER)))
     shipped = (ROOT / f"configs/ray/{provider}.yaml").read_text()
     validate_config(prepare_config(yaml.safe_load(shipped) | {"max_workers": 1}))
 
 
 def test_one_kind_of_worker_holds_all_the_gpu_models(launch):
-    launched = launch("aws", "--config", ROOT / "configs/gpu-cluster.yaml")
+    launched = launch("aws", *GPU_CLUSTER)
     assert workers_of(launched) == {"four-gpus": (1, 4)}
     assert launched["max_workers"] == 4
     assert "--nodes 2 " in launched["head_start_ray_commands"][-1]
@@ -86,9 +87,10 @@ def test_cpu_ranks_divide_their_worker_s_cores(launch):
     )
 
 
-def test_an_open_server_is_warned_of(launch, caplog):
-    launch("ssh", "a/b", "--host", "0.0.0.0")
-    assert "Anyone who can reach" in caplog.text
+def test_the_head_reads_the_settings_as_they_were_meant(launch):
+    config = serving_config_of(launch("ssh", "a/b", "--host", "0.0.0.0", "--no-api-key"))
+    assert config.stored()["api_key_sha256"] == []
+    assert config.models[0].generation_config == "auto"
 
 
 @pytest.mark.parametrize("name", ['it\'s $(x) `y` "z"', "a\n\nb: c\n", "no", "1e3", "é 🙂", " a"])
@@ -132,6 +134,7 @@ def test_nodes_and_pods_ask_for_rays_token(launch, provider):
         ("aws", [], {"edit": changing("idle_timeout_minutes", "max_workers")}, "from the replicas"),
         ("aws", [], {"edit": changing("head_setup", "head_start_ray")}, "remove head_start_ray"),
         ("aws", ["--device", "cuda"], {"edit": changing("GPU:", "TPU:")}, "type with a GPU"),
+        ("ssh", ["--host", "0.0.0.0"], {}, "anyone who can reach"),
         ("aws", ["--threads", 64], {}, "enough CPUs"),
         ("aws", ["--chat-template", "lost.jinja"], {}, "no file lost.jinja"),
         ("aws", ["--tokenizer", "."], {}, "absolute path on the nodes"),

@@ -38,6 +38,7 @@ def test_help_opens_with_a_short_usage_and_explains_every_argument(name, capsys,
     [
         ("inspect ~a-typo/model", "no such user"),
         ("serve --config ~a-typo/config.yaml", "no such user"),
+        ("serve config.YAML", "use --config config.YAML"),
         ("inspect ./{long}", "File name too long"),
         ("launch-config m --package p --cluster dated.yaml", "dated.yaml has a value that needs"),
         ("chat {closed}", "no server is there"),
@@ -56,6 +57,23 @@ def test_a_mistake_is_one_line(command, cause, tmp_path, monkeypatch):
     with socket.socket() as deaf, pytest.raises(SystemExit, match=f"^lockstep: .*{cause}.*$"):
         deaf.bind(("127.0.0.1", 0))
         main(command.format(closed=f"127.0.0.1:{deaf.getsockname()[1]}", long="x" * 300).split())
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("serve m --tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
+        ("serve --max_model_length=2 m", "--max-model-length: did you mean --max-model-len?"),
+        ("batch in out --concurency 2", "did you mean --concurrency?"),
+        ("serve m --enable-lora", "--enable-lora (see --help)"),
+        ("serve m n", "unrecognized arguments: n"),
+        ("--port 1 serve m", "a COMMAND must come before its flags"),
+    ],
+)
+def test_a_misspelt_flag_is_answered_with_the_nearest(command, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(command.split())
+    assert message in capsys.readouterr().err
 
 
 def test_a_reply_is_utf_8_in_any_locale_and_a_closed_pipe_ends_it_quietly():

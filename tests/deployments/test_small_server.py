@@ -18,7 +18,7 @@ BOS = 1
 @pytest.fixture(scope="module")
 def small(tiny_model, tmp_path_factory):
     folder = shutil.copytree(tiny_model, tmp_path_factory.mktemp("small") / "model")
-    edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
+    edit_json(folder / "generation_config.json", do_sample=True, top_k=40)
     flags = ["--tp", 2, "--kv-cache-tokens", 512, "--served-model-name", "org/tiny 1"]
     with serving(folder, *flags) as server:
         yield server
@@ -30,8 +30,9 @@ def test_two_ranks_serve_under_the_chosen_name(small):
     assert len({rank["pid"] for rank in replica["ranks"]}) == 2
 
 
-def test_the_checkpoint_s_sampling_defaults_do_not_apply_unasked(small):
-    assert len({small.text("The", seed=seed) for seed in range(4)}) == 4
+def test_the_checkpoint_s_sampling_defaults_apply_unless_a_request_has_its_own(small):
+    published = small.text("The", seed=1, top_k=40)
+    assert small.text("The", seed=1) == published != small.text("The", seed=1, top_k=0)
 
 
 @pytest.mark.parametrize("prompt", ["The old bridge is", "def walk(path):\n   "])

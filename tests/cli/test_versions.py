@@ -1,0 +1,79 @@
+"""Settings keep their meaning from release to release.
+
+In `version-1/`, `serve.yaml` and `cluster.yaml` are what the `serve-config` and `launch-config` of
+that version printed for `config.yaml`.
+"""
+
+import shlex
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lockstep.cli.main import command_line
+from lockstep.cli.settings import read_settings
+from lockstep.deployments.config import ModelConfig, ServerConfig
+
+STORED = Path(__file__).with_name("version-1")
+MEANT = [
+    ModelConfig(model="org/plain", generation_config="none", replicas=2),
+    ModelConfig(model="org/asked", generation_config="auto", max_replicas=3),
+    ModelConfig(
+        model="org/overridden", generation_config="none", override_generation_config={"top_k": 5}
+    ),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def settings(text, *flags):
+        (file := tmp_path / "config.yaml").write_text(text)
+        return read_settings(command_line().parse_args(["serve", "--config", str(file), *flags]))
+
+    return settings
+
+
+def test_an_old_config_file_keeps_its_meaning_and_is_told_of_the_new_one(read, caplog):
+    caplog.set_level("INFO")
+    config = read((STORED / "config.yaml").read_text())
+    assert (config.port, config.models) == (9000, MEANT)
+    assert "`version: 2` takes them" in caplog.text
+
+
+def test_an_old_cluster_file_keeps_its_meaning(read):
+    cluster = yaml.safe_load((STORED / "cluster.yaml").read_text())
+    _, _, text, *_ = shlex.split(cluster["head_setup_commands"][-1])
+    assert read(text).models == MEANT
+
+
+def test_an_old_serve_config_keeps_its_meaning():
+    gateways, *models = yaml.safe_load((STORED / "serve.yaml").read_text())["applications"]
+    server = ServerConfig.model_validate(gateways["deployments"][0]["user_config"])
+    assert (server.host, server.models) == ("0.0.0.0", MEANT)
+    assert [ModelConfig.from_stored(each["args"]) for each in models] == [
+        each.model_copy(update={"replicas": None}) for each in MEANT
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "meaning"),
+    [
+        ("model: m", [], "none"),
+        ("version: 1\nmodel: m", [], "none"),
+        ("version: 1\nmodel: m", ["--generation-config", "auto"], "auto"),
+        ("version: 2\nmodel: m", [], "auto"),
+        ("version: '2'\nmodels: [{model: m}]", [], "auto"),
+        ("version: 2\nmodel: m\ngeneration_config: none", [], "none"),
+    ],
+)
+def test_the_version_decides_the_default_and_storing_changes_nothing(read, text, flags, meaning):
+    config = read(text, *flags)
+    (model,) = config.models
+    assert model.generation_config == meaning
+    assert read(yaml.dump(config.stored())) == config
+    assert ModelConfig.from_stored(model.stored(exclude=set())) == model
+
+
+def test_flags_alone_take_the_publisher_s_sampling_settings():
+    (model,) = read_settings(command_line().parse_args(["serve", "m"])).models
+    assert model.generation_config == "auto"
