@@ -1,7 +1,7 @@
 # For GPUs:  docker build -t lockstep .
 # For CPUs:  docker build -t lockstep --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu .
 #
-# PyTorch's wheels bring CUDA, NCCL and Triton, and the container runtime brings the driver.
+# PyTorch's wheels bring CUDA 13, NCCL and Triton. The node brings the driver, 580 or later.
 
 FROM python:3.12-bookworm AS build
 WORKDIR /source
@@ -27,6 +27,8 @@ WORKDIR /home/lockstep
 # A volume on .cache takes this owner. Without the file, Ray asks the cloud's metadata service.
 RUN mkdir .cache && echo '{}' > ray_bootstrap_config.yaml
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells neither the loader nor the shell.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 
 EXPOSE 8000
 ENTRYPOINT ["lockstep"]

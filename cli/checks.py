@@ -2,7 +2,6 @@
 
 import os
 import platform
-import resource
 import shutil
 import socket
 import tempfile
@@ -18,7 +17,6 @@ from lockstep.engine.devices.discovery import count_gpus
 _GIB = 2**30
 _SHARED_MEMORY = Path("/dev/shm")
 _NVIDIA_DRIVER = Path("/proc/driver/nvidia/version")
-_RDMA_ADAPTERS = Path("/dev/infiniband")
 _FOR_RAY_BYTES = 256 * 2**20
 _FOR_NCCL_BYTES = 512 * 2**20
 _ROOM_FOR_A_MODEL_BYTES = 16 * _GIB
@@ -83,6 +81,8 @@ def devices() -> Finding:
 def nccl() -> Finding:
     import torch
 
+    from lockstep.engine.devices.requirements import locked_memory_problem
+
     if not (gpus := range(count_gpus())):
         return Finding("ok", "not needed: CPU ranks use shared memory and Gloo")
     if not torch.distributed.is_nccl_available():
@@ -92,10 +92,8 @@ def nccl() -> Finding:
     if (wanted := os.environ.get("NCCL_SOCKET_IFNAME")) and not _nccl_interfaces(wanted, present):
         fix = f"set it to one of {', '.join(present)}"
         return Finding("failed", f"{fact}; NCCL_SOCKET_IFNAME={wanted} matches nothing", fix)
-    locked_bytes, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if _RDMA_ADAPTERS.exists() and locked_bytes != resource.RLIM_INFINITY:
-        fix = "run `ulimit -l unlimited`, or give Docker --ulimit memlock=-1"
-        return Finding("warning", f"{fact}; RDMA may lock only {_size(locked_bytes)}", fix)
+    if problem := locked_memory_problem():  # only a group that spans machines is refused
+        return Finding("warning", f"{fact}; {problem.fact}", problem.fix)
     if not all(torch.cuda.can_device_access_peer(a, b) for a in gpus for b in gpus if a < b):
         fix = "prefer replicas to a larger --tp; `nvidia-smi topo -m` shows the links"
         return Finding("warning", f"{fact}; some GPUs reach each other only through the host", fix)
