@@ -1,0 +1,14 @@
+"""Each rank's state, in a file named by its process id, for a pod's readiness probe to read."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+FOLDER_VARIABLE = "LOCKSTEP_RANK_STATES"
+
+
+def report_state(state: Literal["loading", "serving"]) -> None:
+    """A killed rank leaves its file behind, so a reader checks that the process lives."""
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, str(os.getpid())).write_text(state + "\n")
