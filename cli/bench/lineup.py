@@ -1,7 +1,6 @@
 """Who takes part in a benchmark, and how each is started."""
 
 import argparse
-import os
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -21,7 +20,6 @@ from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.workloads import Workload
 from lockstep.cli.targets import connect, is_url, private_server
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.keys import KEY_VARIABLE
 from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.process import EngineProcess
@@ -48,11 +46,10 @@ def started(entries: list[Entry]) -> Iterator[list[Contender]]:
 
 
 def server_entries(options: argparse.Namespace, settings: dict[str, Any]) -> list[Entry]:
-    key = options.api_key or os.environ.get(KEY_VARIABLE) or os.environ.get("OPENAI_API_KEY")
     entries: list[Entry] = []
     for target in options.targets:
         if is_url(target):
-            endpoint = connect(target, options.model, key)
+            endpoint = connect(target, options.model, options.api_key)
             entries.append(nullcontext(Contender(endpoint.url, partial(time_server, endpoint))))
         else:
             entries.append(_lockstep(target, settings))

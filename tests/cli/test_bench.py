@@ -127,3 +127,10 @@ def test_a_model_is_started_and_held_against_its_engine_and_the_machine(tmp_path
     assert report["setup"]["contenders"][LOCKSTEP]["startup_s"] > 0
     assert report["setup"]["ceiling_tokens_per_s"].keys() == {"streams-1", "streams-4"}
     assert set(psutil.Process().children()) <= before
+
+
+def test_openai_s_key_is_sent_to_no_server(monkeypatch):
+    monkeypatch.delenv("LOCKSTEP_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_API_KEY", "for-openai")
+    with fake_server(key="for-openai") as fake, pytest.raises(SystemExit, match="answered 401"):
+        main(["bench", fake.url])
