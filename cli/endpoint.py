@@ -39,6 +39,7 @@ class Endpoint:
                 headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else {},
                 connector=aiohttp.TCPConnector(limit=0),
                 timeout=_TIMEOUT,
+                json_serialize=_compact_json,
             ) as session:
                 yield session
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
@@ -76,6 +77,12 @@ class Endpoint:
                     if "error" in (chunk := json.loads(line[5:])):
                         raise LockstepError(f"{self.url} failed mid-stream: {error_text(chunk)}")
                     yield chunk
+
+
+def _compact_json(body: Any) -> str:
+    """Escaped to ASCII, Chinese would take twice the bytes. Only lone surrogates must be."""
+    text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace").decode()
 
 
 async def require_success(response: aiohttp.ClientResponse) -> None:

@@ -8,17 +8,12 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from lockstep.cli.batch.failures import Failures
 from lockstep.cli.batch.input import read_lines
-from lockstep.cli.batch.output import Error, Record, resumed
+from lockstep.cli.batch.output import Error, Record, opened
 from lockstep.cli.batch.sending import send_all
-from lockstep.cli.targets import (
-    DEFAULT_URL,
-    TARGET_HELP,
-    add_target_flags,
-    endpoint_for,
-    is_url,
-    model_settings,
-)
+from lockstep.cli.batch.target import Target, target_of
+from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, endpoint_for, is_url
 from lockstep.engine.errors import LockstepError
 
 _MAX_CONCURRENCY = 1000
@@ -39,16 +34,16 @@ def run(options: argparse.Namespace) -> None:
         raise LockstepError(f"--concurrency must be from 1 to {_MAX_CONCURRENCY}")
     if is_url(options.output):
         raise LockstepError(f"name a file for the output, before {options.output}")
-    model_settings(options, [options.target])
+    target = target_of(options)
     source, sink = options.input.expanduser(), Path(options.output).expanduser()
     try:
         _check_paths(source, sink)
-        total, failed = _answer(source, sink, options)
+        _answer(source, sink, target, options)
     except OSError as error:
         raise LockstepError(f"{error.filename or sink}: {error.strerror}") from error
-    if failed:
-        raise LockstepError(f"{failed:,} of {total:,} lines failed; a second run tries only those")
-    print(f"{sink} has the answers to all {total:,} requests", file=sys.stderr)
+    except KeyboardInterrupt:
+        print(f"Stopped. The same command resumes, and keeps what is in {sink}", file=sys.stderr)
+        raise
 
 
 def _check_paths(source: Path, sink: Path) -> None:
@@ -60,30 +55,30 @@ def _check_paths(source: Path, sink: Path) -> None:
             raise LockstepError(f"{path} is not a regular file, which resuming needs")
 
 
-def _answer(source: Path, sink: Path, options: argparse.Namespace) -> tuple[int, int]:
-    """The numbers of lines, and of those that failed."""
-    ids, total = _survey(source, options.model)
-    failed = 0
+def _answer(source: Path, sink: Path, target: Target, options: argparse.Namespace) -> None:
+    models, total = _survey(source, options.model)
+    failures = Failures(source, target.advice)
 
     def write(record: Record) -> None:
-        nonlocal failed
+        if record.response:
+            record.response.checkpoint = target.checkpoint
         output.append(record)
-        if error := record.error:
-            failed += 1
-            tqdm.write(f"{source}, line {error.line}: {error.message}", sys.stderr)
+        failures.note(record)
 
-    with resumed(sink, ids) as output:
-        if total > len(ids):  # report these now, and not hours into the run
+    with opened(sink, models) as output:
+        target.check(models, output.answered)
+        output.keep_only_answers()
+        if total > len(models):  # report these now, and not hours into the run
             for line in read_lines(source, options.model):
                 if not line.call:
                     error = Error(code="invalid_line", message=line.problem, line=line.number)
                     write(Record(id=line.id, custom_id=line.custom_id, response=None, error=error))
-        if len(output.answered) < len(ids):
+        if len(output.answered) < len(models):
             lines = read_lines(source, options.model)
             unanswered = (line for line in lines if line.id not in output.answered)
             with (
                 endpoint_for(options.target, options) as endpoint,
-                _progress_bar(len(output.answered) + failed, total) as bar,
+                _progress_bar(len(output.answered) + failures.count, total) as bar,
             ):
 
                 def advance(record: Record) -> None:
@@ -91,21 +86,24 @@ def _answer(source: Path, sink: Path, options: argparse.Namespace) -> tuple[int,
                     bar.update()
 
                 asyncio.run(send_all(endpoint, unanswered, options.concurrency, advance))
-    return total, failed
+    failures.require_none(total)
+    names = sorted({each.model for each in output.answered.values() if each.model})
+    earlier = f"; {len(output.answered):,} were there, from {', '.join(names)}" if names else ""
+    print(f"{sink} has the answers to all {total:,} requests{earlier}", file=sys.stderr)
 
 
-def _survey(source: Path, model: str | None) -> tuple[set[str], int]:
-    """The ids of the good lines, and the number of all."""
-    ids, total, first_fault = set(), 0, ""
+def _survey(source: Path, model: str | None) -> tuple[dict[str, str | None], int]:
+    """The model that each good line names, by the line's id, and the number of all lines."""
+    models, total, first_fault = {}, 0, ""
     for line in read_lines(source, model):
         total += 1
         if line.call:
-            ids.add(line.id)
+            models[line.id] = line.call.model and sys.intern(line.call.model)
         else:
             first_fault = first_fault or f"; line {line.number}: {line.problem}"
-    if not ids:
+    if not models:
         raise LockstepError(f"{source} holds no request, as a JSON object on one line{first_fault}")
-    return ids, total
+    return models, total
 
 
 def _progress_bar(done: int, total: int) -> "tqdm[NoReturn]":

@@ -1,27 +1,63 @@
 """Reads a batch's input, a line at a time."""
 
 import json
+import os
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Annotated, Any, Literal, TextIO
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from lockstep.engine.errors import LockstepError, first_problem
+from lockstep.engine.request import SamplingSettings
 
 MAX_LINE_CHARACTERS = 2**23
 ID_PREFIX = "batch_req_"
 
+_EDGE_BYTES = 4096
+# Beside `body`, these are more likely misplaced than labels, and would have changed the answer.
+_SETTINGS = (SamplingSettings.model_fields.keys() - {"priority"}) | {
+    *("model", "n", "max_completion_tokens", "logprobs", "top_logprobs"),
+    *("response_format", "tools", "tool_choice"),
+}
+
+
+def _route(url: Any) -> str:
+    """Azure's files leave out `/v1`, and some name a host, which the target replaces."""
+    return "/v1/" + urlsplit(str(url)).path.lower().strip("/").removeprefix("v1/")
+
 
 class Call(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    """One request. Its other keys are the user's labels, and are ignored."""
 
     custom_id: str = Field(min_length=1, max_length=1024)
     method: Annotated[Literal["POST"], BeforeValidator(lambda word: str(word).upper())] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions"]
+    url: Annotated[Literal["/v1/chat/completions", "/v1/completions"], BeforeValidator(_route)]
     body: dict[str, Any]
+
+    @property
+    def model(self) -> str | None:
+        name = self.body.get("model")
+        return name if isinstance(name, str) and name else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_misplaced_setting(cls, line: Any) -> Any:
+        match line:
+            case {"body": dict() as body} if misplaced := (line.keys() & _SETTINGS) - body.keys():
+                raise ValueError(f"{min(misplaced)} is a setting: move it into body, or rename it")
+        return line
 
     @field_validator("body")
     @classmethod
@@ -48,6 +84,11 @@ class Line:
 
 def read_lines(path: Path, model: str | None) -> Iterator[Line]:
     """`model`, if given, replaces the one in each body."""
+    if _is_one_array(path):
+        raise LockstepError(
+            f"{path} is one JSON array, but a batch has a request on each line: "
+            "`jq -c '.[]'` converts it"
+        )
     first_uses: dict[str, int] = {}  # by the digest of a custom_id
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, text in enumerate(_bounded_lines(file), 1):
@@ -63,6 +104,13 @@ def read_lines(path: Path, model: str | None) -> Iterator[Line]:
             if model:
                 call.body["model"] = model
             yield Line(number, ID_PREFIX + _digest(call.model_dump()), call.custom_id, call)
+
+
+def _is_one_array(path: Path) -> bool:
+    with path.open("rb") as file:
+        opening = file.read(_EDGE_BYTES).removeprefix(BOM_UTF8).lstrip()
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _EDGE_BYTES))
+        return opening.startswith(b"[") and file.read().rstrip().endswith(b"]")
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str | None]:

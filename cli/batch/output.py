@@ -2,14 +2,11 @@
 
 import fcntl
 import os
-import shutil
 from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from tempfile import NamedTemporaryFile
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -17,6 +14,14 @@ from lockstep.cli.batch.input import ID_PREFIX
 from lockstep.engine.errors import LockstepError
 
 _OPENING = b'{"id":"' + ID_PREFIX.encode()  # of every record
+_CANCELLED = b"\x18"  # ASCII's CAN. It opens a line while that is being erased
+
+
+class Source(NamedTuple):
+    """What gave an answer, as far as is known."""
+
+    model: str | None  # the name that was asked for
+    checkpoint: str | None  # the MODEL, if the batch started the server itself
 
 
 class Response(BaseModel):
@@ -25,6 +30,14 @@ class Response(BaseModel):
     status_code: int
     request_id: str
     body: Any
+    model: str | None = None
+    checkpoint: str | None = None
+
+    @property
+    def source(self) -> Source:
+        """A record that does not name its model is judged by the name in the reply."""
+        named = self.body.get("model") if isinstance(self.body, dict) else None
+        return Source(self.model or (named if isinstance(named, str) else None), self.checkpoint)
 
 
 class Error(BaseModel):
@@ -40,47 +53,73 @@ class Record(BaseModel):
     error: Error | None
 
 
-@dataclass(frozen=True)
 class Output:
-    file: IO[bytes]
-    answered: set[str]  # by earlier runs
+    """The file, as earlier runs left it. It is changed in place, so resuming needs no room."""
 
-    def append(self, record: Record) -> None:
-        self.file.write(record.model_dump_json().encode() + b"\n")
-        self.file.flush()
+    def __init__(self, file: IO[bytes], path: Path, ids: Container[str]) -> None:
+        """Only reads. Refuses a file with anything but answers to these `ids`, and failures."""
+        self.answered: dict[str, Source] = {}  # by earlier runs
+        self._file = file
+        self._stale: list[range] = []  # the lines between answers, without their line feeds
+        self._gaps: list[range] = []  # from one answer's last brace to the next one's line
+        self._end = 0  # of the last answer
 
-
-@contextmanager
-def resumed(path: Path, ids: set[str]) -> Iterator[Output]:
-    """Keeps earlier answers. Drops failures, to be tried again, and a line that a kill cut short.
-
-    A file that holds anything but records of these `ids` and failures is left as it is.
-    """
-    with ExitStack() as stack:
-        file = stack.enter_context(path.open("a+b"))
-        _lock(file, path)
-        file.seek(0)
-        kept = stack.enter_context(
-            NamedTemporaryFile(dir=path.resolve().parent, prefix=".lockstep-", delete=False)
-        )
-        stack.callback(Path(kept.name).unlink, missing_ok=True)
-        answered: set[str] = set()
+        sources: dict[Source, Source] = {}  # so that equal ones are held once
+        stale, start = [], 0
         for number, line in enumerate(file, 1):
             record = _record_in(line, f"line {number} of {path}")
-            if record and not record.error:
-                if record.id not in ids or record.id in answered:
+            if record and record.response and not record.error:
+                if record.id not in ids or record.id in self.answered:
                     raise LockstepError(
                         f"line {number} of {path} answers a request that is not in the input, or "
                         "has changed, as another --model changes it: restore it, or name a new file"
                     )
-                answered.add(record.id)
-                kept.write(line.rstrip() + b"\n")
-        kept.flush()
-        os.fsync(kept.fileno())
-        _lock(kept, path)
-        shutil.copymode(path, kept.name)
-        Path(kept.name).replace(path.resolve())
-        yield Output(kept, answered)
+                source = record.response.source
+                self.answered[record.id] = sources.setdefault(source, source)
+                if stale:
+                    self._stale += stale
+                    self._gaps.append(range(self._end, start))
+                stale, self._end = [], start + len(line.rstrip())
+            else:
+                stale.append(range(start, start + len(line) - 1))
+            start += len(line)
+
+    def keep_only_answers(self) -> None:
+        """Drops failures, to be tried again, and a line that a kill cut short.
+
+        Those between answers become spaces at the end of a line. No answer moves, and the file
+        can be resumed wherever a kill lands among these writes.
+        """
+        self._file.truncate(self._end)
+        if self._end:
+            self._write_at(self._end, b"\n")
+        for line in filter(None, self._stale):
+            self._write_at(line.start, _CANCELLED)
+            self._write_at(line.start + 1, b" " * (len(line) - 1))
+            self._write_at(line.start, b" ")
+        for gap in self._gaps:
+            self._write_at(gap.start, b" " * (len(gap) - 1) + (b"\n" if gap.start else b" "))
+        self._file.seek(0, os.SEEK_END)
+
+    def append(self, record: Record) -> None:
+        self._file.write(record.model_dump_json().encode() + b"\n")
+        self._file.flush()
+
+    def _write_at(self, offset: int, content: bytes) -> None:
+        self._file.seek(offset)
+        self._file.write(content)
+        self._file.flush()
+
+
+@contextmanager
+def opened(path: Path, ids: Container[str]) -> Iterator[Output]:
+    """Creates the file if need be, and keeps other batches from it."""
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise LockstepError(f"another batch is writing {path}") from None
+        yield Output(file, path, ids)
 
 
 def _record_in(line: bytes, place: str) -> Record | None:
@@ -88,13 +127,6 @@ def _record_in(line: bytes, place: str) -> Record | None:
         return Record.model_validate_json(line.removeprefix(BOM_UTF8))
     except ValidationError as error:
         is_cut_short = not line.endswith(b"\n") and _OPENING.startswith(line[: len(_OPENING)])
-        if is_cut_short or not line.strip():
+        if is_cut_short or line.startswith(_CANCELLED) or not line.strip():
             return None
         raise LockstepError(f"{place} is not a batch's output: name a new file") from error
-
-
-def _lock(file: IO[bytes], path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise LockstepError(f"another batch is writing {path}") from None

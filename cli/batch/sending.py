@@ -5,16 +5,33 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from typing import Any, NamedTuple
 
 import aiohttp
+from tenacity import (
+    RetryCallState,
+    retry,
+    retry_if_exception_type,
+    retry_if_result,
+    stop_after_attempt,
+    wait_exponential,
+    wait_random,
+)
 
 from lockstep.cli.batch.input import Call, Line
 from lockstep.cli.batch.output import Error, Record, Response
 from lockstep.cli.endpoint import Endpoint, body_of, error_text, require_success
 
-_PAUSES_S = (0.5, 1, 2, 4, 8, 16)  # between tries, unless the server names its own
+_TRIES = 7
+_BACK_OFF = wait_exponential(multiplier=0.5, max=16)  # unless the server names its own pause
+_JITTER = wait_random(0, 0.5)  # or calls that were refused together would return together
 _LONGEST_PAUSE_S = 3600
 _PASSING_FAULTS = (502, 503, 504)
+
+
+class _Reply(NamedTuple):
+    response: Response
+    retry_after: str
 
 
 async def send_all(
@@ -23,7 +40,8 @@ async def send_all(
     async def work() -> None:
         for line in lines:
             if line.call:
-                write(_record(line, await _send(endpoint, session, line.call)))
+                reply = await _send(endpoint, session, line.call)
+                write(_record(line, reply.response))
 
     async with endpoint.session() as session:
         workers = [asyncio.create_task(work()) for _ in range(concurrency)]
@@ -35,27 +53,38 @@ async def send_all(
             await asyncio.gather(*workers, return_exceptions=True)
 
 
-async def _send(endpoint: Endpoint, session: aiohttp.ClientSession, call: Call) -> Response:
+def _pause_s(state: RetryCallState) -> float:
+    header = "" if not state.outcome or state.outcome.failed else state.outcome.result().retry_after
+    return _retry_after_s(header, _BACK_OFF(state)) + _JITTER(state)
+
+
+def _last_outcome(state: RetryCallState) -> Any:
+    return state.outcome and state.outcome.result()
+
+
+@retry(
+    retry=retry_if_exception_type(aiohttp.ClientError)
+    | retry_if_result(lambda reply: reply.response.status_code in _PASSING_FAULTS),
+    wait=_pause_s,
+    stop=stop_after_attempt(_TRIES),
+    retry_error_callback=_last_outcome,
+)
+@retry(  # a full queue is no fault, and uses up no try
+    retry=retry_if_result(lambda reply: reply.response.status_code == 429), wait=_pause_s
+)
+async def _send(endpoint: Endpoint, session: aiohttp.ClientSession, call: Call) -> _Reply:
     """Raises only if no other line could succeed either: the server is gone, or refuses the key."""
-    url, body = endpoint.url + call.url, {"model": endpoint.model} | call.body
-    pauses = iter(_PAUSES_S)
-    while True:
-        try:
-            async with session.post(url, json=body) as response:
-                if response.status == 401:
-                    await require_success(response)
-                answer = await body_of(response)
-        except aiohttp.ClientError:
-            if (pause := next(pauses, None)) is None:
-                raise
-            await asyncio.sleep(pause)
-            continue
-        if response.status == 429:  # a full queue is no fault, and uses up no try
-            pause = _PAUSES_S[1]
-        elif response.status not in _PASSING_FAULTS or (pause := next(pauses, None)) is None:
-            request_id = response.headers.get("x-request-id", "")
-            return Response(status_code=response.status, request_id=request_id, body=answer)
-        await asyncio.sleep(_retry_after_s(response.headers.get("retry-after", ""), pause))
+    body = {"model": endpoint.model} | call.body
+    async with session.post(endpoint.url + call.url, json=body) as answer:
+        if answer.status == 401:
+            await require_success(answer)
+        response = Response(
+            status_code=answer.status,
+            request_id=answer.headers.get("x-request-id", ""),
+            body=await body_of(answer),
+            model=call.model or endpoint.model,
+        )
+        return _Reply(response, answer.headers.get("retry-after", ""))
 
 
 def _retry_after_s(header: str, otherwise: float) -> float:

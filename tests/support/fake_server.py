@@ -12,10 +12,12 @@ def echo(body):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self._reply(lambda: (200, {}, {"data": [{"id": "fake"}]}))
+        self._reply(lambda: (200, {}, {"data": [{"id": self.server.model}]}))
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(size := int(self.headers["Content-Length"])))
+        self.server.paths.append(self.path)
+        self.server.sizes.append(size)
         self.server.bodies.append(body)
         self._reply(lambda: self.server.answer(body))
 
@@ -47,7 +49,8 @@ class _Server(ThreadingHTTPServer):
 def fake_server(answer=echo, key=None):
     """`answer` maps a body to a status, headers, and either a body or events to stream."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.answer, server.key, server.bodies = answer, key, []
+        server.answer, server.key, server.model = answer, key, "fake"
+        server.bodies, server.paths, server.sizes = [], [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
