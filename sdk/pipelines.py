@@ -240,11 +240,7 @@ class Pipeline:
             ]
         if output.error:
             logger.error("Prompt %d has no reply: %s", index, output.error)
-            is_too_long = len(request.prompt) >= self._engine.limits.max_model_len
-            response.finish_reason, response.error = (
-                "length" if is_too_long else "error",
-                str(output.error),
-            )
+            response.finish_reason, response.error = "error", str(output.error)
         return response
 
 

@@ -4,11 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from lockstep.configs import ChatTemplateConfig
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.errors import RequestError, StartupError
+from lockstep.engine.errors import RequestError, StartupError, first_problem
 from lockstep.engine.text.chat import ChatFormat
-from lockstep.engine.text.chat_formats import format_names, format_source, missing_token
+from lockstep.engine.text.chat_formats import format_names
+from lockstep.engine.text.messages import ChatMessage, Message
 
 _THEIR_NAMES = {
     "internlm-chat-7b": "internlm",
@@ -25,6 +28,13 @@ _THEIR_NAMES = {
 }
 
 Prompt = str | list[dict[str, Any]]
+
+
+class _ScriptMessage(ChatMessage, extra="allow"):
+    """A script may use roles and fields that only its model's template knows."""
+
+
+_MESSAGES = TypeAdapter(list[_ScriptMessage])
 
 
 class Prompting:
@@ -48,11 +58,7 @@ class Prompting:
             raise RequestError(f"it is not valid text: {error}") from error
         if isinstance(prompt, str) and not (do_preprocess and self._chat):
             return self._tokenizer.encode(prompt)
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-            raise RequestError(
-                "a prompt must be a string, or a list of {'role': ..., 'content': text}"
-            )
+        messages = _messages_in(prompt)
         if not (do_preprocess and self._chat):
             raise RequestError("messages need a chat template, and do_preprocess=True")
         if self._system and messages[0]["role"] != "system":
@@ -66,24 +72,26 @@ def is_single(prompts: Any) -> bool:
     )
 
 
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        isinstance(value.get(key), str) for key in ("role", "content")
-    )
+def _messages_in(prompt: Prompt) -> list[Message]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    advice = "a prompt must be a string, or a list of {'role': ..., 'content': text}"
+    if not (isinstance(prompt, list) and prompt):
+        raise RequestError(advice)
+    try:
+        return [message.for_template() for message in _MESSAGES.validate_python(prompt)]
+    except ValidationError as error:
+        raise RequestError("{}: {}: {}".format(advice, *first_problem(error))) from error
 
 
 def _chat_format(checkpoint: Checkpoint, name: str | None) -> ChatFormat | None:
     if name == "base":
         return None
     if (name := _THEIR_NAMES.get(name or "", name)) in format_names():
-        if (token := missing_token(name, checkpoint.tokenizer)) is not None:
-            raise StartupError(f"the {name} chat format needs {token}, which this tokenizer lacks")
-        return ChatFormat(checkpoint.tokenizer, format_source(name), name)
+        return ChatFormat.built_in(checkpoint.tokenizer, name)
     if name and not Path(name).is_file():
         choices = ", ".join(["base", *format_names()])
         raise StartupError(
             f"model_name is {name!r}, which is neither a Jinja file nor one of {choices}"
         )
-    return ChatFormat.load(
-        checkpoint.tokenizer_file.parent, checkpoint.tokenizer, Path(name) if name else None
-    )
+    return ChatFormat.load(checkpoint.folder, checkpoint.tokenizer, Path(name) if name else None)

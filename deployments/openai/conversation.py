@@ -1,14 +1,13 @@
 """A chat's messages and tools, and the prompt that they make."""
 
-from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_serializer, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, field_validator, model_validator
 
 from lockstep.deployments.openai.body import Body, Json
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
+from lockstep.engine.text import messages
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
@@ -33,78 +32,17 @@ class Function(Body):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+    cache_control: Any = Field(None, exclude=True)  # a label for providers that cache on request
 
 
-class CalledFunction(BaseModel):
-    name: ToolName
-    arguments: str | Json = ""
-
-    @field_serializer("arguments")
-    def _as_templates_know_them(self, arguments: str | Json) -> Any:
-        """A model may have written what is not JSON, and then it is shown that text again."""
-        if isinstance(arguments, str):
-            with suppress(ValueError):
-                return from_json(arguments or "{}")
-        return arguments
-
-
-class ToolCall(BaseModel):
-    """Clients return these with notes of their own, such as `index`, which are left out."""
-
-    id: str = ""
-    type: Literal["function"] = "function"
-    function: CalledFunction
-
-
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_call_id: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _calls_need_no_content(cls, fields: Any) -> Any:
-        has_calls = isinstance(fields, dict) and fields.get("tool_calls")
-        return fields | {"content": fields.get("content") or ""} if has_calls else fields
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        try:
-            return "\n".join(TextPart.model_validate(part).text for part in content)
-        except ValueError:
-            raise ValueError(
-                'only parts such as {"type": "text", "text": "..."} are supported'
-            ) from None
-
-    @field_validator("role")
-    @classmethod
-    def _as_templates_know_it(cls, role: str) -> str:
-        return "system" if role == "developer" else role
+class ChatMessage(messages.ChatMessage):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
 
     @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("only the assistant makes tool_calls")
-        if self.tool_call_id is not None and self.role != "tool":
+    def _only_a_tool_answers_a_call(self) -> Self:
+        if self.tool_call_id and self.role not in ("tool", "function"):
             raise ValueError("only a tool's message has a tool_call_id")
         return self
-
-    def for_template(self) -> Json:
-        """Templates ask whether a message has the key `tool_calls`, not whether it is empty."""
-        return self.model_dump(
-            exclude_none=True, exclude=None if self.tool_calls else {"tool_calls"}
-        )
 
 
 class Conversation(Body):

@@ -5,13 +5,12 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-import tokenizers
-
 from lockstep.engine.checkpoint.files import require_file
 from lockstep.engine.errors import StartupError
 from lockstep.engine.text.conventions import TURN_ENDS, Conventions
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
+from lockstep.engine.text.vocabularies.pretrained import from_tokenizer_json, from_vocab_json
 from lockstep.engine.text.vocabularies.sentencepiece_file import SentencePieceVocabulary
 from lockstep.engine.text.vocabularies.tiktoken_file import TiktokenVocabulary
 from lockstep.engine.text.vocabularies.vocabulary import Vocabulary
@@ -22,11 +21,16 @@ _TIKTOKEN_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
 
 class Tokenizer:
     def __init__(
-        self, vocabulary: Vocabulary, config: TokenizerConfig, conventions: Conventions
+        self,
+        vocabulary: Vocabulary,
+        config: TokenizerConfig,
+        conventions: Conventions,
+        folder: Path | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.conventions = conventions
-        self.chat_template = config.chat_template
+        self.folder = folder
+        self.chat_templates = config.chat_template
         self.token_count = vocabulary.size
 
         spelling_of = {token: spelling for spelling, token in vocabulary.added.items()}
@@ -38,7 +42,7 @@ class Tokenizer:
             name: spelling_of[token] for name, token in own.items() if token in spelling_of
         }
         self.named_tokens |= config.named_tokens
-        named = {*self.named_tokens.values(), *(config.additional_special_tokens or ()), *TURN_ENDS}
+        named = {*self.named_tokens.values(), *config.special_tokens, *TURN_ENDS}
         self.control_tokens = {
             spelling: token
             for spelling, token in vocabulary.added.items()
@@ -57,17 +61,19 @@ class Tokenizer:
         content = require_file(path).read_bytes().removeprefix(codecs.BOM_UTF8)
         vocabulary: Vocabulary
         try:
-            if path.suffix.lower() == ".json":
-                vocabulary = JsonVocabulary(tokenizers.Tokenizer.from_buffer(content))
+            if path.name.lower() == "vocab.json":
+                vocabulary = JsonVocabulary(from_vocab_json(path, content, config))
+            elif path.suffix.lower() == ".json":
+                vocabulary = JsonVocabulary(from_tokenizer_json(path, content, config))
             elif _TIKTOKEN_LINE.match(content):
                 vocabulary = TiktokenVocabulary(
-                    content, is_qwen=_is_qwen(path, content, conventions)
+                    content, config, _is_qwen(path, content, conventions)
                 )
             else:
                 vocabulary = SentencePieceVocabulary(content, config, conventions)
         except Exception as error:  # the libraries have no error classes of their own
             raise StartupError(f"{path} is not a tokenizer for this model: {error}") from error
-        return cls(vocabulary, config, conventions)
+        return cls(vocabulary, config, conventions, path.parent)
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
         """By default, add what the tokenizer adds, unless the text already starts with that."""

@@ -59,3 +59,5 @@ def test_content_parts_and_a_returned_message_are_accepted(server):
     assert message == server.chat(QUESTION, temperature=0).choices[0].message
     history = [*parts, message.model_dump(), {"role": "user", "content": "Thanks."}]
     assert server.chat(history, max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+    history[1] = {"role": "assistant", "content": None, "provider_specific_fields": {"a": 1}}
+    assert server.chat(history, max_tokens=3, ignore_eos=True).usage.completion_tokens == 3

@@ -79,7 +79,7 @@ def test_a_final_message_can_be_continued(formats):
 def test_a_template_s_refusal_is_the_caller_s_error(tiny_model):
     chat = ChatFormat.load(tiny_model, tokenizer_in(tiny_model), None)
     with pytest.raises(RequestError, match="only user and assistant"):
-        chat.encode([{"role": "system", "content": "Be brief."}])
+        chat.encode([{"role": "narrator", "content": "Be brief."}])
     with pytest.raises(RequestError, match="cannot set chat_template"):
         chat.encode(conversation(["Hi"]), variables={"chat_template": "{{ 1 }}"})
 
@@ -108,7 +108,7 @@ def test_a_turn_marker_is_guarded_even_if_not_flagged_as_special():
     "template", ["T", {"default": "T"}, [{"name": "default", "template": "T"}]]
 )
 def test_every_shape_of_a_stored_template_is_understood(template):
-    assert TokenizerConfig(chat_template=template).chat_template == "T"
+    assert TokenizerConfig(chat_template=template).chat_template == {"default": "T"}
 
 
 @pytest.mark.parametrize("setting", [{"eos_token": 2}, {"chat_template": [{"template": "T"}]}])

@@ -97,11 +97,20 @@ def test_stop_words_keywords_and_a_config_for_each_prompt(pipe):
     assert brief.generate_token_len == 1
 
 
+def test_messages_may_be_in_openai_s_forms(pipe):
+    def reply(question, answer):
+        turns = [("user", question), ("assistant", answer), ("user", "Well?")]
+        return pipe([{"role": role, "content": text} for role, text in turns], short())
+
+    plain, theirs = reply("Tea?", ""), reply([{"type": "text", "text": "Tea?"}], None)
+    assert (theirs.input_token_len, theirs.token_ids) == (plain.input_token_len, plain.token_ids)
+
+
 def test_a_prompt_that_is_too_long_loses_only_its_own_reply(pipe):
     too_long, nearly = pipe(
         [" tea" * 300, " tea" * 250], GenerationConfig(ignore_eos=True), do_preprocess=False
     )
-    assert (too_long.text, too_long.finish_reason) == ("", "length")
+    assert (too_long.text, too_long.finish_reason) == ("", "error")
     assert "256 tokens" in too_long.error
     assert nearly.generate_token_len == 6
 

@@ -1,1 +1,1 @@
-"""One class for each kind of tokenizer file."""
+"""The readers of each kind of tokenizer file."""

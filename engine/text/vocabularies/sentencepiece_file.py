@@ -1,4 +1,8 @@
-"""A bare SentencePiece `tokenizer.model`."""
+"""A bare SentencePiece `tokenizer.model`, read by SentencePiece itself.
+
+transformers would convert it. That fails unless protobuf is as new as SentencePiece's generated
+code, and its Llama class ranks the merges wrongly, which changes the ids of indented text.
+"""
 
 from collections.abc import Collection, Sequence
 
@@ -8,18 +12,29 @@ from lockstep.engine.text.conventions import TURN_ENDS, TURN_STARTS, Conventions
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.vocabulary import Part, Vocabulary, sentencepiece_bytes
 
+# A protobuf message merges with what follows it: `normalizer_spec { add_dummy_prefix: false }`.
+_NO_FIRST_SPACE = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceVocabulary(Vocabulary):
     def __init__(self, model: bytes, config: TokenizerConfig, conventions: Conventions) -> None:
-        self._processor = processor = SentencePieceProcessor(model_proto=model)
+        spaceless = model + _NO_FIRST_SPACE
+        self._processor = processor = SentencePieceProcessor(
+            model_proto=spaceless if config.add_prefix_space is False else model
+        )
+        self._spaceless = (
+            SentencePieceProcessor(model_proto=spaceless) if config.legacy is False else None
+        )
+        stated = config.added_tokens_decoder
+        self._strips_before = {token for token, added in stated.items() if added.lstrip}
+        self._strips_after = {token for token, added in stated.items() if added.rstrip}
         everything = range(len(processor))
         self._pieces: list[str] = [*processor.id_to_piece(list(everything)), *conventions.appended]
-        for (
-            token,
-            added,
-        ) in config.added_tokens_decoder.items():  # these rename pieces, or follow them
+        for token, added in stated.items():  # these rename pieces, or follow them
             self._pieces += [""] * (token + 1 - len(self._pieces))
             self._pieces[token] = added.content
+        known = set(self._pieces)
+        self._pieces += (each for each in dict.fromkeys(config.special_tokens) if each not in known)
         self._id_of = {piece: token for token, piece in enumerate(self._pieces) if piece}
         self.size = len(self._pieces)
 
@@ -30,21 +45,22 @@ class SentencePieceVocabulary(Vocabulary):
             if processor.is_control(token) or processor.is_unknown(token)
         }
         self.special |= {self._id_of[marker] for marker in markers if marker in self._id_of}
-        self.special |= {
-            token for token, added in config.added_tokens_decoder.items() if added.special
-        }
+        self.special |= {self._id_of[spelling] for spelling in config.special_tokens}
+        self.special |= {token for token, added in stated.items() if added.special}
         self.special |= {token for token in conventions.named_ids.values() if token < self.size}
         self.added = {
             self._pieces[token]: token
-            for token in self.special | config.added_tokens_decoder.keys()
+            for token in self.special | stated.keys()
             if self._pieces[token] not in conventions.never_matched
         }
 
-        self.beginning, self.end = processor.bos_id(), processor.eos_id()
+        self.beginning = self._id_of.get(config.bos_token or "", processor.bos_id())
+        self.end = self._id_of.get(config.eos_token or "", processor.eos_id())
         if conventions.prefix is not None:
             self.prefix = [self._id_of[spelling] for spelling in conventions.prefix]
         else:
             self.prefix = [self.beginning] if config.add_bos_token and self.beginning >= 0 else []
+            self.suffix = [self.end] if config.add_eos_token and self.end >= 0 else []
         self.drops_first_space = processor.encode("a", out_type=str)[0].startswith("▁")
 
     def id_of(self, spelling: str) -> int | None:
@@ -54,16 +70,27 @@ class SentencePieceVocabulary(Vocabulary):
         return list(map(sentencepiece_bytes, self._pieces))
 
     def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
-        """Each text is encoded by itself, first space and all, as the models' own code does."""
         banned = {self.added[spelling] for spelling in guarded} - {self._processor.unk_id()}
+        parts = self._split_at_added(parts, guarded)
         tokens: list[int] = []
-        for part in parts:
+        for before, part, after in zip([None, *parts], parts, [*parts[1:], None], strict=False):
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            for token in self._processor.encode(part):
+            part = part.lstrip() if before in self._strips_after else part
+            part = part.rstrip() if after in self._strips_before else part
+            for token in self._encode(part, is_first=before is None):
                 tokens += self._letter_by_letter(token) if token in banned else [token]
         return tokens
+
+    def _encode(self, text: str, is_first: bool) -> list[int]:
+        """Each text gets a first space, as in the models' own code, unless `legacy` is false.
+
+        Then only the first does, if it has none. The call for a batch releases the GIL.
+        """
+        needs_space = is_first and not text.startswith((" ", "▁"))
+        processor = self._processor if self._spaceless is None or needs_space else self._spaceless
+        return list(processor.encode([text], num_threads=1)[0])
 
     def _letter_by_letter(self, token: int) -> list[int]:
         """SentencePiece always matches a user-defined piece, and cannot be told not to."""

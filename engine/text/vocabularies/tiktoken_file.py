@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 
 import tiktoken
 
+from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.vocabulary import Part, Vocabulary
 
 _PATTERN = (
@@ -20,19 +21,26 @@ _QWEN_SPECIALS = [
     "<|im_end|>",
     *(f"<|extra_{n}|>" for n in range(205)),
 ]
-_LLAMA_3_NAMES = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-}
-_LLAMA_3_SPECIALS = [f"<|{_LLAMA_3_NAMES.get(n, f'reserved_{n}')}|>" for n in range(256)]
+_LLAMA_3_NAMES = [
+    "begin_of_text",
+    "end_of_text",
+    "reserved_special_token_0",
+    "reserved_special_token_1",
+    "finetune_right_pad_id",
+    "step_id",
+    "start_header_id",
+    "end_header_id",
+    "eom_id",
+    "eot_id",
+    "python_tag",
+    "image",
+    *(f"reserved_special_token_{n}" for n in range(2, 246)),
+]
+_LLAMA_3_SPECIALS = [f"<|{name}|>" for name in _LLAMA_3_NAMES]
 
 
 class TiktokenVocabulary(Vocabulary):
-    def __init__(self, content: bytes, is_qwen: bool) -> None:
+    def __init__(self, content: bytes, config: TokenizerConfig, is_qwen: bool) -> None:
         words = content.split()
         ranks = {
             base64.b64decode(token, validate=True): int(rank)
@@ -40,17 +48,24 @@ class TiktokenVocabulary(Vocabulary):
         }
         if sorted(ranks.values()) != list(range(len(ranks))) or len(ranks) < 256:
             raise ValueError("its ranks do not run from 0 without a gap")
-        specials = _QWEN_SPECIALS if is_qwen else _LLAMA_3_SPECIALS
+        spellings = dict(enumerate(_QWEN_SPECIALS if is_qwen else _LLAMA_3_SPECIALS, len(ranks)))
+        stated = {t: each for t, each in config.added_tokens_decoder.items() if t >= len(ranks)}
+        spellings |= {token: each.content for token, each in stated.items()}
+        self.size = max(spellings) + 1
         self._is_qwen = is_qwen
-        self._bytes = [*sorted(ranks, key=ranks.__getitem__), *map(str.encode, specials)]
+        self._bytes = [
+            *sorted(ranks, key=ranks.__getitem__),
+            *(spellings.get(token, "").encode() for token in range(len(ranks), self.size)),
+        ]
         pattern = _PATTERN.replace("DIGITS", r"\p{N}" if is_qwen else r"\p{N}{1,3}")
         self._encoding = tiktoken.Encoding(
             "lockstep", pat_str=pattern, mergeable_ranks=ranks, special_tokens={}
         )
 
-        self.size = len(self._bytes)
-        self.added = {spelling: token for token, spelling in enumerate(specials, len(ranks))}
-        self.special = set(self.added.values())
+        self.added = {spelling: token for token, spelling in spellings.items()}
+        self.special = {
+            token for token in spellings if token not in stated or stated[token].special
+        }
         self.beginning, self.end = (-1, len(ranks)) if is_qwen else (len(ranks), len(ranks) + 1)
         self.prefix = [] if is_qwen else [self.beginning]
 
@@ -62,7 +77,7 @@ class TiktokenVocabulary(Vocabulary):
 
     def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
         tokens: list[int] = []
-        for part in parts:
+        for part in self._split_at_added(parts, guarded):
             if isinstance(part, int):
                 tokens.append(part)
                 continue

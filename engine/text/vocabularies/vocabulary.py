@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from functools import cached_property
+from functools import lru_cache
 
 Part = str | int  # plain text, or a token id
 
@@ -15,6 +15,7 @@ class Vocabulary(ABC):
     added: dict[str, int]  # tokens that are matched whole in a text, by spelling
     special: set[int]  # tokens that have no text of their own
     prefix: list[int]  # what the tokenizer puts before a text
+    suffix: Sequence[int] = ()  # and after it
     beginning = end = -1  # if the file itself names these tokens
     drops_first_space = False  # SentencePiece adds one before a text, and removes it on decoding
 
@@ -29,13 +30,25 @@ class Vocabulary(ABC):
         """No text among the parts may yield a token that is `guarded`."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        pieces = self._added_pattern.split(text)
-        parts = [self.added[piece] if index % 2 else piece for index, piece in enumerate(pieces)]
-        return self.prefix * add_special_tokens + self.encode_parts(parts, ())
+        tokens = self.encode_parts([text], ())
+        return [*self.prefix, *tokens, *self.suffix] if add_special_tokens else tokens
 
-    @cached_property
-    def _added_pattern(self) -> re.Pattern[str]:
-        return re.compile(f"({any_of(self.added)})")
+    def _split_at_added(self, parts: Sequence[Part], guarded: Collection[str]) -> list[Part]:
+        """The parts, with each added token that a text spells, and may yield, as its id."""
+        pattern = _splitter(frozenset(self.added.keys() - guarded))
+        split: list[Part] = []
+        for part in parts:
+            if isinstance(part, int):
+                split.append(part)
+                continue
+            pieces = enumerate(pattern.split(part))
+            split += (self.added[piece] if index % 2 else piece for index, piece in pieces)
+        return split
+
+
+@lru_cache(maxsize=32)
+def _splitter(spellings: frozenset[str]) -> re.Pattern[str]:
+    return re.compile(f"({any_of(spellings)})")
 
 
 def any_of(spellings: Collection[str]) -> str:

@@ -1,0 +1,138 @@
+"""A chat message: from the forms in which clients send and replay it, to the one templates read."""
+
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_serializer, field_validator, model_validator
+from pydantic_core import from_json
+
+Message = dict[str, Any]  # as a template gets it. Its `content` is always text
+
+MAX_CALLS = 512
+
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
+_TEXT_KEY_BY_PART = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}
+_REASONING_PARTS = ("reasoning", "thinking", "redacted_thinking")
+_STAND_INS_FOR_CONTENT = (
+    "tool_calls",
+    "function_call",
+    "refusal",
+    "reasoning_content",
+    "reasoning",
+)
+
+# Any other unknown field is a label of the client's, such as an id, and asks for nothing.
+_UNSUPPORTED = {
+    "audio": "only text is supported",
+    "images": "only text is supported",
+    "partial": "use continue_final_message",
+    "prefix": "use continue_final_message",
+}
+
+
+class TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class CalledFunction(BaseModel):
+    """A model may have written anything here, and then it is shown that again."""
+
+    name: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+    @field_serializer("name")
+    def _as_text(self, name: str | None) -> str:
+        return name or ""
+
+    @field_serializer("arguments")
+    def _as_templates_know_them(self, arguments: Any) -> Any:
+        if isinstance(arguments, str):
+            with suppress(ValueError):
+                arguments = from_json(arguments.strip() or "{}")
+        return {} if arguments is None else arguments
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+    def for_template(self) -> dict[str, Any]:
+        return {"id": self.id or "", "type": "function", "function": self.function.model_dump()}
+
+
+class ChatMessage(BaseModel):
+    role: str
+    content: str
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_CALLS, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_one_form(cls, sent: Any) -> Any:
+        if not isinstance(sent, dict):
+            return sent
+        if unsupported := next(filter(sent.get, _UNSUPPORTED), None):
+            raise ValueError(f"{unsupported}: {_UNSUPPORTED[unsupported]}")
+        fields = {name: value for name, value in sent.items() if value is not None}
+        if fields.get("content", "") == "" and _may_be_empty(sent):
+            fields["content"] = fields.pop("refusal", "")
+        if isinstance(reasoning := fields.pop("reasoning", None), str):
+            fields.setdefault("reasoning_content", reasoning)
+        if (function := fields.pop("function_call", None)) and not fields.get("tool_calls"):
+            fields["tool_calls"] = [{"function": function}]
+        return fields
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        return "\n".join(text for text in map(_text_of, content) if text is not None)
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only the assistant makes tool_calls")
+        return self
+
+    def for_template(self) -> Message:
+        """Templates ask whether a message has a key, not whether it is empty."""
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        message["role"] = _ROLE_ALIASES.get(self.role, self.role)
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
+
+
+def _may_be_empty(sent: dict[str, Any]) -> bool:
+    """A turn of the assistant's or a tool's may, unless its text could be under another key."""
+    if sent.get("role") not in ("assistant", "tool", "function"):
+        return False
+    if "content" in sent or any(map(sent.get, _STAND_INS_FOR_CONTENT)):
+        return True
+    return not any(
+        value
+        for name, value in sent.items()
+        if name != "id" and name not in ChatMessage.model_fields
+    )
+
+
+def _text_of(part: Any) -> str | None:
+    """None for earlier reasoning, which other providers' replies hold among their parts."""
+    if isinstance(part, str):
+        return part
+    if isinstance(part, dict) and isinstance(kind := part.get("type"), str):
+        if kind in _REASONING_PARTS:
+            return None
+        if kind in _TEXT_KEY_BY_PART and isinstance(text := part.get(_TEXT_KEY_BY_PART[kind]), str):
+            return text
+    raise ValueError('only parts such as {"type": "text", "text": "..."} are supported')
