@@ -116,6 +116,10 @@ class GenerationBody(Body, SamplingSettings):
         return self.width if self.picks_best else self.n
 
     @property
+    def is_structured(self) -> bool:
+        return bool(self._structure_fields)
+
+    @property
     def structure(self) -> Structure:
         structure: Structure = getattr(self, self.grammar_field)
         return structure
@@ -139,7 +143,6 @@ class GenerationBody(Body, SamplingSettings):
         """Only those that the caller gave, so that the server's defaults can fill in the rest."""
         given = self.model_fields_set & SamplingSettings.model_fields.keys()
         settings = {name: getattr(self, name) for name in given} | {
-            "grammar": self.structure.grammar,
             "logprobs": logprobs or 0 if self.picks_best else logprobs,
             "prompt_logprobs": self.prompt_logprobs,
         }

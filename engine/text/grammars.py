@@ -1,47 +1,31 @@
 """Holds a reply to a JSON schema, a regular expression or a list of choices, through llguidance."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence, Set
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from lockstep.engine.errors import RequestError
+from lockstep.engine.text.json_schema.rewriting import schema_rule
+from lockstep.engine.text.json_schema.width import MAX_WIDTH
+from lockstep.engine.text.rules import cause_of, grammar_of, regex_rule, require_within_limit
 from lockstep.engine.text.tokenizer import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 256 * 1024
 _MAX_EBNF_CHARACTERS = 16 * 1024  # it is translated in Python, in quadratic time at worst
 _GRAMMARS_REMEMBERED = 256
 _NEUTRAL_START = "\x02"  # takes SentencePiece's first space, and merges with nothing
-
-
-def json_rule(schema: dict[str, Any]) -> str:
-    """Whitespace is fixed: a model left free to write it may never write anything else."""
-    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return "%json " + json.dumps(schema | {"x-guidance": layout})
-
-
-def regex_rule(pattern: str) -> str:
-    return f"/{regex_to_lark(pattern, '')}/"
-
-
-def text_rule(*choices: str) -> str:
-    spelled = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return " | ".join(spelled).replace("\x7f", "\\u007f")  # JSON allows it bare, and Lark does not
-
-
-def grammar_of(rule: str) -> str:
-    return f"start: {rule}"
+# The parser keeps four to six items for each way in which a reply may go on.
+_PARSER_LIMITS = LLParserLimits(max_items_in_row=10 * MAX_WIDTH, step_max_items=250 * MAX_WIDTH)
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
-    return grammar_of(json_rule(schema))
+    """It enforces all of the schema, or is refused."""
+    return grammar_of(schema_rule(schema, is_strict=True).text)
 
 
 def regex_grammar(pattern: str) -> str:
@@ -55,7 +39,7 @@ def ebnf_grammar(rules: str) -> str:
     try:
         return gbnf_to_lark(rules)
     except Exception as error:  # the translator has no error class of its own
-        raise RequestError(f"grammar: {_cause(str(error))}", "grammar") from error
+        raise RequestError(f"grammar: {cause_of(str(error))}", "grammar") from error
 
 
 class Constraint:
@@ -81,9 +65,6 @@ class Grammars:
         self._end_tokens = sorted(end_tokens)
         self.compile = lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
 
-    def constraint(self, grammar: str) -> Constraint:
-        return Constraint(self.compile(grammar).deep_copy())
-
     def fill(
         self, masks: NDArray[np.int32], replies: Mapping[int, tuple[Constraint, Sequence[int]]]
     ) -> dict[int, Exception]:
@@ -101,19 +82,16 @@ class Grammars:
         if matchers:  # llguidance keeps a matcher's failure in that matcher
             fill_next_token_bitmask_par(self._executor, matchers, masks)
         return errors | {
-            row: RequestError(f"the grammar cannot go on: {_cause(matcher.get_error())}")
+            row: RequestError(f"the grammar cannot go on: {cause_of(matcher.get_error())}")
             for matcher, row in matchers
             if matcher.is_error()
         }
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise RequestError(
-                f"grammar: it is over {MAX_GRAMMAR_CHARACTERS} characters", "grammar"
-            )
+        require_within_limit(len(grammar))
         if not self._end_tokens:
             raise RequestError("grammar: this model has no end token to finish with", "grammar")
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_PARSER_LIMITS)
         first_step = matcher.deep_copy()
         first_step.compute_bitmask()  # a grammar that allows nothing fails only here
         # A warning means that part of the grammar would not be enforced.
@@ -122,7 +100,7 @@ class Grammars:
             if first_step.is_error()
             else matcher.get_grammar_warnings()
         ):
-            raise RequestError(f"grammar: {_cause(problems[0])}", "grammar")
+            raise RequestError(f"grammar: {cause_of(problems[0])}", "grammar")
         return matcher
 
     @cached_property
@@ -155,10 +133,3 @@ class _TokenizerView:
         return self._tokenizer.vocabulary.encode_parts(
             [_NEUTRAL_START + text], self._tokenizer.control_tokens
         )
-
-
-def _cause(message: str) -> str:
-    """Without positions in a grammar that the caller never saw. A regex's fault comes later."""
-    first = re.sub(r"^at \d+\(\d+\): ", "", message.strip().partition("\n")[0])
-    detail = re.search(r"^error: (.*)", message, re.MULTILINE)
-    return f"{first[:400]} {detail[1][:100]}" if detail else first[:500]

@@ -1,14 +1,19 @@
 """The two ways in which callers ask for structured output, as grammars."""
 
+import logging
 from abc import abstractmethod
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from lockstep.engine.text.grammars import grammar_of, json_rule, regex_rule, text_rule
+from lockstep.engine.errors import RequestError
+from lockstep.engine.text.json_schema.rewriting import schema_rule
+from lockstep.engine.text.rules import Rule, choice_rule, grammar_of, json_rule, regex_rule
 
-_ANY_OBJECT = {"type": "object"}
+logger = logging.getLogger(__name__)
+
+ANY_OBJECT = Rule(json_rule({"type": "object"}))
 
 
 class _Strict(BaseModel):
@@ -19,18 +24,13 @@ class NamedSchema(_Strict):
     definition: dict[str, Any] = Field(alias="schema")
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # every schema is enforced
+    strict: bool | None = None  # refuse a keyword that cannot be enforced
 
 
 class Structure(_Strict):
-    @property
     @abstractmethod
-    def rule(self) -> str | None:
-        """What the reply must match, in a form that a larger grammar can include."""
-
-    @property
-    def grammar(self) -> str | None:
-        return self.rule and grammar_of(self.rule)
+    def rule(self) -> Rule | None:
+        """None for free text. A large schema takes a while."""
 
 
 class ResponseFormat(Structure):
@@ -47,13 +47,24 @@ class ResponseFormat(Structure):
                 raise ValueError(f"{name} goes with the type {name}, and only with it")
         return self
 
-    @property
-    def rule(self) -> str | None:
+    def rule(self) -> Rule | None:
         if self.json_schema:
-            return json_rule(self.json_schema.definition)
+            return schema_rule(self.json_schema.definition, bool(self.json_schema.strict))
         if self.regex_schema is not None:
-            return regex_rule(self.regex_schema)
-        return json_rule(_ANY_OBJECT) if self.type == "json_object" else None
+            return Rule(regex_rule(self.regex_schema))
+        return ANY_OBJECT if self.type == "json_object" else None
+
+    @property
+    def grammar(self) -> str | None:
+        """For a caller with no response header in which to learn what is not enforced."""
+        try:
+            rule = self.rule()
+        except RequestError as error:
+            message = str(error).replace("grammar", "response_format", 1)
+            raise RequestError(message, "response_format") from error
+        if rule and rule.unenforced:
+            logger.warning("response_format: not enforced: %s", ", ".join(rule.unenforced))
+        return grammar_of(rule.text) if rule else None
 
 
 class StructuredOutputs(Structure):
@@ -77,10 +88,11 @@ class StructuredOutputs(Structure):
             raise ValueError("give exactly one of json, json_object, regex and choice")
         return self
 
-    @property
-    def rule(self) -> str:
+    def rule(self) -> Rule:
         if self.regex is not None:
-            return regex_rule(self.regex)
+            return Rule(regex_rule(self.regex))
         if self.choice:
-            return text_rule(*self.choice)
-        return json_rule(_ANY_OBJECT if self.json_schema is None else self.json_schema)
+            return Rule(choice_rule(self.choice))
+        if self.json_schema is not None:
+            return schema_rule(self.json_schema, is_strict=False)
+        return ANY_OBJECT

@@ -138,7 +138,7 @@ def held_to(route, schema):
         ({"type": "colour"}, "colour"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"enum": []}, "(?i)unsatisfiable"),
-        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"properties": {"a": {"pattern": "("}}}, "#/properties/a/pattern"),
     ],
 )
 def test_a_bad_schema_is_refused_with_the_reason(server, schema, reason):

@@ -1,5 +1,7 @@
 import json
 import re
+from pathlib import Path
+from urllib.parse import unquote
 
 import jsonschema
 import openai
@@ -22,11 +24,11 @@ SCHEMA = {
 }
 
 
-def held_to(schema):
+def held_to(schema, **options):
     return {
         "response_format": {
             "type": "json_schema",
-            "json_schema": {"name": "reply", "schema": schema},
+            "json_schema": {"name": "reply", "schema": schema} | options,
         }
     }
 
@@ -43,6 +45,7 @@ def test_every_sample_validates_and_is_the_same_alone_or_streamed(server):
 def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server):
     class Verdict(pydantic.BaseModel):
         floats: bool
+        plan: Path = pydantic.Field(json_schema_extra={"maxLength": 3})
 
     newline = server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"][0]
     messages = [{"role": "user", "content": "Does a boat float?"}]
@@ -57,6 +60,23 @@ def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server
         "stop",
         Verdict,
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_is_not_enforced_is_named_in_a_header_of_bounded_length(server, stream):
+    def header(*names):
+        schema = {"properties": {name: {"uniqueItems": True} for name in names}}
+        fields = {"prompt": "Hi", "max_tokens": 1, "stream": stream, **held_to(schema)}
+        response = server.http.post("/v1/completions", json=fields).raise_for_status()
+        return response.headers.get("x-lockstep-unenforced")
+
+    assert header() is None
+    assert [unquote(entry) for entry in header("a/b", "鬱, \r\n%").split(", ")] == [
+        "#/properties/a~1b/uniqueItems",
+        "#/properties/鬱, \r\n%/uniqueItems",
+    ]
+    *listed, rest = (long := header(*map(str, range(300)))).split(", ")
+    assert (len(long) <= 2000, rest) == (True, f"{300 - len(listed)} more")
 
 
 @pytest.mark.parametrize(
@@ -84,8 +104,8 @@ def test_regular_expressions_and_choices(server, structure, pattern):
         {"response_format": {"type": "json_schema"}},
         held_to({"$ref": "#/$defs/absent"}),
         held_to({"enum": []}),
-        held_to({"type": "array", "uniqueItems": True}),
-        held_to({"description": "x" * 300_000}),
+        held_to({"type": "array", "uniqueItems": True}, strict=True),
+        held_to({"const": "x" * 300_000}),
         {"structured_outputs": {"regex": "("}},
         {"structured_outputs": {}},
         {"min_tokens": 5, "response_format": {"type": "json_object"}},

@@ -3,6 +3,7 @@
 import json
 from typing import Literal
 from unittest import mock
+from urllib.parse import unquote
 
 import openai
 import pydantic
@@ -71,6 +72,11 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(server):
     assert cut == (None, [("Brew", '{"')], "stop")
 
 
+@pytest.mark.parametrize("cut", [{"max_tokens": 2}, {"max_tokens": 9}, {"stop": "Brew"}], ids=str)
+def test_a_forced_call_that_is_cut_before_its_arguments_leaves_no_markup(server, cut):
+    assert both_ways(server, tools=[BREW], tool_choice="required", **cut)[:2] == (None, [])
+
+
 def test_required_calls_are_parallel_unless_the_caller_says_not(server):
     fields = {"tools": [NOW], "tool_choice": "required", "logit_bias": {2: -100}, "max_tokens": 56}
     _, calls, finish_reason = both_ways(server, **fields)
@@ -121,6 +127,20 @@ def test_a_call_and_its_result_go_back_to_the_model(server):
     assert counted["count"] == server.chat(history, tools=[BREW], max_tokens=1).usage.prompt_tokens
 
 
+def test_a_forced_call_names_the_tool_and_the_keyword_that_it_cannot_enforce(server):
+    def ask(**options):
+        tags = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+        tools = [NOW, {"function": {"name": "标记", "parameters": tags} | options}, BREW]
+        fields = {"tools": tools, "tool_choice": "required", "max_tokens": 1, "stream": True}
+        return server.http.post("/v1/chat/completions", json={"messages": ASK} | fields)
+
+    path = "标记#/properties/tags/uniqueItems"
+    assert unquote(ask().headers["x-lockstep-unenforced"]) == path
+    refused = ask(strict=True)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tools")
+    assert refused.json()["error"]["message"].startswith(f"tools: at {path}: ")
+
+
 def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
     backend = sentencepiece_tokenizer()
     backend.add_special_tokens([MISTRAL.marker])
@@ -128,7 +148,7 @@ def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
     model = mock.Mock(tokenizer=tokenizer, **{"prompter.chat.tools.dialect": MISTRAL})
     tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], parallel_tool_calls=False))
     said = tokenizer.encode("<s>Yes" + MISTRAL.write([{"name": "now", "arguments": {}}] * 2))
-    reply = Reply(tokenizer, request([300], **tools.settings()))
+    reply = Reply(tokenizer, request([300], shown_control_ids=tools.shown_control_ids))
     message = tools.message(
         0, reply.add(Output("", list(map(Token, said)), finish_reason="length"))
     )

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
-from lockstep.engine.text.grammars import json_rule
+from lockstep.engine.text.rules import json_rule
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.tools.dialects import DIALECTS, HERMES, LLAMA_3, MISTRAL
 from lockstep.engine.text.tools.grammar import CallGrammar
 from lockstep.engine.text.tools.reader import CallReader
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
-from support.grammars import walk
+from support.grammars import allows, walk
 from support.models import TINY_TEMPLATE, sentencepiece_tokenizer
 
 SCHEMAS = {
@@ -33,6 +33,7 @@ SCHEMAS = {
         "$defs": {"kind": {"enum": ["green", "}鬱\\", "</s>"]}},
     },
 }
+RULES = {name: json_rule(schema) for name, schema in SCHEMAS.items()}
 TEMPLATES = {
     HERMES: """{% for c in m.tool_calls %}<tool_call>
 {{ c.function | tojson }}
@@ -52,10 +53,11 @@ def tokenizer():
     return Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
 
 
-def read(dialect, *pieces):
-    reader, text, calls = CallReader(dialect, SCHEMAS), "", []
+def read(dialect, *pieces, is_cut=False, **options):
+    reader, text, calls = CallReader(dialect, SCHEMAS, **options), "", []
     for number, piece in enumerate(pieces, start=1):
-        reading = reader.add(piece, is_last=number == len(pieces))
+        is_last = number == len(pieces)
+        reading = reader.add(piece, is_last, is_cut and is_last)
         text += reading.text
         for call in reading.calls:
             calls += [[call.name, ""]] * (call.name is not None)
@@ -147,6 +149,7 @@ SCRAPS = st.sampled_from(
         *(each.marker for each in DIALECTS),
         *(each.head(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
         *["</tool_call>", '{"name": "now"}', '{"a": "}"}', ', "id": "a"', " " * 9, "tea"],
+        *["<think>", "</think>"],
         *'{}[]";,\\\n<',
     ]
 )
@@ -165,6 +168,36 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(dialect, scraps, data):
     assert calls or text == reply
 
 
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.opening)
+def test_calls_that_are_cut_short_leave_no_markup_in_the_text(dialect):
+    reply = dialect.write([{"name": "now", "arguments": {}}] * 2)
+    announced = "Yes." + reply if dialect.opening else "Yes." + dialect.marker + reply
+    for end in range(1, len(reply)):
+        text, calls = read(dialect, *reply[:end], is_forced=True)
+        assert (text, len(calls)) == ("", reply[:end].count(dialect.head("now") + "{"))
+    for end in range(len("Yes." + dialect.marker), len(announced)):
+        assert read(dialect, *announced[:end], is_cut=True)[0] == "Yes."
+    assert read(dialect, "Write " + dialect.marker)[0] == "Write " + dialect.marker
+
+
+@pytest.mark.parametrize("is_thinking", [False, True])
+@pytest.mark.parametrize("dialect", [HERMES, LLAMA_3], ids=lambda each: each.marker)
+def test_a_call_that_is_drafted_in_a_thought_is_no_call(tokenizer, dialect, is_thinking):
+    draft, call = (dialect.write([{"name": name, "arguments": {}}]) for name in ("brew", "now"))
+    thought = "\n<think>" * (not is_thinking) + f"{draft} No.</think>"
+    reply = thought + call
+    for pieces in ([reply], reply):
+        assert read(dialect, *pieces, is_thinking=is_thinking) == (thought, [NOW])
+    assert read(dialect, thought[:-3], is_thinking=is_thinking, is_cut=True) == (thought[:-3], [])
+
+    calls = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel=False)
+    grammar = calls.text_then_calls(is_thinking)
+    assert allows(tokenizer, grammar, reply)
+    assert allows(tokenizer, grammar, thought + "Hello")
+    assert allows(tokenizer, grammar, thought)
+    assert not allows(tokenizer, grammar, thought + draft)  # it lacks its arguments
+
+
 def test_arguments_stream_before_the_call_ends():
     reader = CallReader(HERMES, SCHEMAS)
     assert (
@@ -176,7 +209,7 @@ def test_arguments_stream_before_the_call_ends():
 @pytest.mark.parametrize("is_parallel", [False, True])
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.opening)
 def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, dialect, is_parallel):
-    grammar = CallGrammar(dialect, tokenizer.control_tokens, SCHEMAS, is_parallel)
+    grammar = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel)
     announced = tokenizer.encode(dialect.marker, add_special_tokens=False)
     counts = set()
     for seed in range(6):
@@ -193,7 +226,7 @@ def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, dialect, is_p
 
 @pytest.mark.parametrize("dialect", [HERMES, MISTRAL], ids=lambda each: each.marker)
 def test_a_reply_may_be_a_call_or_structured(tokenizer, dialect):
-    calls = CallGrammar(dialect, tokenizer.control_tokens, SCHEMAS, is_parallel=False)
+    calls = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel=False)
     grammar = calls.calls_or(json_rule({"const": [1]}))
     replies = [read(dialect, walk(tokenizer, grammar, seed)) for seed in range(16)]
     assert {(text, len(calls)) for text, calls in replies} == {("[1]", 0), ("", 1)}

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
+THOUGHT_START, THOUGHT_END = "<think>", "</think>"  # a call that is drafted between them is no call
+
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:

@@ -9,12 +9,14 @@ from typing import Any, Literal, TypeVar
 import regex
 from pydantic import AliasChoices, BaseModel, Field, Json, ValidationError
 
-from lockstep.engine.text.tools.dialects import Dialect
+from lockstep.engine.text.tools.dialects import THOUGHT_END, THOUGHT_START, Dialect
 
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, None, _Result]  # it yields whenever it needs more text
 
 _HEAD = regex.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_THOUGHT_START = regex.compile(rf"\s{{0,8}}{THOUGHT_START}")
+_THOUGHT_END = regex.compile(THOUGHT_END)
 _END_OF_CALL = r', ?"id": ?"\w*"|[\s}]'
 
 
@@ -42,30 +44,48 @@ class CallReader:
     """A call that begins with a known name streams its arguments as the model writes them.
 
     Any other object is held until it ends. If it proves to be no call, it is text.
+    A forced reply has no text: what is not a call is the markup of one that was cut short.
     """
 
-    def __init__(self, dialect: Dialect, names: Collection[str]) -> None:
+    def __init__(
+        self,
+        dialect: Dialect,
+        names: Collection[str],
+        is_forced: bool = False,
+        is_thinking: bool = False,
+    ) -> None:
+        """The model is thinking from the start if its prompt has opened a thought."""
         self.call_count = 0
         self.is_within_call = False
         self._dialect = dialect
         self._names = names
+        self._is_forced = is_forced
         self._opening = regex.compile(rf"\s{{0,8}}{regex.escape(dialect.marker)}[\s[]*\{{")
         self._glue = regex.compile(f"(?:{_END_OF_CALL}|{dialect.glue})*")
         self._unread = ""
         self._object = ""  # read, but not yet known to be a call
         self._is_after_call = False
         self._news = Reading()
-        self._parser = self._parse()
+        self._parser = self._parse(is_thinking)
 
-    def add(self, text: str, is_last: bool) -> Reading:
+    def add(self, text: str, is_last: bool, is_cut: bool = False) -> Reading:
+        """A reply is cut if a limit or a stop string ended it, and not the model."""
         self._unread += text
         self._news = Reading()
         next(self._parser)
-        if is_last and not self._is_after_call:
+        if is_last and not (self._is_after_call or (is_cut and self._is_beginning_call)):
             self._news.text += self._object + self._unread
-        return self._news
+        return Reading(calls=self._news.calls) if self._is_forced else self._news
 
-    def _parse(self) -> _Waiting[None]:
+    @property
+    def _is_beginning_call(self) -> bool:
+        """Whether all that is held back is the start of a call, short of its arguments."""
+        is_announced = self._dialect.marker in self._unread
+        return not self._object and (is_announced or bool(self.call_count))
+
+    def _parse(self, is_thinking: bool) -> _Waiting[None]:
+        if is_thinking or (yield from self._match(_THOUGHT_START, 0)):
+            yield from self._thought()
         if self._dialect.is_bare:
             yield from self._calls((yield from self._length_of_glue()))
         while True:
@@ -76,6 +96,12 @@ class CallReader:
             else:
                 yield
 
+    def _thought(self) -> _Waiting[None]:
+        while not (end := _THOUGHT_END.search(self._unread, partial=True)) or end.partial:
+            self._news.text += self._take(end.start() if end else len(self._unread))
+            yield
+        self._news.text += self._take(end.end())
+
     def _calls(self, start: int) -> _Waiting[None]:
         while self._unread.startswith("{", start) and (yield from self._call(start)):
             self._is_after_call = True
@@ -84,8 +110,7 @@ class CallReader:
 
     def _call(self, start: int) -> _Waiting[bool]:
         """Read the object at `start`, and say whether it was a call."""
-        while (head := _HEAD.match(self._unread, start, partial=True)) and head.partial:
-            yield
+        head = yield from self._match(_HEAD, start)
         if head and head[1] in self._names:
             self._take(head.end())
             self._begin_call(head[1], "{")
@@ -120,6 +145,11 @@ class CallReader:
                     return
             keep(self._take(len(self._unread)))
             yield
+
+    def _match(self, pattern: regex.Pattern, start: int) -> _Waiting[regex.Match | None]:
+        while (found := pattern.match(self._unread, start, partial=True)) and found.partial:
+            yield
+        return found
 
     def _length_of_glue(self) -> _Waiting[int]:
         while self._glue.fullmatch(self._unread, partial=True):

@@ -1,0 +1,1 @@
+"""Turns a JSON schema, as Pydantic or Zod writes it, into one that llguidance enforces."""
