@@ -5,17 +5,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep.engine.checkpoint.quantisation import WHOLE, Fp8, Gptq, Quantisation
+from lockstep.engine.checkpoint.quantisation import WHOLE, Floats, Gptq, Quantisation
 from lockstep.engine.checkpoint.tensors import FLOAT_TYPES, TensorFiles
 from lockstep.engine.model.stored import Rows
 from lockstep.kernels.quantised import Quantised
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of its eight outputs
 _FP8_NAN = 0x7F
+_SCALE_TYPES = (*FLOAT_TYPES, torch.float8_e8m0fnu)
+_ZERO_TYPES = (*FLOAT_TYPES, torch.float8_e4m3fn, torch.int8)
 _ACTIVATION_SCALES = (
     "input_scale",
     "input_scale_ub",
+    "input_zero_point",
     "output_scale",
+    "prob_scale",
+    "q_scale",
     "k_scale",
     "v_scale",
     "kv_scale",
@@ -34,15 +39,16 @@ class QuantisedFiles:
 
     def read(self, module: str, shape: tuple[int, int], rows: slice | Rows) -> Quantised:
         matrix = _StoredMatrix(self, module, *shape, torch.arange(shape[0])[rows])
-        if isinstance(self.method, Fp8):
+        if isinstance(self.method, Floats):
             return matrix.fp8(self.method)
         return matrix.gptq(self.method) if isinstance(self.method, Gptq) else matrix.awq()
 
     def is_needless(self, name: str) -> bool:
-        """Whether a tensor may go unread. AutoGPTQ gives every module a bias, if only of zeros."""
+        """Whether a tensor may go unread. Some publishers store a bias or zero point of zeros."""
         module, _, kind = name.rpartition(".")
-        is_idle_bias = kind == "bias" and module in self and not self.files.whole(name).any()
-        return is_idle_bias or kind in _ACTIVATION_SCALES
+        if kind in ("bias", "weight_zero_point") and module in self:
+            return not self.files.whole(name, _ZERO_TYPES).float().any()
+        return kind in _ACTIVATION_SCALES
 
 
 @dataclass(frozen=True)
@@ -55,10 +61,9 @@ class _StoredMatrix:
 
     def awq(self) -> Quantised:
         places = torch.tensor(_AWQ_PLACES)
-        codes = self._across_outputs("qweight", self.inputs, places)
-        return self._made(
-            codes, self._scales(), self._across_outputs("qzeros", self._groups, places)
-        )
+        codes = self._unpacked(self._words("qweight", self.inputs, len(places)), places)
+        zeros = self._unpacked(self._words("qzeros", self._groups, len(places)), places)
+        return self._made(codes, self._scales(), zeros)
 
     def gptq(self, method: Gptq) -> Quantised:
         in_word = 32 // method.bits
@@ -68,11 +73,9 @@ class _StoredMatrix:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
         order = self._order(method)
         codes = codes[:, : self.inputs] if order is None else codes.index_select(1, order)
-        zeros = self._across_outputs("qzeros", self._groups, torch.arange(in_word)).int()
-        lowered = method.checkpoint_format == "gptq"  # its first version stores each zero less 1
-        return self._made(codes, self._scales(), zeros + lowered, order)
+        return self._made(codes, self._scales(), self._gptq_zeros(method), order)
 
-    def fp8(self, method: Fp8) -> Quantised:
+    def fp8(self, method: Floats) -> Quantised:
         stored = self._tensor("weight", (torch.float8_e4m3fn,), (self.outputs, self.inputs))
         codes = stored.view(torch.uint8)[self.mine]
         if codes.numel() and (codes & _FP8_NAN).max() == _FP8_NAN:
@@ -81,9 +84,13 @@ class _StoredMatrix:
         shapes |= {(1, 1): self.outputs, (self.outputs,): 1, (self.outputs, 1): 1}
         if method.block:
             shapes[-(-self.outputs // method.block[0]), self._groups] = method.block[0]
-        # Despite its name, `weight_scale_inv` multiplies too.
+        # Despite its name, `weight_scale_inv` multiplies too, unless the config says otherwise.
         kind = "weight_scale" if self._has("weight_scale") else "weight_scale_inv"
-        scales = self._tensor(kind, FLOAT_TYPES, *shapes)
+        scales = self._tensor(kind, _SCALE_TYPES, *shapes).float()
+        if method.weight_scale_semantics == "inverse":
+            scales = 1 / scales
+            if not scales.isfinite().all():
+                raise self.source.files.fault(f"{self.module}.{kind}", "has no inverse")
         height = shapes[tuple(scales.shape)]
         by_output = scales.reshape(-(-self.outputs // height), -1)[self.mine // height]
         return self._made(codes, by_output.expand(-1, self._groups))
@@ -114,10 +121,26 @@ class _StoredMatrix:
     def _scales(self) -> Tensor:
         return self._tensor("scales", FLOAT_TYPES, (self._groups, self.outputs)).T[self.mine]
 
-    def _across_outputs(self, kind: str, height: int, places: Tensor) -> Tensor:
-        """`[mine, height]` uint8, from words that each hold the codes of consecutive outputs."""
+    def _gptq_zeros(self, method: Gptq) -> Tensor:
+        """The first version stores each zero less 1, so that 0 wraps around to the largest code.
+
+        GPTQModel subtracts from a whole word at once, so there a 0 also borrows from its neighbour.
+        """
+        places, largest = torch.arange(32 // method.bits), 2**method.bits - 1
+        words = self._words("qzeros", self._groups, len(places))
+        if method.checkpoint_format == "gptq_v2":
+            return self._unpacked(words, places)
+        if method.is_by_gptqmodel:
+            return self._unpacked(words + 0xFFFF_FFFF // largest, places)  # 1 in every place
+        return (self._unpacked(words, places) + 1) & largest
+
+    def _words(self, kind: str, height: int, in_word: int) -> Tensor:
+        """`[height, words]` int32. Each word holds the codes of `in_word` consecutive outputs."""
+        return self._tensor(kind, (torch.int32,), (height, -(-self.outputs // in_word)))
+
+    def _unpacked(self, words: Tensor, places: Tensor) -> Tensor:
+        """`[mine, height]` uint8."""
         in_word, bits = len(places), 32 // len(places)
-        words = self._tensor(kind, (torch.int32,), (height, -(-self.outputs // in_word)))
         needed, which = (self.mine // in_word).unique(return_inverse=True)
         shifts = (places[self.mine % in_word] * bits).int()[:, None]
         codes: Tensor = words.T[needed].contiguous()[which] >> shifts & 2**bits - 1
@@ -148,6 +171,6 @@ class _StoredMatrix:
             raise files.fault(
                 name, f"has shape {tuple(tensor.shape)}, but the config implies {implied}"
             )
-        if tensor.dtype in FLOAT_TYPES and not tensor.isfinite().all():
+        if tensor.dtype in _SCALE_TYPES and not tensor.float().isfinite().all():
             raise files.fault(name, "holds a NaN or an infinity")
         return tensor

@@ -56,6 +56,8 @@ def _integers(weight, bits, group_of):
     weight, shape = weight.double().numpy().T, (group_of.max() + 1, len(weight))
     random, middle = np.random.default_rng(weight.shape), 2 ** (bits - 1)
     zeros = middle + random.integers(-2, 3, shape)
+    extreme = random.random(shape) < 0.1
+    zeros[extreme] = random.choice([0, 1, 2**bits - 1], extreme.sum())
     scales = (random.uniform(2, 3, shape) * weight.std() / middle).astype(np.float16)
     codes = (np.rint(weight / scales[group_of]) + zeros[group_of]).clip(0, 2**bits - 1)
     widened = torch.tensor((codes - zeros[group_of]) * scales[group_of]).T
@@ -75,7 +77,14 @@ def awq(group_size):
     return settings | {"group_size": group_size, "modules_to_not_convert": None}, convert
 
 
-def gptq(bits, group_size, act_order=False, version="gptq"):
+def gptq(bits, group_size, act_order=False, version="gptq", by_gptqmodel=False):
+    def packed_zeros(zeros):
+        if version != "gptq":
+            return _packed(zeros, bits)
+        if by_gptqmodel:
+            return _packed(zeros, bits) - _packed(np.ones_like(zeros), bits)
+        return _packed((zeros - 1) % 2**bits, bits)
+
     def convert(weight, name):
         inputs = weight.shape[1]
         group_of = np.arange(inputs) // (group_size if group_size > 0 else inputs)
@@ -86,22 +95,27 @@ def gptq(bits, group_size, act_order=False, version="gptq"):
         codes, zeros, scales, widened = _integers(weight, bits, group_of)
         return {
             "qweight": _packed(codes.T, bits).T,
-            "qzeros": _packed(zeros - (version == "gptq"), bits),
+            "qzeros": packed_zeros(zeros),
             "scales": scales,
             "g_idx": torch.from_numpy(group_of).int(),
             "bias": torch.zeros(len(weight)).half(),
         }, widened
 
     settings = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "sym": False}
+    if by_gptqmodel:
+        settings["meta"] = {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}
     return settings | {"desc_act": act_order, "checkpoint_format": version}, convert
 
 
 def fp8(strategy, method="compressed-tensors"):
     def convert(weight, _):
         outputs, inputs = weight.shape
-        height, width = {"tensor": weight.shape, "channel": (1, inputs), "block": (40, 64)}[
-            strategy
-        ]
+        height, width = {
+            "tensor": weight.shape,
+            "channel": (1, inputs),
+            "group": (1, 32),
+            "block": (40, 64),
+        }[strategy]
         scales = (
             (1 + torch.rand(-(-outputs // height), -(-inputs // width))) * weight.abs().max() / 448
         )
@@ -109,18 +123,36 @@ def fp8(strategy, method="compressed-tensors"):
         codes = (weight / spread).to(torch.float8_e4m3fn)
         kind = "weight_scale_inv" if (method, strategy) == ("fp8", "block") else "weight_scale"
         scales = scales.reshape(() if method == "fp8" else 1) if strategy == "tensor" else scales
-        return {"weight": codes, kind: scales, "input_scale": torch.ones(1)}, codes.float() * spread
+        tensors = {"weight": codes, kind: scales, "input_scale": torch.ones(1)}
+        if method == "compressed-tensors":  # its early releases saved zeros that say nothing
+            tensors["weight_zero_point"] = torch.zeros_like(scales, dtype=codes.dtype)
+        return tensors, codes.float() * spread
 
     block = [40, 64] if strategy == "block" else None
     if method == "fp8":
         return {"quant_method": method, "fmt": "e4m3", "weight_block_size": block}, convert
     weights = {"type": "float", "num_bits": 8, "strategy": strategy, "block_structure": block}
+    weights["group_size"] = 32 if strategy == "group" else None
     return {
         "quant_method": method,
         "format": "float-quantized",
         "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
         "ignore": ["lm_head"],
     }, convert
+
+
+def fp8_by_gptqmodel(strategy):
+    """Its `weight_scale_inv` is what the weights were multiplied by. These invert exactly."""
+
+    def convert(weight, _):
+        shape = (len(weight), 1) if strategy == "row" else ()
+        gains = 2 ** ((448 / weight.abs().max()).log2().floor() - torch.randint(3, shape))
+        codes = (weight * gains).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": gains.squeeze()}, codes.float() / gains
+
+    settings = {"quant_method": "fp8", "format": "float8_e4m3fn", "bits": 8, "group_size": -1}
+    scales = {"weight_scale_method": strategy, "weight_scale_semantics": "inverse"}
+    return settings | scales, convert
 
 
 def publish(folder, twin, settings, convert):
