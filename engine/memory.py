@@ -106,11 +106,11 @@ def _allowance(config: EngineConfig, memory: Memory, weights_bytes: int) -> floa
     return min(free_bytes, share * memory.total_bytes - weights_bytes)
 
 
-def context_length(config: EngineConfig, trained_length: int) -> int:
+def context_length(config: EngineConfig, default: int, longest: int | None = None) -> int:
     """The longest sequence to prepare for. A small cache may yet shorten a default."""
     if config.max_model_len is None:
-        return trained_length
-    if config.max_model_len > trained_length:
+        return default
+    if config.max_model_len > (trained_length := longest or default):
         raise StartupError(
             f"--max-model-len is {config.max_model_len}, "
             f"but the model was trained for {trained_length} tokens"
@@ -121,3 +121,15 @@ def context_length(config: EngineConfig, trained_length: int) -> int:
             f"but the KV cache holds only {config.kv_cache_tokens} tokens"
         )
     return config.max_model_len
+
+
+def usable_context(config: EngineConfig, context: int, cache_tokens: int) -> int:
+    """`context`, shortened if the cache cannot hold it.
+
+    Only groups with equal contexts continue each other's replies, and free memory differs from one
+    start to the next. So a length that memory decides is rounded down, by under a fifth.
+    """
+    if context <= cache_tokens or config.kv_cache_tokens is not None:
+        return min(context, cache_tokens)
+    step = 1 << max(cache_tokens.bit_length() - 3, 0)
+    return cache_tokens // step * step

@@ -29,7 +29,6 @@ class Falcon(RopeKeys):
         None, validation_alias=AliasChoices("num_kv_heads", "n_head_kv")
     )
     ffn_hidden_size: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
     layer_norm_epsilon: PositiveFloat = 1e-5
     multi_query: bool = True
     new_decoder_architecture: bool = False
@@ -71,10 +70,10 @@ class Falcon(RopeKeys):
             query_heads=heads,
             key_value_heads=groups,
             head_size=size,
-            context_length=self.max_position_embeddings,
+            context_length=self.context_length,
             norm_epsilon=self.layer_norm_epsilon,
             ties_embedding=self.tie_word_embeddings,
-            rope=self.rope.for_trained_length(self.max_position_embeddings),
+            rope=self.rope,
             activation="gelu",
             is_parallel=True,
             has_layer_norm=True,

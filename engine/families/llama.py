@@ -29,9 +29,24 @@ LAYOUT = Layout(
 )
 
 
+LayerType = Literal["full_attention", "sliding_attention"]
+
+
+def windowed(spec: ModelSpec, window: int | None, layer_types: list[LayerType] | None) -> ModelSpec:
+    """Gives every layer the sliding window, or none. Without `layer_types`, every layer slides."""
+    kinds = set(layer_types or ["sliding_attention"])
+    if kinds == {"sliding_attention"}:
+        return replace(spec, window=window)
+    if len(kinds) > 1 and window and window < spec.longest_context:
+        raise ValueError("a sliding_window in only some of the layers is not supported")
+    return spec
+
+
 class RopeKeys(Family):
     """Rope in the old spelling and in the new."""
 
+    max_position_embeddings: PositiveInt = 2048
+    original_max_position_embeddings: PositiveInt | None = None
     rope_theta: PositiveFloat = 10_000.0
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
@@ -39,10 +54,23 @@ class RopeKeys(Family):
 
     @property
     def rope(self) -> Rope:
-        rope = self.rope_scaling or self.rope_parameters or Rope()
-        if "rope_theta" in rope.model_fields_set:
-            return rope
-        return rope.model_copy(update={"rope_theta": self.rope_theta})
+        """Scaling that is added to a config by hand keeps the theta that was there."""
+        stated = [
+            rope.model_dump(exclude_unset=True)
+            for rope in (self.rope_scaling, self.rope_parameters)
+            if rope and rope.model_fields_set
+        ]
+        thetas = (keys["rope_theta"] for keys in stated if "rope_theta" in keys)
+        keys = next(iter(stated), {}) | {"rope_theta": next(thetas, self.rope_theta)}
+        if self.original_max_position_embeddings:
+            keys["original_max_position_embeddings"] = self.original_max_position_embeddings
+        return Rope(**keys).for_trained_length(self.max_position_embeddings)
+
+    @property
+    def context_length(self) -> int:
+        """YaRN is added to a config to lengthen its context, often with no other change."""
+        stretched = self.rope.stretched_length if self.rope.rope_type == "yarn" else 0
+        return max(self.max_position_embeddings, stretched)
 
 
 class Llama(RopeKeys):
@@ -53,7 +81,6 @@ class Llama(RopeKeys):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -61,7 +88,6 @@ class Llama(RopeKeys):
     mlp_bias: Literal[False] = False
 
     def spec(self) -> ModelSpec:
-        rope = self.rope.for_trained_length(self.max_position_embeddings)
         return ModelSpec(
             layout=LAYOUT,
             vocabulary_size=self.vocab_size,
@@ -71,10 +97,10 @@ class Llama(RopeKeys):
             query_heads=self.num_attention_heads,
             key_value_heads=self.num_key_value_heads or self.num_attention_heads,
             head_size=self.head_dim or self.hidden_size // self.num_attention_heads,
-            context_length=max(self.max_position_embeddings, rope.stretched_length),
+            context_length=self.context_length,
             norm_epsilon=self.rms_norm_eps,
             ties_embedding=self.tie_word_embeddings,
-            rope=rope,
+            rope=self.rope,
             has_qkv_bias=self.attention_bias,
             has_output_bias=self.attention_bias,
         )
@@ -82,9 +108,10 @@ class Llama(RopeKeys):
 
 class Mistral(Llama):
     sliding_window: PositiveInt | None = 4096
+    layer_types: list[LayerType] | None = None
 
     def spec(self) -> ModelSpec:
-        return replace(super().spec(), window=self.sliding_window)
+        return windowed(super().spec(), self.sliding_window, self.layer_types)
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(chat_format="mistral")

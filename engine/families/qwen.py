@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lockstep.engine.families.family import Family
-from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
+from lockstep.engine.families.llama import LAYER, LAYOUT, LayerType, Llama, windowed
 from lockstep.engine.model.rope import Rope
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.stored import Layout, Stored, stacked
@@ -70,9 +70,23 @@ class Qwen(Family):
         return _CONVENTIONS
 
 
-class Qwen2(Llama):
-    use_sliding_window: Literal[False] = False
+class _WindowKeys(Llama):
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: NonNegativeInt = 28  # the layers before those that slide
+    layer_types: list[LayerType] | None = None
 
+    def spec(self) -> ModelSpec:
+        if not (self.use_sliding_window and self.sliding_window):
+            return super().spec()
+        layer_types = self.layer_types or [
+            "full_attention" if layer < self.max_window_layers else "sliding_attention"
+            for layer in range(self.num_hidden_layers)
+        ]
+        return windowed(super().spec(), self.sliding_window, layer_types)
+
+
+class Qwen2(_WindowKeys):
     def spec(self) -> ModelSpec:
         return replace(super().spec(), has_qkv_bias=True, has_output_bias=False)
 
@@ -80,9 +94,8 @@ class Qwen2(Llama):
         return _CONVENTIONS
 
 
-class Qwen3(Llama):
+class Qwen3(_WindowKeys):
     head_dim: PositiveInt | None = 128
-    use_sliding_window: Literal[False] = False
 
     def spec(self) -> ModelSpec:
         norms = (Stored(f"{LAYER}.self_attn.q_norm"), Stored(f"{LAYER}.self_attn.k_norm"))

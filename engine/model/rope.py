@@ -5,7 +5,14 @@ from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 
 class Rope(BaseModel):
@@ -24,35 +31,49 @@ class Rope(BaseModel):
     high_freq_factor: PositiveFloat = 4.0
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
+    truncate: bool = True  # whether YaRN's ramp begins and ends on whole pairs
     attention_factor: PositiveFloat | None = None
+    mscale: NonNegativeFloat = 0.0
+    mscale_all_dim: NonNegativeFloat = 0.0
     original_max_position_embeddings: PositiveInt | None = None
-    finetuned: bool = False  # of no consequence to static YaRN
     partial_rotary_factor: Literal[1] = 1
+
+    # Keys of YaRN's first implementation, which transformers accepts and does not read.
+    attn_factor: float = 1.0
+    extrapolation_factor: Literal[1] = 1
+    finetuned: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_old_spelling(cls, settings: Any) -> Any:
-        if isinstance(settings, dict) and "type" in settings:
-            settings = dict(settings)
-            settings.setdefault("rope_type", settings.pop("type"))
+    def _accept_other_spellings(cls, settings: Any) -> Any:
+        """A null stands for the default, and `type` for `rope_type`."""
+        if isinstance(settings, dict):
+            settings = {key: value for key, value in settings.items() if value is not None}
+            if "type" in settings:
+                settings.setdefault("rope_type", settings.pop("type"))
         return settings
 
     @model_validator(mode="after")
-    def _check_band(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
-            raise ValueError("high_freq_factor must exceed low_freq_factor")
+    def _check_scaling(self) -> Self:
+        if self.rope_type in ("linear", "llama3") and "factor" not in self.model_fields_set:
+            raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.high_freq_factor < self.low_freq_factor:
+            raise ValueError("high_freq_factor must not be below low_freq_factor")
         return self
 
     def for_trained_length(self, length: int) -> Self:
+        """Fills in what a config may leave to its `max_position_embeddings`."""
         original = self.original_max_position_embeddings or length
-        return self.model_copy(update={"original_max_position_embeddings": original})
+        factor = self.factor if "factor" in self.model_fields_set else length / original
+        return self.model_copy(
+            update={"original_max_position_embeddings": original, "factor": factor}
+        )
 
     @property
     def stretched_length(self) -> int:
-        """YaRN is added to a config to lengthen its context, often with no other change."""
-        return int(self.factor * (self.original_max_position_embeddings or 0)) * (
-            self.rope_type == "yarn"
-        )
+        """How far linear scaling or YaRN stretches the original context. Otherwise 0."""
+        original = self.original_max_position_embeddings or 0
+        return int(self.factor * original) if self.rope_type in ("linear", "yarn") else 0
 
     def rotations(
         self, head_size: int, positions: int, rotated: int | None = None
@@ -66,9 +87,19 @@ class Rope(BaseModel):
         frequencies[: rotated // 2] = self._frequencies(rotated)
         angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        if self.rope_type == "yarn":
-            table *= self.attention_factor or 1 + 0.1 * math.log(max(self.factor, 1))
-        return table.astype(np.float32)
+        return (table * self._magnitude).astype(np.float32)
+
+    @property
+    def _magnitude(self) -> float:
+        """YaRN sharpens attention as it lengthens the context."""
+        if self.rope_type != "yarn":
+            return 1.0
+        if self.attention_factor:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
 
     def _frequencies(self, channels: int) -> NDArray[np.floating]:
         exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
@@ -84,12 +115,14 @@ class Rope(BaseModel):
             return np.zeros_like(frequencies)
         first_turns = (self.original_max_position_embeddings or 1) / (2 * math.pi)
         if self.rope_type == "llama3":
-            band = self.high_freq_factor - self.low_freq_factor
+            band = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
             return np.clip((first_turns * frequencies - self.low_freq_factor) / band, 0, 1)
         pairs = len(frequencies)
         fast, slow = (
             pairs * math.log(first_turns / turns, self.rope_theta)
             for turns in (self.beta_fast, self.beta_slow)
         )
-        fast, slow = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
-        return 1 - np.clip((np.arange(pairs) - fast) / max(slow - fast, 1e-3), 0, 1)
+        if self.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        return 1 - np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)

@@ -19,7 +19,7 @@ class ModelSpec:
     query_heads: int
     key_value_heads: int
     head_size: int
-    context_length: int
+    context_length: int  # what is served by default
     norm_epsilon: float
     ties_embedding: bool = False
 
@@ -47,6 +47,15 @@ class ModelSpec:
             raise ValueError(f"rope cannot pair the channels of a head of size {self.head_size}")
         if self.experts and self.experts_per_token > self.experts:
             raise ValueError("num_experts_per_tok exceeds the number of experts")
+
+    @property
+    def longest_context(self) -> int:
+        """What may be asked for.
+
+        A config with linear scaling may give the length before it or after it, and does not say
+        which. Only the operator can know that the longer one is safe.
+        """
+        return max(self.context_length, self.rope.stretched_length)
 
     @property
     def filter_widths(self) -> tuple[int, ...]:
