@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lockstep.engine.checkpoint.locate import locate
     from lockstep.engine.checkpoint.metadata import Checkpoint
     from lockstep.engine.memory import readable
     from lockstep.engine.model.precision import Precision
@@ -44,16 +43,16 @@ def run(options: argparse.Namespace) -> None:
 
     if not 1 <= (size := options.tensor_parallel_size) <= MAX_RANKS:
         raise LockstepError(f"--tp must be from 1 to {MAX_RANKS}")
-    checkpoint = Checkpoint.open(
-        locate(options.model, options.revision, weights=False), options.tokenizer
-    )
+    checkpoint = Checkpoint.fetch(options.model, options.revision, options.tokenizer, weights=False)
     spec, tokenizer = checkpoint.spec, checkpoint.tokenizer
     precision = Precision.of(options.quantization, checkpoint.quantisation)
-    chat = ChatFormat.load(checkpoint.tokenizer_file.parent, tokenizer, None)
+    chat = ChatFormat.load(checkpoint.folder, tokenizer, None)
     ends = (
         f"{token} {tokenizer.bytes_of(token).decode(errors='replace')!r}"
         for token in sorted(checkpoint.end_tokens)
     )
+    is_stretched = spec.longest_context > spec.context_length
+    stretched = f", or up to {spec.longest_context:,} with --max-model-len" if is_stretched else ""
     facts = {
         "family": type(checkpoint.family).__name__,
         "format": checkpoint.format.name,
@@ -61,7 +60,7 @@ def run(options: argparse.Namespace) -> None:
         if Path(options.model).expanduser().is_dir()
         else "on the hub",
         "parameters": f"{Shard.of(spec, 0, 1).parameters(spec):,}",
-        "context": f"{spec.context_length:,} tokens",
+        "context": f"{spec.context_length:,} tokens{stretched}",
         "tokenizer": f"{checkpoint.tokenizer_file.name}, {tokenizer.token_count:,} tokens",
         "chat format": chat.name if chat else "none",
         "end tokens": ", ".join(ends) or "none",

@@ -1,18 +1,15 @@
 """Tells whether two engines give the same bits, so that one can continue the other's reply."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
 from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
 
+from lockstep.engine.checkpoint.checksums import checksum
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.kernels.cpu._native import SOURCE_DIGEST
-
-_SAMPLES_PER_FILE = 16
-_SAMPLE_BYTES = 4096
 
 # Any other setting, such as one added later, is taken to change the results.
 _SEEN_IN_THE_FILES = {"model", "revision", "tokenizer"}
@@ -43,25 +40,25 @@ def build_id() -> str:
     return _digest([versions, *map(Path.read_bytes, sources)])
 
 
-def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) -> str:
+def fingerprint(
+    config: EngineConfig, checkpoint: Checkpoint, device_kind: str, context: int | None = None
+) -> str:
+    """`context` is the one that is served, which a small cache may have shortened."""
     telling = EngineConfig.model_fields.keys() - _SEEN_IN_THE_FILES - _CHANGE_NO_BIT
+    tokenizer = checkpoint.tokenizer
+    weights = [] if config.load_format == "dummy" else checkpoint.format.weight_files()
     facts = [
         build_id(),
         device_kind,
+        context,
         config.model_dump_json(include=telling),
-        repr(checkpoint.spec),
+        checkpoint.spec,
+        checkpoint.quantisation,
+        sorted(checkpoint.end_tokens),
+        sorted(tokenizer.control_tokens.items()),
+        *map(checksum, [checkpoint.tokenizer_file, *weights]),
     ]
-    files = [] if config.load_format == "dummy" else checkpoint.format.weight_files()
-    samples = (sample for file in [checkpoint.tokenizer_file, *files] for sample in _samples(file))
-    return _digest([*map(str.encode, facts), *samples])
-
-
-def _samples(path: Path) -> Iterator[bytes]:
-    """Reading whole files would take minutes, and training leaves no part of one unchanged."""
-    with path.open("rb") as file:
-        size = path.stat().st_size
-        for index in range(_SAMPLES_PER_FILE):
-            yield os.pread(file.fileno(), _SAMPLE_BYTES, size * index // _SAMPLES_PER_FILE)
+    return _digest(repr(fact).encode() for fact in facts)
 
 
 def _digest(parts: Iterable[bytes]) -> str:

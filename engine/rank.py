@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.random_tensors import RandomTensors
 from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
@@ -30,6 +29,7 @@ from lockstep.engine.memory import (
     context_length,
     readable,
     require_fit_on_gpu,
+    usable_context,
 )
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.loading import load_weights
@@ -118,8 +118,11 @@ class _Loaded(NamedTuple):
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
-    checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
-    context = context_length(config, checkpoint.spec.context_length)
+    checkpoint = Checkpoint.fetch(
+        config.model, config.revision, config.tokenizer, weights=config.load_format != "dummy"
+    )
+    spec = checkpoint.spec
+    context = context_length(config, spec.context_length, spec.longest_context)
     draft = open_draft(config, checkpoint) if channel.rank == 0 else None
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
@@ -157,7 +160,7 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     blocks = min(channel.collect(cache_blocks(config, footprint, memory, context)))
     for each in runners:
         each.allocate_cache(blocks, cache_type)
-    limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
+    limits = replace(limits, max_model_len=usable_context(config, context, blocks * BLOCK_TOKENS))
     return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, drafter)
 
 

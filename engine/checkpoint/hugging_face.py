@@ -8,7 +8,9 @@ from safetensors import SafetensorError, safe_open
 
 from lockstep.engine.checkpoint.files import read_json, require_file
 from lockstep.engine.checkpoint.format import Format, parse
+from lockstep.engine.checkpoint.locate import tokenizer_folder
 from lockstep.engine.checkpoint.quantisation import Quantisation, read_quantisation
+from lockstep.engine.checkpoint.weight_names import weight_entries, weight_paths
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.registry import family_for
@@ -18,28 +20,26 @@ if TYPE_CHECKING:
 
     from lockstep.engine.checkpoint.tensors import Pieces
 
-_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")
-
 
 class HuggingFace(Format):
     name = "Hugging Face"
 
     def family(self, tokenizer: str | None) -> Family:
         config = read_json(path := self.folder / "config.json")
-        return parse(family_for(config.get("model_type"), path), config, path)
+        family = family_for(config.get("model_type"), path)
+        folders = [self.folder] if tokenizer is None else [self.folder, tokenizer_folder(tokenizer)]
+        return parse(family.version(config, folders), config, path)
 
     def quantisation(self) -> Quantisation | None:
         return read_quantisation(self.folder)
 
     def weight_files(self) -> list[Path]:
-        """A hub snapshot may hold the index of a format whose shards were never fetched."""
-        choices = [files for name in _WEIGHT_NAMES if (files := self._files_called(name))]
-        if not choices:
+        if not (paths := weight_paths(self.folder)):
             raise StartupError(
-                f"{self.folder / _WEIGHT_NAMES[0]} is missing, and so is {_WEIGHT_NAMES[1]}"
+                f"{self.folder / weight_entries(self.folder)[0]} is missing, and there are no "
+                "weights under another name that transformers reads"
             )
-        begun = next((files for files in choices if any(map(Path.exists, files))), choices[0])
-        return list(map(require_file, begun))
+        return list(map(require_file, paths))
 
     def tensors(self) -> "dict[str, Pieces]":
         from lockstep.engine.checkpoint.pickles import load_pickle, tensors_in
@@ -55,16 +55,6 @@ class HuggingFace(Format):
                 mapped = tensors_in(load_pickle(path))
                 tensors |= {name: Pieces(path, [tensor].copy) for name, tensor in mapped.items()}
         return tensors
-
-    def _files_called(self, name: str) -> list[Path]:
-        index = self.folder / f"{name}.index.json"
-        if (whole := self.folder / name).exists() or whole.is_symlink():
-            return [whole]
-        if not index.exists():
-            return []
-        if not isinstance(files := read_json(index).get("weight_map"), dict):
-            raise StartupError(f"{index} has no weight_map")
-        return [self.folder / each for each in sorted(set(map(str, files.values())))]
 
 
 def _map_one(path: Path, name: str) -> "list[Tensor]":

@@ -1,53 +1,76 @@
 """From the name of a model or a tokenizer to its files."""
 
+import fnmatch
+import glob
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from lockstep.engine.checkpoint.hub import HubError, Repository
+from lockstep.engine.checkpoint.hub_cache import read_only_snapshot
+from lockstep.engine.checkpoint.mistakes import refuse_file, refuse_other_contents
+from lockstep.engine.checkpoint.weight_names import (
+    META_SHARDS,
+    shard_names,
+    weight_entries,
+    weight_paths,
+)
 from lockstep.engine.errors import StartupError
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "*.tiktoken")
-_SMALL_FILES = ["*.json", "*.jinja", "tokenization_chatglm.py", *_TOKENIZER_FILES]
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "consolidated.*.pth")  # best first
+_CONFIGS = ("config.json", "params.json")
+_USUAL_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "*.tiktoken")
+_RARE_TOKENIZERS = ("vocab.json", "tokenizer.model.v*")  # fetched only for want of the others
+_TOKENIZER_FILES = _USUAL_TOKENIZERS + _RARE_TOKENIZERS  # best first
+_SMALL_FILES = (
+    *_CONFIGS,
+    "generation_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+    *_USUAL_TOKENIZERS,
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+    "tokenization_chatglm.py",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
 
 
 def locate(
     model: str, revision: str | None = None, weights: bool = True, cache: str | None = None
 ) -> Path:
     """A folder is used in place. A hub name is downloaded, unless the hub's cache has it."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise StartupError(f"{model} is a folder, so it has no revision {revision!r}")
-        return path.absolute()
-    if path.exists():
-        raise StartupError(f"{model} is a file: name the folder that holds it")
-    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-        raise StartupError(f"there is no folder {model}")
+    folder = _small_files(model, revision, cache)
+    if _is_folder(model):
+        refuse_other_contents(model, [path.name for path in folder.iterdir()])
+    elif not (_describes_a_model(folder) or _holds_weights(folder)):
+        with suppress(HubError):  # the list would only make for a better message
+            refuse_other_contents(model, Repository(model, folder.name).file_names(attempts=1))
+    return with_weights(model, folder, cache) if weights else folder
 
-    # Slow to import, and most processes never need it.
-    from huggingface_hub import snapshot_download
 
-    def download(patterns: list[str]) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    model,
-                    revision=revision,
-                    cache_dir=cache,
-                    allow_patterns=patterns,
-                    ignore_patterns="*/*",
-                )
-            )
-        except Exception as error:  # the hub's client raises its HTTP library's errors, too
-            cause = " ".join(str(error).split())
-            raise StartupError(
-                f"{model} is not a folder, and the hub did not supply it: {cause}"
-            ) from error
-
-    folder = download(_SMALL_FILES)
-    for pattern in _WEIGHT_FILES if weights else ():
-        if any((folder := download([pattern])).glob(pattern)):
-            break
+def with_weights(model: str, folder: Path, cache: str | None = None) -> Path:
+    """The model that `locate` found in `folder`, at that commit, with its weights."""
+    if _is_folder(model) or _holds_weights(folder):
+        return folder
+    repository = Repository(model, folder.name, cache)
+    try:
+        folder = _download_small_files(repository)  # elsewhere, if the first cache is read-only
+        if not _holds_weights(folder):
+            _download_weights(repository, folder)
+    except HubError:
+        if not any(folder.glob(META_SHARDS)):  # only the hub knows whether these are all of them
+            raise
     return folder
+
+
+def tokenizer_folder(named: str) -> Path:
+    """`named` is a file, a folder, or a hub name with an optional `@revision`."""
+    if (path := Path(named).expanduser()).is_file():
+        return path.absolute().parent
+    name, _, revision = (named, "", "") if path.exists() else named.partition("@")
+    return _small_files(name, revision or None)
 
 
 def locate_tokenizer(named: str | None, folders: list[Path]) -> Path:
@@ -55,13 +78,60 @@ def locate_tokenizer(named: str | None, folders: list[Path]) -> Path:
     if named is not None:
         if (path := Path(named).expanduser()).is_file():
             return path.absolute()
-        name, _, revision = (named, "", "") if path.exists() else named.partition("@")
-        folders = [locate(name, revision or None, weights=False)]
+        folders = [tokenizer_folder(named)]
     for folder in folders:
-        for pattern in _TOKENIZER_FILES:
-            if found := sorted(folder.glob(pattern)):
-                return found[0]
+        if found := _first_in(folder, _TOKENIZER_FILES):
+            return found
     raise StartupError(
-        f"{folders[0] / 'tokenizer.json'} is missing, and there is no tokenizer.model or "
-        ".tiktoken file: name one with --tokenizer"
+        f"{folders[0] / 'tokenizer.json'} is missing, and there is no tokenizer.model, vocab.json "
+        "or .tiktoken file: name one with --tokenizer"
     )
+
+
+def _small_files(model: str, revision: str | None, cache: str | None = None) -> Path:
+    if _is_folder(model):
+        if revision is not None:
+            raise StartupError(f"{model} is a folder, so it has no revision {revision!r}")
+        return Path(model).expanduser().absolute()
+    refuse_file(model)
+    if cache is None and (folder := read_only_snapshot(model, revision)):
+        return folder
+    return _download_small_files(Repository(model, revision, cache))
+
+
+def _download_small_files(repository: Repository) -> Path:
+    folder = repository.download(_SMALL_FILES)
+    if not _first_in(folder, _USUAL_TOKENIZERS):
+        replace(repository, revision=folder.name).download([*_RARE_TOKENIZERS, "merges.txt"])
+    return folder
+
+
+def _download_weights(repository: Repository, folder: Path) -> None:
+    """Just the files that loading will read."""
+    names = repository.file_names()
+    refuse_other_contents(repository.name, names)
+    for entry in weight_entries(folder):
+        if entry in names:
+            repository.download([glob.escape(entry)])
+            # An index may outlive its shards, when they are converted to another format.
+            if shards := set(shard_names(folder, entry)).intersection(names):
+                repository.download(map(glob.escape, shards))
+                return
+    if fnmatch.filter(names, META_SHARDS):
+        repository.download([META_SHARDS])
+
+
+def _describes_a_model(folder: Path) -> bool:
+    return bool(_first_in(folder, _CONFIGS) and _first_in(folder, _TOKENIZER_FILES))
+
+
+def _holds_weights(folder: Path) -> bool:
+    return bool(paths := weight_paths(folder)) and all(map(Path.exists, paths))
+
+
+def _is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
+def _first_in(folder: Path, patterns: tuple[str, ...]) -> Path | None:
+    return next((path for pattern in patterns for path in sorted(folder.glob(pattern))), None)

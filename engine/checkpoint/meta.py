@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from lockstep.engine.checkpoint.files import read_json, require_file
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import locate_tokenizer
+from lockstep.engine.checkpoint.weight_names import META_SHARDS
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.meta import MetaLlama
@@ -31,7 +32,7 @@ class Meta(Format):
         return parse(MetaLlama, params, path)
 
     def weight_files(self) -> list[Path]:
-        count = max(1, len(list(self.folder.glob("consolidated.[0-9][0-9].pth"))))
+        count = max(1, len(list(self.folder.glob(META_SHARDS))))
         return [require_file(self.folder / f"consolidated.{n:02}.pth") for n in range(count)]
 
     def tensors(self) -> "dict[str, Pieces]":

@@ -1,6 +1,5 @@
 """Everything that a checkpoint says about itself, short of its weights."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,21 @@ from pydantic import TypeAdapter, ValidationError
 from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.checkpoint.format import Format
 from lockstep.engine.checkpoint.hugging_face import HuggingFace
-from lockstep.engine.checkpoint.locate import locate_tokenizer
+from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
 from lockstep.engine.checkpoint.megatron import TRACKER, Megatron
 from lockstep.engine.checkpoint.meta import Meta
 from lockstep.engine.checkpoint.quantisation import Quantisation
+from lockstep.engine.checkpoint.weight_names import META_SHARDS
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
 _UNLISTED_TOKENS = 64  # CodeLlama's tokenizer has 16 that some of its models lack
-_LEAST_USUAL_SHARE = 0.9  # vocabularies are padded, but not by this much
+# A model's vocabulary is padded, but never by more than both of these.
+_MOST_PADDING_TOKENS = 1024
+_MOST_PADDING_SHARE = 0.1
 _TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(list[int])
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -58,8 +58,26 @@ class Checkpoint:
         ends = frozenset(token for token in named if 0 <= token < spec.vocabulary_size)
         return cls(format, family, spec, quantisation, file, tokenizer, ends)
 
+    @classmethod
+    def fetch(
+        cls,
+        model: str,
+        revision: str | None = None,
+        tokenizer_name: str | None = None,
+        *,
+        weights: bool = True,
+        cache: str | None = None,
+    ) -> "Checkpoint":
+        """Opens a folder or a hub name. Weights are downloaded only if all else is in order."""
+        folder = locate(model, revision, weights=False, cache=cache)
+        checkpoint = cls.open(folder, tokenizer_name)
+        if weights:
+            folder = with_weights(model, folder, cache)
+        is_unchanged = detect_format(folder) == checkpoint.format  # weights may show another layout
+        return checkpoint if is_unchanged else cls.open(folder, tokenizer_name)
+
     def sampling_defaults(self) -> dict[str, Any]:
-        """The publisher's suggestions, which apply only if the operator asks for them."""
+        """The sampling settings that the publisher suggests."""
         path = self.folder / "generation_config.json"
         config = read_optional_json(path)
         defaults = {key: config[key] for key in _SAMPLING_KEYS if config.get(key) is not None}
@@ -68,21 +86,26 @@ class Checkpoint:
         try:
             return SamplingParams(**defaults).model_dump(exclude_unset=True)
         except ValidationError as error:
-            raise StartupError("{}: {}: {}".format(path, *first_problem(error))) from error
+            key, problem = first_problem(error)
+            raise StartupError(
+                f"{path}: {key}: {problem} "
+                "(--generation-config none ignores this file's sampling settings)"
+            ) from error
 
 
 def detect_format(folder: Path) -> Format:
     """A folder with both a config.json and a params.json is judged by its weights."""
     if (folder / TRACKER).exists() or any(folder.glob("mp_rank_*")):
         return Megatron(folder)
-    has_theirs = (folder / "config.json").exists() and (
-        not any(folder.glob("consolidated.*.pth"))
+    if not (folder / "params.json").exists():
+        return HuggingFace(folder)
+    # Beside Meta's files, the hub may keep a config.json that describes nothing.
+    has_theirs = "hidden_size" in read_optional_json(folder / "config.json") and (
+        not any(folder.glob(META_SHARDS))
         or any(folder.glob("model*.safetensors"))
         or any(folder.glob("pytorch_model*.bin"))
     )
-    if (folder / "params.json").exists() and not has_theirs:
-        return Meta(folder)
-    return HuggingFace(folder)
+    return HuggingFace(folder) if has_theirs else Meta(folder)
 
 
 def _check_fit(tokenizer: Tokenizer, spec: ModelSpec, file: Path) -> None:
@@ -92,8 +115,12 @@ def _check_fit(tokenizer: Tokenizer, spec: ModelSpec, file: Path) -> None:
     ordinary_count = tokenizer.token_count - len(tokenizer.vocabulary.added) - _UNLISTED_TOKENS
     if max(ordinary_count, *essential, 0) >= spec.vocabulary_size:
         raise StartupError(f"{sizes}: it is another model's tokenizer")
-    if tokenizer.token_count < _LEAST_USUAL_SHARE * spec.vocabulary_size:
-        logger.warning("%s: is it truncated, or another model's?", sizes)
+    padding = spec.vocabulary_size - tokenizer.token_count
+    if padding > max(_MOST_PADDING_TOKENS, _MOST_PADDING_SHARE * spec.vocabulary_size):
+        raise StartupError(
+            f"{sizes}: it is truncated, or another model's tokenizer; name the right one with "
+            "--tokenizer"
+        )
 
 
 def _end_tokens_in(path: Path) -> list[int]:

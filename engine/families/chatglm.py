@@ -1,23 +1,24 @@
 """ChatGLM2 and ChatGLM3."""
 
-import logging
+import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
+from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.model.rope import Rope
 from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.stored import Layout, Stored, grouped, half_split, stacked
 from lockstep.engine.text.conventions import Conventions
 
-logger = logging.getLogger(__name__)
-
 _LAYER = "transformer.encoder.layers.{layer}"
 _APPENDED = ("[MASK]", "[gMASK]", "[sMASK]", "sop", "eop")
 _ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")
+_TOKENIZER_CODE = "tokenization_chatglm.py"
+_VERSION = re.compile(r"(?:chatglm|codegeex)[-_]?([23])(?![\db])", re.IGNORECASE)
 
 
 class ChatGLM2(Family):
@@ -39,6 +40,19 @@ class ChatGLM2(Family):
     apply_residual_connection_post_layernorm: Literal[False] = False
     pre_seq_len: None = None
     quantization_bit: Literal[0] = 0
+
+    @classmethod
+    def version(cls, config: dict[str, Any], folders: list[Path]) -> type[Family]:
+        """The two have the same keys and tensors, but differ in rope, chat and end tokens."""
+        signs = _versions_stated(config, folders) or _versions_named(folders)
+        if len(versions := set(signs.values())) == 1:
+            return ChatGLM3 if versions == {"3"} else ChatGLM2
+        problem = ", but ".join(f"{source} says {version}" for source, version in signs.items())
+        remedy = (
+            f"nothing says which: add its {_TOKENIZER_CODE}, or set _name_or_path in config.json "
+            "to the release's name, such as THUDM/chatglm3-6b"
+        )
+        raise StartupError(f"{folders[0]} may be ChatGLM2 or ChatGLM3; {problem or remedy}")
 
     @property
     def rope(self) -> Rope:
@@ -111,11 +125,27 @@ class ChatGLM3(ChatGLM2):
         )
 
 
-def chatglm_version(folder: Path) -> type[Family]:
-    """Their configs look alike, but only the third's tokenizer files mention its role tokens."""
-    paths = (folder / name for name in ("tokenization_chatglm.py", "tokenizer_config.json"))
-    if not (texts := [path.read_bytes() for path in paths if path.exists()]):
-        logger.warning(
-            "%s has no tokenization_chatglm.py, so it is taken for ChatGLM2, not 3", folder
-        )
-    return ChatGLM3 if any(b"<|user|>" in text for text in texts) else ChatGLM2
+def _versions_stated(config: dict[str, Any], folders: list[Path]) -> dict[str, str]:
+    """The version that each source gives. Only the third's tokenizer files mention its roles."""
+    stated = {}
+    if version := _version_in(str(config.get("_name_or_path"))):
+        stated[f"_name_or_path in {folders[0] / 'config.json'}"] = version
+    for folder in folders:
+        for path in (folder / _TOKENIZER_CODE, folder / "tokenizer_config.json"):
+            if path.is_file() and b"<|user|>" in path.read_bytes():
+                stated[str(path)] = "3"
+            elif path.is_file() and path.name == _TOKENIZER_CODE:
+                stated[str(path)] = "2"
+    return stated
+
+
+def _versions_named(folders: list[Path]) -> dict[str, str]:
+    """The version in each folder's name. A hub snapshot has its repository's."""
+    named = (
+        folder.parents[1] if folder.parent.name == "snapshots" else folder for folder in folders
+    )
+    return {str(folder): version for folder in named if (version := _version_in(folder.name))}
+
+
+def _version_in(name: str) -> str | None:
+    return next(reversed(_VERSION.findall(name)), None)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -13,6 +14,11 @@ class Family(BaseModel):
     """Its fields are the config's keys that change the mathematics. A literal is all that works."""
 
     model_config = ConfigDict(allow_inf_nan=False)
+
+    @classmethod
+    def version(cls, config: dict[str, Any], folders: list[Path]) -> "type[Family]":
+        """Tells apart families that share a `model_type`, by the model's and tokenizer's files."""
+        return cls
 
     @abstractmethod
     def spec(self) -> ModelSpec: ...

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.baichuan import Baichuan
-from lockstep.engine.families.chatglm import ChatGLM2, chatglm_version
+from lockstep.engine.families.chatglm import ChatGLM2
 from lockstep.engine.families.falcon import Falcon
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.internlm import InternLM, InternLM2
@@ -36,4 +36,4 @@ def family_for(model_type: object, config_path: Path) -> type[Family]:
         raise StartupError(
             f"{config_path}: model_type is {model_type!r}, not one of {', '.join(FAMILIES)}"
         )
-    return chatglm_version(config_path.parent) if family is ChatGLM2 else family
+    return family

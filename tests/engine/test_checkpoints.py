@@ -120,6 +120,37 @@ def test_a_wrong_path_is_not_sent_to_the_hub(folder):
         locate(str(folder), revision="main")
 
 
+@pytest.mark.parametrize(
+    ("files", "named", "advice"),
+    [
+        (["x.gguf"], "x.gguf", "GGUF is not supported"),
+        ([], "Model.Q4_K_M.GGUF", "GGUF is not supported"),
+        ([], "org/model-GGUF:Q4_K_M", "GGUF is not supported"),
+        (["sha256-0a1b"], "sha256-0a1b", "GGUF is not supported"),
+        (["x.gguf", "config.json"], ".", "only GGUF weights"),
+        (["config.yaml"], "config.yaml", "--config"),
+        ([], "configs/absent.yml", "--config"),
+        (["adapter_config.json", "adapter_model.safetensors"], ".", "LoRA adapter"),
+    ],
+)
+def test_what_is_given_in_place_of_a_model_is_named(tmp_path, monkeypatch, files, named, advice):
+    monkeypatch.chdir(tmp_path)
+    for name in files:
+        (tmp_path / name).write_bytes(b"GGUF" if name.startswith("sha256") else b"{}")
+    with pytest.raises(StartupError, match=advice):
+        locate(named)
+
+
+def test_weights_may_have_the_name_that_the_config_gives_them(folder):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    (folder / "model.gguf").touch()
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
+    with driving(folder) as driver:
+        assert driver.tokens([5], max_tokens=1)
+    edit_json(folder / "config.json", transformers_weights="../tuned.safetensors")
+    assert "outside its folder" in refusal(folder)
+
+
 def test_weights_take_three_quarters_of_their_file(real_model):
     decoder = start_rank(EngineConfig(model=str(real_model)), Channel()).runner.decoder
     assert decoder.weights.size_bytes <= 0.76 * (real_model / "model.safetensors").stat().st_size

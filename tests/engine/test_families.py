@@ -13,7 +13,8 @@ from lockstep.engine.errors import StartupError
 from lockstep.engine.model.shard import Shard
 from lockstep.engine.text.chat import ChatFormat
 from support.engines import driving, ids, random_prompt, request
-from support.families import WRITERS, write_as_meta
+from support.families import WRITERS, native, write_as_meta
+from support.models import edit_json
 from support.vocabularies import tiktoken_ranks
 
 pytestmark = pytest.mark.usefixtures("forked_followers")
@@ -175,6 +176,65 @@ def test_another_model_s_tokenizer_is_refused(tmp_path, real_model):
         Checkpoint.open(tmp_path, str(real_model))
     (tmp_path / "tokenizer.model").write_bytes(tiktoken_ranks())
     assert "neither Qwen's nor a Llama's" in refusal(tmp_path)
+
+
+def test_a_tokenizer_with_far_too_few_tokens_is_refused(real_model, tiny_model):
+    with pytest.raises(StartupError, match="49,152: it is truncated, or another model's"):
+        Checkpoint.open(real_model, str(tiny_model))
+
+
+@pytest.mark.parametrize(
+    ("name", "files", "tokenizer", "expected"),
+    [
+        ("THUDM/chatglm3-6b", {"tokenizer_config.json": "{}"}, None, "ChatGLM3"),
+        ("/runs/chatglm2/ChatGLM3-6B-32k", {}, None, "ChatGLM3"),
+        ("THUDM/codegeex2-6b", {}, None, "ChatGLM2"),
+        ("out", {"tokenization_chatglm.py": ""}, None, "ChatGLM2"),
+        ("out", {"tokenizer_config.json": '{"x": "<|user|>"}'}, None, "ChatGLM3"),
+        ("out", {"other/tokenization_chatglm.py": "<|user|>"}, "other", "ChatGLM3"),
+        ("out", {"other/tokenization_chatglm.py": "<|user|>"}, "other/tokenizer.model", "ChatGLM3"),
+        ("out", {}, "chatglm3", "ChatGLM3"),
+        ("out", {}, "models--THUDM--chatglm3-6b/snapshots/0a1b", "ChatGLM3"),
+        ("out", {"tokenizer_config.json": "{}"}, None, "nothing says which"),
+        ("chatglm3", {"other/tokenization_chatglm.py": ""}, "other", "says 3, but .* says 2"),
+    ],
+)
+def test_chatglm_s_version_is_found_or_asked_for(tmp_path, name, files, tokenizer, expected):
+    (folder := tmp_path / "model").mkdir()
+    WRITERS["chatglm3"](folder)
+    (folder / "tokenization_chatglm.py").unlink()
+    edit_json(folder / "config.json", _name_or_path=name)
+    if tokenizer:
+        (elsewhere := folder / tokenizer.removesuffix("tokenizer.model")).mkdir(parents=True)
+        (folder / "tokenizer.model").rename(elsewhere / "tokenizer.model")
+        tokenizer = str(folder / tokenizer)
+    for file, text in files.items():
+        (folder / file).write_text(text)
+    if expected.startswith("ChatGLM"):
+        assert type(Checkpoint.open(folder, tokenizer).family).__name__ == expected
+    else:
+        with pytest.raises(StartupError, match=expected):
+            Checkpoint.open(folder, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("Qwen2", {"use_sliding_window": True, "max_window_layers": 0}),
+        ("Qwen3", {"use_sliding_window": True, "max_window_layers": 2}),
+    ],
+)
+def test_qwen_s_window_may_cover_all_layers_or_none(tmp_path, name, keys):
+    oracle = native(name, sliding_window=20, num_key_value_heads=2, **keys)(tmp_path)
+    assert error_against(oracle, run(tmp_path)) < TOLERANCE
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "qwen2"])
+def test_a_window_in_only_some_layers_is_refused(tmp_path, model_type):
+    WRITERS["mistral"](tmp_path)
+    keys = {"layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}
+    edit_json(tmp_path / "config.json", model_type=model_type, **keys)
+    assert "only some of the layers" in refusal(tmp_path)
 
 
 def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_named(tmp_path):

@@ -16,7 +16,7 @@ from lockstep.engine.model.rounding import quantise
 from support.engines import driving, random_prompt, request
 from support.families import WRITERS
 from support.models import edit_json, oracle_logprobs, write_tiny_llama
-from support.quantised import SCHEMES, awq, fp8, gptq, publish
+from support.quantised import SCHEMES, awq, fp8, fp8_by_gptqmodel, gptq, publish
 
 pytestmark = pytest.mark.usefixtures("forked_followers")
 
@@ -30,7 +30,9 @@ FORMATS = {
     "gptq-act-order": gptq(4, 32, act_order=True),
     "gptq-8-bit-ungrouped": gptq(8, -1, act_order=True),
     "gptq-v2-wide-groups": gptq(4, 256, version="gptq_v2"),
-    **{f"compressed-{each}": fp8(each) for each in ("tensor", "channel", "block")},
+    **{f"gptqmodel-{bits}-bit": gptq(bits, 32, by_gptqmodel=True) for bits in (4, 8)},
+    **{f"gptqmodel-fp8-{each}": fp8_by_gptqmodel(each) for each in ("tensor", "row")},
+    **{f"compressed-{each}": fp8(each) for each in ("tensor", "channel", "group", "block")},
     **{f"fp8-{each}": fp8(each, method="fp8") for each in ("tensor", "block")},
 }
 
@@ -46,6 +48,16 @@ def refusal(folder, **settings):
     with pytest.raises(StartupError) as caught, driving(folder, **settings):
         pass
     return str(caught.value)
+
+
+def down_projections(folder, twin, rows=ALL):
+    """One matrix as Lockstep reads it, and as its publisher meant it."""
+    checkpoint = Checkpoint.open(folder)
+    files = QuantisedFiles(
+        TensorFiles(folder, checkpoint.format.tensors()), checkpoint.quantisation
+    )
+    weight = load_file(twin / "model.safetensors")[f"{DOWN}.weight"]
+    return files.read(DOWN, tuple(weight.shape), rows).widened(), weight[rows]
 
 
 @pytest.fixture
@@ -106,13 +118,8 @@ def real_shape(tmp_path_factory):
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_published_format_is_read_bit_for_bit_and_matches_transformers(published, format):
     folder, twin = published(format)
-    checkpoint = Checkpoint.open(folder)
-    files = QuantisedFiles(
-        TensorFiles(folder, checkpoint.format.tensors()), checkpoint.quantisation
-    )
-    weight = load_file(twin / "model.safetensors")[f"{DOWN}.weight"]
     for rows in (ALL, slice(13, 50), slice(0)):
-        assert torch.equal(files.read(DOWN, tuple(weight.shape), rows).widened(), weight[rows])
+        assert torch.equal(*down_projections(folder, twin, rows))
     expected = oracle_logprobs(twin, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
     assert (scores(folder) - expected).abs().max() < TOLERANCE
 
@@ -143,7 +150,36 @@ def test_an_older_release_keeps_its_settings_in_a_file_of_their_own(published):
     expected = scores(folder)
     edit_json(folder / "config.json", quantization_config=None)
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 64}))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-64g.safetensors")
     assert torch.equal(scores(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "change"),
+    [
+        ("awq", {"zero_point": False}),  # GPTQModel's word for zeros that are all 8
+        ("awq", {"version": None, "checkpoint_format": "gemm", "backend": "autoawq"}),
+        ("gptq", {"dynamic": {"-:lm_head": {}, "+:.*mlp": {"bits": 4, "mse": 2.4}}}),
+        ("gptq", {"desc_act": None, "meta": None}),
+        ("compressed-tensor", {"sparsity_config": {"format": "dense"}, "transform_config": {}}),
+    ],
+    ids=str,
+)
+def test_settings_that_change_no_weight_are_accepted(published, format, change):
+    folder, twin = published(format)
+    edit_json(folder / "config.json", quantization_config=FORMATS[format][0] | change)
+    assert torch.equal(*down_projections(folder, twin))
+
+
+def test_blocks_have_transformers_default_size_and_may_have_scales_that_are_exponents(published):
+    folder, twin = published("fp8-tensor")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8"})
+    tensors = load_file(folder / "model.safetensors")
+    codes, scales = tensors[f"{DOWN}.weight"].clone(), torch.tensor([[0.25, 4]])
+    stored = {"weight": codes, "weight_scale_inv": scales.to(torch.float8_e8m0fnu)}
+    save_file({f"{DOWN}.{kind}": t for kind, t in stored.items()}, folder / "model.safetensors")
+    read, _ = down_projections(folder, twin)
+    assert torch.equal(read, codes.float() * scales.repeat_interleave(128, dim=1))
 
 
 def test_dummy_weights_take_the_published_format(published):
@@ -159,12 +195,20 @@ def test_unsupported_settings_are_refused_by_name(published):
     for format, change, cause in [
         ("awq", {"version": "gemv"}, "version: input should be 'gemm', not 'gemv'"),
         ("awq", {"group_size": 16}, "groups of 16 are not supported"),
-        ("awq", {"group_size": 64}, "scales has shape (3, 96), but the config implies (2, 96)"),
+        ("awq", {"group_size": 64}, "qzeros has shape (3, 12), but the config implies (2, 12)"),
         ("awq", {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
         ("gptq", {"bits": 3}, "bits: input should be 4 or 8, not 3"),
         ("gptq", {"checkpoint_format": "marlin"}, "not 'marlin'"),
         ("gptq", {"dynamic": {"+:.*mlp": {"bits": 8}}}, "dynamic: settings that differ"),
+        ("gptq", {"adapter": {"name": "lora", "path": "eora"}}, "adapter: "),
         ("gptq", {}, "qweight has shape"),
+        ("awq", {"rotation": "hadamard"}, "rotation: "),
+        ("awq", {"pack_dtype": "int16"}, "not 'int16'"),
+        ("awq", {"backend": "llm-awq"}, "backend: "),
+        ("awq", {"dynamic": {".*mlp": {"group_size": 64}}}, "dynamic: settings that differ"),
+        ("gptqmodel-fp8-row", {"format": "float8_e5m2"}, "not 'float8_e5m2'"),
+        ("gptqmodel-fp8-row", {"weight_scale_semantics": "log"}, "not 'log'"),
+        ("compressed-tensor", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
         ("compressed-tensor", {"format": "pack-quantized"}, "not 'pack-quantized'"),
     ]:
         edit_json(folder / "config.json", quantization_config=FORMATS[format][0] | change)
@@ -183,6 +227,8 @@ def test_awq_cannot_be_made_at_load(tiny_model):
         ("gptq", f"{DOWN}.bias", lambda t: t + 1, f"such as {DOWN}.bias"),
         ("gptq", f"{DOWN}.qzeros", lambda t: t.float(), "qzeros has the unsupported type"),
         ("gptq", "model.layers.0.mlp.up_proj.g_idx", lambda t: t.flip(0), "the same g_idx"),
+        ("gptqmodel-fp8-row", f"{DOWN}.weight_scale_inv", lambda t: t * 0, "has no inverse"),
+        ("compressed-tensor", f"{DOWN}.weight_zero_point", torch.ones_like, "weight_zero_point"),
         ("fp8-block", f"{DOWN}.weight", lambda t: (t.float() * torch.nan).to(t.dtype), "a NaN"),
     ],
 )

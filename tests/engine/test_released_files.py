@@ -1,6 +1,5 @@
 """Released configs and tokenizers, from the folder that $LOCKSTEP_TEST_DATA names."""
 
-import json
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ import pytest
 from sentencepiece import SentencePieceProcessor
 
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
+from lockstep.engine.errors import StartupError
 from lockstep.engine.model.shard import Shard
 from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.detokenizer import Detokenizer
@@ -64,8 +64,6 @@ def folder_with(config, tokenizer, folder):
     folder.chmod(0o700)
     name = "params.json" if config.endswith(".params") else "config.json"
     shutil.copyfile(DATA / "model-configs" / f"{config}.json", folder / name)
-    if config == "chatglm3-6b":
-        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": "<|user|>"}))
     return folder
 
 
@@ -86,11 +84,16 @@ def test_a_config_gives_the_released_parameter_count(config, tmp_path):
     assert spec.has_alibi == (config == "baichuan2-13b-chat")
 
 
+def test_llama_2_s_tokenizer_is_refused_on_llama_3(tmp_path):
+    with pytest.raises(StartupError, match="has 32,000 tokens, and the model 128,256"):
+        Checkpoint.open(folder_with("llama-3-8b", "llama2", tmp_path / "model"))
+
+
 @pytest.fixture(scope="module", params=CONFIG_OF_TOKENIZER)
 def released(request, tmp_path_factory):
     name = request.param
     return name, Checkpoint.open(
-        folder_with(CONFIG_OF_TOKENIZER[name], name, tmp_path_factory.mktemp(name) / "model")
+        folder_with(CONFIG_OF_TOKENIZER[name], name, tmp_path_factory.mktemp(name) / "chat")
     )
 
 

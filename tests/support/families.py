@@ -98,6 +98,12 @@ def write(folder, config, state, files, pickled_shards=0):
         (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
 
 
+def filled(sentencepiece, size):
+    """A serialised model with more pieces, which no text uses. Protobuf appends repeated fields."""
+    unused = b"\n\x0b\n\x07<%05x>\x18\x05"  # a piece of seven bytes, of the type UNUSED
+    return sentencepiece + b"".join(unused % n for n in range(size - 360))
+
+
 def native(name, markers=(), **settings):
     def writer(folder):
         model, tokenizer = random_model(name, **settings), sentencepiece_tokenizer()
@@ -157,16 +163,15 @@ def internlm2(folder):
 
 def baichuan(version, is_13b):
     def writer(folder):
-        vocabulary = {"vocab_size": 64_000 if version == 1 else 125_696}
+        vocabulary = {"vocab_size": 640 if version == 1 else 125_696}
         state = (model := random_model("Llama", **vocabulary)).state_dict()
         fuse(state, "self_attn.W_pack", QKV)
         config = SIZES | vocabulary | {"model_type": "baichuan"}
         if is_13b:
             config["model_max_length"] = config.pop("max_position_embeddings")
+        pieces = sentencepiece_model(("<reserved_106>", "<reserved_107>"), first_space=False)
         files = {
-            "tokenizer.model": sentencepiece_model(
-                ("<reserved_106>", "<reserved_107>"), first_space=False
-            ),
+            "tokenizer.model": filled(pieces, vocabulary["vocab_size"]) if version == 2 else pieces,
             "generation_config.json": b'{"user_token_id": 3, "assistant_token_id": 4}',
         }
         write(folder, config, state, files, pickled_shards=1)
@@ -448,7 +453,7 @@ YARN = {
 }
 WRITERS = {
     "llama": native("Llama", **GROUPED),
-    "codellama": native("Llama", vocab_size=32_016, rope_theta=1e6),
+    "codellama": native("Llama", vocab_size=1_016, rope_theta=1e6),
     "yi": native("Llama", CHATML, rope_theta=5e6, **GROUPED),
     "deepseek": native(
         "Llama",

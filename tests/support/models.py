@@ -71,6 +71,8 @@ def write_tiny_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides
         "max_position_embeddings": 1024,
         "initializer_range": 0.15,
     }
+    if (lacking := overrides.get("vocab_size", 0) - settings["vocab_size"]) > 1000:
+        tokenizer.add_tokens([f"<unused{n}>" for n in range(lacking)])  # too many to be padding
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(**settings | overrides))
     for name, weight in model.named_parameters():
