@@ -2,7 +2,6 @@
 
 import json
 import re
-from fractions import Fraction
 from pathlib import Path
 
 import jsonschema
@@ -86,7 +85,7 @@ def test_replies_are_valid_for_what_zod_writes(tokenizer):
         ("uri", ["http://[::1]/", "http://10.0.0.1"], ["http://a:65536", "http://1.2.3.256"]),
         ("ipv6", ["::", "fe80::1", "1:2:3:4:5:6:7:8"], ["1::2::3", "1:2:3:4::5:6:7:8"]),
         ("ipvanynetwork", ["172.16.0.0/12", "2001:db8::/32", "::/0"], ["172.17.0.0/12"]),
-        ("fraction", [str(Fraction(-1, 3)), "2"], ["1/0"]),
+        ("fraction", ["-1/3", "2"], ["1/0"]),
         ("path", ["C:\\a b\\鬱", ""], []),
     ],
 )
@@ -159,6 +158,8 @@ def within(schema):
         ({"type": "number", "multipleOf": 1e-12}, "multipleOf"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf"),
         ({"not": {"type": "null"}}, "not"),
+        ({"patternProperties": {"^a": {}, "b$": {}}}, "patternProperties"),
+        ({"propertyNames": {"type": "integer"}}, "propertyNames"),
         ({"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2}, "minProperties"),
     ],
     ids=lambda each: str(each)[:40],
@@ -197,6 +198,7 @@ def optional(count):
         ({"$ref": "#/type/deeper"}, "/$ref"),
         ({"$ref": "other.json"}, "/$ref"),
         ({"$ref": "#/$defs/A"}, ""),
+        ({"items": {"maxItems": 1, "$ref": "#/$defs/A"}}, ""),
         (optional(MAX_WIDTH + 1), ""),
         ({"anyOf": [optional(MAX_WIDTH // 2 + 1)] * 2}, ""),
         ({"anyOf": [{"items": {"const": n}} for n in range(MAX_WIDTH + 1)]}, ""),

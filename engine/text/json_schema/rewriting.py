@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, islice, permutations
 from typing import Any
 
+from lockstep.engine.errors import RequestError
 from lockstep.engine.text.json_schema.formats import ANY_TEXT, STANDARD, format_pattern
 from lockstep.engine.text.json_schema.patterns import decimal_digits, translated
 from lockstep.engine.text.json_schema.subschema import Json, Subschema
@@ -64,12 +65,19 @@ class _Rewriter:
         self._check_width()
         whole = whole | {"$defs": self._definitions} if self._definitions else whole
         if refusal := json_refusal(whole):
-            for schema, node in self._rewritten:
-                own = {key: node[key] for key in node if key in _WITHOUT_SUBSCHEMAS}
-                if own_refusal := self._refusal(own):
-                    raise schema.error(own_refusal)
-            raise self._root.error(refusal)
+            raise self._located(refusal)
         return Rule(json_rule(whole), tuple(self._unenforced))
+
+    def _located(self, refusal: str) -> RequestError:
+        """llguidance's reason for refusing the whole, at the subschema that is to blame."""
+        named = re.search(r":? \S*#/\$defs/(\d+)", refusal)
+        for schema, node in self._rewritten:
+            if named and node is self._definitions.get(named[1]):
+                return schema.error(refusal.replace(named[0], ""))
+            own = {key: node[key] for key in node if key in _WITHOUT_SUBSCHEMAS}
+            if not named and (own_refusal := self._refusal(own)):
+                return schema.error(own_refusal)
+        return self._root.error(refusal)
 
     def _rewrite(self, schema: Subschema, scope: _Scope) -> Json | bool:
         if isinstance(schema.contents, bool):
@@ -101,7 +109,8 @@ class _Rewriter:
 
         self._constrain_number(schema, node)
         self._constrain_string(schema, node)
-        self._constrain_keys(schema, node, inner.is_shared)
+        self._constrain_key_patterns(schema, node, inner.is_shared)
+        self._constrain_keys(schema, node)
         self._constrain_count(schema, node, scope.tags)
         if keywords.get("uniqueItems") and node.get("maxItems", 2) > 1:
             node = self._as_set(schema, node)
@@ -165,21 +174,29 @@ class _Rewriter:
             else:
                 self._leave_out(schema, keyword)
 
-    def _constrain_keys(self, schema: Subschema, node: Json, is_shared: bool) -> None:
-        """A keyed dictionary becomes an object with those properties, or that pattern of them."""
-        is_plain = "properties" not in node and not is_shared
-        if is_plain and node.get("patternProperties") and "required" not in node:
+    def _constrain_key_patterns(self, schema: Subschema, node: Json, is_shared: bool) -> None:
+        if not (patterns := node.get("patternProperties")):
+            return
+        if not self._is_enforceable({"patternProperties": dict.fromkeys(patterns, True)}):
+            self._leave_out(schema, "patternProperties")
+            del node["patternProperties"]
+            node.pop("additionalProperties", None)  # it would now apply to those keys too
+        elif not is_shared and node.keys().isdisjoint(["properties", "required"]):
             node.setdefault("additionalProperties", False)  # Pydantic means it, and does not say so
+
+    def _constrain_keys(self, schema: Subschema, node: Json) -> None:
+        """A keyed dictionary becomes an object with those properties, or that pattern of them."""
         if "propertyNames" not in schema.keywords:
             return
         names = schema.child("propertyNames").resolved
-        if names.contents is not False and names.keywords.keys() <= {"type"}:
+        if "string" in names.types and names.keywords.keys() <= {"type"}:
             return
-        if "properties" in node or "patternProperties" in node:
+        if "properties" in node or "patternProperties" in schema.keywords:
             self._leave_out(schema, "propertyNames")
             return
         value = node.get("additionalProperties", True)
-        listed = [branch.values for branch in names.branches]
+        options = names.children("anyOf") if names.keywords.keys() == {"anyOf"} else [names]
+        listed = [option.values for option in options]
         if None not in listed:
             keys = [key for values in listed for key in (values or {}).values()]
             shared = self._defined(schema, value) if isinstance(value, dict) else value
@@ -300,6 +317,8 @@ def _one_pattern(schema: Subschema) -> str | None:
     """A pattern that says all that a schema says of a text, if one does."""
     keywords = schema.keywords
     given = keywords.keys() - {"type"}
+    if "string" not in schema.types:
+        return None
     if given <= set(_LENGTHS):
         return rf"^[\s\S]{{{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}}}$"
     if given <= {"pattern", "format"}:

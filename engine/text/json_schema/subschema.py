@@ -79,7 +79,7 @@ def _anchors(draft: Specification[Any], contents: Any) -> list[Anchor[Any]]:
 
 
 # Generators mix the drafts, and clients strip `$schema`, so references are read alike in all.
-_ANY_DRAFT: Specification[Any] = Specification(
+_ANY_DRAFT: Specification[Any] = Specification(  # type: ignore[call-arg]  # mypy misreads it
     name="any draft",
     id_of=lambda contents: _text_at(contents, "$id").partition("#")[0] or None,
     subresources_of=lambda contents: [
@@ -149,6 +149,7 @@ class Subschema:
     def target(self) -> "Subschema":
         """What its `$ref` names."""
         reference = self.keywords["$ref"]
+        self.document.spend(20)
         try:
             found = self.resolver.lookup(reference)
         except (Unresolvable, ValueError, TypeError, AttributeError):  # a pointer into a scalar
@@ -183,7 +184,7 @@ class Subschema:
             if kind is None or kind in self.types
             for keyword, form in table.items()
         }
-        keywords = {}
+        keywords: Json = {}
         for keyword, value in self.contents.items():
             if keyword in _PYDANTIC_BOUNDS and type(value) in _NUMBER:
                 keyword = _PYDANTIC_BOUNDS[keyword]
@@ -201,6 +202,7 @@ class Subschema:
         """All its instances, if they can be listed, each under a key that equal ones share."""
         schema = self.resolved
         keywords = schema.keywords
+        listed: list[Any]
         if keywords.keys() - {"type"} == {"const"}:
             listed = [keywords["const"]]
         elif keywords.keys() - {"type"} == {"enum"}:
