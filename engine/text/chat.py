@@ -82,7 +82,7 @@ class ChatFormat:
         stored = {} if tokenizer.conventions.overrides_template else _stored(tokenizer, model)
         if source := stored.get("default") or stored.get("tool_use"):
             return cls(tokenizer, source, tool_use=stored.get("tool_use"))
-        name = format_name(tokenizer)
+        name = format_name(tokenizer, model)
         return cls(tokenizer, format_source(name), name) if name else None
 
     @classmethod

@@ -3,9 +3,10 @@ from support.families import WRITERS
 
 
 def test_it_describes_a_checkpoint_whose_weights_are_absent(tmp_path, capsys):
-    WRITERS["internlm2"](tmp_path)
-    (tmp_path / "model.safetensors").unlink()
-    main(["inspect", str(tmp_path), "--tp", "4"])
+    (folder := tmp_path / "internlm2-chat").mkdir()
+    WRITERS["internlm2"](folder)
+    (folder / "model.safetensors").unlink()
+    main(["inspect", str(folder), "--tp", "4"])
     facts = dict(line.split(":", 1) for line in capsys.readouterr().out.splitlines())
     assert [facts[name].strip() for name in ("family", "format", "chat format", "end tokens")] == [
         "InternLM2",

@@ -172,6 +172,36 @@ def format_in(folder, family=None, markers=(), override=None, **config):
     return chat and chat.name
 
 
+@pytest.mark.parametrize(
+    ("folder", "family", "name"),
+    [
+        ("CodeLlama-7b-hf", None, None),
+        ("CodeLlama-7b-Instruct-hf", None, "llama2"),
+        ("chatbots/llama-2-7b", None, None),
+        ("models--meta-llama--Llama-2-7b-chat-hf/snapshots/f5db02", None, "llama2"),
+        ("models--openchat--Llama-2-7b-hf/snapshots/f5db02", None, None),
+        ("models--meta-llama--Llama-2-7b-chat/snapshots/f5db02/original", None, "llama2"),
+        ("Mistral-7B-v0.1", "mistral", None),
+        ("Mistral-7B-Instruct-v0.1", "mistral", "mistral"),
+        ("gemma-2b", "gemma", None),
+        ("gemma-2b-it", "gemma", "gemma"),
+        ("falcon-7b", "falcon", None),
+        ("Baichuan2-7B-Base", "baichuan", None),
+        ("weights", "falcon", "falcon"),
+    ],
+)
+def test_a_base_model_has_no_chat_format(tmp_path, folder, family, name):
+    assert format_in(tmp_path / folder, family) == name
+
+
+def test_a_config_can_show_that_a_model_is_tuned(tmp_path):
+    assert format_in(tmp_path / "a", _name_or_path="meta-llama/Llama-2-7b-chat-hf") == "llama2"
+    markers = ("<|im_start|>", "<|im_end|>")
+    turn_end = sentencepiece_tokenizer().get_vocab_size() + 1
+    assert format_in(tmp_path / "b", markers=markers, eos_token_id=2) is None
+    assert format_in(tmp_path / "c", markers=markers, eos_token_id=[2, turn_end]) == "chatml"
+
+
 def test_the_operator_may_name_a_built_in_format(tmp_path):
     assert format_in(tmp_path / "a", override=Path("llama2")) == "llama2"
     with pytest.raises(StartupError, match="which this tokenizer lacks"):
