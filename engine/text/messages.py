@@ -1,7 +1,7 @@
 """A chat message: from the forms in which clients send and replay it, to the one templates read."""
 
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_serializer, field_validator, model_validator
 from pydantic_core import from_json
@@ -89,6 +89,8 @@ class ChatMessage(BaseModel):
             fields.setdefault("reasoning_content", reasoning)
         if (function := fields.pop("function_call", None)) and not fields.get("tool_calls"):
             fields["tool_calls"] = [{"function": function}]
+        if fields.get("tool_calls") and fields.get("role") != "assistant":
+            raise ValueError("only the assistant makes tool_calls")
         return fields
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
@@ -97,12 +99,6 @@ class ChatMessage(BaseModel):
         if not isinstance(content, list):
             return content
         return "\n".join(text for text in map(_text_of, content) if text is not None)
-
-    @model_validator(mode="after")
-    def _fits_its_role(self) -> Self:
-        if self.tool_calls and self.role != "assistant":
-            raise ValueError("only the assistant makes tool_calls")
-        return self
 
     def for_template(self) -> Message:
         """Templates ask whether a message has a key, not whether it is empty."""

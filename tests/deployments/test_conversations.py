@@ -65,6 +65,7 @@ def test_a_replayed_message_is_taken(sent, expected):
         ({"role": "user", "content": "A", "images": ["a.png"]}, "only text"),
         ({"role": "assistant", "content": "A", "prefix": True}, "continue_final_message"),
         ({"role": "user", "content": [{"type": "image_url", "text": "A"}]}, "only parts"),
+        (sent_call({"name": "brew"}) | {"role": "user"}, "only the assistant"),
         ({"role": ["user"], "content": "A"}, "role"),
     ],
 )
