@@ -10,7 +10,6 @@ from typing import Any, Self, overload
 from tqdm.auto import tqdm
 
 from lockstep.configs import ChatTemplateConfig, GenerationConfig, PytorchEngineConfig
-from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError, StartupError, UnavailableError
 from lockstep.engine.logs import log_to_stderr
@@ -86,8 +85,8 @@ class Pipeline:
         self, model: str, backend: PytorchEngineConfig, chat: ChatTemplateConfig, tokenizer: Any
     ) -> None:
         config = engine_config(backend, model, tokenizer)
-        checkpoint = Checkpoint.open(
-            locate(model, backend.revision, cache=backend.download_dir), tokenizer
+        checkpoint = Checkpoint.fetch(
+            model, backend.revision, tokenizer, cache=backend.download_dir
         )
         self._tokenizer = checkpoint.tokenizer
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
@@ -95,7 +94,10 @@ class Pipeline:
         logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
         if config.draft_model:
-            pinned["draft_model"] = str(locate(config.draft_model, cache=backend.download_dir))
+            draft = Checkpoint.fetch(
+                config.draft_model, None, tokenizer, cache=backend.download_dir
+            )
+            pinned["draft_model"] = str(draft.folder)
         self._engine = EngineProcess(config.model_copy(update=pinned))
         logger.info("Loaded. Kernels: %s", self._engine.description)
 

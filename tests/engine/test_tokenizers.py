@@ -16,6 +16,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils import sentencepiece_model_pb2_new
 
+from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import StartupError
 from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.conventions import Conventions
@@ -141,6 +142,12 @@ def test_files_load_however_they_were_saved_and_no_code_is_run(smol_as_vocab):
     for path in (folder / name for name in ("vocab.json", "merges.txt", "tokenizer_config.json")):
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n\r\n")
     assert_alike(load(folder / "vocab.json"), theirs)
+
+
+def test_a_checkpoint_needs_no_tokenizer_json(smol_as_vocab, real_model):
+    text = "Here is how to make tea:<|im_end|>"
+    tokens = Checkpoint.open(smol_as_vocab).tokenizer.encode(text)
+    assert tokens == tokenizer_in(real_model).encode(text)
 
 
 def test_a_vocab_json_that_cannot_be_used_is_refused_with_the_cause(smol_as_vocab):
