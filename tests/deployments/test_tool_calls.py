@@ -13,13 +13,13 @@ from lockstep.deployments.openai.schema import ChatBody
 from lockstep.deployments.openai.tools import ToolUse
 from lockstep.engine.request import Output, Token
 from lockstep.engine.text.conventions import Conventions
-from lockstep.engine.text.reply import Reply
+from lockstep.engine.text.reply import Delta, Reply
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
-from lockstep.engine.text.tools.dialects import MISTRAL
+from lockstep.engine.text.tools.dialects import HERMES, MISTRAL
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
 from support.engines import request
-from support.models import sentencepiece_tokenizer
+from support.models import sentencepiece_tokenizer, tokenizer_in
 
 
 class Brew(pydantic.BaseModel):
@@ -156,6 +156,21 @@ def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
     assert [call["function"] for call in message["tool_calls"]] == [
         {"name": "now", "arguments": "{}"}
     ]
+
+
+@pytest.mark.parametrize(
+    ("ending", "tool_choice", "calls"),
+    [("<think>\n", "auto", 0), ("<think>\n</think>\n", "auto", 1), ("<think>\n", "required", 1)],
+)
+def test_a_free_reply_goes_on_with_the_thought_that_its_prompt_opens(
+    tiny_model, ending, tool_choice, calls
+):
+    tokenizer = tokenizer_in(tiny_model)
+    model = mock.Mock(tokenizer=tokenizer, **{"prompter.chat.tools.dialect": HERMES})
+    tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], tool_choice=tool_choice))
+    tools.follow(tokenizer.encode("Tea?" + ending))
+    message = tools.message(0, Delta(HERMES.write([{"name": "now", "arguments": {}}])))
+    assert len(message.get("tool_calls", [])) == calls
 
 
 def taking(parameters):

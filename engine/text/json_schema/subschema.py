@@ -75,7 +75,8 @@ def _text_at(contents: Any, key: str) -> str:
 
 def _anchors(draft: Specification[Any], contents: Any) -> list[Anchor[Any]]:
     name = _text_at(contents, "$anchor") or _text_at(contents, "$id").partition("#")[2]
-    return [Anchor(name, draft.create_resource(contents))] if name else []
+    resource = draft.create_resource(contents)
+    return [Anchor(name, resource)] if name else []  # type: ignore[call-arg]  # mypy misreads it
 
 
 # Generators mix the drafts, and clients strip `$schema`, so references are read alike in all.
