@@ -132,7 +132,7 @@ class _StoredMatrix:
             return self._unpacked(words, places)
         if method.is_by_gptqmodel:
             return self._unpacked(words + 0xFFFF_FFFF // largest, places)  # 1 in every place
-        return (self._unpacked(words, places) + 1) & largest
+        return self._unpacked(words, places).add(1).bitwise_and(largest)
 
     def _words(self, kind: str, height: int, in_word: int) -> Tensor:
         """`[height, words]` int32. Each word holds the codes of `in_word` consecutive outputs."""

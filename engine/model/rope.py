@@ -87,7 +87,8 @@ class Rope(BaseModel):
         frequencies[: rotated // 2] = self._frequencies(rotated)
         angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
         table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        return (table * self._magnitude).astype(np.float32)
+        table *= self._magnitude
+        return table.astype(np.float32)
 
     @property
     def _magnitude(self) -> float:
@@ -125,4 +126,5 @@ class Rope(BaseModel):
         if self.truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
         fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-        return 1 - np.clip((np.arange(pairs) - fast) / (slow - fast or 1e-3), 0, 1)
+        ramp: NDArray[np.floating] = (np.arange(pairs) - fast) / (slow - fast or 1e-3)
+        return 1 - ramp.clip(0, 1)
