@@ -1,11 +1,22 @@
 """Lets any number of gateways use one engine, each getting the outputs of its own requests."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
+from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
+from lockstep.cluster.codec import requests_in
+from lockstep.cluster.gossip import Gossip
 from lockstep.cluster.mailbox import Mailbox
-from lockstep.cluster.messages import LONGEST_SILENCE_S, Mail, Notice, Order, Receipt, Standing
+from lockstep.cluster.messages import (
+    LONGEST_SILENCE_S,
+    GroupInfo,
+    Hello,
+    Order,
+    Scheduled,
+    Standing,
+)
+from lockstep.cluster.watchdog import Watchdog
 from lockstep.cluster.wire import Wire
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
@@ -15,79 +26,85 @@ if TYPE_CHECKING:
 
 
 class Dispatcher:
-    """Lives on one event loop."""
+    """Serves one engine to many gateways. Use it from one event loop."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", info: GroupInfo) -> None:
         self.engine = engine
+        self._info = info
         self._is_draining = False
-        self._mailboxes: set[Mailbox] = set()
+        self._has_silent_rank = False
+        self._gateways: dict[Mailbox, Wire] = {}
         self._mailbox_for: dict[str, Mailbox] = {}  # by request
-        self._notices: dict[str, Notice] = {}
+        self._gossip = Gossip()
         self._cached: set[bytes] = set()
         self._cache_changes: deque[tuple[bytes, bool]] = deque()  # filled by the engine's thread
         self._loop = asyncio.get_running_loop()
         engine.watch_cache(lambda *change: self._cache_changes.append(change))
-        engine.start(self._deliver)
+        engine.start(self._deliver, self._announce)
 
     def require_working(self) -> None:
         if self.engine.failure is not None:
             raise UnavailableError(f"the engine stopped: {self.engine.failure}")
 
-    async def attend(self, gateway: Wire, patience_s: float) -> None:
+    def set_silent_rank(self, has_silent_rank: bool) -> None:
+        self._has_silent_rank = has_silent_rank
+        for mailbox in self._gateways:
+            mailbox.flush()
+
+    async def attend(self, gateway: Wire, timeout_s: float) -> None:
         """Serve a gateway until it goes or falls silent, and then cancel its work."""
-        mailbox = Mailbox()
-        mailbox.mail = Mail({}, dict.fromkeys(self._cached, True), dict(self._notices))
-        self._mailboxes.add(mailbox)
+        mailbox, watchdog = Mailbox(), Watchdog(timeout_s)
+        mailbox.cache_changes = dict.fromkeys(self._cached, True)
+        mailbox.reports = dict(self._gossip.reports)
+        self._gateways[mailbox] = gateway
         try:
-            await gateway.send(self._standing(mailbox))
-            async with asyncio.TaskGroup() as directions:
-                directions.create_task(self._take_orders(gateway, mailbox, patience_s))
-                directions.create_task(self._send_mail(gateway, mailbox))
+            await gateway.send(Hello(self._info, self._standing(mailbox)))
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._take_orders(gateway, mailbox, watchdog))
+                tasks.create_task(self._send_mail(gateway, mailbox))
+                tasks.create_task(watchdog.run())
         except* (OSError, UnavailableError):
             pass
         finally:
-            self._mailboxes.remove(mailbox)
-            self._cancel(mailbox, list(mailbox.requests))
+            del self._gateways[mailbox]
+            self._cancel(mailbox, sorted(mailbox.requests))
             gateway.close()
 
     async def drain(self) -> None:
         """Return once the gateways have had time to learn of this, and have all their answers."""
         self._is_draining = True
         await asyncio.sleep(2 * LONGEST_SILENCE_S)
-        while any(box.requests or box.mail.outputs for box in self._mailboxes):
+        while any(box.requests or box.outputs for box in self._gateways):
             await asyncio.sleep(LONGEST_SILENCE_S)
         await asyncio.sleep(LONGEST_SILENCE_S)  # the last answer may be on its way
 
-    async def _take_orders(self, gateway: Wire, mailbox: Mailbox, patience_s: float) -> None:
+    async def _take_orders(self, gateway: Wire, mailbox: Mailbox, watchdog: Watchdog) -> None:
         while True:
-            async with asyncio.timeout(patience_s):
-                order: Order = await gateway.receive()
-                self.require_working()
-                if request_ids := [request.id for request in order.requests]:
-                    await gateway.send(Receipt(request_ids))
-            if order.requests:
-                mailbox.requests.update(request_ids)
-                self._mailbox_for |= dict.fromkeys(request_ids, mailbox)
-                self.engine.submit(order.requests)
+            order = await gateway.receive()
+            assert isinstance(order, Order)
+            watchdog.feed()
+            self.require_working()
+            if requests := requests_in(order):
+                mailbox.requests.update(request.id for request in requests)
+                self._mailbox_for |= {request.id: mailbox for request in requests}
+                self.engine.submit(requests)
             self._cancel(mailbox, order.cancelled)
-            self._post(order.notices)
+            news = self._gossip.merge(order.reports)
+            for each in self._gateways:
+                each.reports |= news
 
     async def _send_mail(self, gateway: Wire, mailbox: Mailbox) -> None:
         while True:
-            mail = await mailbox.take()
+            await mailbox.due()
             self.require_working()  # a broken engine's answers are no answers: others can give them
-            await gateway.send((mail, self._standing(mailbox)))
-
-    def _post(self, notices: dict[str, Notice]) -> None:
-        for author, notice in notices.items():
-            if author not in self._notices or self._notices[author].serial < notice.serial:
-                self._notices[author] = notice
-                for mailbox in self._mailboxes:
-                    mailbox.mail.notices[author] = notice
+            await gateway.send(mailbox.take(self._standing(mailbox)))
+            await asyncio.sleep(0)  # a large output takes many messages
 
     def _standing(self, mailbox: Mailbox) -> Standing:
         others = len(self._mailbox_for) - len(mailbox.requests)
-        return Standing(self.engine.load, others, self._is_draining)
+        return Standing(
+            self.engine.load, others, self._is_draining, self._has_silent_rank, self.engine.lag_s
+        )
 
     def _cancel(self, mailbox: Mailbox, request_ids: list[str]) -> None:
         for request_id in request_ids:
@@ -95,6 +112,18 @@ class Dispatcher:
             mailbox.forget(request_id)
         if request_ids:
             self.engine.cancel(request_ids)
+
+    def _announce(self, request_ids: list[str]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self._tell_scheduled(request_ids), self._loop)
+
+    async def _tell_scheduled(self, request_ids: list[str]) -> None:
+        """It waits for no gateway: what a socket has taken outlives this process."""
+        by_mailbox: dict[Mailbox, list[str]] = defaultdict(list)
+        for request_id in request_ids:
+            if mailbox := self._mailbox_for.get(request_id):
+                by_mailbox[mailbox].append(request_id)
+        for mailbox, own in by_mailbox.items():
+            self._gateways[mailbox].write(Scheduled(own))
 
     def _deliver(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._sort, outputs)
@@ -108,5 +137,5 @@ class Dispatcher:
         while self._cache_changes:
             digest, is_cached = self._cache_changes.popleft()
             (self._cached.add if is_cached else self._cached.discard)(digest)
-            for mailbox in self._mailboxes:
-                mailbox.mail.cache_changes[digest] = is_cached
+            for mailbox in self._gateways:
+                mailbox.cache_changes[digest] = is_cached

@@ -2,18 +2,24 @@
 
 import asyncio
 from contextlib import suppress
+from operator import attrgetter
 
-from lockstep.cluster.messages import LONGEST_SILENCE_S, Mail
+from lockstep.cluster.gossip import Report
+from lockstep.cluster.messages import LONGEST_SILENCE_S, Mail, Standing
 from lockstep.engine.request import Output
 
 # Each message wakes the gateway and a client for each stream, on cores that a model may be using.
 # So a request's first and last outputs leave at once, and those between together, this often.
 _BRISKEST_PACE_S, _SLOWEST_PACE_S, _PACE_PER_STREAM_S = 0.05, 0.15, 0.01
 
+_MOST_ENTRIES = 10_000  # in a message, which holds the gateway's loop while it is read
+
 
 class Mailbox:
     def __init__(self) -> None:
-        self.mail = Mail()
+        self.outputs: dict[str, Output] = {}  # by request
+        self.cache_changes: dict[bytes, bool] = {}
+        self.reports: dict[str, Report] = {}
         self.requests: set[str] = set()
         self._started: set[str] = set()
         self._filled = asyncio.Event()
@@ -21,7 +27,7 @@ class Mailbox:
 
     def put(self, output: Output) -> None:
         request_id = output.request_id
-        if (earlier := self.mail.outputs.setdefault(request_id, output)) is not output:
+        if (earlier := self.outputs.setdefault(request_id, output)) is not output:
             earlier.extend(output)
         self._filled.set()
         if output.is_last or request_id not in self._started:
@@ -33,11 +39,16 @@ class Mailbox:
             self._started.add(request_id)
 
     def forget(self, request_id: str) -> None:
-        self.mail.outputs.pop(request_id, None)
+        self.outputs.pop(request_id, None)
         self._started.discard(request_id)
         self.requests.discard(request_id)
 
-    async def take(self) -> Mail:
+    def flush(self) -> None:
+        self._urgent.set()
+        self._filled.set()
+
+    async def due(self) -> None:
+        """Return when it is time to send."""
         pace_s = min(
             max(_BRISKEST_PACE_S, len(self._started) * _PACE_PER_STREAM_S), _SLOWEST_PACE_S
         )
@@ -45,7 +56,19 @@ class Mailbox:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await event.wait()
+
+    def take(self, standing: Standing) -> Mail:
+        """The small outputs go first. What does not fit is due again at once."""
         self._urgent.clear()
         self._filled.clear()
-        mail, self.mail = self.mail, Mail()
+        mail, room = Mail(standing, [], self.cache_changes, self.reports), _MOST_ENTRIES
+        self.cache_changes, self.reports = {}, {}
+        for output in sorted(self.outputs.values(), key=attrgetter("entries")):
+            if output.entries > room:
+                if not (piece := output.split_off(room)).is_empty:
+                    mail.outputs.append(piece)
+                self.flush()
+                break
+            mail.outputs.append(self.outputs.pop(output.request_id))
+            room -= output.entries
         return mail

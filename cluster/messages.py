@@ -1,46 +1,84 @@
-"""What a gateway and a group's leader say to each other."""
+"""What a gateway and a group's leader say to each other. `codec` turns it into bytes."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lockstep.engine.request import Output, Request
+from msgspec import Raw, Struct
+
+from lockstep.cluster.gossip import Report
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Output
 from lockstep.engine.scheduling.scheduler import Load
 
 LONGEST_SILENCE_S = 0.5  # with nothing to say, each end still sends this often
 
 
-class Notice(NamedTuple):
-    """What one gateway tells the others, by way of the leaders. The higher serial is newer."""
+class PackedRequest(NamedTuple):
+    """A `Request`, less what the choices of a call share: those are indices into its `Order`."""
 
-    serial: int
-    content: Any
-
-
-@dataclass
-class Order:
-    """To the leader. Its requests come before its cancellations."""
-
-    requests: list[Request] = field(default_factory=list)
-    cancelled: list[str] = field(default_factory=list)
-    notices: dict[str, Notice] = field(default_factory=dict)  # by gateway
+    id: str
+    prompt: int
+    params: int
+    cache_salt: int
+    choice: int
+    generated: list[int]
 
 
-class Receipt(NamedTuple):
-    """It leaves before the requests can run, so a gateway knows which may have killed a group."""
+class Order(Struct, tag=True):
+    """All that goes to the leader. Its requests come before its cancellations."""
+
+    shared: list[Raw] = []
+    requests: list[PackedRequest] = []
+    cancelled: list[str] = []
+    reports: dict[str, Report] = {}  # by gateway
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    rank: int
+    node: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class GroupInfo:
+    config: dict[str, Any]  # the settings that it was started with
+    max_num_seqs: int
+    limits: ModelLimits
+    ranks: list[RankInfo]
+    fingerprint: str  # groups that share one can continue each other's replies
+
+
+class Standing(NamedTuple):
+    """A group's load and state."""
+
+    load: Load
+    other_gateways_requests: int = 0
+    is_draining: bool = False
+    has_silent_rank: bool = False
+    step_lag_s: float = 0.0
+
+
+class Hello(Struct, tag=True):
+    """The leader's first message."""
+
+    info: GroupInfo
+    standing: Standing
+
+
+class Scheduled(Struct, tag=True):
+    """Sent before these requests run, so that a gateway knows which may have killed a group."""
 
     request_ids: list[str]
 
 
-@dataclass
-class Mail:
-    outputs: dict[str, Output] = field(default_factory=dict)  # by request
-    cache_changes: dict[bytes, bool] = field(default_factory=dict)  # is this prefix now cached?
-    notices: dict[str, Notice] = field(default_factory=dict)  # by gateway
+class Mail(Struct, tag=True):
+    """What the leader has gained for one gateway since the last."""
+
+    standing: Standing
+    outputs: list[Output] = []
+    cache_changes: dict[bytes, bool] = {}  # is this prefix now cached?
+    reports: dict[str, Report] = {}  # by gateway
 
 
-class Standing(NamedTuple):
-    """It goes with each `Mail`."""
-
-    load: Load
-    other_gateways_requests: int
-    is_draining: bool
+Message = Order | Hello | Scheduled | Mail

@@ -12,9 +12,6 @@ from lockstep.engine.config import EngineConfig
 RANK_SLOT = "lockstep_rank"
 """A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
 
-# The number goes up when `messages` change, so that in an upgrade each gateway finds its own kind.
-_LEADERS = "lockstep-2"
-
 
 def rank_needs(config: EngineConfig) -> tuple[str, int]:
     if config.device == "cuda" or (config.device == "auto" and "GPU" in ray.cluster_resources()):
@@ -79,13 +76,3 @@ def _room_by_node(config: EngineConfig) -> dict[str, int]:
     resource, amount = rank_needs(config)
     nodes = (node for node in ray.nodes() if node["Alive"])
     return {node["NodeID"]: int(node["Resources"].get(resource, 0) // amount) for node in nodes}
-
-
-def leader_name(model: str, group_id: str) -> str:
-    return f"{_LEADERS}/{model}/{group_id}"
-
-
-def live_groups(model: str) -> set[str]:
-    """Leaders are named actors, so Ray itself keeps the list, and forgets the dead."""
-    names = (name.rpartition("/") for name in ray.util.list_named_actors())
-    return {group_id for prefix, _, group_id in names if prefix == f"{_LEADERS}/{model}"}

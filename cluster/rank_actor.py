@@ -5,8 +5,7 @@ import gc
 import logging
 import os
 import threading
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import astuple
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,12 +13,12 @@ import ray
 
 from lockstep.cluster.dispatcher import Dispatcher
 from lockstep.cluster.gpus import pool_gpus
+from lockstep.cluster.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
 from lockstep.cluster.placement import ranks_on_this_node
 from lockstep.cluster.wire import Door
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.identity import fingerprint
-from lockstep.engine.limits import ModelLimits
 from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.parallel.channel import Invitation, Rendezvous, join
 from lockstep.engine.scheduling.scheduler import Load
@@ -28,23 +27,6 @@ if TYPE_CHECKING:
     from lockstep.engine.rank import Rank
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_PULSE_S = 1
-
-
-@dataclass(frozen=True)
-class RankInfo:
-    rank: int
-    node: str
-    pid: int
-
-
-@dataclass(frozen=True)
-class GroupInfo:
-    config: EngineConfig
-    limits: ModelLimits
-    ranks: list[RankInfo]
-    fingerprint: str  # groups that share one can continue each other's replies
 
 
 class RankActor:
@@ -59,19 +41,19 @@ class RankActor:
         return self._rendezvous.invitation
 
     async def start(self, config: EngineConfig, rank: int, invitation: Invitation) -> None:
-        started, self._info = await asyncio.to_thread(self._load, config, rank, invitation)
-        logger.info("Rank %d of %d is loaded. %s", rank, len(self._info.ranks), started.description)
+        started, info = await asyncio.to_thread(self._load, config, rank, invitation)
+        logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
-            self._dispatcher = Dispatcher(started.lead())
+            self._dispatcher = Dispatcher(started.lead(), info)
             self._ready.set()
         else:
             self._follower = threading.Thread(target=started.follow, daemon=True)
             self._follower.start()
 
-    async def pulse(self, patience_s: float) -> Load | None:
+    async def pulse(self) -> Load | None:
         """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
-        await asyncio.sleep(min(patience_s / 4, _LONGEST_PULSE_S))
+        await asyncio.sleep(LONGEST_SILENCE_S)
         if self._follower and not self._follower.is_alive():
             raise UnavailableError("it has lost the other ranks")
         if not self._ready.is_set():
@@ -94,14 +76,19 @@ class RankActor:
         prints = channel.collect(
             fingerprint(config, started.checkpoint, started.runner.device.kind)
         )
-        return started, GroupInfo(config, started.limits, ranks, "+".join(sorted(set(prints))))
+        settings, common = config.model_dump(mode="json"), "+".join(sorted(set(prints)))
+        return started, GroupInfo(settings, config.max_num_seqs, started.limits, ranks, common)
 
     # The rest is for the leader only.
 
     async def drain(self) -> None:
         await self._dispatcher.drain()
 
-    async def admit(self, patience_s: float) -> tuple[GroupInfo, Invitation]:
+    async def set_silent_rank(self, has_silent_rank: bool) -> None:
+        self._dispatcher.set_silent_rank(has_silent_rank)
+
+    async def admit(self, patience_s: float) -> tuple[str, int, bytes]:
+        """An invitation's fields: Ray pickles them, and the gateway may be of another build."""
         await self._ready.wait()
         self._dispatcher.require_working()
         door = Door(patience_s)
@@ -109,13 +96,17 @@ class RankActor:
         key = door.invitation.key
         self._visits[key] = visit = asyncio.create_task(self._attend(door, patience_s))
         visit.add_done_callback(lambda _: self._visits.pop(key))
-        return self._info, door.invitation
+        return astuple(door.invitation)
 
-    async def outlast(self, invitation: Invitation) -> None:
+    async def outlast(self, key: bytes) -> None:
         """Open for as long as that connection is, since Ray is first to know of a lost node."""
-        if visit := self._visits.get(invitation.key):
+        if visit := self._visits.get(key):
             await asyncio.wait([visit])
 
     async def _attend(self, door: Door, patience_s: float) -> None:
-        with suppress(TimeoutError):
+        try:
             await self._dispatcher.attend(await door.guest(), patience_s)
+        except TimeoutError:
+            pass  # the gateway never came
+        except Exception:
+            logger.exception("The link to a gateway failed. The gateway will open another")

@@ -11,8 +11,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lockstep.cluster.placement import leader_name
+from lockstep.cluster.discovery import leader_name
 from lockstep.cluster.rank_actor import RankActor
+from lockstep.cluster.watchdog import Watchdog
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.scheduling.scheduler import Load
 
@@ -33,6 +34,9 @@ class ReplicaGroup:
         group_id = secrets.token_hex(4)
         self._title = f"Group {group_id} of {model}"
         self._ranks = place_ranks(leader_name(model, group_id), placement_group)
+        # Loading holds the interpreter for long stretches, which is no fault.
+        loading_s = max(patience_s, config.step_timeout)
+        self._watchdogs = [Watchdog(loading_s, self._report_silence) for _ in self._ranks]
         self._watches = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._ranks))]
 
     async def start(self) -> None:
@@ -57,22 +61,37 @@ class ReplicaGroup:
         self._end()
 
     async def _watch(self, rank: int) -> None:
+        watchdog = self._watchdogs[rank]
         try:
-            while True:
-                # Loading holds the interpreter for long stretches, which is no fault.
-                patience_s = max(self._patience_s, 0 if self.load else self._config.step_timeout)
-                async with asyncio.timeout(patience_s):
-                    load = await self._ranks[rank].pulse.remote(self._patience_s)
-                self.load = load or self.load
-        except TimeoutError:
-            cause = f"has not answered for {patience_s:g} s"
-        except RayTaskError as error:
-            cause = f"failed: {error.cause}"
-        except RayError:
-            cause = "died"
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._take_pulse(rank))
+                tasks.create_task(watchdog.run())
+        except ExceptionGroup as errors:
+            match errors.exceptions[0]:
+                case RayTaskError() as error:
+                    cause = f"failed: {error.cause}"
+                case RayError():
+                    cause = "died"
+                case TimeoutError():
+                    cause = f"has not answered for {watchdog.timeout_s:g} s"
+                case error:
+                    cause = f"can no longer be watched: {error!r}"
         self.failure = f"{self._title} is lost: rank {rank} {cause}"
         logger.error("%s", self.failure)
         self._end()
+
+    async def _take_pulse(self, rank: int) -> None:
+        while True:
+            self.load = await self._ranks[rank].pulse.remote() or self.load
+            self._watchdogs[rank].feed()
+            if self.load:
+                self._watchdogs[rank].timeout_s = self._patience_s
+
+    def _report_silence(self) -> None:
+        """Gateways hear only the leader, which goes on talking while it waits for a follower."""
+        if self.load:
+            is_silent = any(watchdog.is_stalled for watchdog in self._watchdogs[1:])
+            self._ranks[0].set_silent_rank.remote(is_silent)
 
     def _end(self) -> None:
         """Gateways learn of it from the leader's death, and move their requests at once."""

@@ -1,14 +1,14 @@
-"""A connection that carries Python objects. A call through Ray costs ten times the CPU.
+"""A connection that carries messages. A call through Ray costs ten times the CPU.
 
-Unpickling runs code, so each end first shows its half of a key that reached it through Ray.
+Each end first shows its half of a key that reached it through Ray.
 """
 
 import asyncio
-import pickle
 import secrets
 from contextlib import suppress
-from typing import Any
 
+from lockstep.cluster.codec import decode, encode
+from lockstep.cluster.messages import Message
 from lockstep.engine.parallel.channel import Invitation
 
 _HALF_KEY_BYTES = 32
@@ -33,15 +33,22 @@ class Wire:
             raise
         return wire
 
-    async def send(self, message: object) -> None:
+    def write(self, message: Message) -> None:
+        """Hand `message` to the socket, if it is still open, and do not wait."""
+        if not self._writer.is_closing():
+            content = encode(message)
+            self._writer.write(len(content).to_bytes(_LENGTH_BYTES) + content)
+
+    async def send(self, message: Message) -> None:
         if self._writer.is_closing():
             raise ConnectionError("the connection has closed")
-        content = pickle.dumps(message)
-        self._writer.write(len(content).to_bytes(_LENGTH_BYTES) + content)
+        self.write(message)
         await self._writer.drain()
 
-    async def receive(self) -> Any:
-        return pickle.loads(await self._read(int.from_bytes(await self._read(_LENGTH_BYTES))))
+    async def receive(self) -> Message:
+        size = int.from_bytes(await self._read(_LENGTH_BYTES))
+        message: Message = decode(await self._read(size))
+        return message
 
     def close(self) -> None:
         self._writer.transport.abort()

@@ -1,8 +1,11 @@
 """How text becomes tokens for one version of a model. During an upgrade, a model has two."""
 
-from lockstep.cluster.rank_actor import GroupInfo
+from pydantic import ValidationError
+
+from lockstep.cluster.messages import GroupInfo
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.prompts import Prompter
+from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.text.grammars import Grammars
 
 
@@ -10,9 +13,14 @@ class Edition:
     """Made from a group's own settings, whose revision is pinned, so that the two agree."""
 
     def __init__(self, group: GroupInfo) -> None:
-        assert isinstance(group.config, ModelConfig)
+        try:
+            config = ModelConfig.model_validate(group.config)
+        except ValidationError as error:
+            raise StartupError(
+                f"its group is of another build: {first_problem(error)[1]}"
+            ) from None
         self.limits = group.limits
-        self.prompter = Prompter(group.config)
+        self.prompter = Prompter(config)
         self.grammars = Grammars(self.prompter.tokenizer, group.limits.end_tokens)
         self._group = group
 
@@ -23,4 +31,4 @@ class Edition:
     def shares_tokens_with(self, group: GroupInfo) -> bool:
         theirs, ours = group.config, self._group.config
         sources = ("model", "revision", "tokenizer")
-        return all(getattr(theirs, name) == getattr(ours, name) for name in sources)
+        return all(theirs[name] == ours[name] for name in sources)

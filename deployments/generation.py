@@ -4,17 +4,18 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncGenerator
-from functools import partial
 
 from lockstep.deployments.edition import Edition
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.routing.ticket import Ticket
 from lockstep.deployments.stopwatch import Stopwatch
 from lockstep.deployments.visit import Visit
-from lockstep.engine.request import Output, Request
+from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta, Reply
 
 logger = logging.getLogger(__name__)
+
+_MOST_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
 
 
 class Generation:
@@ -30,7 +31,7 @@ class Generation:
         # Half the seats at most, so that others are served meanwhile.
         self._width = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
         self._submitted = 0
-        self._running: dict[int, tuple[Ticket, Stopwatch]] = {}  # by reply
+        self._running: dict[int, tuple[Ticket, asyncio.Task[None]]] = {}  # by reply
         self._unread: dict[int, Delta] = {}
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -84,32 +85,44 @@ class Generation:
         return "was cancelled" if is_cut_short else "finished"
 
     def _submit_more(self) -> None:
+        prompts = (each.request.prompt for each, _ in self._running.values() if not each.has_begun)
+        in_prefill = {id(prompt): len(prompt) for prompt in prompts}  # choices share theirs
+        tokens = sum(in_prefill.values())
         while self._submitted < len(self.replies) and len(self._running) < self._width:
             index, request = self._submitted, self.replies[self._submitted].request
-            ticket = Ticket(request, self._edition, partial(self._receive, index), self._visit.id)
-            self._running[index] = ticket, Stopwatch(self._router.tally, len(request.prompt))
-            self._router.submit(ticket)
+            if id(request.prompt) not in in_prefill:
+                has_a_prompt_for_each_group = len(in_prefill) >= len(self._router.roster.ready)
+                if tokens >= _MOST_TOKENS_IN_PREFILL and has_a_prompt_for_each_group:
+                    return
+                in_prefill[id(request.prompt)] = len(request.prompt)
+                tokens += len(request.prompt)
+            ticket = Ticket(request, self._edition, self._visit.id)
+            self._running[index] = ticket, asyncio.create_task(self._read(index, ticket))
             self._submitted += 1
+            self._router.submit(ticket)
 
-    def _receive(self, index: int, output: Output) -> None:
-        ticket, stopwatch = self._running[index]
+    async def _read(self, index: int, ticket: Ticket) -> None:
+        """Follow one reply, whether or not the caller reads, so that a stop string ends it."""
+        stopwatch = Stopwatch(self._router.tally, len(ticket.request.prompt))
         try:
-            delta = self.replies[index].add(output)
-        except Exception as error:  # the link that calls this carries other callers' replies too
+            while index in self._running:
+                output = await ticket.outputs.get()
+                delta = self.replies[index].add(output)
+                stopwatch.note(output)
+                if delta.finish_reason:
+                    stopwatch.stop(delta.finish_reason)
+                    self._router.cancel(ticket)  # the engine knows nothing of stop strings
+                    del self._running[index]
+                if delta.tokens or delta.finish_reason:
+                    self._unread.setdefault(index, Delta()).extend(delta)
+                    self._has_news.set()
+        except Exception as error:
             self._error = error
             self._cancel_all()
-            self._has_news.set()
-            return
-        stopwatch.note(output)
-        if delta.finish_reason:
-            stopwatch.stop(delta.finish_reason)
-            self._router.cancel(ticket)  # the engine knows nothing of stop strings
-            del self._running[index]
-        if delta.tokens or delta.finish_reason:
-            self._unread.setdefault(index, Delta()).extend(delta)
             self._has_news.set()
 
     def _cancel_all(self) -> None:
         while self._running:
-            _, (ticket, _) = self._running.popitem()
+            _, (ticket, reader) = self._running.popitem()
             self._router.cancel(ticket)
+            reader.cancel()

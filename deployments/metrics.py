@@ -59,3 +59,6 @@ def _levels(router: Router) -> Iterator[Metric]:
     for group, load in loads.items():
         for field, (name, meaning) in _COUNTERS_BY_GROUP.items():
             yield sample("counter", name, meaning, getattr(load, field), engine=group)
+    for link in router.roster.editions:
+        name, meaning = "lockstep:step_lag_seconds", "Time by which steps were held up"
+        yield sample("counter", name, meaning, link.standing.step_lag_s, engine=link.group_id)

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from lockstep.cluster.link import GroupLink
 from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import UnknownModelError
 from lockstep.deployments.metrics import exposition
@@ -21,9 +22,15 @@ def status_routes(catalog: Catalog) -> list[Route]:
     """The probes need no key, so they name no model that the caller did not."""
 
     async def health(request: Request) -> Response:
-        if not all(router.is_healthy for router in catalog.routers.values()):
+        """One model's failure must not take the others out of a load balancer."""
+        if broken := catalog.tasks.broken:
+            raise UnavailableError(f"this gateway's {broken[0]} keeps failing: its log says why")
+        healthy = [router.is_healthy for router in catalog.routers.values()]
+        enough = all if request.query_params.get("all", "").lower() == "true" else any
+        if not (catalog.has_started and enough(healthy)):
             raise UnavailableError("a model has no replica ready: /cluster says which")
-        return JSONResponse({"status": "ok"})
+        restarts = {"restarted_tasks": catalog.tasks.restarts} if catalog.tasks.restarts else {}
+        return JSONResponse({"status": "ok" if all(healthy) else "degraded", **restarts})
 
     async def ready(request: Request) -> Response:
         names = request.query_params.getlist("model") or list(catalog.routers)
@@ -57,14 +64,21 @@ def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
 
 
 def _model(router: Router) -> dict[str, Any]:
+    problem = router.roster.problem
     return {
         "name": router.config.name,
         "state": router.state,
-        "problem": None if router.is_ready else router.roster.problem,
+        "problem": problem.cause if problem else None,
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,
         "held": router.held,
     }
+
+
+def _state(link: GroupLink) -> str:
+    if link.is_stalled:
+        return "stalled"
+    return "draining" if link.standing.is_draining else "ready"
 
 
 def _replicas(router: Router) -> Iterator[dict[str, Any]]:
@@ -73,7 +87,7 @@ def _replicas(router: Router) -> Iterator[dict[str, Any]]:
         yield {
             "id": link.group_id,
             "model": model,
-            "state": "draining" if link.standing.is_draining else "ready",
+            "state": _state(link),
             **asdict(link.standing.load),
             "ranks": list(map(asdict, link.info.ranks)),
         }

@@ -5,42 +5,39 @@ So any gateway can be scraped, and no total falls when a group or a gateway dies
 """
 
 import secrets
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, get_args
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
+from lockstep.cluster.gossip import (
+    RECENT_LOSSES,
+    RETENTION_S,
+    Gossip,
+    Loss,
+    Report,
+    Totals,
+    combined,
+)
 from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import Notice
 from lockstep.engine.request import FinishReason
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_RECENT_LOSSES = 20
-
-# By family, sample name and labels.
-Totals = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]
-
-
-class Loss(NamedTuple):
-    time: float  # Unix
-    group: str
-    requests: int
-
-
-class Report(NamedTuple):
-    totals: Totals
-    losses: tuple[Loss, ...]
+_RENEWAL_S = RETENTION_S / 20
 
 
 class Tally:
     def __init__(self, model: str) -> None:
         self._model = model
         self._registry = CollectorRegistry()
+        self.gossip = Gossip()
         self._author = secrets.token_hex(8)
-        self._notices = {self._author: Notice(0, Report({}, ()))}
-        self.losses: deque[Loss] = deque(maxlen=_RECENT_LOSSES)  # of groups that had requests
+        self._published: Report | None = None
+        self._published_before: Totals = {}  # under earlier names
+        self._losses: deque[Loss] = deque(maxlen=RECENT_LOSSES)
 
         count, seconds, tokens = self._counter, self._seconds, self._tokens
         self.prompt_tokens = count("vllm:prompt_tokens", "Prompt tokens read")
@@ -50,6 +47,8 @@ class Tally:
         self.successes = count("vllm:request_success", "Requests finished", "finished_reason")
         self.failovers = count("lockstep:failovers", "Requests resumed after losing their group")
         self.refusals = count("lockstep:requests_refused", "Requests given up on", "reason")
+        self.client_errors = count("lockstep:client_errors", "Calls answered with a 4xx", "status")
+        self.loop_lag_s = seconds("lockstep:event_loop_lag", "Delays of a gateway's event loop")
         self.first_token_s = seconds("vllm:time_to_first_token", "Time to the first token")
         self.between_tokens_s = seconds("vllm:inter_token_latency", "Time for each later token")
         self.whole_s = seconds("vllm:e2e_request_latency", "Time to the last token")
@@ -61,24 +60,21 @@ class Tally:
         # Prometheus cannot see a rise from nothing, only from zero.
         for reason in get_args(FinishReason):
             self.successes.labels(reason)
-        for reason in ("overloaded", "deadline", "fatal"):
+        for reason in ("overloaded", "deadline", "unavailable", "fatal"):
             self.refusals.labels(reason)
+        for status in (400, 401, 403, 404, 405, 413, 415, 429):
+            self.client_errors.labels(status)
 
     @property
     def failovers_everywhere(self) -> int:
-        return int(self._everyones()["lockstep:failovers", "lockstep:failovers_total", ()])
+        return int(self._everyones().totals["lockstep:failovers", "lockstep:failovers_total", ()])
 
     @property
     def losses_everywhere(self) -> list[Loss]:
-        """One for each group, however many gateways had requests in it."""
-        by_group: dict[str, Loss] = {}
-        for loss in sorted(loss for report in self._reports() for loss in report.losses):
-            first = by_group.get(loss.group, loss._replace(requests=0))
-            by_group[loss.group] = first._replace(requests=first.requests + loss.requests)
-        return list(by_group.values())[-_RECENT_LOSSES:]
+        return self._everyones().losses
 
     def families(self) -> Iterator[Metric]:
-        totals = self._everyones()
+        totals = self._everyones().totals
         for own in self._registry.collect():
             family = Metric(own.name, own.documentation, own.type)
             for (family_name, name, labels), value in totals.items():
@@ -86,20 +82,27 @@ class Tally:
                     family.add_sample(name, {"model_name": self._model, **dict(labels)}, value)
             yield family
 
-    def read(self, notices: dict[str, Notice]) -> None:
-        for author, notice in notices.items():
-            if author not in self._notices or self._notices[author].serial < notice.serial:
-                self._notices[author] = notice
+    def record_loss(self, group_id: str, requests: int) -> None:
+        self._losses.append(Loss(time.time(), group_id, requests))
 
     def brief(self, newcomer: GroupLink) -> None:
-        newcomer.post(self._notices)
+        newcomer.post(self.gossip.reports)
 
-    def publish(self, links: Iterable[GroupLink]) -> None:
-        serial, published = self._notices[self._author]
-        if (report := self._own()) != published:
-            self._notices[self._author] = notice = Notice(serial + 1, report)
-            for link in links:
-                link.post({self._author: notice})
+    def publish(self, links: list[GroupLink]) -> None:
+        now, last = time.time(), self._published
+        if last and now - last.time > RETENTION_S / 2:  # others may be about to fold that report
+            self._published_before = combined([Report(0, self._published_before, []), last]).totals
+            self._losses = deque((it for it in self._losses if it.time > last.time), RECENT_LOSSES)
+            self._author, self._published, last = secrets.token_hex(8), None, None
+        if not links:
+            return
+        news, report = self.gossip.fold(now), self._own()
+        if not last or report[1:] != last[1:] or now - last.time > _RENEWAL_S:
+            # Later than the last, even if the clock has been set back.
+            self._published = report._replace(time=max(now, last.time + 1e-3) if last else now)
+            news |= self.gossip.merge({self._author: self._published})
+        for link in links if news else ():
+            link.post(news)
 
     def _own(self) -> Report:
         totals = {
@@ -108,18 +111,13 @@ class Tally:
             for sample in family.samples
             if not sample.name.endswith("_created")
         }
-        return Report(totals, tuple(self.losses))
+        for key, value in self._published_before.items():
+            totals[key] -= value
+        return Report(0, totals, list(self._losses))
 
-    def _reports(self) -> list[Report]:
-        others = (each.content for author, each in self._notices.items() if author != self._author)
-        return [self._own(), *others]
-
-    def _everyones(self) -> Totals:
-        totals: Totals = defaultdict(float)
-        for report in self._reports():
-            for key, value in report.totals.items():
-                totals[key] += value
-        return totals
+    def _everyones(self) -> Report:
+        others = (each for author, each in self.gossip.reports.items() if author != self._author)
+        return combined([self._own(), *others])
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, registry=self._registry)

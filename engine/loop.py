@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
@@ -21,10 +22,13 @@ from lockstep.engine.speculation.planning import Speculation
 logger = logging.getLogger(__name__)
 
 Deliver = Callable[[list[Output]], None]
+Announce = Callable[[list[str]], Future[None]]
+"""Tells of requests that have left the queue. Their step waits for the result."""
 
 # Planning ahead saves a fraction of a millisecond, but whoever arrives during a step then misses
 # the next as well. A CPU takes so long over a step of more rows that it is better to wait.
 _MOST_ROWS_IN_A_QUICK_CPU_STEP = 16
+_NOTABLE_LAG_S = 0.01
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class Engine:
         self.executor = executor
         self.load = scheduler.load
         self.failure: Exception | None = None
+        self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
         self._scheduler = scheduler
         self._searches = Searches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
@@ -65,10 +70,11 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
         self._compiling: dict[str, Request] = {}
+        self._previous: _Launched | None = None
         self._closing = False
 
-    def start(self, deliver: Deliver) -> None:
-        self._deliver = deliver
+    def start(self, deliver: Deliver, announce: Announce | None = None) -> None:
+        self._deliver, self._announce = deliver, announce
         self._thread.start()
 
     def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
@@ -89,7 +95,8 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            self._run_steps()
+            while not self._closing:
+                self._step()
         except Exception as error:
             logger.exception("The engine stopped")
             self.failure = error
@@ -107,19 +114,36 @@ class Engine:
             cause = f"the engine stopped: {self.failure or 'it was closed'}"
             self._deliver([Output(request_id, error=UnavailableError(cause))])
 
-    def _run_steps(self) -> None:
-        previous: _Launched | None = None
-        while not self._closing:
-            if previous and self._awaits(previous.step):
-                self._report(self._finish(previous))
-                previous = None
-            self._accept(wait=previous is None and not self.load.running + self.load.waiting)
-            step = self.speculation.add_guesses(self._scheduler.plan())
-            launched = (
-                _Launched(step, self._device.submit(self.executor.launch, step)) if step else None
-            )
-            self._report(self._finish(previous) if previous else [])
-            previous = launched
+    def _step(self) -> None:
+        previous, began = self._previous, time.thread_time()
+        if previous and self._awaits(previous.step):
+            self._report(self._finish(previous))
+            previous = None
+        self._accept(wait=previous is None and not self.load.running + self.load.waiting)
+        step = self.speculation.add_guesses(self._scheduler.plan())
+        self._previous = self._launch(step) if step else None
+        self._report(self._finish(previous) if previous else [])
+        self._note_lag(time.thread_time() - began)
+
+    def _launch(self, step: Step) -> _Launched:
+        request_ids = []
+        for chunk in step:
+            if chunk.request.params.beam_width > 1:
+                request_ids += self._searches.newly_scheduled(chunk.request.id)
+            elif chunk.tokens_to_seat is not None:
+                request_ids.append(chunk.request.id)
+        announced = self._announce(request_ids) if self._announce and request_ids else None
+
+        def launch() -> StepInFlight:
+            if announced:
+                announced.result()
+            return self.executor.launch(step)
+
+        return _Launched(step, self._device.submit(launch))
+
+    def _note_lag(self, seconds: float) -> None:
+        if seconds > _NOTABLE_LAG_S:
+            self.lag_s += seconds
 
     def _awaits(self, step: Step) -> bool:
         """Whether to finish `step` before planning the next."""
@@ -150,12 +174,11 @@ class Engine:
                     self._closing = True
 
     def _receive(self, request: Request) -> Output | None:
-        """A request with a grammar joins the queue only once that is compiled, off this loop."""
-        if not request.params.grammar:
+        """A grammar or a list of bad words is compiled off this loop, before the request queues."""
+        if not request.params.reads_reply:
             return self._add(request)
         self._compiling[request.id] = request
-        compile = self.executor.sampler.grammars.compile
-        compilation = self._compilers.submit(compile, request.params.grammar)
+        compilation = self._compilers.submit(self.executor.sampler.prepare, request.params)
         compilation.add_done_callback(lambda done: self._inbox.put(_Compiled(request.id, done)))
         return None
 
@@ -179,8 +202,9 @@ class Engine:
     def _finish(self, launched: _Launched) -> list[Output]:
         if not wait_for([launched.flight], self._step_timeout_s).done:
             raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
-        outputs = []
-        for chunk, output in zip(launched.step, launched.flight.result().finish(), strict=True):
+        flight, outputs = launched.flight.result(), []
+        self._note_lag(flight.overhead_s)
+        for chunk, output in zip(launched.step, flight.finish(), strict=True):
             self.speculation.settle(chunk, output)
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)

@@ -105,12 +105,13 @@ def number_repeats(requests: list[Request]) -> list[Request]:
 
     A repeated search finds the same beams, so its choices stay as they are.
     """
-    seen: Counter[tuple[int, tuple[int, ...]]] = Counter()
+    seen: Counter[tuple[int, int]] = Counter()
     prompts = {id(request.prompt): request.prompt for request in requests}  # choices share one
-    frozen = {identity: tuple(prompt) for identity, prompt in prompts.items()}
+    numbers: dict[tuple[int, ...], int] = {}
+    number_of = {at: numbers.setdefault(tuple(each), len(numbers)) for at, each in prompts.items()}
     numbered = []
     for request in requests:
-        key = (request.params.seed, frozen[id(request.prompt)])
+        key = (request.params.seed, number_of[id(request.prompt)])
         choice = request.choice if request.params.beam_width > 1 else seen[key]
         numbered.append(replace(request, choice=choice, id=fresh_id()))
         seen[key] += 1
@@ -152,6 +153,24 @@ class Output:
     @property
     def is_empty(self) -> bool:
         return not (self.tokens or self.prompt_tokens or self.is_last)
+
+    @property
+    def entries(self) -> int:
+        """Its tokens and their alternatives."""
+        runs = filter(None, (self.prompt_tokens, self.tokens))
+        return sum(len(run) * (1 + len(run[0].alternatives)) for run in runs)
+
+    def split_off(self, entries: int) -> "Output":
+        """Remove and return up to so many `entries`, the prompt's first. The end stays."""
+        piece = Output(self.request_id, [], [], self.cached_tokens, self.queued_s)
+        run, taken = (
+            (self.prompt_tokens, piece.prompt_tokens)
+            if self.prompt_tokens
+            else (self.tokens, piece.tokens)
+        )
+        taken += run[: entries // (1 + len(run[0].alternatives))]
+        del run[: len(taken)]
+        return piece
 
     def extend(self, later: "Output") -> None:
         self.tokens += later.tokens

@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
+from typing import Protocol
 
-from ray import serve
 from ray.exceptions import RayError
 
 from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import Notice
-from lockstep.cluster.placement import live_groups
+from lockstep.cluster.messages import Mail, Scheduled
+from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.edition import Edition
-from lockstep.deployments.routing.diagnosis import diagnose
+from lockstep.deployments.routing.diagnosis import Problem
+from lockstep.deployments.routing.directory import Directory
 from lockstep.engine.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -22,24 +23,36 @@ _SEARCH_INTERVAL_S = 0.25
 _REFRESH_INTERVAL_S = 2.0
 
 
+class Observer(Protocol):
+    @property
+    def held(self) -> int:
+        """Requests that wait for a group."""
+
+    def on_join(self, link: GroupLink) -> None: ...
+    def on_loss(self, link: GroupLink) -> None: ...
+    def on_stall(self) -> None: ...
+    def on_message(self, message: Mail | Scheduled) -> None: ...
+
+
 class Roster:
     def __init__(
-        self,
-        config: ModelConfig,
-        on_join: Callable[[GroupLink], None],
-        on_loss: Callable[[GroupLink], None],
-        on_notices: Callable[[dict[str, Notice]], None],
+        self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks, observer: Observer
     ) -> None:
         self.config = config
         self.editions: dict[GroupLink, Edition] = {}
         self.last_edition: Edition | None = None  # it outlives its groups
-        self.problem: str | None = None
-        self._on_join, self._on_loss, self._on_notices = on_join, on_loss, on_notices
+        self._directory = directory
+        self._tasks = tasks
+        self._observer = observer
+        self._failure_to_start: Problem | None = None
+        self._failures_to_connect: dict[str, str] = {}  # by group
         self._connections: dict[str, asyncio.Task[None]] = {}
         self._reading_edition = asyncio.Lock()
-        self._alarm: asyncio.Task[None] | None = None
-        self._diagnosis: asyncio.Task[None] | None = None
-        self._discovery = asyncio.create_task(self._discover())
+        self._loops = [
+            tasks.start("discovery", self._discover),
+            tasks.start("diagnosis", self._diagnose),
+            tasks.start("wake-up", self._wake),
+        ]
 
     @property
     def ready(self) -> list[GroupLink]:
@@ -49,69 +62,97 @@ class Roster:
     def starting(self) -> set[str]:
         return self._connections.keys() - {link.group_id for link in self.editions}
 
-    def set_wanted(self, is_wanted: bool) -> None:
-        """Serve's autoscaler starts a model from zero while a call to it is waiting."""
-        if is_wanted and self.config.fewest_replicas == 0 and not self.ready:
-            if self._alarm is None or self._alarm.done():
-                self._alarm = asyncio.create_task(self._wake())
-        elif self._alarm:
-            self._alarm.cancel()
-            self._alarm = None
+    @property
+    def problem(self) -> Problem | None:
+        """Why no group is ready, unless they are only asleep or loading."""
+        if self.ready:
+            return None
+        unreachable = (Problem(cause) for cause in self._failures_to_connect.values())
+        return self._failure_to_start or next(unreachable, None)
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        """The groups that there are may be about to go, so their edition must not outlive them."""
+        if config != self.config:
+            self.config, self.last_edition, self._failure_to_start = config, None, None
 
     def close(self) -> None:
-        self.set_wanted(False)
-        for task in (self._discovery, *self._connections.values()):
+        for task in (*self._loops, *self._connections.values()):
             task.cancel()
-
-    async def _wake(self) -> None:
-        with suppress(RayError, serve.exceptions.RayServeException):  # it is being replaced
-            handle = await asyncio.to_thread(serve.get_app_handle, self.config.application_name)
-            await handle.wake.remote()
-        await asyncio.sleep(_REFRESH_INTERVAL_S)
 
     async def _discover(self) -> None:
         while True:
             with suppress(RayError):  # the links that exist need no head node
-                groups = await asyncio.to_thread(live_groups, self.config.name)
-                for group_id in groups - self._connections.keys():
-                    self._connections[group_id] = asyncio.create_task(self._connect(group_id))
-            if not self._connections and (self._diagnosis is None or self._diagnosis.done()):
-                self._diagnosis = asyncio.create_task(self._diagnose())
-            is_short = self._alarm or len(self._connections) < self.config.fewest_replicas
-            await asyncio.sleep(_SEARCH_INTERVAL_S if is_short else _REFRESH_INTERVAL_S)
+                groups = await self._directory.find_groups(self.config)
+                for group_id in sorted(groups - self._connections.keys()):
+                    task = self._tasks.start("replica link", partial(self._connect, group_id))
+                    self._connections[group_id] = task
+                    task.add_done_callback(partial(self._forget, group_id))
+            for _ in range(int(_REFRESH_INTERVAL_S / _SEARCH_INTERVAL_S)):
+                await asyncio.sleep(_SEARCH_INTERVAL_S)
+                if self._observer.held or len(self._connections) < self.config.fewest_replicas:
+                    break
+
+    def _forget(self, group_id: str, _: object) -> None:
+        del self._connections[group_id]
 
     async def _diagnose(self) -> None:
-        with suppress(RayError):
-            self.problem = await asyncio.to_thread(diagnose, self.config, bool(self._alarm))
-        await asyncio.sleep(_REFRESH_INTERVAL_S)
+        while True:
+            if not self.ready:
+                with suppress(RayError):
+                    is_awaited = self._observer.held > 0
+                    problem = await self._directory.diagnose(self.config, is_awaited)
+                    self._failure_to_start = None if self.ready else problem
+            await asyncio.sleep(_REFRESH_INTERVAL_S)
+
+    async def _wake(self) -> None:
+        """Serve's autoscaler starts a model from zero while a call to it is waiting."""
+        while True:
+            await asyncio.sleep(_SEARCH_INTERVAL_S)
+            if not self._needs_waking:
+                continue
+            call = asyncio.create_task(self._directory.wake(self.config))
+            try:
+                while self._needs_waking and not call.done():
+                    await asyncio.wait([call], timeout=_SEARCH_INTERVAL_S)
+            finally:
+                call.cancel()
+            if call.done():
+                call.result()
+
+    @property
+    def _needs_waking(self) -> bool:
+        return self._observer.held > 0 and self.config.fewest_replicas == 0 and not self.ready
 
     async def _connect(self, group_id: str) -> None:
+        """Returns once the group has gone."""
         try:
-            link = await GroupLink.open(self.config.name, group_id, self.config.watchdog_timeout)
-            with closing(link):
-                self.editions[link] = await self._edition_of(link)
-                await self._carry(link)
-        except (RayError, ValueError):
+            while True:
+                try:
+                    with closing(await self._directory.connect(self.config, group_id)) as link:
+                        return await self._carry(link, await self._edition_of(link))
+                except LockstepError as error:
+                    if self._failures_to_connect.get(group_id) != str(error):
+                        logger.error("%s: %s", self.config.name, error)
+                    self._failures_to_connect[group_id] = str(error)
+                    await asyncio.sleep(_REFRESH_INTERVAL_S)
+        except (RayError, LookupError):
             pass  # it ended before it was ready, and its supervisor says why
-        except LockstepError as error:
-            if self.problem != str(error):
-                logger.error("%s: %s", self.config.name, error)
-            self.problem = str(error)
-            await asyncio.sleep(_REFRESH_INTERVAL_S)
         finally:
-            del self._connections[group_id]
+            self._failures_to_connect.pop(group_id, None)
 
-    async def _carry(self, link: GroupLink) -> None:
-        self.problem = None
-        self._on_join(link)
+    async def _carry(self, link: GroupLink, edition: Edition) -> None:
+        observer = self._observer
+        self.editions[link], self._failure_to_start = edition, None
+        self._failures_to_connect.pop(link.group_id, None)
         try:
-            await link.run(self.config.watchdog_timeout, self._on_notices)
+            observer.on_join(link)
+            await link.run(self.config.watchdog_timeout, observer.on_message, observer.on_stall)
         except* (RayError, OSError):
             if not link.standing.is_draining:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
             del self.editions[link]
-            self._on_loss(link)
+            observer.on_loss(link)
 
     async def _edition_of(self, link: GroupLink) -> Edition:
         async with self._reading_edition:

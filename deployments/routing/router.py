@@ -1,26 +1,31 @@
-"""Admits one model's requests, places them, and resumes those whose group is lost.
+"""Admits one model's requests, places them, and resumes those whose group is lost or stalls.
 
-Nobody can tell which request killed a group. So one that has lost two groups in a row, with no
-progress between, is a suspect. Suspects are tried one at a time: the innocent make progress and are
-cleared, and the guilty one loses a third group and is failed.
+Nobody can tell which request killed a group. So one that was running in two lost groups in a row,
+with no progress between, is a suspect. Suspects are tried one at a time: the innocent make progress
+and are cleared, and the guilty one loses a third group and is failed.
 """
 
 import asyncio
+import logging
 import random
 import time
-from functools import partial
 from typing import Literal
 
 from lockstep.cluster.link import GroupLink
+from lockstep.cluster.messages import Mail, Scheduled
+from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.edition import Edition
 from lockstep.deployments.routing.choice import choose
+from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.roster import Roster
 from lockstep.deployments.routing.ticket import Ticket
-from lockstep.deployments.tally import Loss, Tally
-from lockstep.engine.errors import GenerationError, OverloadedError, UnavailableError
+from lockstep.deployments.tally import Tally
+from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
+
+logger = logging.getLogger(__name__)
 
 _SUSPECT_STRIKES = 2
 _FATAL_STRIKES = 3
@@ -28,18 +33,21 @@ _TICK_S = 0.5
 
 
 class Router:
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks) -> None:
         self.created = int(time.time())
         self.tally = Tally(config.name)
-        self.roster = Roster(config, self._welcome, self._mourn, self.tally.read)
-        self._tickets: dict[Ticket, None] = {}  # oldest first, as in the next two
+        self.roster = Roster(config, directory, tasks, self)
+        # A ticket is in one of the next three, each of which has the oldest first.
+        self._placed: dict[str, Ticket] = {}  # by attempt
         self._unplaced: dict[Ticket, None] = {}
-        self._waiting_since: dict[Ticket, float] = {}  # for the first output of an attempt
+        self._suspects: dict[Ticket, None] = {}
+        self._waiting_since: dict[Ticket, float] = {}  # for an attempt to be scheduled
         self._on_trial: Ticket | None = None
         self._last_placed: Ticket | None = None
         self._callers_awaiting_edition = 0
         self._is_retired = False
-        self._clock = asyncio.create_task(self._keep_time())
+        self._gossip = tasks.start("metrics gossip", self._publish)
+        tasks.start("queue timer", self._keep_time)
 
     @property
     def config(self) -> ModelConfig:
@@ -58,7 +66,7 @@ class Router:
         """A model that may scale to zero is well with no group, unless something went wrong."""
         if self.is_ready:
             return "ready"
-        has_lost_work = any(ticket.was_lost for ticket in self._unplaced)
+        has_lost_work = self._suspects or any(ticket.was_lost for ticket in self._unplaced)
         if self.config.fewest_replicas or self.roster.problem or has_lost_work:
             return "unavailable"
         return "waking" if self.held or self.roster.starting else "asleep"
@@ -66,11 +74,14 @@ class Router:
     @property
     def held(self) -> int:
         """Requests that wait in this gateway, because no group can take them."""
-        return len(self._unplaced) + self._callers_awaiting_edition
+        return len(self._unplaced) + len(self._suspects) + self._callers_awaiting_edition
 
-    def reconfigure(self, config: ModelConfig) -> None:
-        if config != self.config:
-            self.roster.config, self.roster.last_edition = config, None
+    @property
+    def max_model_len(self) -> int | None:
+        """The context that any of its groups can take, if one has been seen with these settings."""
+        last = self.roster.last_edition
+        lengths = (link.info.limits.max_model_len for link in self.roster.ready)
+        return min(lengths, default=last.limits.max_model_len if last else None)
 
     def retire(self) -> None:
         """Close once the requests in hand have ended."""
@@ -84,9 +95,11 @@ class Router:
         return edition, min(limits, key=lambda each: each.max_model_len, default=edition.limits)
 
     def admit(self) -> None:
-        """Refuse a call if every seat and every place in the queue is taken."""
+        """Refuse a call if the model cannot start, or all seats and the queue are full."""
+        if refusal := self._refusal():
+            raise refusal
         ready = self.roster.ready
-        seats = sum(link.info.config.max_num_seqs for link in ready)
+        seats = sum(link.info.max_num_seqs for link in ready)
         if (
             self.held + sum(link.outstanding for link in ready)
             >= seats + self.config.max_queued_requests
@@ -98,16 +111,137 @@ class Router:
             )
 
     def submit(self, ticket: Ticket) -> None:
-        self._tickets[ticket] = None
         self._waiting_since[ticket] = time.monotonic()
         self._place(ticket)
 
     def cancel(self, ticket: Ticket) -> None:
-        ticket.recall()
-        for tickets in (self._tickets, self._unplaced, self._waiting_since):
+        """Does nothing to a ticket that has ended."""
+        self._recall(ticket)
+        for tickets in (self._unplaced, self._suspects, self._waiting_since):
             tickets.pop(ticket, None)
         if ticket is self._last_placed:
             self._last_placed = None
+        if ticket is self._on_trial:
+            self._try_next_suspect()
+
+    # What the roster reports.
+
+    def on_join(self, newcomer: GroupLink) -> None:
+        """It takes the requests that are held, and a share of those queued in other groups."""
+        self.tally.brief(newcomer)
+        self._place_held()
+        for ticket in list(reversed(self._waiting_since)):
+            link = ticket.link
+            is_behind = link and link.is_full and link.outstanding > newcomer.outstanding + 1
+            if is_behind and not ticket.strikes and newcomer in self._links_for(ticket):
+                self._recall(ticket)
+                self._send(ticket, newcomer)
+        self.on_stall()
+
+    def on_loss(self, link: GroupLink) -> None:
+        self._resume(link, [ticket for ticket in self._placed.values() if ticket.link is link])
+
+    def on_stall(self) -> None:
+        """Requests leave a stalled group if another can take them.
+
+        A stall may be innocent, so it gives no last strike: a suspect waits for the outcome.
+        """
+        for link in [link for link in self.roster.editions if link.is_stalled]:
+            movable = [
+                ticket
+                for ticket in self._placed.values()
+                if ticket.link is link and ticket is not self._on_trial
+                if any(not other.is_stalled for other in self._links_for(ticket))
+            ]
+            if movable:
+                logger.warning(
+                    "Group %s of %s has stalled: its requests move", link.group_id, self.config.name
+                )
+                self._resume(link, movable)
+
+    def on_message(self, message: Mail | Scheduled) -> None:
+        if isinstance(message, Scheduled):
+            for ticket in filter(None, map(self._placed.get, message.request_ids)):
+                ticket.is_scheduled = True
+                self._waiting_since.pop(ticket, None)
+            return
+        self.tally.gossip.merge(message.reports)
+        for output in message.outputs:
+            if answered := self._placed.get(output.request_id):
+                answered.put(output)
+                if output.is_last:
+                    self.cancel(answered)
+        if self._on_trial and not self._on_trial.strikes:
+            self._try_next_suspect()
+
+    # Placing.
+
+    def _links_for(self, ticket: Ticket) -> list[GroupLink]:
+        links = [link for link in self.roster.ready if ticket.suits(link.info)]
+        return [link for link in links if not link.is_stalled] or links
+
+    def _place(self, ticket: Ticket) -> None:
+        if not (links := self._links_for(ticket)):
+            self._unplaced[ticket] = None
+            return
+        self._unplaced.pop(ticket, None)
+        # The choices of one prompt go together: they share its cache, or one beam search.
+        last, self._last_placed = self._last_placed, ticket
+        if last and last.link in links and last.request.prompt is ticket.request.prompt:
+            self._send(ticket, last.link)
+        else:
+            self._send(ticket, choose(links, ticket.request, self.config.routing))
+
+    def _place_held(self) -> None:
+        for ticket in list(self._unplaced):
+            self._place(ticket)
+        if not self._on_trial:
+            self._try_next_suspect()
+
+    def _try_next_suspect(self) -> None:
+        self._on_trial = ticket = next(filter(self._links_for, self._suspects), None)
+        if ticket:
+            del self._suspects[ticket]
+            self._place(ticket)
+
+    def _send(self, ticket: Ticket, link: GroupLink) -> None:
+        self.tally.failovers.inc(ticket.was_lost)
+        try:
+            ticket.send_to(link)
+        except RequestError as error:
+            self._fail(ticket, error)
+        else:
+            self._placed[ticket.attempt_id] = ticket
+
+    def _recall(self, ticket: Ticket) -> None:
+        self._placed.pop(ticket.attempt_id, None)
+        ticket.recall()
+
+    def _resume(self, link: GroupLink, stranded: list[Ticket]) -> None:
+        if stranded:
+            self.tally.record_loss(link.group_id, len(stranded))
+        if self._on_trial in stranded:
+            self._on_trial = None
+        for ticket in stranded:
+            ticket.was_lost = True
+            ticket.strikes += ticket.is_scheduled
+            self._recall(ticket)
+            self._waiting_since.setdefault(ticket, time.monotonic())
+            if ticket.strikes >= _FATAL_STRIKES:
+                self.tally.refusals.labels(reason="fatal").inc()
+                cause = f"{_FATAL_STRIKES} replica groups in a row died while running this request"
+                self._fail(ticket, GenerationError(f"{cause}, so it was not tried again"))
+            elif ticket.strikes >= _SUSPECT_STRIKES:
+                self._suspects[ticket] = None
+            else:
+                self._unplaced[ticket] = None
+        self._place_held()
+
+    def _fail(self, ticket: Ticket, error: Exception) -> None:
+        self.cancel(ticket)
+        ticket.outputs.put_nowait(Output(ticket.request.id, error=error))
+
+    # Waiting.
 
     async def _any_edition(self) -> Edition:
         if self.roster.last_edition is None:
@@ -116,6 +250,8 @@ class Router:
             try:
                 async with asyncio.timeout(self.config.queue_timeout):
                     while self.roster.last_edition is None:
+                        if refusal := self._refusal():
+                            raise refusal
                         await asyncio.sleep(_TICK_S)
             except TimeoutError:
                 raise self._timed_out() from None
@@ -123,88 +259,35 @@ class Router:
                 self._callers_awaiting_edition -= 1
         return self.roster.last_edition
 
-    def _place(self, ticket: Ticket) -> None:
-        links = [link for link in self.roster.ready if ticket.suits(link.info)]
-        is_suspect = ticket.strikes >= _SUSPECT_STRIKES
-        if not links or (is_suspect and self._is_trying_a_suspect()):
-            self._unplaced[ticket] = None
-            return
-        self._unplaced.pop(ticket, None)
-        if is_suspect:
-            self._on_trial = ticket
-        if ticket.was_lost:
-            self.tally.failovers.inc()
-
-        # The choices of one prompt go together: they share its cache, or one beam search.
-        last, self._last_placed = self._last_placed, ticket
-        if last and last.link in links and last.request.prompt is ticket.request.prompt:
-            link = last.link
-        else:
-            link = choose(links, ticket.request, self.config.routing)
-        link.submit(ticket.attempt_on(link), partial(self._receive, ticket))
-
-    def _is_trying_a_suspect(self) -> bool:
-        ticket = self._on_trial
-        return bool(ticket and ticket.link and ticket.strikes >= _SUSPECT_STRIKES)
-
-    def _receive(self, ticket: Ticket, output: Output) -> None:
-        self._waiting_since.pop(ticket, None)
-        ticket.record(output)
-        if output.is_last:
-            self.cancel(ticket)
-        ticket.listener(output)
-
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
-        self.cancel(ticket)
-        ticket.listener(Output(ticket.request.id, error=error))
-
-    def _welcome(self, newcomer: GroupLink) -> None:
-        """It takes the requests that are held, and a share of those queued in other groups."""
-        self.tally.brief(newcomer)
-        for ticket in list(self._unplaced):
-            self._place(ticket)
-        for ticket in reversed(self._waiting_since):
-            link = ticket.link
-            is_behind = link and link.is_full and link.outstanding > newcomer.outstanding + 1
-            if is_behind and not ticket.strikes and ticket.suits(newcomer.info):
-                ticket.recall()
-                newcomer.submit(ticket.attempt_on(newcomer), partial(self._receive, ticket))
-
-    def _mourn(self, lost: GroupLink) -> None:
-        if stranded := [ticket for ticket in self._tickets if ticket.link is lost]:
-            self.tally.losses.append(Loss(time.time(), lost.group_id, len(stranded)))
-        for ticket in stranded:
-            if lost.has_delivered(ticket.attempt_id):
-                ticket.was_lost = True
-                ticket.strikes += 1
-            ticket.link = None
-            if ticket.strikes >= _FATAL_STRIKES:
-                self.tally.refusals.labels(reason="fatal").inc()
-                cause = f"{_FATAL_STRIKES} replica groups in a row died while running this request"
-                self._fail(ticket, GenerationError(f"{cause}, so it was not tried again"))
-            else:
-                self._waiting_since.setdefault(ticket, time.monotonic())
-                self._place(ticket)
-
     async def _keep_time(self) -> None:
-        while self._tickets or not self._is_retired:
+        while self._placed or self.held or not self._is_retired:
             await asyncio.sleep(_TICK_S)
-            self._expire()
-            if self.is_ready:
-                for ticket in list(self._unplaced):  # suspects, whose turn may have come
-                    self._place(ticket)
-            self.roster.set_wanted(self.held > 0)
-            self.tally.publish(self.roster.editions)
+            deadline = time.monotonic() - self.config.queue_timeout
+            for ticket in [each for each, since in self._waiting_since.items() if since < deadline]:
+                self._fail(ticket, self._timed_out())
+            # A reply that has begun waits on: a group that can finish it may yet come back.
+            for ticket in [each for each in self._unplaced if not each.has_begun]:
+                if not (refusal := self._refusal()):
+                    break
+                self._fail(ticket, refusal)
+        self._gossip.cancel()
         self.roster.close()
 
-    def _expire(self) -> None:
-        deadline = time.monotonic() - self.config.queue_timeout
-        for ticket in [ticket for ticket, since in self._waiting_since.items() if since < deadline]:
-            self._fail(ticket, self._timed_out())
+    async def _publish(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_S)
+            self.tally.publish(list(self.roster.editions))
+
+    def _refusal(self) -> UnavailableError | None:
+        if not ((problem := self.roster.problem) and problem.is_final):
+            return None
+        self.tally.refusals.labels(reason="unavailable").inc()
+        return UnavailableError(f"{self.config.name} cannot start: {problem.cause}")
 
     def _timed_out(self) -> UnavailableError:
         self.tally.refusals.labels(reason="deadline").inc()
+        problem = self.roster.problem
         return UnavailableError(
             f"no replica of {self.config.name} took up this request within its queue_timeout of "
-            f"{self.config.queue_timeout:g} s"
+            f"{self.config.queue_timeout:g} s" + (f": {problem.cause}" if problem else "")
         )

@@ -1,24 +1,27 @@
 """One request's way through however many groups it takes to finish."""
 
-import secrets
+import asyncio
 from dataclasses import dataclass, field, replace
 
-from lockstep.cluster.link import GroupLink, Listener
-from lockstep.cluster.rank_actor import GroupInfo
+from lockstep.cluster.link import GroupLink
+from lockstep.cluster.messages import GroupInfo
 from lockstep.deployments.edition import Edition
-from lockstep.engine.request import Output, Request
+from lockstep.engine.request import Output, Request, fresh_id
 
 
 @dataclass(eq=False)
 class Ticket:
+    """The router only fills `outputs`, so no caller's code ever runs inside it."""
+
     request: Request
     edition: Edition
-    listener: Listener
     call_id: str
+    outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
 
     link: GroupLink | None = None
     attempt_id: str = ""
-    strikes: int = 0  # groups that were lost while they had it, since it last made progress
+    is_scheduled: bool = False  # whether this attempt has left its group's queue
+    strikes: int = 0  # groups that were lost while they ran it, since it last made progress
     was_lost: bool = False  # since it was last sent
 
     _fingerprint: str | None = None  # of the groups that began the reply
@@ -36,14 +39,14 @@ class Ticket:
             return group.fingerprint == self._fingerprint
         return self.edition.shares_tokens_with(group)
 
-    def attempt_on(self, link: GroupLink) -> Request:
+    def send_to(self, link: GroupLink) -> None:
         """Each attempt has an id of its own, so that a late output of an old one is ignored."""
-        self.link, self.attempt_id = link, f"{self.call_id}/{secrets.token_hex(6)}"
+        self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
         self.was_lost, self._scores_to_skip = False, self._scores_passed_on
-        return replace(self.request, id=self.attempt_id, generated=self._generated[:])
+        link.submit(replace(self.request, id=self.attempt_id, generated=self._generated[:]))
 
-    def record(self, output: Output) -> None:
-        """Take note of an attempt's output, and make it follow on from what came before."""
+    def put(self, output: Output) -> None:
+        """Queue an attempt's output, made to follow on from what came before."""
         assert self.link is not None
         if not self.has_begun:
             self._fingerprint, self._cached_tokens = (
@@ -58,8 +61,9 @@ class Ticket:
         output.request_id, output.cached_tokens = self.request.id, self._cached_tokens
         if output.tokens or output.prompt_tokens:
             self.strikes = 0
+        self.outputs.put_nowait(output)
 
     def recall(self) -> None:
         if self.link:
             self.link.cancel(self.attempt_id)
-            self.link = None
+        self.link, self.is_scheduled = None, False

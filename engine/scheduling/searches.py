@@ -8,12 +8,13 @@ seats or blocks, and one that loses its blocks only computes them again.
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from lockstep.engine.errors import GenerationError, RequestError
 from lockstep.engine.request import Output, Request, SamplingParams, fresh_id
 from lockstep.engine.scheduling.beam_search import BeamSearch
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.engine.scheduling.sequence import Beam
+from lockstep.engine.scheduling.sequence import Beam, are_siblings
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Continuation
 from lockstep.engine.text.stops import StopTail
 from lockstep.engine.text.tokenizer import Tokenizer
@@ -31,7 +32,9 @@ class _Search:
     state: BeamSearch
     common: Output  # what every answer says about the prompt
     askers: dict[str, Request] = field(default_factory=dict)
-    unaware: set[str] = field(default_factory=set)  # askers who have yet to hear that it runs
+    queued: dict[str, None] = field(
+        default_factory=dict
+    )  # askers who have yet to hear that it runs
     beams: list[Beam] = field(default_factory=list)  # one for each open hypothesis
     parents: list[Beam] = field(default_factory=list)
     continuations: dict[str, list[Continuation]] = field(default_factory=dict)  # by beam
@@ -52,32 +55,37 @@ class Searches:
 
     def add(self, request: Request) -> Output | None:
         """Join or begin a search, or answer at once if the request needs no computing."""
-        self._scheduler.limits.check(request)
+        search = self._sibling_s_search(request)
+        self._scheduler.limits.check(request, sibling_passed=search is not None)
         if request.params.max_tokens == 0:
             params = request.params.model_copy(update={"beam_width": 1})
             return self._scheduler.add(replace(request, params=params))
-        settings = request.params.model_dump_json(exclude={"seed"})
-        question = (tuple(request.prompt), request.cache_salt, settings)
-        search = self._by_question.get(question) or self._begin(question, request)
+        if search is None:
+            settings = request.params.model_dump_json(exclude={"seed"})
+            question = (tuple(request.prompt), request.cache_salt, settings)
+            search = self._by_question.get(question) or self._begin(question, request)
         search.askers[request.id] = request
-        search.unaware.add(request.id)
+        search.queued[request.id] = None
         self._by_asker[request.id] = search
         return None
 
     def remove(self, request_id: str) -> None:
         if search := self._by_asker.pop(request_id, None):
             del search.askers[request_id]
-            search.unaware.discard(request_id)
+            search.queued.pop(request_id, None)
             if not search.askers:
                 self._begin_round(search, [])
                 self._discard_last_blocks(search.parents)
                 del self._by_question[search.question]
 
-    def settle(self, chunk: Chunk, output: BeamOutput) -> list[Output]:
-        """Take in a beam's output, and return the answers if that ends its search.
+    def newly_scheduled(self, beam_id: str) -> list[str]:
+        """The requests that a beam is about to run for, and that no beam has run for before."""
+        search = self._by_beam[beam_id]
+        queued, search.queued = list(search.queued), {}
+        return queued
 
-        Until then an asker gets one empty output, to say that it is no longer queued.
-        """
+    def settle(self, chunk: Chunk, output: BeamOutput) -> list[Output]:
+        """Take in a beam's output, and return the answers if that ends its search."""
         if (search := self._by_beam.get(output.request_id)) is None:
             return []
         beam = self._scheduler.running.get(output.request_id)
@@ -87,11 +95,7 @@ class Searches:
         error = output.error
         try:
             if not error and self._goes_on(search, chunk, output):
-                unaware, search.unaware = search.unaware, set()
-                return [
-                    replace(search.common, request_id=each, tokens=[], prompt_tokens=[])
-                    for each in unaware
-                ]
+                return []
         except Exception as cause:
             logger.exception("A beam search failed")
             error = GenerationError(f"beam search failed for this request: {cause}")
@@ -102,6 +106,13 @@ class Searches:
         for answer in answers:
             self.remove(answer.request_id)
         return answers
+
+    def _sibling_s_search(self, request: Request) -> _Search | None:
+        """The choices of a prompt arrive one after another."""
+        for asker, search in islice(reversed(self._by_asker.items()), 1):
+            if are_siblings(request, search.askers[asker]):
+                return search
+        return None
 
     def _begin(self, question: _Question, request: Request) -> _Search:
         scheduler = self._scheduler
@@ -137,7 +148,7 @@ class Searches:
         self._discard_last_blocks(search.parents)
         search.parents, search.beams, search.continuations = search.beams, beams, {}
         for beam in beams:
-            self._scheduler.waiting.add(beam)
+            self._scheduler.enqueue(beam)
             self._by_beam[beam.request.id] = search
 
     def _discard_last_blocks(self, beams: list[Beam]) -> None:

@@ -8,15 +8,19 @@ import pytest
 
 from lockstep.cluster.dispatcher import Dispatcher
 from lockstep.cluster.link import GroupLink
+from lockstep.cluster.messages import GroupInfo, Mail, Order, Scheduled
 from lockstep.cluster.wire import Door, Wire
+from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Load
 from support.loops import on_a_loop, until
 
+INFO = GroupInfo({"model": "m"}, 4, ModelLimits(10, 10, frozenset([2])), [], "print")
+
 
 class Engine:
     load = Load(0, 0, 1024, 0, 0, 0)
-    failure = None
+    failure, lag_s = None, 0.0
 
     def __init__(self):
         self.submitted, self.cancelled = [], []
@@ -25,8 +29,8 @@ class Engine:
     def watch_cache(self, on_change):
         pass
 
-    def start(self, deliver):
-        self.deliver = deliver
+    def start(self, deliver, announce):
+        self.deliver, self.announce = deliver, announce
 
 
 async def open_door(patience_s=30):
@@ -40,12 +44,16 @@ async def linked(patience_s=30):
     """Gives an engine that holds one request, the link, its task, and what was heard."""
     engine, door, heard = Engine(), await open_door(), []
     wire = await Wire.dial(door.invitation)
-    visit = asyncio.create_task(Dispatcher(engine).attend(await door.guest(), patience_s))
-    with closing(GroupLink("id", None, await wire.receive(), wire, asyncio.Future())) as link:
-        running = asyncio.create_task(link.run(30, lambda notices: None))
-        link.submit(Request([1], SamplingParams(), id="a"), heard.append)
-        assert not link.has_delivered("a")
-        await until(lambda: engine.submitted and link.has_delivered("a"))
+    visit = asyncio.create_task(Dispatcher(engine, INFO).attend(await door.guest(), patience_s))
+
+    def hear(message):
+        heard.extend(message.outputs if isinstance(message, Mail) else [message])
+
+    with closing(GroupLink("id", await wire.receive(), wire, asyncio.Future)) as link:
+        assert link.info == INFO
+        running = asyncio.create_task(link.run(30, hear, on_stall=lambda: None))
+        link.submit(Request([1], SamplingParams(), id="a"))
+        await until(lambda: engine.submitted)
         yield engine, link, running, heard
         running.cancel()
     await asyncio.wait_for(visit, 30)
@@ -54,7 +62,7 @@ async def linked(patience_s=30):
 @on_a_loop
 async def test_messages_of_any_size_arrive_whole_and_in_order():
     door = await open_door()
-    messages = [None, bytes(5 * 2**20), {"a": [1, 2]}, ""]
+    messages = [Order(), Scheduled(["a" * 5 * 2**20]), Order(cancelled=["a"]), Scheduled([])]
     with closing(await Wire.dial(door.invitation)) as near, closing(await door.guest()) as far:
         sending = asyncio.gather(*map(near.send, messages))
         assert [await far.receive() for _ in messages] == messages
@@ -126,3 +134,12 @@ async def test_a_broken_engine_ends_the_link_and_its_answers_are_dropped():
             await running
         assert caught.group_contains(ConnectionError)
         assert not heard
+
+
+@on_a_loop
+async def test_a_gateway_learns_that_a_request_was_scheduled_even_if_the_leader_then_dies():
+    async with linked() as (engine, _, running, heard):
+        await asyncio.wrap_future(engine.announce(["a", "another gateway's"]))
+        engine.failure = MemoryError()
+        await asyncio.wait([running])
+        assert running.exception() and heard == [Scheduled(["a"])]

@@ -1,0 +1,95 @@
+"""Messages as MessagePack, and the protocol version that their schema gives."""
+
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct, msgpack
+
+from lockstep.cluster.messages import Message, Order, PackedRequest
+from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
+from lockstep.engine.request import Request, SamplingParams
+
+_ERRORS = {kind.__name__: kind for kind in (RequestError, UnavailableError, GenerationError)}
+
+
+def _pack_error(error: Any) -> tuple[str, str, str | None]:
+    if not isinstance(error, Exception):
+        raise NotImplementedError(type(error))
+    names = (name for name, kind in _ERRORS.items() if isinstance(error, kind))
+    message = str(error).encode(errors="replace").decode()  # it may quote a lone surrogate
+    return next(names, GenerationError.__name__), message, getattr(error, "field", None)
+
+
+def _unpack_error(_: type, packed: tuple[str, str, str | None]) -> Exception:
+    name, message, field = packed
+    return RequestError(message, field) if field else _ERRORS[name](message)
+
+
+encode = msgpack.Encoder(enc_hook=_pack_error).encode
+decode = msgpack.Decoder(Message, dec_hook=_unpack_error).decode
+
+
+class OrderBuilder:
+    """Packs requests into an `Order`. What they share by identity is sent once."""
+
+    def __init__(self) -> None:
+        self.order = Order()
+        self._places: dict[int, tuple[int, object]] = {}  # holding the object keeps its id taken
+
+    def add(self, request: Request) -> None:
+        """Encodes now, so that a request which cannot be sent fails alone."""
+        try:
+            shared = map(self._share, (request.prompt, vars(request.params), request.cache_salt))
+            prompt, params, salt = shared
+        except (ValueError, TypeError, OverflowError) as error:
+            raise RequestError(f"the request is malformed: {error}") from error
+        self.order.requests.append(
+            PackedRequest(request.id, prompt, params, salt, request.choice, request.generated)
+        )
+
+    def _share(self, value: object) -> int:
+        if id(value) not in self._places:
+            self.order.shared.append(Raw(msgpack.encode(value)))
+            self._places[id(value)] = len(self.order.shared) - 1, value
+        return self._places[id(value)][0]
+
+
+def requests_in(order: Order) -> list[Request]:
+    """They share what they shared in the gateway, which has validated their settings."""
+    shared = list(map(msgpack.decode, order.shared))
+    params = {
+        place: SamplingParams.model_construct(**shared[place])
+        for place in {each.params for each in order.requests}
+    }
+    return [
+        Request(
+            prompt=shared[each.prompt],
+            params=params[each.params],
+            choice=each.choice,
+            generated=each.generated,
+            cache_salt=shared[each.cache_salt],
+            id=each.id,
+        )
+        for each in order.requests
+    ]
+
+
+def version_of(messages: Any, params: type[SamplingParams]) -> str:
+    """A digest of every field's name, place and type. Comments and class names are no part."""
+    fields = {name: str(field.annotation) for name, field in params.model_fields.items()}
+    schema = _shape(msgspec.inspect.type_info(messages)), fields, list(_ERRORS)
+    return blake2b(msgspec.json.encode(schema), digest_size=6).hexdigest()
+
+
+def _shape(node: object) -> object:
+    if isinstance(node, tuple):
+        return list(map(_shape, node))
+    if not isinstance(node, Struct):
+        return node
+    parts = msgspec.structs.asdict(node).items()
+    ignored = ("cls", "default", "default_factory")
+    return type(node).__name__, {name: _shape(part) for name, part in parts if name not in ignored}
+
+
+PROTOCOL_VERSION = version_of(Message, SamplingParams)

@@ -1,0 +1,45 @@
+"""Finds the leaders of a model's groups through Ray, and opens links to them."""
+
+import asyncio
+
+import ray
+
+from lockstep.cluster.codec import PROTOCOL_VERSION
+from lockstep.cluster.link import GroupLink
+from lockstep.cluster.messages import Hello
+from lockstep.cluster.wire import Wire
+from lockstep.engine.errors import UnavailableError
+from lockstep.engine.parallel.channel import Invitation
+
+# During an upgrade that changes the messages, each gateway finds only its own kind.
+_LEADERS = f"lockstep-{PROTOCOL_VERSION}"
+
+
+def leader_name(model: str, group_id: str) -> str:
+    return f"{_LEADERS}/{model}/{group_id}"
+
+
+def live_groups(model: str) -> set[str]:
+    """Leaders are named actors, so Ray itself keeps the list, and forgets the dead."""
+    names = (name.rpartition("/") for name in ray.util.list_named_actors())
+    return {group_id for prefix, _, group_id in names if prefix == f"{_LEADERS}/{model}"}
+
+
+async def open_link(model: str, group_id: str, timeout_s: float) -> GroupLink:
+    """Waits until the group can answer. Raises `LookupError` if there is no such group."""
+    try:
+        leader = await asyncio.to_thread(ray.get_actor, leader_name(model, group_id))
+    except ValueError:
+        raise LookupError(group_id) from None
+    invitation = Invitation(*await leader.admit.remote(timeout_s))
+    try:
+        async with asyncio.timeout(timeout_s):
+            wire = await Wire.dial(invitation)
+            hello = await wire.receive()
+    except OSError as error:
+        raise UnavailableError(
+            f"a gateway cannot reach group {group_id} at port {invitation.port} of "
+            f"{invitation.host}: {str(error) or 'nothing answers'}"
+        ) from error
+    assert isinstance(hello, Hello)
+    return GroupLink(group_id, hello, wire, lambda: leader.outlast.remote(invitation.key))
