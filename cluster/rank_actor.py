@@ -15,6 +15,7 @@ from lockstep.cluster.dispatcher import Dispatcher
 from lockstep.cluster.gpus import pool_gpus
 from lockstep.cluster.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
 from lockstep.cluster.placement import ranks_on_this_node
+from lockstep.cluster.readiness import report_state
 from lockstep.cluster.wire import Door
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
@@ -35,6 +36,7 @@ class RankActor:
         self._follower: threading.Thread | None = None
         self._ready = asyncio.Event()  # set on the leader only
         self._visits: dict[bytes, asyncio.Task[None]] = {}  # of gateways, by their keys
+        report_state("loading")
 
     async def invite(self) -> Invitation:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
@@ -50,6 +52,7 @@ class RankActor:
         else:
             self._follower = threading.Thread(target=started.follow, daemon=True)
             self._follower.start()
+        report_state("serving")
 
     async def pulse(self) -> Load | None:
         """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
+from lockstep.engine.devices.requirements import require_lockable_memory
 from lockstep.engine.model.sharded import Sharded
 from lockstep.engine.parallel.channel import Channel
 from lockstep.engine.parallel.group import RankGroup
@@ -26,6 +27,8 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 class DistributedGroup(RankGroup):
     def __init__(self, channel: Channel, device: torch.device, timeout_s: float) -> None:
         on_gpu = device.type == "cuda"
+        if on_gpu and len(set(channel.collect(socket.gethostname()))) > 1:
+            require_lockable_memory()
         self.description = "NCCL" if on_gpu else "Gloo"
         self.rank, self.size = channel.rank, channel.size
         self._timeout = timedelta(seconds=timeout_s)

@@ -205,12 +205,11 @@ def test_a_bad_search_fails_alone(driver, alone, settings, kind):
     assert bits(outputs[1:-1]) == alone
 
 
-def test_a_search_says_once_that_it_has_begun(driver):
-    driver.engine.submit(search(PROMPT, 2, max_tokens=5))
-    outputs = []
-    while sum(each.is_last for each in outputs) < 2:
-        outputs += driver.deliveries.get(timeout=60)
-    assert [each.is_empty for each in outputs] == [True, True, False, False]
+def test_a_search_says_once_that_it_has_begun(driver, monkeypatch):
+    requests, announced = search(PROMPT, 2, max_tokens=5), []
+    monkeypatch.setattr(driver.engine, "_announce", announced.append)
+    driver.run(*requests)
+    assert announced == [[request.id for request in requests]]
 
 
 def test_a_broken_engine_answers_a_search_s_requests(tiny_model, monkeypatch):
