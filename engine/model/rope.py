@@ -126,5 +126,6 @@ class Rope(BaseModel):
         if self.truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
         fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
-        ramp: NDArray[np.floating] = (np.arange(pairs) - fast) / (slow - fast or 1e-3)
-        return 1 - ramp.clip(0, 1)
+        ramp = (np.arange(pairs) - fast) / (slow - fast or 1e-3)
+        share: NDArray[np.floating] = 1 - ramp.clip(0, 1)
+        return share
