@@ -7,21 +7,29 @@ definitions:
   objects: {type: array, items: {type: object}}
   secretKey:
     required: [secret, key]
-    properties:
+    properties: &secretKey
       secret: {$ref: "#/definitions/name"}
       key: {type: string, pattern: "^[-._a-zA-Z0-9]+$"}
   quantities:
     type: object
     properties: {nvidia.com/gpu: false} # see workers.gpusPerPod
-    additionalProperties: {type: [number, string], minimum: 0, pattern: "^[0-9.]+(m|k|[KMGT]i|[MGT])?$"}
+    additionalProperties: &quantity {type: [number, string], minimum: 0, pattern: "^[0-9.]+(m|k|[KMGT]i|[MGT])?$"}
   resources:
     properties:
       requests: {$ref: "#/definitions/quantities"}
       limits: {$ref: "#/definitions/quantities"}
+  quantitiesOrAuto:
+    type: object
+    properties:
+      nvidia.com/gpu: false
+      cpu: &orAuto {type: [number, string], minimum: 0, pattern: "^(auto|[0-9.]+(m|k|[KMGT]i|[MGT])?)$"}
+      memory: *orAuto
+    additionalProperties: *quantity
 
-required: [image, workers, gateways, head]
+required: [image, workers, gateways, head, apiKeys]
 properties:
   global: {type: object}
+  version: {enum: [1, 2]}
   image:
     required: [repository]
     properties:
@@ -57,6 +65,10 @@ properties:
     required: [gpusPerPod, cpuRanksPerPod, groupsAcrossPods, idleSeconds]
     properties:
       <<: *pod
+      resources:
+        properties:
+          requests: {$ref: "#/definitions/quantitiesOrAuto"}
+          limits: {$ref: "#/definitions/quantitiesOrAuto"}
       gpusPerPod: {type: integer, minimum: 0, maximum: 16}
       cpuRanksPerPod: {type: integer, minimum: 1, maximum: 16}
       groupsAcrossPods: {type: boolean}
@@ -68,7 +80,12 @@ properties:
       address: {type: string, pattern: '^(\S+:[0-9]+)?$'}
       username: {type: string}
       password: {$ref: "#/definitions/secretKey"}
-  apiKeys: {$ref: "#/definitions/secretKey"}
+  apiKeys:
+    required: [secret, key]
+    properties:
+      <<: *secretKey
+      enabled: {type: boolean}
+  allowedHosts: {type: array, items: {type: string, minLength: 1}}
   hubToken: {$ref: "#/definitions/secretKey"}
   weights:
     properties:
@@ -76,7 +93,7 @@ properties:
       readOnly: {type: boolean}
   sharedMemory: # at least 512Mi, of which Ray's object store takes half
     type: string
-    pattern: "^([1-9][0-9]*Gi|(51[2-9]|5[2-9][0-9]|[6-9][0-9]{2}|[1-9][0-9]{3,})Mi)$"
+    pattern: "^(auto|[1-9][0-9]*Gi|(51[2-9]|5[2-9][0-9]|[6-9][0-9]{2}|[1-9][0-9]{3,})Mi)$"
   nccl:
     properties:
       interface: {type: string}

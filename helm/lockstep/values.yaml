@@ -1,5 +1,7 @@
 # docs/helm.md explains these. Only image.repository and a model are required.
 
+version: 1 # of the settings, as in a serving config. From 2, checkpoints give the sampling defaults
+
 image:
   repository: ""
   tag: "" # default: the chart's appVersion
@@ -23,9 +25,10 @@ workers:
   groupsAcrossPods: false # let a tensor-parallel group be larger than a pod
   idleSeconds: 60 # when autoscaling, how long an empty pod stays
   runtimeClassName: ""
+  # auto: 3 cores and 12Gi for each GPU; on CPUs, a core and 4Gi for each rank, and for at least two
   resources:
-    requests: {cpu: 2, memory: 8Gi}
-    limits: {cpu: 2, memory: 8Gi}
+    requests: {cpu: auto, memory: auto}
+    limits: {cpu: auto, memory: auto}
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -59,21 +62,26 @@ redis:
   username: ""
   password: {secret: "", key: password}
 
-# Keys of Secrets that you have made.
-apiKeys: {secret: "", key: keys} # one key, or several with commas between them
-hubToken: {secret: "", key: token}
+apiKeys:
+  enabled: true # false lets in anyone who can reach the API
+  secret: "" # a Secret of yours. Without one, the chart generates a key and keeps it
+  key: keys # its entry, which holds one key, or several with commas between them
+allowedHosts: [] # with no key, the only host names that callers may use; default: any
 
-# A PersistentVolumeClaim, at /models in every pod. Unless it is read-only, it caches downloads.
+hubToken: {secret: "", key: token} # an entry in a Secret of yours
+
+# A PersistentVolumeClaim, at /models in every pod. Its folder huggingface is the hub's cache.
 weights:
   claim: ""
   readOnly: false
 
-sharedMemory: 1Gi # /dev/shm, in every pod. What is used of it counts against the pod's memory
+# /dev/shm, in every pod. What is used of it counts against the pod's memory.
+sharedMemory: auto # 1Gi for each GPU, and at least 1Gi
 
 nccl:
   interface: "" # NCCL_SOCKET_IFNAME
   debug: WARN
-  rdma:
+  rdma: # the nodes' container runtime needs LimitMEMLOCK=infinity
     resource: "" # the device plugin's name for an adapter, such as rdma/hca
     perPod: 1
     adapters: "" # NCCL_IB_HCA

@@ -17,6 +17,41 @@ pytestmark = pytest.mark.cluster
 
 KINDS = "rayservices,services,ingresses,networkpolicies,poddisruptionbudgets,servicemonitors"
 
+KEY_SECRET = "demo-lockstep-api-key"
+
+# Valid, but not as Go would write it back.
+OTHER_SPELLINGS = {
+    "sharedMemory": "2048Mi",
+    "env": {"EMPTY": ""},
+    "weights": {"claim": "weights"},
+    "head": {"resources": {"requests": {"cpu": 0.5, "memory": "1.5Gi"}}},
+    "gateways": {"resources": {"requests": {"cpu": "1000m", "memory": 2_000_000_000}}},
+    "workers": {
+        "resources": {"requests": {"cpu": 0, "memory": "0.1Gi", "ephemeral-storage": "1000M"}},
+        "nodeSelector": {"value": ""},
+        "tolerations": [{"key": "", "operator": "Exists", "value": "", "tolerationSeconds": 0}],
+        "affinity": {
+            "podAntiAffinity": {
+                "preferredDuringSchedulingIgnoredDuringExecution": [],
+                "requiredDuringSchedulingIgnoredDuringExecution": [
+                    {"topologyKey": "zone", "labelSelector": {"matchLabels": {}}}
+                ],
+            }
+        },
+    },
+    "volumes": [
+        {"name": "a", "emptyDir": {"medium": "", "sizeLimit": "0.5Gi"}},
+        {"name": "b", "nfs": {"server": "nfs", "path": "/", "readOnly": False}},
+        {
+            "name": "c",
+            "ephemeral": {
+                "volumeClaimTemplate": {"spec": {"resources": {"requests": {"storage": "1024Gi"}}}}
+            },
+        },
+    ],
+    "volumeMounts": [{"name": "a", "mountPath": "/a", "readOnly": False, "subPath": ""}],
+}
+
 ANY_SERVICE_MONITOR = """
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
@@ -53,6 +88,32 @@ def release(verb, values, *flags):
 def held(kinds=KINDS):
     listing = kubectl("get", kinds, "-l", "app.kubernetes.io/instance=demo", "-o", "json")
     return json.loads(listing)["items"]
+
+
+def as_go_writes(template):
+    """With --local, kubectl passes an object through Kubernetes' Go types, and adds no default."""
+    pod = {"apiVersion": "v1", "kind": "Pod", **template}
+    command = ["set", "env", "--local", "-f-", "-ojson", "CHANGED=1"]  # else it prints nothing
+    written = json.loads(kubectl(*command, given=json.dumps(pod)))
+    assert written["spec"]["containers"][0]["env"].pop()["name"] == "CHANGED"
+    return {"metadata": written["metadata"], "spec": written["spec"]}
+
+
+def rewrite_as_kuberay(finalizers):
+    """Its controller reads the RayService into its types, and updates all of it."""
+    (ray_service,) = held("rayservices")
+    ray_service["metadata"]["finalizers"] = finalizers
+    cluster = ray_service["spec"]["rayClusterConfig"]
+    for group in cluster["headGroupSpec"], *cluster["workerGroupSpecs"]:
+        group["template"] = as_go_writes(group["template"])
+    for group in cluster["workerGroupSpecs"]:
+        group.setdefault("scaleStrategy", {})  # a struct, which `omitempty` does not omit
+    flags = ["--field-manager=kuberay-operator", "--validate=ignore"]  # a null timestamp is pruned
+    kubectl("replace", "-f-", *flags, given=json.dumps(ray_service))
+
+
+def stored_key():
+    return kubectl("get", "secret", KEY_SECRET, "-o", "jsonpath={.data.keys}")
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +162,7 @@ def uninstalled(api_server):
     yield
     assert helm("uninstall", "demo", "--ignore-not-found", values=None).returncode == 0
     assert not held()
+    kubectl("delete", "secret", KEY_SECRET, "--ignore-not-found")
 
 
 def test_two_values_install_and_every_other_upgrades():
@@ -114,6 +176,38 @@ def test_two_values_install_and_every_other_upgrades():
     assert len({each["kind"] for each in held()}) == len(KINDS.split(","))
     (stored,) = held("rayservices")
     assert stored["spec"]["serveConfigV2"] == Rendering(**EVERYTHING).spec["serveConfigV2"]
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING, OTHER_SPELLINGS], ids=["least", "most", "odd"])
+def test_an_upgrade_does_not_conflict_with_kuberays_finalizer(values):
+    release("install", REQUIRED | values)
+    (before,) = held("rayservices")
+    rewrite_as_kuberay(["ray.io/rayservice-finalizer"])
+    try:
+        assert held("rayservices")[0]["spec"] == before["spec"]
+        release("upgrade", REQUIRED | values, "--set=image.tag=next,gateways.pods=4")
+    finally:
+        rewrite_as_kuberay([])
+
+
+def test_the_generated_key_outlasts_upgrades_and_a_second_install():
+    release("install", REQUIRED)
+    key = stored_key()
+    for change in "image.tag=next", "apiKeys.secret=mine", "apiKeys.enabled=false", "model=other":
+        release("upgrade", REQUIRED, f"--set={change}")
+    assert helm("uninstall", "demo", values=None).returncode == 0
+    release("install", REQUIRED)
+    assert stored_key() == key != ""
+
+
+def test_a_rendering_that_cannot_see_the_key_cannot_replace_it():
+    def apply():
+        return try_kubectl("apply", "-f-", given=json.dumps(Rendering().of_kind("Secret")[0]))
+
+    assert apply().returncode == 0
+    key = stored_key()
+    assert "immutable" in apply().stderr
+    assert stored_key() == key
 
 
 def test_the_server_would_refuse_a_field_that_kuberay_lacks():
@@ -145,5 +239,6 @@ def test_the_pods_are_valid_under_the_restricted_security_standard():
         flags = ["--namespace=strict", "--dry-run=server"]
         return try_kubectl("create", "-f-", *flags, given=json.dumps(pod)).stderr
 
-    assert not any(map(refusal, Rendering(**EVERYTHING | {"nccl": {}}).pods.values()))
-    assert "IPC_LOCK" in refusal(Rendering(**EVERYTHING).pods["workers"])
+    assert not any(map(refusal, Rendering(**EVERYTHING).pods.values()))
+    as_root = {"podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0}}
+    assert "IPC_LOCK" in refusal(Rendering(**EVERYTHING | as_root).pods["workers"])

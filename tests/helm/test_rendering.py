@@ -1,17 +1,21 @@
 import json
 import random
 import runpy
+from base64 import b64decode
 
 import pytest
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
 from ray.serve._private.application_state import get_app_code_version
+from ray.serve._private.constants import DEFAULT_UVICORN_KEEP_ALIVE_TIMEOUT_S
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.keys import digests_of
 from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
+from support.installs import ROOT
 
 AWKWARD = "a: \"b\" 'c' #d {{ .Values }} $(HOME) $$ \\n é\n---\n  - e: [f\n"
 
@@ -41,7 +45,7 @@ def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
         for key in "ray_actor_options", "max_surge_percent":
             gateway.pop(key, None)
         for application in config["applications"][1:]:
-            application["args"] = ModelConfig.model_validate(application["args"]).model_dump()
+            application["args"] = ModelConfig.from_stored(application["args"]).model_dump()
         return config
 
     rendering = Rendering(**values)
@@ -62,6 +66,21 @@ def test_the_schema_has_every_setting_and_no_other():
     stored = json.loads((CHART / "values.schema.json").read_text())
     fresh = runpy.run_path(CHART.parent / "write_schema.py")["values_schema"]()
     assert stored == fresh, "run helm/write_schema.py"
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({}, "none"),
+        ({"version": 2}, "auto"),
+        ({"version": 2, "settings": {"generation_config": "none"}}, "none"),
+    ],
+)
+def test_values_with_no_version_keep_their_sampling_defaults(values, expected):
+    rendering = Rendering(**values)
+    in_groups = ModelConfig.from_stored(rendering.serve_config["applications"][1]["args"])
+    assert in_groups.generation_config == expected
+    assert server_of(rendering).models[0].generation_config == expected
 
 
 def test_a_models_own_settings_win_even_when_they_are_false_or_zero():
@@ -130,6 +149,11 @@ def test_text_stays_text(text):
         ("model=/models/x", "without weights.claim"),
         ("gateways.grpc=true,service.port=8001", "/service/port"),
         ("gateways.pods=0", "/gateways/pods"),
+        ("head.resources.requests.memory=8Gi", "request for memory is above its limit, 4Gi"),
+        ("head.resources.limits.memory=auto", "/head/resources/limits/memory"),
+        ("apiKeys.enabled=false,apiKeys.secret=keys", "apiKeys.enabled is false"),
+        ("apiKeys.enabled=false,env.LOCKSTEP_API_KEY=k", "apiKeys.enabled is false"),
+        ("version=3", "/version"),
     ],
 )
 def test_a_mistake_is_refused_by_name(mistake, cause):
@@ -166,14 +190,24 @@ def test_more_replicas_change_the_pod_template_so_that_kuberay_acts():
     assert one.pods["workers"] != two.pods["workers"]
 
 
+def test_new_tolerations_change_more_of_the_pod_template_so_that_kuberay_acts():
+    def annotations(*keys):
+        given = {"tolerations": [{"key": key, "operator": "Exists"} for key in keys]}
+        pods = Rendering(head=given, gateways=given, workers=given).pods
+        return {(role, json.dumps(pod["metadata"])) for role, pod in pods.items()}
+
+    assert len(annotations() | annotations("a") | annotations("b")) == 9
+
+
 def test_every_wait_outlasts_the_longest_drain():
     models = [{"model": "a"}, {"model": "b", "drain_timeout": 900}]
     rendering = Rendering(model="", models=models)
     assert rendering.spec["rayClusterDeletionDelaySeconds"] == 900
+    stop_s = DEFAULT_UVICORN_KEEP_ALIVE_TIMEOUT_S + 900  # a last call may come on a kept connection
     for role, pod in rendering.pods.items():
-        hook = rendering.containers[role]["lifecycle"]["preStop"]["exec"]["command"]
-        assert "sleep 900" in " ".join(hook)
-        assert pod["spec"]["terminationGracePeriodSeconds"] > 905
+        assert f"sleep {stop_s}" in rendering.stop_hook(role)
+        assert pod["spec"]["terminationGracePeriodSeconds"] > stop_s + 5
+    assert f"--deadline-remaining-seconds={stop_s};" in rendering.stop_hook("workers")
 
 
 def test_every_pod_has_its_shared_memory():
@@ -215,5 +249,69 @@ def test_secrets_and_devices_go_only_where_they_are_needed():
     assert having("NCCL_IB_GID_INDEX") == {"workers": "0"}
     assert having("NVIDIA_VISIBLE_DEVICES").keys() == {"head", "gateways"}
     limits = rendering.containers["workers"]["resources"]["limits"]
-    assert (limits["nvidia.com/gpu"], limits["rdma/hca"]) == (8, 1)
+    assert (limits["nvidia.com/gpu"], limits["rdma/hca"]) == ("8", "1")
     assert {model.device for model in server_of(rendering).models} == {"cuda"}
+
+
+def test_a_key_is_generated_and_prometheus_gets_it_too():
+    first, second = (Rendering(serviceMonitor={"enabled": True}) for _ in range(2))
+    (secret,), (monitor,) = first.of_kind("Secret"), first.of_kind("ServiceMonitor")
+    reference = first.variables("gateways")["LOCKSTEP_API_KEY"]["secretKeyRef"]
+    assert reference == monitor["spec"]["endpoints"][0]["authorization"]["credentials"]
+    assert reference["name"] == secret["metadata"]["name"]
+    key = b64decode(secret["data"][reference["key"]]).decode()
+    assert len(key) >= 32
+    assert digests_of([key], "the chart")
+    assert second.of_kind("Secret") != [secret]
+    assert second.ray_service == first.ray_service
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"apiKeys": {"secret": "mine"}}, [{"secretKeyRef": {"name": "mine", "key": "keys"}}]),
+        ({"env": {"LOCKSTEP_API_KEY": "mine"}}, ["mine"]),
+        ({"apiKeys": {"enabled": False}}, []),
+    ],
+)
+def test_no_key_is_generated_beside_ones_own_or_if_none_is_wanted(values, expected):
+    rendering = Rendering(**values)
+    given = (each for each in rendering.containers["gateways"]["env"] if "API_KEY" in each["name"])
+    assert [each.get("valueFrom") or each["value"] for each in given] == expected
+    assert not rendering.of_kind("Secret")
+
+
+@pytest.mark.parametrize(
+    ("given", "requests", "limits", "shared"),
+    [
+        ("gpusPerPod=0", ("2", "8Gi"), ("2", "8Gi"), "1Gi"),
+        ("cpuRanksPerPod=8", ("8", "32Gi"), ("8", "32Gi"), "1Gi"),
+        ("gpusPerPod=4", ("12", "48Gi"), ("12", "48Gi"), "4Gi"),
+        ("gpusPerPod=4 resources.limits.memory=20G", ("12", "20G"), ("12", "20G"), "4Gi"),
+        ("gpusPerPod=1 resources.requests.memory=1Ti", ("3", "1Ti"), ("3", "1Ti"), "1Gi"),
+        ("resources.requests.cpu=0.5", ("500m", "8Gi"), ("2", "8Gi"), "1Gi"),
+        (
+            "resources.limits.memory=9Gi resources.limits.cpu=null",
+            ("2", "8Gi"),
+            (None, "9Gi"),
+            "1Gi",
+        ),
+    ],
+)
+def test_a_workers_resources_follow_its_ranks_within_what_is_given(given, requests, limits, shared):
+    rendering = Rendering(*(f"--set=workers.{each}" for each in given.split()))
+    resources = rendering.containers["workers"]["resources"]
+    for kind, expected in ("requests", requests), ("limits", limits):
+        assert (resources[kind].get("cpu"), resources[kind]["memory"]) == expected
+    assert rendering.pods["workers"]["spec"]["volumes"][0]["emptyDir"]["sizeLimit"] == shared
+
+
+def test_a_read_only_claim_is_still_the_hubs_cache():
+    rendering = Rendering(weights={"claim": "weights", "readOnly": True})
+    for role in rendering.pods:
+        assert rendering.variables(role)["HF_HOME"] == "/models/huggingface"
+        assert not rendering.variables(role)["HF_XET_CACHE"].startswith("/models")
+
+
+def test_the_image_finds_the_driver_where_gke_mounts_it():
+    assert "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "Dockerfile").read_text()

@@ -1,5 +1,6 @@
 """The rendered pods and `serveConfigV2` on a real Ray, with this file in KubeRay's place."""
 
+import os
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,9 +46,9 @@ def start_pod(rendering, role, host, joining):
     flags = " ".join(f"--{name}={value}" for name, value in parameters)
     (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
     flags += f" --node-ip-address={host.address}"  # there is no default route to find it by
-    ray = Path(LOCKSTEP).with_name("ray")
-    # A raylet gives up on agents that are slow to start. Kubernetes would try again too.
-    host.start(f"until {ray} start --block {joining} {flags}; do {ray} stop -f; done", variables)
+    variables["PATH"] = f"{Path(LOCKSTEP).parent}:{os.environ['PATH']}"
+    # A pod that ends is made again.
+    host.start(f"while :; do ray start --block {joining} {flags}; ray stop -f; done", variables)
     return Pod(host, rendering.containers[role], variables)
 
 
@@ -109,7 +110,9 @@ def test_every_probe_passes_even_on_a_pod_with_only_a_rank(pods, server):
     wait_until(lambda: all(pod.passes(*PROBES) for pod in pods.values()))
 
 
-def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clients(pods, server):
+def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clients(
+    rendering, pods, server
+):
     gateway, body = pods["gateway"], {"prompt": "The old", "ignore_eos": True, "seed": 1}
 
     def connection():
@@ -117,10 +120,24 @@ def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clien
         return reply.raise_for_status().headers.get("connection")
 
     def run_the_hook():
-        _, _, script = gateway.container["lifecycle"]["preStop"]["exec"]["command"]
-        gateway.host.start(script, gateway.variables)
+        gateway.host.start(rendering.stop_hook("gateways"), gateway.variables)
         wait_until(lambda: connection() == "close")
 
     assert connection() is None
     heard = listen(server.http, body | {"max_tokens": 200}, on_first_event=run_the_hook)
     assert heard == listen(server.http, body | {"max_tokens": 200})
+
+
+def test_a_worker_that_is_told_to_stop_finishes_its_streams_and_has_a_successor(
+    rendering, pods, server
+):
+    (old,) = server.replicas()
+    (worker,) = (pod for pod in pods.values() if pod.host.address == old["ranks"][0]["node"])
+    body = {"prompt": "The old", "ignore_eos": True, "seed": 1, "max_tokens": 200}
+    hook = rendering.stop_hook("workers").replace("390", "300")  # with no wait for a successor
+    variables = worker.variables | {"RAY_ADDRESS": f"{pods['head'].host.address}:6379"}
+
+    heard = listen(server.http, body, on_first_event=lambda: worker.host.start(hook, variables))
+    wait_until(lambda: old["id"] not in [each["id"] for each in server.replicas()], 200)
+    assert heard == listen(server.http, body)
+    assert server.http.get("/cluster").json()["failovers"] == 0

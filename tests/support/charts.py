@@ -73,6 +73,10 @@ class Rendering:
     def of_kind(self, kind):
         return [each for each in self.objects if each["kind"] == kind]
 
+    def stop_hook(self, role):
+        _, _, script = self.containers[role]["lifecycle"]["preStop"]["exec"]["command"]
+        return script
+
     def variables(self, role):
         """As the container gets them: Kubernetes makes `$` of `$$`."""
         return {

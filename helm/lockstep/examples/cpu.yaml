@@ -1,4 +1,5 @@
 # Two copies of a small model, each split between two CPU ranks in one pod.
+version: 2
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 settings:
   tensor_parallel_size: 2

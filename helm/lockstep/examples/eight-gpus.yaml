@@ -1,5 +1,6 @@
 # A large model on pods of eight GPUs: one copy, and up to four under load.
 # First make the Secret `lockstep`, with `keys` and `token`, and the ReadWriteMany claim `weights`.
+version: 2
 model: meta-llama/Llama-3.3-70B-Instruct
 settings:
   tensor_parallel_size: 8

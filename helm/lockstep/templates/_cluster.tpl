@@ -38,6 +38,7 @@ workerGroupSpecs:
     replicas: {{ .Values.gateways.pods }}
     minReplicas: {{ .Values.gateways.pods }}
     maxReplicas: {{ .Values.gateways.pods }}
+    scaleStrategy: {} # as KubeRay writes it: see _operator.tpl
     rayStartParams:
       num-cpus: "0"
       num-gpus: "0"
@@ -48,6 +49,7 @@ workerGroupSpecs:
     replicas: {{ $needs.fewestPods }}
     minReplicas: {{ $needs.fewestPods }}
     maxReplicas: {{ $needs.mostPods }}
+    scaleStrategy: {}
     rayStartParams:
       num-cpus: "{{ $needs.ranksPerPod }}" # Ray counts a CPU rank as one CPU
       num-gpus: "{{ $workers.gpusPerPod }}"

@@ -74,21 +74,27 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
   {{- $most = addf $most (mulf $podsPerGroup (.max_replicas | default $replicas)) -}}
   {{- $drain = maxf $drain .drain_timeout -}}
 {{- end -}}
+{{- /* A pod that is told to stop takes calls for as long as Serve keeps an idle connection. */ -}}
+{{- $keepAlive := 90 -}}
 {{- /* Rounding first keeps six sixths from coming to two pods. */ -}}
 {{- dict
   "ranksPerPod" $ranksPerPod
   "fewestPods" (round $fewest 6 | ceil)
   "mostPods" (round $most 6 | ceil)
   "drainSeconds" (ceil $drain)
+  "stopSeconds" (ceil $drain | add $keepAlive)
   | toJson -}}
 {{- end }}
 
 {{/* What `lockstep serve-config` prints, but with each gateway held to a pod of its own. */}}
 {{- define "lockstep.serveConfig" -}}
 {{- $models := include "lockstep.models" . | fromJsonArray -}}
-{{- $server := dict "host" "0.0.0.0" "gateways" .Values.gateways.pods "models" $models -}}
+{{- $version := .Values.version | default 1 | int -}}
+{{- $server := dict "version" $version "host" "0.0.0.0" "gateways" .Values.gateways.pods "models" $models -}}
 {{- if .Values.gateways.grpc }}{{ $_ := set $server "grpc_port" 8001 }}{{ end -}}
 {{- with .Values.defaultModel }}{{ $_ := set $server "default_model" . }}{{ end -}}
+{{- with .Values.allowedHosts }}{{ $_ := set $server "allowed_hosts" . }}{{ end -}}
+{{- if eq (include "lockstep.keySource" .) "none" }}{{ $_ := set $server "api_key_sha256" list }}{{ end -}}
 http_options: {host: 0.0.0.0, port: 8000}
 logging_config: {enable_access_log: false}
 applications:
@@ -106,7 +112,8 @@ applications:
   - name: {{ include "lockstep.applicationName" . }}
     route_prefix: null
     import_path: lockstep.deployments.application:model
-    args: {{- omit . "routing" "max_queued_requests" "queue_timeout" "replicas" | toPrettyJson | nindent 6 }}
+    {{- $args := omit . "routing" "max_queued_requests" "queue_timeout" "replicas" }}
+    args: {{- set $args "version" $version | toPrettyJson | nindent 6 }}
     deployments:
       - name: groups
         {{- if not .max_replicas }}

@@ -1,10 +1,18 @@
 {{/* The pod template of a role: head, gateways or workers. Takes (list $ role). */}}
 {{- define "lockstep.pod" -}}
+{{- $pod := include "lockstep.podAsGiven" . | fromYaml -}}
+{{- with $pod.Error }}{{ fail . }}{{ end -}}
+{{- include "lockstep.respell" $pod -}}
+{{- toYaml $pod -}}
+{{- end }}
+
+{{- define "lockstep.podAsGiven" -}}
 {{- $root := first . }}{{ $role := last . -}}
 {{- $values := $root.Values }}{{ $own := get $values $role -}}
 {{- $needs := include "lockstep.needs" $root | fromJson -}}
 {{- $annotations := deepCopy ($own.annotations | default dict) -}}
-{{- /* KubeRay ignores a change to the number of pods, unless the template changes with it. */ -}}
+{{- /* KubeRay ignores a change to tolerations or to the number of pods, unless more changes with it. */ -}}
+{{- with $own.tolerations }}{{ $_ := set $annotations "lockstep/tolerations" (toJson . | sha256sum | trunc 16) }}{{ end -}}
 {{- if eq $role "workers" -}}
   {{- $_ := set $annotations "lockstep/pods" (print $needs.fewestPods " to " $needs.mostPods) -}}
 {{- else if eq $role "gateways" -}}
@@ -34,7 +42,7 @@ spec:
   automountServiceAccountToken: false
   {{- end }}
   securityContext: {{- toYaml $values.podSecurityContext | nindent 4 }}
-  terminationGracePeriodSeconds: {{ add $needs.drainSeconds 30 }}
+  terminationGracePeriodSeconds: {{ add $needs.stopSeconds 30 }}
   containers:
     - name: ray
       image: {{ print $values.image.repository ":" ($values.image.tag | default $root.Chart.AppVersion) | quote }}
@@ -43,7 +51,9 @@ spec:
         allowPrivilegeEscalation: false
         capabilities:
           drop: [ALL]
-          {{- if and (eq $role "workers") $values.nccl.rdma.resource }}
+          {{- /* Only root gains an added capability. Others need the node's memlock limit lifted. */}}
+          {{- $mayBeRoot := not (or ($values.podSecurityContext).runAsNonRoot ($values.podSecurityContext).runAsUser) }}
+          {{- if and (eq $role "workers") $values.nccl.rdma.resource $mayBeRoot }}
           add: [IPC_LOCK]
           {{- end }}
       resources: {{- include "lockstep.resources" . | nindent 8 }}
@@ -62,13 +72,9 @@ spec:
       {{- end }}
       {{- include "lockstep.probes" $role | nindent 6 }}
       lifecycle:
-        preStop: # a stream needs all three kinds of pod until it ends
+        preStop:
           exec:
-            {{- if eq $role "gateways" }}
-            command: [sh, -c, 'touch "$LOCKSTEP_DRAIN_FILE"; sleep {{ $needs.drainSeconds }}; rm "$LOCKSTEP_DRAIN_FILE"']
-            {{- else }}
-            command: [sleep, "{{ $needs.drainSeconds }}"]
-            {{- end }}
+            command: [sh, -c, {{ include "lockstep.preStop" . | quote }}]
       volumeMounts:
         - {name: shared-mem, mountPath: /dev/shm}
         {{- if $values.weights.claim }}
@@ -77,7 +83,7 @@ spec:
         {{- with $values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: shared-mem
-      emptyDir: {medium: Memory, sizeLimit: {{ $values.sharedMemory }}}
+      emptyDir: {medium: Memory, sizeLimit: {{ include "lockstep.sharedMemory" . }}}
     {{- with $values.weights.claim }}
     - name: weights
       persistentVolumeClaim: {claimName: {{ quote . }}}
@@ -85,7 +91,7 @@ spec:
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* The kubelet makes these calls itself, so the image needs no wget. */}}
+{{/* The kubelet makes the calls itself, so the image needs no wget. */}}
 {{- define "lockstep.probes" -}}
 livenessProbe: # asks only Ray, so loading a model cannot trip it
   httpGet: {path: /api/healthz, port: 52365}
@@ -103,24 +109,25 @@ readinessProbe:
   timeoutSeconds: 5
   failureThreshold: 3
 {{- if eq . "gateways" }}
-startupProbe: # keeps calls away until the models have first loaded, however long that takes
-  httpGet: {path: /health, port: 8000}
+startupProbe: # keeps calls away until every model has first loaded, however long that takes
+  httpGet: {path: "/health?all=true", port: 8000}
   periodSeconds: 5
   timeoutSeconds: 5
   failureThreshold: 1000000
 {{- end }}
 {{- end }}
 
-{{- define "lockstep.resources" -}}
-{{- $values := (first .).Values }}{{ $role := last . -}}
-{{- $resources := deepCopy (get $values $role).resources -}}
-{{- if eq $role "workers" -}}
-  {{- $limits := $resources.limits | default dict -}}
-  {{- with $values.workers.gpusPerPod }}{{ $_ := set $limits "nvidia.com/gpu" . }}{{ end -}}
-  {{- with $values.nccl.rdma.resource }}{{ $_ := set $limits . $values.nccl.rdma.perPod }}{{ end -}}
-  {{- $_ := set $resources "limits" $limits -}}
+{{/* A stream needs all three kinds of pod until it ends. Takes (list $ role). */}}
+{{- define "lockstep.preStop" -}}
+{{- $role := last . }}{{ $seconds := (include "lockstep.needs" (first .) | fromJson).stopSeconds -}}
+{{- if eq $role "gateways" -}}
+touch "$LOCKSTEP_DRAIN_FILE"; sleep {{ $seconds }}; rm "$LOCKSTEP_DRAIN_FILE"
+{{- else if eq $role "workers" -}}
+{{- /* Serve starts successors, and drains each group in time. Ray ends once its node is empty. */ -}}
+ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=preStop --deadline-remaining-seconds={{ $seconds }}; sleep {{ $seconds }}
+{{- else -}}
+sleep {{ $seconds }}
 {{- end -}}
-{{- toYaml $resources -}}
 {{- end }}
 
 {{- define "lockstep.env" -}}
@@ -132,9 +139,9 @@ startupProbe: # keeps calls away until the models have first loaded, however lon
   "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S" 60
   "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" 0
   "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" 0 -}}
-{{- if and $values.weights.claim (not $values.weights.readOnly) -}}
-  {{- $_ := set $env "HF_HOME" "/models/huggingface" -}}
-{{- end -}}
+{{- if $values.weights.claim }}{{ $_ := set $env "HF_HOME" "/models/huggingface" }}{{ end -}}
+{{- /* Downloading what a read-only cache lacks would write here too. */ -}}
+{{- if $values.weights.readOnly }}{{ $_ := set $env "HF_XET_CACHE" "/tmp/xet" }}{{ end -}}
 {{- if eq $role "gateways" }}{{ $_ := set $env "LOCKSTEP_DRAIN_FILE" "/tmp/lockstep-draining" }}{{ end -}}
 {{- if and (eq $role "workers") $values.workers.gpusPerPod -}}
   {{- $nccl := $values.nccl -}}
@@ -156,8 +163,9 @@ startupProbe: # keeps calls away until the models have first loaded, however lon
 - name: HF_TOKEN
   valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" $values.hubToken }}}
 {{- end }}
-{{- if and (eq $role "gateways") $values.apiKeys.secret }}
+{{- $keys := include "lockstep.apiKeys" (first .) | fromJson }}
+{{- if and (eq $role "gateways") $keys.secret }}
 - name: LOCKSTEP_API_KEY
-  valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" $values.apiKeys }}}
+  valueFrom: {secretKeyRef: {{ include "lockstep.secretKey" $keys }}}
 {{- end }}
 {{- end }}

@@ -1,10 +1,9 @@
 {{- if .Values.disruptionBudget.enabled }}
-{{- $needs := include "lockstep.needs" . | fromJson }}
 {{- /* Pods that an operator owns can take only minAvailable, and only as a count. */}}
 {{- range $role, $count := dict
   "head" (empty .Values.redis.address | ternary 1 0)
-  "gateways" (sub .Values.gateways.pods 1)
-  "workers" (sub $needs.fewestPods 1) }}
+  "gateways" (sub .Values.gateways.pods 1 | max 1)
+  "workers" (include "lockstep.workersToKeep" . | int) }}
 {{- if gt $count 0 }}
 ---
 apiVersion: policy/v1

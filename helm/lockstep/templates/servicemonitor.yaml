@@ -1,6 +1,6 @@
 {{- with .Values.serviceMonitor }}
 {{- if .enabled }}
-{{- $key := empty .apiKey.secret | ternary $.Values.apiKeys .apiKey }}
+{{- $key := empty .apiKey.secret | ternary (include "lockstep.apiKeys" $ | fromJson) .apiKey }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:

@@ -1,0 +1,49 @@
+{{/* A container's resources. Takes (list $ role). */}}
+{{- define "lockstep.resources" -}}
+{{- $values := (first .).Values }}{{ $role := last . -}}
+{{- $resources := deepCopy (get $values $role).resources -}}
+{{- $requests := $resources.requests | default dict }}{{ $limits := $resources.limits | default dict -}}
+{{- if eq $role "workers" -}}
+  {{- include "lockstep.settleAuto" (list $values.workers $requests $limits) -}}
+  {{- with $values.workers.gpusPerPod }}{{ $_ := set $limits "nvidia.com/gpu" . }}{{ end -}}
+  {{- with $values.nccl.rdma.resource }}{{ $_ := set $limits . $values.nccl.rdma.perPod }}{{ end -}}
+{{- end -}}
+{{- /* The API server would take the RayService, and refuse only its pods. */ -}}
+{{- range $name, $limit := $limits -}}
+  {{- if include "lockstep.exceeds" (list (get $requests $name) $limit) -}}
+    {{- fail (printf "%s.resources: the request for %s is above its limit, %v" $role $name $limit) -}}
+  {{- end -}}
+{{- end -}}
+{{- dict "requests" $requests "limits" $limits | toYaml -}}
+{{- end }}
+
+{{/* Replaces `auto` by what a pod's ranks need, within what is given. Takes (list workers requests limits). */}}
+{{- define "lockstep.settleAuto" -}}
+{{- $workers := index . 0 }}{{ $requests := index . 1 }}{{ $limits := index . 2 -}}
+{{- $cores := max 2 $workers.cpuRanksPerPod -}}
+{{- $needs := dict "cpu" $cores "memory" (print (mul 4 $cores) "Gi") -}}
+{{- with $workers.gpusPerPod }}{{ $needs = dict "cpu" (mul 3 .) "memory" (print (mul 12 .) "Gi") }}{{ end -}}
+{{- range $name, $need := $needs -}}
+  {{- $request := get $requests $name }}{{ $limit := get $limits $name -}}
+  {{- if eq (toString $limit) "auto" -}}
+    {{- $limit = include "lockstep.exceeds" (list $request $need) | empty | ternary $need $request -}}
+    {{- $_ := set $limits $name $limit -}}
+  {{- end -}}
+  {{- if eq (toString $request) "auto" -}}
+    {{- $isCapped := and $limit (include "lockstep.exceeds" (list $need $limit)) -}}
+    {{- $_ := set $requests $name (empty $isCapped | ternary $need $limit) -}}
+  {{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* Not empty if the first of two quantities is the greater. */}}
+{{- define "lockstep.exceeds" -}}
+{{- if gt (include "lockstep.thousandths" (first .) | int64) (include "lockstep.thousandths" (last .) | int64) }}true{{ end -}}
+{{- end }}
+
+{{/* The size of /dev/shm. NCCL's buffers there grow with the GPUs. Takes (list $ role). */}}
+{{- define "lockstep.sharedMemory" -}}
+{{- $values := (first .).Values -}}
+{{- $gpus := eq (last .) "workers" | ternary $values.workers.gpusPerPod 0 -}}
+{{- eq $values.sharedMemory "auto" | ternary (print (max 1 $gpus) "Gi") $values.sharedMemory -}}
+{{- end }}
