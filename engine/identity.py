@@ -40,17 +40,14 @@ def build_id() -> str:
     return _digest([versions, *map(Path.read_bytes, sources)])
 
 
-def fingerprint(
-    config: EngineConfig, checkpoint: Checkpoint, device_kind: str, context: int | None = None
-) -> str:
-    """`context` is the one that is served, which a small cache may have shortened."""
+def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) -> str:
+    """It leaves out how far free memory shortened the context: routing compares that by reply."""
     telling = EngineConfig.model_fields.keys() - _SEEN_IN_THE_FILES - _CHANGE_NO_BIT
     tokenizer = checkpoint.tokenizer
     weights = [] if config.load_format == "dummy" else checkpoint.format.weight_files()
     facts = [
         build_id(),
         device_kind,
-        context,
         config.model_dump_json(include=telling),
         checkpoint.spec,
         checkpoint.quantisation,

@@ -121,15 +121,3 @@ def context_length(config: EngineConfig, default: int, longest: int | None = Non
             f"but the KV cache holds only {config.kv_cache_tokens} tokens"
         )
     return config.max_model_len
-
-
-def usable_context(config: EngineConfig, context: int, cache_tokens: int) -> int:
-    """`context`, shortened if the cache cannot hold it.
-
-    Only groups with equal contexts continue each other's replies, and free memory differs from one
-    start to the next. So a length that memory decides is rounded down, by under a fifth.
-    """
-    if context <= cache_tokens or config.kv_cache_tokens is not None:
-        return min(context, cache_tokens)
-    step = 1 << max(cache_tokens.bit_length() - 3, 0)
-    return cache_tokens // step * step

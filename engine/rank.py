@@ -29,7 +29,6 @@ from lockstep.engine.memory import (
     context_length,
     readable,
     require_fit_on_gpu,
-    usable_context,
 )
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.loading import load_weights
@@ -160,7 +159,7 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     blocks = min(channel.collect(cache_blocks(config, footprint, memory, context)))
     for each in runners:
         each.allocate_cache(blocks, cache_type)
-    limits = replace(limits, max_model_len=usable_context(config, context, blocks * BLOCK_TOKENS))
+    limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
     return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, drafter)
 
 

@@ -31,9 +31,9 @@ def reads(tmp_path, monkeypatch):
     return paths
 
 
-def fingerprint(folder, device_kind="cpu", context=1024, **settings):
+def fingerprint(folder, device_kind="cpu", **settings):
     config = EngineConfig(model=str(folder), **settings)
-    return identity.fingerprint(config, Checkpoint.open(folder), device_kind, context)
+    return identity.fingerprint(config, Checkpoint.open(folder), device_kind)
 
 
 def flip_a_bit(path, position):
@@ -59,15 +59,15 @@ def test_any_bit_of_the_weights_changes_the_fingerprint(folder, monkeypatch):
     monkeypatch.setattr(checksums, "_PIECE_BYTES", 50_000)
     path, config = folder / "model.safetensors", EngineConfig(model=str(folder))
     size, checkpoint = path.stat().st_size, Checkpoint.open(folder)
-    prints = [identity.fingerprint(config, checkpoint, "cpu", 1024)]
+    prints = [identity.fingerprint(config, checkpoint, "cpu")]
     for position in [49_999, 50_000, size - 1, *random.Random(0).sample(range(size), 50)]:
         flip_a_bit(path, position)
-        prints.append(identity.fingerprint(config, checkpoint, "cpu", 1024))
+        prints.append(identity.fingerprint(config, checkpoint, "cpu"))
     assert len(set(prints)) == len(prints)
 
 
 def test_whatever_else_changes_a_reply_changes_the_fingerprint(folder):
-    changes = [{}, {"context": 512}, {"device_kind": "H100"}, {"dtype": "bfloat16"}]
+    changes = [{}, {"max_model_len": 512}, {"device_kind": "H100"}, {"dtype": "bfloat16"}]
     prints = [fingerprint(folder, **change) for change in changes]
     for change in (
         {"rms_norm_eps": 0.1},

@@ -6,13 +6,7 @@ from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.families.llama import Llama
-from lockstep.engine.memory import (
-    Footprint,
-    cache_blocks,
-    context_length,
-    require_fit_on_gpu,
-    usable_context,
-)
+from lockstep.engine.memory import Footprint, cache_blocks, context_length, require_fit_on_gpu
 from lockstep.engine.model.shard import Shard
 from support.engines import driving, request
 
@@ -52,15 +46,6 @@ def test_a_context_that_cannot_be_served_is_refused():
         context_length(EngineConfig(model="any", max_model_len=5000), 4096)
     with pytest.raises(StartupError, match="holds only 512"):
         context_length(EngineConfig(model="any", max_model_len=600, kv_cache_tokens=512), 4096)
-
-
-def test_groups_with_about_as_much_free_memory_shorten_the_context_alike():
-    config = EngineConfig(model="any")
-    assert {usable_context(config, 2**17, tokens) for tokens in (41_008, 48_000)} == {40_960}
-    for tokens in range(16, 20_000, 16):
-        assert 0.8 * tokens < usable_context(config, 2**17, tokens) <= tokens
-    assert usable_context(config, 41_000, 41_008) == 41_000
-    assert usable_context(EngineConfig(model="any", kv_cache_tokens=592), 4096, 592) == 592
 
 
 def test_a_request_larger_than_the_cache_is_refused_and_one_as_large_is_served(tiny_model):
