@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from lockstep.deployments.triton.inputs import Inputs
 from lockstep.deployments.triton.model import MAX_BATCH, Declared
 from lockstep.deployments.triton.registry import MODELS, find_model
+from lockstep.deployments.triton.text_model import ENSEMBLE
 
 Json = dict[str, Any]
 
@@ -11,6 +13,11 @@ SERVER_METADATA = {
     "name": "lockstep",
     "version": "2",
     "extensions": ["binary_tensor_data", "model_configuration"],
+}
+# Triton cannot say "one of these", so both spellings of `sequence_length` count as optional.
+_REQUIRED = {
+    *(name for name, field in Inputs.model_fields.items() if field.is_required()),
+    *("QUERY", "REQUEST_OUTPUT_LEN", "TOKENS_BATCH"),
 }
 
 
@@ -49,6 +56,9 @@ def model_config(name: str, version: str) -> Json:
         "platform": "lockstep",
         "backend": "lockstep",
         "max_batch_size": MAX_BATCH,
-        "input": describe(model.inputs),
+        "model_transaction_policy": {"decoupled": model is ENSEMBLE},  # it alone streams
+        "input": [
+            each | {"optional": each["name"] not in _REQUIRED} for each in describe(model.inputs)
+        ],
         "output": describe(model.outputs),
     }

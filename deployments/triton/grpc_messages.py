@@ -52,8 +52,15 @@ _MESSAGES = {
         5: "ModelInput[] input",
         6: "ModelOutput[] output",
         17: "string backend",
+        19: "TransactionPolicy model_transaction_policy",
     },
-    "ModelInput": {1: "string name", 2: "DataType data_type", 4: "int64[] dims"},
+    "TransactionPolicy": {1: "bool decoupled"},
+    "ModelInput": {
+        1: "string name",
+        2: "DataType data_type",
+        4: "int64[] dims",
+        8: "bool optional",
+    },
     "ModelOutput": {1: "string name", 2: "DataType data_type", 3: "int64[] dims"},
     "ModelInferRequest": _MODEL
     | {5: "Tensor[] inputs", 6: "Wanted[] outputs", 7: "bytes[] raw_input_contents"},

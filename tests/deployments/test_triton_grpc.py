@@ -8,8 +8,9 @@ import numpy as np
 import psutil
 import pytest
 import tritonclient.grpc as triton
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, ParseDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
 from lockstep.deployments.triton.grpc_messages import MESSAGES
@@ -91,6 +92,24 @@ def test_health_metadata_and_config_are_those_of_http(server, client):
         for ours, route, key in ((metadata, "", "inputs"), (config, "/config", "output")):
             theirs = server.http.get(f"/v2/models/{model}{route}").json()
             assert comparable(ours[key]) == comparable(theirs[key])
+
+
+@pytest.mark.parametrize(
+    ("model", "required", "is_decoupled"),
+    [
+        ("ensemble", {"text_input", "max_tokens"}, True),
+        ("tensorrt_llm_bls", {"text_input", "max_tokens"}, True),
+        ("preprocessing", {"QUERY", "REQUEST_OUTPUT_LEN"}, False),
+        ("postprocessing", {"TOKENS_BATCH"}, False),
+    ],
+)
+def test_a_config_says_what_is_optional_and_what_streams(
+    server, client, model, required, is_decoupled
+):
+    over_http = ParseDict(server.http.get(f"/v2/models/{model}/config").json(), ModelConfig())
+    assert client.get_model_config(model).config == over_http
+    assert {each.name for each in over_http.input if not each.optional} == required
+    assert over_http.model_transaction_policy.decoupled == is_decoupled
 
 
 def test_infer_generates_what_completions_does(server, client):
