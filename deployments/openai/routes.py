@@ -52,11 +52,10 @@ def openai_routes(catalog: Catalog) -> list[Route]:
 
 
 def _card(router: Router) -> dict[str, Any]:
-    edition = router.roster.last_edition
     return {
         "id": router.config.name,
         "object": "model",
         "created": router.created,
         "owned_by": "lockstep",
-        "max_model_len": edition.limits.max_model_len if edition else None,
+        "max_model_len": router.max_model_len,
     }
