@@ -88,9 +88,12 @@ def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) 
 
 def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
     """Single files are copied to the nodes. Folders may be huge, and must be there already."""
+    from lockstep.engine.text.chat_formats import format_names
+
     shipped: dict[str, Any] = {}
-    if model.chat_template:
-        shipped["chat_template"] = Path(launch.ship(model.chat_template))
+    template = model.chat_template
+    if template and (template.is_file() or str(template) not in format_names()):
+        shipped["chat_template"] = Path(launch.ship(template))
     if model.tokenizer and Path(model.tokenizer).expanduser().is_file():
         shipped["tokenizer"] = launch.ship(Path(model.tokenizer))
     for name in filter(None, [model.model, model.tokenizer, model.draft_model]):

@@ -99,6 +99,12 @@ def test_text_stays_text(launch, name):
     assert serving_config_of(launched).models[0].name == name
 
 
+def test_a_built_in_chat_format_needs_no_file(launch):
+    launched = launch("ssh", "a/b", "--chat-template", "llama2")
+    assert str(serving_config_of(launched).models[0].chat_template) == "llama2"
+    assert launched["file_mounts"] == {}
+
+
 def test_a_file_from_windows_gives_the_same(launch):
     def as_on_windows(text):
         return codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode()
