@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
 
 from lockstep.deployments.keys import KeyRefusedError
-from lockstep.deployments.visit import loggable_id
 from lockstep.engine.errors import (
     LockstepError,
     OverloadedError,
@@ -90,14 +91,30 @@ def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
 
 async def respond_with_error(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
-    if failure.status in (401, 429):
-        request_id = loggable_id(request.headers.get("x-request-id", ""))
-        logger.info("Request %s was refused with %d", request_id, failure.status)
-    body = failure.for_triton() if request.url.path.startswith("/v2") else failure.for_openai()
+    if isinstance(error, HTTPException) and failure.status in (404, 405):
+        failure = failure._replace(message=_no_such_route(request))
+    if failure.status < 500 and (caller := request.scope.get("caller")):
+        caller.record_refusal(failure)  # `Catalog.admitting` records the calls that it turns away
+    body = failure.for_triton() if request.scope["path"].startswith("/v2") else failure.for_openai()
     return JSONResponse(
         body,
         failure.status,
         error.headers if isinstance(error, HTTPException) else _HEADERS.get(failure.status),
+    )
+
+
+def _no_such_route(request: Request) -> str:
+    path = request.scope["path"][:200]
+    routes = [route for route in request.app.routes if route.include_in_schema]
+
+    def likeness(route: Route) -> tuple[bool, float]:
+        is_match = bool(route.path_regex.fullmatch(path))
+        return is_match, SequenceMatcher(a=route.path_format, b=path.lower()).ratio()
+
+    nearest = max(routes, key=likeness)
+    return (
+        f"there is no route {request.method} {path}: "
+        f"the nearest is {min(nearest.methods)} {nearest.path_format}"
     )
 
 

@@ -123,7 +123,7 @@ def test_a_text_that_cannot_fit_is_refused_without_being_tokenised(server):
 def test_an_unknown_model_or_route_is_an_openai_error(server):
     with pytest.raises(openai.NotFoundError, match="this server has HuggingFaceTB"):
         server.client.completions.create(model="other", prompt="Hi")
-    assert server.http.get("/v1/nothing").json()["error"]["message"] == "Not Found"
+    assert "no route GET /v1/nothing" in server.http.get("/v1/nothing").json()["error"]["message"]
     assert server.http.get("/v1/completions").status_code == 405
 
 

@@ -1,0 +1,63 @@
+"""What a caller and an operator are told of a call that is refused."""
+
+import pytest
+import tritonclient.grpc as triton
+from tritonclient.utils import InferenceServerException
+
+from lockstep.engine.request import fresh_id
+from support.servers import wait_until
+from support.traffic import metric
+
+
+@pytest.mark.parametrize(
+    ("call", "status", "nearest"),
+    [
+        ("POST /chat/completions", 404, "POST /v1/chat/completions"),
+        ("POST /v1/v1/completions", 404, "POST /v1/completions"),
+        ("POST /V1/Chat/Completion", 404, "POST /v1/chat/completions"),
+        ("GET /models", 404, "GET /v1/models"),
+        ("POST /v1/tokenize", 404, "POST /tokenize"),
+        ("POST /v2/models/ensemble/generat", 404, "POST /v2/models/{name}/generate"),
+        ("GET /v1/completions", 405, "POST /v1/completions"),
+        ("GET /v2/models/ensemble/infer", 405, "POST /v2/models/{name}/infer"),
+        ("POST /yuan", 405, "PUT /yuan"),
+    ],
+)
+def test_a_wrong_route_is_answered_with_the_nearest(server, call, status, nearest):
+    response = server.http.request(*call.split())
+    error = response.json()["error"]
+    message = error if "/v2" in call else error["message"]
+    assert response.status_code == status
+    assert message == f"there is no route {call}: the nearest is {nearest}"
+
+
+def refusals(server, status):
+    return metric(server, "lockstep:client_errors_total", status=str(status))
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "ending"),
+    [
+        ("/v1/completions", {"top_p": 2}, 400, ", for 'top_p'"),
+        ("/v1/completions", {"model": "absent"}, 404, ", for 'model'"),
+        ("/v2/models/ensemble/generate", {"max_tokens": 1}, 400, ", for 'text_input'"),
+        ("/v1/models", {}, 405, ""),
+    ],
+)
+def test_a_refusal_is_counted_and_logged_without_its_prompt(server, route, body, status, ending):
+    before, request_id = refusals(server, status), fresh_id()
+    headers = {"x-request-id": request_id}
+    server.http.post(route, json={"prompt": "a private matter"} | body, headers=headers)
+    assert refusals(server, status) == before + 1
+    wait_until(lambda: f"Request {request_id} was refused with {status}{ending}\n" in server.log)
+    assert "a private matter" not in server.log
+
+
+def test_a_refusal_over_grpc_is_counted(server):
+    before = refusals(server, 404)
+    with (
+        triton.InferenceServerClient(server.grpc_address) as client,
+        pytest.raises(InferenceServerException, match="no model"),
+    ):
+        client.get_model_config("absent")
+    assert refusals(server, 404) == before + 1
