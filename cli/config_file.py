@@ -86,5 +86,5 @@ def _tidy(value: Any, key: str, budget: Iterator[int], depth: int) -> Any:
         items = ((name, _tidy(item, name, budget, depth - 1)) for name, item in value.items())
         return {name: item for name, item in items if item is not None}
     if isinstance(value, list):
-        return [_tidy(item, key, budget, depth - 1) for item in value]
+        return [_tidy(item, "", budget, depth - 1) for item in value]
     return plain_setting(key, value) if isinstance(value, str) else value

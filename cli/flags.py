@@ -17,6 +17,7 @@ _METAVARS = {  # by the last word of a setting's name
     "template": "FILE",
     "config": "JSON",
     "host": "ADDRESS",
+    "hosts": "NAMES",
 }
 
 
@@ -32,13 +33,15 @@ def add_flags(
             either.add_argument(name, nargs="?", metavar=name.upper(), help=field.description)
             either.add_argument(f"--{name}", dest=f"named_{name}", help=argparse.SUPPRESS)
             continue
-        default = "" if field.default is None else f" (default: {field.default})"
+        default = "" if field.default in (None, []) else f" (default: {field.default})"
         help = argparse.SUPPRESS if unlisted else f"{field.description}{default}"
         options: dict[str, Any] = {"help": help, "dest": name}
         if field.annotation is bool:
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = partial(plain_setting, name)
+            if get_origin(field.annotation) is list:
+                options["action"] = "extend"
             if get_origin(field.annotation) is Literal:
                 options["choices"] = get_args(field.annotation)
             else:

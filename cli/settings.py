@@ -75,7 +75,7 @@ def _is_folder(name: str) -> bool:
 def _merged(
     file: Path | None, server_flags: dict[str, Any], model_flags: dict[str, Any]
 ) -> ServerConfig:
-    stored = read_config_file(file) if file else {"version": VERSION}
+    stored: dict[str, Any] = read_config_file(file) if file else {"version": VERSION}
     is_flat = "models" not in stored  # as with flags, one model's settings stand by the server's
     if is_flat:
         model = {

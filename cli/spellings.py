@@ -23,6 +23,7 @@ _CHOICES = {
     name for name, field in ModelConfig.model_fields.items() if "Literal" in repr(field.annotation)
 }
 _PARSED = ("override_generation_config", "version")
+_LISTS = ("allowed_hosts",)
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
@@ -37,6 +38,8 @@ def plain_setting(name: str, value: str) -> Any:
     """None stands for the default. What cannot be read is left for the schema to refuse."""
     if name in _COUNTS and (scaled := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
         return str(int(scaled[1]) * _MULTIPLES[scaled[2]])
+    if name in _LISTS:
+        return value.replace(",", " ").split() or [value]
     if name in _PARSED:
         with suppress(ValueError):
             return from_json(value)

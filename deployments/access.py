@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -9,6 +10,7 @@ from lockstep.deployments.catalog import Caller, Catalog
 from lockstep.deployments.console.routes import CONSOLE_FILES
 from lockstep.deployments.errors import respond_with_error
 from lockstep.deployments.keys import KeyRefusedError
+from lockstep.deployments.origins import refuse_other_sites
 
 OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready", *CONSOLE_FILES)
 
@@ -28,7 +30,9 @@ class Access:
                 )
                 try:
                     scope["caller"] = stack.enter_context(self._catalog.admitting(*headers))
-                except KeyRefusedError as error:
+                    if not caller_of(request).visit.tenant:  # the server has no key
+                        refuse_other_sites(request.headers, self._catalog.config)
+                except (KeyRefusedError, HTTPException) as error:
                     answer = await respond_with_error(request, error)
             await answer(scope, receive, send)
 

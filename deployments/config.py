@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from lockstep.cluster.groups import Groups, Spanning
 from lockstep.engine.config import EngineConfig
@@ -49,6 +49,12 @@ def _advice(key: str, section: type[BaseModel]) -> str:
     return f"there is no key {key!r} here" + (f": did you mean {nearest[0]}?" if nearest else "")
 
 
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,253}", name, re.ASCII):
+        raise ValueError("give a name such as llm.example.com, with no scheme, port or wildcard")
+    return name.lower().removesuffix(".")
+
+
 def _model_defaults(version: Any) -> dict[str, Any]:
     if type(version) is not int or version not in _MODEL_DEFAULTS:
         raise StartupError(
@@ -70,7 +76,8 @@ class ModelConfig(_Section, EngineConfig):
         None, min_length=1, description="the name that clients ask for (default: as given)"
     )
     chat_template: Path | None = Field(
-        None, description="a Jinja file to use in place of the checkpoint's chat template"
+        None,
+        description="a Jinja file, or a built-in format's name, in place of the checkpoint's",
     )
     generation_config: Literal["none", "auto"] = Field(
         "auto",
@@ -172,6 +179,12 @@ class GatewayConfig(_Section):
     gateways: int = Field(1, ge=1, le=256, description="processes that speak the protocols")
     default_model: str | None = Field(
         None, description="the model for calls that name none (default: the first)"
+    )
+    allowed_hosts: list[Annotated[str, AfterValidator(_host_name)]] = Field(
+        [],
+        max_length=256,
+        description="with no key, the domain names that callers may use, separated by commas "
+        "(default: none on loopback, and otherwise any)",
     )
 
     @property

@@ -65,7 +65,8 @@ class Output:
         self._end = 0  # of the last answer
 
         sources: dict[Source, Source] = {}  # so that equal ones are held once
-        stale, start = [], 0
+        stale: list[range] = []
+        start = 0
         for number, line in enumerate(file, 1):
             record = _record_in(line, f"line {number} of {path}")
             if record and record.response and not record.error:

@@ -8,7 +8,9 @@ import pytest
 from selenium.webdriver import Keys
 
 from support.browser import browsing
+from support.fake_server import fake_server
 from support.servers import wait_until
+from support.traffic import metric
 
 pytestmark = pytest.mark.cluster
 
@@ -43,6 +45,20 @@ def test_the_page_may_reach_only_its_own_server(server, page):
     assert policy.startswith("default-src 'none'") and "unsafe" not in policy
     fetched = page.run("return performance.getEntriesByType('resource').map(each => each.name)")
     assert fetched and all(url.startswith(f"{server.url}/") for url in fetched)
+
+
+def test_another_site_s_page_cannot_post_to_the_server(server, browser):
+    before = metric(server, "lockstep:client_errors_total", status="403")
+    with fake_server() as site:
+        browser.driver.get(site.url)
+        browser.run(
+            "return fetch(arguments[0], {method: 'POST', mode: 'no-cors', body: arguments[1]})"
+            ".then(response => response.type)",
+            f"{server.url}/v1/completions",
+            json.dumps({"prompt": TEA, "max_tokens": 1}),
+        )
+    browser.complaints()  # of the refusal, which the next test must not find
+    assert metric(server, "lockstep:client_errors_total", status="403") == before + 1
 
 
 def test_a_chat_remembers_and_replays_with_the_seed_that_it_shows(server, page):

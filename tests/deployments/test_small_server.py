@@ -33,6 +33,7 @@ def test_two_ranks_serve_under_the_chosen_name(small):
 def test_the_checkpoint_s_sampling_defaults_apply_unless_a_request_has_its_own(small):
     published = small.text("The", seed=1, top_k=40)
     assert small.text("The", seed=1) == published != small.text("The", seed=1, top_k=0)
+    assert "samples with top_k 40" in small.log
 
 
 @pytest.mark.parametrize("prompt", ["The old bridge is", "def walk(path):\n   "])
