@@ -17,8 +17,7 @@ _ENVIRONMENT = (
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.slow_readers.middleware",
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60",
     "RAY_worker_niceness=0",
-    # `ray down` stops only the head of a cluster over SSH. Workers stop once they miss it.
-    "RAY_gcs_rpc_server_reconnect_timeout_s=15",
+    "RAY_gcs_rpc_server_reconnect_timeout_s=600",  # how long a worker waits for a silent head
     f"LOCKSTEP_DRAIN_FILE={_HOME}/draining",
     f'PATH={_HOME}/env/bin:"$PATH"',
 )
@@ -85,12 +84,14 @@ class Launch:
 
     def _start_worker(self) -> list[str]:
         start = f"{_RAY_START} --address=$RAY_HEAD_IP:6379"
-        if not self._cluster.is_cloud:
-            # Of a machine's addresses, the one that the head reached.
-            start += " --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)"
-            # It only forwards logs to drivers, and may never notice that the head has gone.
-            start += " --include-log-monitor=false"
-        return ["ray stop", start]
+        if self._cluster.is_cloud:
+            return ["ray stop", start]
+        # Of a machine's addresses, the one that the head reached.
+        start += " --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)"
+        # It only forwards logs to drivers, and may never notice that the head has gone.
+        start += " --include-log-monitor=false"
+        watch = f"{_HOME}/env/bin/python -P -m lockstep.cluster.head_watch $RAY_HEAD_IP 6379"
+        return ["ray stop", start, f"nohup setsid -f {watch} </dev/null >/dev/null 2>&1"]
 
 
 def _install(requirement: str) -> list[str]:
