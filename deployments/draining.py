@@ -14,16 +14,22 @@ DRAIN_VARIABLE = "LOCKSTEP_DRAIN_FILE"
 _PROBES = ("/health", "/ready", "/v2/health/ready")
 
 
+def can_be_drained() -> bool:
+    return bool(os.environ.get(DRAIN_VARIABLE))
+
+
+def is_draining() -> bool:
+    return can_be_drained() and Path(os.environ[DRAIN_VARIABLE]).exists()
+
+
 class Draining:
     """A balancer stops sending new connections, but only we can end those that clients keep."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        name = os.environ.get(DRAIN_VARIABLE)
-        self._file = Path(name) if name else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not (self._file and self._file.exists()):
+        if scope["type"] != "http" or not is_draining():
             await self._app(scope, receive, send)
             return
 

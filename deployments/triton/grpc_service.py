@@ -10,6 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from lockstep.deployments.catalog import Caller, Catalog
+from lockstep.deployments.draining import is_draining
 from lockstep.deployments.errors import Failure, UnknownModelError
 from lockstep.deployments.triton import descriptions
 from lockstep.deployments.triton.grpc_infer import closing_piece, infer, infer_in_pieces
@@ -150,7 +151,7 @@ async def _model_config(caller: Caller, request: Message) -> Message:
 
 _PROBES: dict[str, Callable[[Catalog], dict[str, bool]]] = {
     "ServerLive": lambda catalog: {"live": True},
-    "ServerReady": lambda catalog: {"ready": catalog.router().is_healthy},
+    "ServerReady": lambda catalog: {"ready": not is_draining() and catalog.router().is_healthy},
 }
 _CALLS: dict[str, Call] = {
     "ServerMetadata": _server_metadata,

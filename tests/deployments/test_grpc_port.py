@@ -3,12 +3,14 @@
 import asyncio
 import socket
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.triton import grpc_server
 from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.engine.errors import RequestError, StartupError
 from support.servers import free_port
@@ -27,6 +29,9 @@ class SlowCatalog:
     @contextmanager
     def admitting(self, *headers):
         yield self
+
+    def router(self):
+        return SimpleNamespace(is_healthy=True)
 
     async def model(self):
         self.arrivals.put_nowait(None)
@@ -84,3 +89,30 @@ def test_the_port_moves_with_the_settings_unless_the_new_one_is_taken():
         assert not await is_live(first) and not await is_live(second)
 
     asyncio.run(asyncio.wait_for(scenario(free_port(), free_port()), 60))
+
+
+def test_a_draining_gateway_is_not_ready_and_sheds_its_streams_and_connections(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("LOCKSTEP_DRAIN_FILE", str(file := tmp_path / "draining"))
+    monkeypatch.setattr(grpc_server, "_SHED_S", 0.1)
+
+    async def scenario(number):
+        catalog = SlowCatalog()
+        await (port := GrpcPort(catalog)).configure(config(number))
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{number}") as channel:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            assert (await stub.ServerReady(service_pb2.ServerReadyRequest())).ready
+            await (stream := stub.ModelStreamInfer()).write(REQUEST)
+            await catalog.arrivals.get()
+            file.touch()
+            assert not (await stub.ServerReady(service_pb2.ServerReadyRequest())).ready
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+
+            catalog.let_go.set()
+            assert (await stream.read()).error_message == "answered"
+            assert await stream.code() == grpc.StatusCode.UNAVAILABLE
+        assert await is_live(number)
+        await port.close()
+
+    asyncio.run(asyncio.wait_for(scenario(free_port()), 60))
