@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
 
     deadline = time.monotonic() + options.timeout
     _await_nodes(options.nodes, deadline)
-    deploy(config, "auto", max(0, round(deadline - time.monotonic())))
+    deploy(config, "auto", max(0, round(deadline - time.monotonic())), prune=True)
     for model in config.models:
         _require_answer(config, model, key)
         logger.info("%s has answered a request", model.name)

@@ -4,9 +4,11 @@ import argparse
 import logging
 import os
 import signal
+import socket
+import time
 from contextlib import suppress
 
-from lockstep.cli.deploying import deploy, put_in_service
+from lockstep.cli.deploying import deploy, naming, put_in_service
 from lockstep.cli.settings import add_settings, read_settings
 from lockstep.cluster.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
@@ -17,13 +19,13 @@ from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
     parser.add_argument(
-        "--address", help="deploy to the Ray cluster at this address, or `auto`, and then exit"
+        "--address",
+        help="deploy to the Ray cluster at this address, or `auto`, and then exit. "
+        "With --config, the models that the file leaves out are removed",
     )
     parser.add_argument(
         "--wait-for-nodes",
@@ -41,15 +43,15 @@ def run(options: argparse.Namespace) -> None:
     if options.trust_remote_code:
         logger.warning("--trust-remote-code has no effect: no code in a checkpoint is ever run")
     if options.address:
-        deploy(config, options.address, options.wait_for_nodes)
+        deploy(config, options.address, options.wait_for_nodes, prune=bool(options.config))
     elif options.wait_for_nodes:
         raise StartupError("--wait-for-nodes needs --address")
     else:
         with bound(config.host, config.port) as port, lending(port) as port_lender:
-            _serve_here(config, port_lender)
+            _serve_here(config, port, port_lender)
 
 
-def _serve_here(config: ServerConfig, port_lender: str) -> None:
+def _serve_here(config: ServerConfig, port: socket.socket, port_lender: str) -> None:
     from lockstep.deployments.pinning import pin_files
 
     if config.grpc_port:
@@ -60,26 +62,51 @@ def _serve_here(config: ServerConfig, port_lender: str) -> None:
     for model in config.models:
         logger.info("Reading %s", model.model)
         most = model.most_replicas * model.tensor_parallel_size
-        models.append(pin_files(with_device(model, ranks["cuda"] + most, gpus)))
+        with naming(model, config):
+            models.append(pin_files(with_device(model, ranks["cuda"] + most, gpus)))
         ranks[models[-1].device] += most
 
     logger.info("Starting Ray")
     _stop_on_signals()
-    with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus):
+    with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus) as ray:
         _stop_on_signals()  # Ray has put in a handler of its own
         put_in_service(config.model_copy(update={"models": models}), port_lender=port_lender)
-        while True:
-            signal.pause()
+        with suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+        ray.require_alive()
+        port.close()  # once the gateways have closed it too, new callers are refused
+        _drain(max(model.drain_timeout for model in models))
     logger.info("Stopped")
+
+
+def _drain(timeout_s: float) -> None:
+    from lockstep.deployments.rollout import has_gateways, start_draining_gateways
+
+    deadline = time.monotonic() + timeout_s
+    _stop_on_signals()
+    logger.info("Finishing the calls in hand, for up to %g s. A second signal cuts them", timeout_s)
+    start_draining_gateways()
+    while time.monotonic() < deadline and has_gateways():
+        time.sleep(0.1)
+    _ignore_signals()
+
+
+def _ignore_signals() -> None:
+    """So that none cuts the clean-up short. Not `SIG_IGN`, which is how `nohup` is known."""
+    for number in _stop_signals():
+        signal.signal(number, lambda *_: None)
 
 
 def _stop_on_signals() -> None:
     def stop(*_: object) -> None:
-        for number in _STOP_SIGNALS:  # a second one must not cut the clean-up short
-            signal.signal(number, signal.SIG_IGN)
+        _ignore_signals()
         raise KeyboardInterrupt
 
-    for number in _STOP_SIGNALS:
-        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not under_nohup:
-            signal.signal(number, stop)
+    for number in _stop_signals():
+        signal.signal(number, stop)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]

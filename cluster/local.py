@@ -3,22 +3,34 @@
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
-from lockstep.engine.errors import StartupError
+from lockstep.cluster.reaper import reaping
+from lockstep.engine.errors import StartupError, UnavailableError
+
+logger = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # only requests pass through it
+_VITAL_PROCESSES = ("raylet", "gcs_server")
+_WATCH_S = 0.5
+
+# A socket's path has at most 107 bytes, and this is the longest that Ray adds to its folder's.
+_ROOM_FOR_FOLDER = 107 - len("/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
+_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 _SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on loopback
+    "SPT_NOENV": "1",  # a worker's title must not overwrite its environment, which the reaper reads
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about its own calls
@@ -44,16 +56,18 @@ _SETTINGS = {
 
 @contextmanager
 def private_environment() -> Iterator[None]:
-    """Enter before Ray is imported: it reads these settings once."""
+    """Enter before Ray is imported, which reads these settings once. Its processes end with it."""
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were in place")
     original = dict(os.environ)
-    with tempfile.TemporaryDirectory(prefix="lockstep-") as home:
+    home = tempfile.mkdtemp(prefix="lockstep-")
+    with reaping(home):
         # A head node asks the cloud's metadata service where it is, unless this file exists.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
         os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
         os.environ.setdefault("TRITON_HOME", str(Path.home()))  # compiled kernels outlast a run
         os.environ.setdefault("PYTHONUSERBASE", str(Path.home() / ".local"))
+        os.environ["RAY_TMPDIR"] = ray_folder()
         os.environ.update(_SETTINGS, HOME=home, RAY_AUTH_TOKEN=secrets.token_hex(32))
         try:
             yield
@@ -62,15 +76,33 @@ def private_environment() -> Iterator[None]:
             os.environ.update(original)
 
 
+def ray_folder() -> str:
+    """Where Ray is to keep its sockets and logs: the usual place, if its sockets fit there."""
+    usual = str(Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute())
+    if len(os.fsencode(usual)) <= _ROOM_FOR_FOLDER:
+        return usual
+    for folder in _SHORT_FOLDERS:
+        if os.access(folder, os.W_OK):
+            logger.info("Ray's logs go in %s/ray: %s is too long for its sockets", folder, usual)
+            return folder
+    raise StartupError(
+        f"{usual} is too long for Ray's sockets: set RAY_TMPDIR to a folder whose path has at "
+        f"most {_ROOM_FOR_FOLDER} bytes"
+    )
+
+
 @contextmanager
-def local_ray(rank_slots: int, gpus: int) -> Iterator[None]:
-    """Run inside `private_environment`. On leaving, every process that Ray started is gone."""
+def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
+    """Run inside `private_environment`. If Ray dies, the block is interrupted, and this raises."""
     import ray
 
-    from lockstep.cluster.job import IsolatedJob
     from lockstep.cluster.placement import RANK_SLOT
+    from lockstep.cluster.ray_internals import IsolatedJob
 
     try:
+        # Ray's processes inherit this. A service manager signals them all, and they must outlast
+        # the drain.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
         try:
             ray.init(
                 address="local",
@@ -83,10 +115,55 @@ def local_ray(rank_slots: int, gpus: int) -> Iterator[None]:
             )
         except OSError as error:
             raise StartupError(f"Ray could not start: {error}") from error
-        yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with (vital := VitalProcesses()).watching():
+            yield vital
     finally:
-        descendants = psutil.Process().children(recursive=True)
         ray.shutdown()
-        for straggler in descendants:  # workers would take seconds to notice that Ray has gone
+
+
+class VitalProcesses:
+    """Those that Ray cannot do without, and that nothing restarts."""
+
+    def __init__(self) -> None:
+        self._names: dict[psutil.Process, str] = {}
+        for child in psutil.Process().children():
             with suppress(psutil.NoSuchProcess):
-                straggler.kill()
+                if child.name() in _VITAL_PROCESSES:
+                    self._names[child] = child.name()
+
+    def require_alive(self) -> None:
+        if lost := self._lost():
+            logs = Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs")
+            raise UnavailableError(f"Ray's {lost[0]} has died: its log is in {logs}") from None
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """A loss interrupts the main thread: nothing else ends a call that is waiting for Ray."""
+        is_over, main = threading.Event(), threading.get_ident()
+
+        def watch() -> None:
+            while not is_over.wait(_WATCH_S):
+                if self._lost():
+                    signal.pthread_kill(main, signal.SIGINT)
+                    return
+
+        threading.Thread(target=watch, name="lockstep-ray-watch", daemon=True).start()
+        try:
+            yield
+        except BaseException:
+            is_over.set()
+            self.require_alive()
+            raise
+        finally:
+            is_over.set()
+
+    def _lost(self) -> list[str]:
+        return [name for process, name in self._names.items() if not _is_alive(process)]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,13 +1,19 @@
 """What a replica group asks of Ray, and how its leader is found again."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from operator import itemgetter
+from typing import TypeVar
 
 import ray
 
 from lockstep.cluster.groups import Groups, Spanning
+from lockstep.cluster.ray_internals import draining_nodes
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices import host
+
+Config = TypeVar("Config", bound=EngineConfig)
 
 RANK_SLOT = "lockstep_rank"
 """A node may declare one for each CPU rank that it hosts, so that ranks can outnumber its cores."""
@@ -70,6 +76,39 @@ def _unpackable(models: Sequence[Groups]) -> list[str]:
 def ranks_on_this_node(config: EngineConfig) -> int:
     """The most that it may come to hold. They divide its cores and memory."""
     return max(1, _room_by_node(config)[ray.get_runtime_context().get_node_id()])
+
+
+def with_share_of_cores(config: Config, models: Sequence[Groups]) -> Config:
+    """Settles the `threads` of the current CPU group, if `models` cannot fill its nodes with ranks.
+
+    Each rank still reserves one `CPU`, so that models and replicas can be added with no restart.
+    """
+    if RANK_SLOT in ray.cluster_resources():
+        return config
+    on_cpus = [each for each in models if each.config.device != "cuda"]
+    needed = sum(
+        each.most * each.config.tensor_parallel_size * (each.config.threads or 1)
+        for each in on_cpus
+    )
+    room, cores = _room_by_node(config), host.cores()
+    cpus = max(1, min(room.get(node, 0) for node in _nodes_of_group()))
+    share = min(cpus, cores) // max(1, needed)
+    return config.model_copy(update={"threads": share}) if share > max(1, cores // cpus) else config
+
+
+def other_nodes_of_group() -> set[str]:
+    """Those of the current group's nodes that hold only followers."""
+    return _nodes_of_group() - {ray.get_runtime_context().get_node_id()}
+
+
+def first_departure(nodes: Collection[str]) -> float:
+    """The Unix time at which the first of these nodes goes: infinity, if none is being drained."""
+    return min((at for node, at in draining_nodes().items() if node in nodes), default=math.inf)
+
+
+def _nodes_of_group() -> set[str]:
+    table = ray.util.placement_group_table(ray.util.get_current_placement_group())
+    return set(table["bundles_to_node_id"].values())
 
 
 def _room_by_node(config: EngineConfig) -> dict[str, int]:

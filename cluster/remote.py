@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import ray
 
-from lockstep.cluster.job import IsolatedJob
+from lockstep.cluster.ray_internals import IsolatedJob
 from lockstep.engine.errors import StartupError
 
 

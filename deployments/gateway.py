@@ -1,5 +1,6 @@
 """The deployment that holds clients' sockets and speaks the protocols."""
 
+import asyncio
 from typing import Any
 
 from starlette.applications import Starlette
@@ -12,11 +13,13 @@ from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.console.routes import console_routes
 from lockstep.deployments.draining import Draining
 from lockstep.deployments.errors import ERROR_HANDLERS
+from lockstep.deployments.gateway_watchdog import GatewayWatchdog
 from lockstep.deployments.hangups import HangUps
 from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.openapi import openapi_routes
 from lockstep.deployments.own_port.lending import borrow
 from lockstep.deployments.own_port.server import HttpPort
+from lockstep.deployments.readiness import until_able_to_serve
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.grpc_server import GrpcPort
 from lockstep.deployments.triton.routes import triton_routes
@@ -41,6 +44,7 @@ class Gateway:
         log_to_stderr()
         self._port_lender = port_lender
         self._http: HttpPort | None = None
+        self._watchdog: GatewayWatchdog | None = None
         self._catalog = Catalog()
         self._grpc = GrpcPort(self._catalog)
 
@@ -51,6 +55,12 @@ class Gateway:
         await self._grpc.configure(config)
         if self._port_lender and not self._http:
             self._http = HttpPort(borrow(self._port_lender), self.__serve_build_asgi_app__())
+        timeout_s = max(model.watchdog_timeout for model in config.models)
+        if self._watchdog:
+            self._watchdog.timeout_s = timeout_s
+        else:  # this is the first call, and Serve reports the gateway as running when it returns
+            await until_able_to_serve(self._catalog.routers.values())
+            self._watchdog = GatewayWatchdog(timeout_s)
 
     async def check_health(self) -> None:
         if self._http:
@@ -58,9 +68,7 @@ class Gateway:
 
     async def __del__(self) -> None:
         """Serve awaits this once its own calls have ended, for the rest of the drain timeout."""
-        if self._http:
-            await self._http.close()
-        await self._grpc.close()
+        await asyncio.gather(*(port.close() for port in (self._http, self._grpc) if port))
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Starlette(

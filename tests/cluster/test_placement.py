@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import ray
 
-from lockstep.cluster.placement import group_strategy, shortage
+from lockstep.cluster.placement import group_strategy, shortage, with_share_of_cores
 from lockstep.deployments.config import ModelConfig
+from lockstep.engine.devices import host
 
 
 def model(size, span_nodes="auto"):
@@ -40,6 +41,29 @@ def test_groups_that_fit_in_sum_but_not_whole_are_refused(nodes):
     assert "needs 2 GPU on one node" in lack
     assert shortage([model(3).groups(2), model(2, "allow").groups(1)]) == []
     assert shortage([model(1).groups(2), model(3).groups(2)]) == []
+
+
+@pytest.mark.parametrize(
+    ("cpus", "cores", "models", "threads"),
+    [
+        (16, 16, [{}], 16),
+        (32, 16, [{"tensor_parallel_size": 2}], 8),
+        (16, 16, [{"max_replicas": 3}, {}, {"device": "cuda", "replicas": 8}], 4),
+        (16, 16, [{}, {"threads": 7}], 2),
+        (16, 16, [{"replicas": 20}], None),
+        (2, 16, [{}], None),  # a pod with two slots, whose ranks take 8 cores each as it is
+    ],
+)
+def test_cpu_ranks_divide_a_node_s_cores(monkeypatch, cpus, cores, models, threads):
+    node = {"NodeID": "one", "Alive": True, "Resources": {"CPU": cpus}}
+    monkeypatch.setattr(ray, "nodes", lambda: [node])
+    monkeypatch.setattr(ray, "cluster_resources", lambda: node["Resources"])
+    monkeypatch.setattr(ray.util, "get_current_placement_group", lambda: None)
+    table = {"bundles_to_node_id": {0: "one"}}
+    monkeypatch.setattr(ray.util, "placement_group_table", lambda _: table)
+    monkeypatch.setattr(host, "cores", lambda: cores)
+    configs = [ModelConfig(**{"model": "m", "device": "cpu"} | each) for each in models]
+    assert with_share_of_cores(configs[0], [each.groups(1) for each in configs]).threads == threads
 
 
 @pytest.mark.cluster

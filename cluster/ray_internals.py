@@ -1,0 +1,77 @@
+"""Every call that Ray does not promise to keep. Check each before allowing a newer Ray."""
+
+from typing import TYPE_CHECKING, Any
+
+import ray
+from ray.experimental import internal_kv
+from ray.job_config import JobConfig
+
+if TYPE_CHECKING:
+    from ray.serve import Deployment
+    from ray.serve.schema import ServeInstanceDetails
+
+HEAD_NODE = "node:__internal_head__"
+"""A resource that only the head has."""
+
+_KV_NAMESPACE = "lockstep"
+
+
+class IsolatedJob(JobConfig):
+    """A job whose workers do not import from our working directory, which may hold a checkpoint."""
+
+    def _serialize(self) -> str:
+        self._py_driver_sys_path.clear()
+        return super()._serialize()
+
+
+def draining_nodes() -> dict[str, float]:
+    """When each node that is being drained will go, in Unix seconds, or 0 if nobody said."""
+    deadlines_ms = ray._private.state.state.get_draining_nodes()
+    return {node: deadline_ms / 1000 for node, deadline_ms in deadlines_ms.items()}
+
+
+def kv_get(key: str) -> bytes | None:
+    """Reads the cluster's key-value store, which the head keeps."""
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_KV_NAMESPACE)
+    return value
+
+
+def kv_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
+
+
+def kv_delete(key: str) -> None:
+    internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
+
+
+def with_version(deployment: Any, version: str) -> "Deployment":
+    """Without a version, `serve.run` replaces every replica every time."""
+    versioned: Deployment = deployment.options(version=version, _internal=True)
+    return versioned
+
+
+def serve_details() -> "ServeInstanceDetails | None":
+    """What Serve's REST API reports, with no need of the dashboard. None if Serve is not up."""
+    from ray.serve.schema import ServeInstanceDetails
+
+    client = _serve_client()
+    return ServeInstanceDetails(**client.get_serve_details()) if client else None
+
+
+def serve_address() -> tuple[str, int]:
+    """Where the running Serve's proxies listen."""
+    options = _serve_client().http_config
+    return options.host, options.port
+
+
+def start_deleting(application: str) -> None:
+    """`serve.delete` would give up on a drain that lasts a minute."""
+    from ray import serve
+
+    serve.delete(application, _blocking=False)
+
+
+def _serve_client() -> Any:
+    from ray.serve.context import _get_global_client
+
+    return _get_global_client(raise_if_no_controller_running=False)

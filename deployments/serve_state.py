@@ -1,0 +1,99 @@
+"""What Serve is running of ours, and why any of it has not started. Calls block on the head."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from ray.serve.schema import ApplicationDetails, ApplicationStatus
+
+from lockstep.cluster.ray_internals import kv_delete, kv_get, kv_put, serve_details
+from lockstep.deployments.config import ServerConfig
+from lockstep.engine.errors import StartupError
+
+GATEWAY_APPLICATION = "lockstep"
+GATEWAY_DEPLOYMENT = "gateway"
+MODEL_DEPLOYMENT = "groups"
+
+Applications = dict[str, ApplicationDetails]
+
+
+class FailedStart(BaseModel, frozen=True):
+    """Why an application has no new replica. Unless it `is_final`, the next try may well work."""
+
+    cause: str
+    is_final: bool = True
+    replica_id: str = ""  # of the replica that reported it, and goes on trying
+
+
+def applications() -> Applications:
+    details = serve_details()
+    return details.applications if details else {}
+
+
+def is_ours(application: ApplicationDetails) -> bool:
+    """Others may use a name like ours, so it is known by its import path, or else by its shape."""
+    if source := application.deployed_app_config:
+        return source.import_path.startswith("lockstep.")
+    if application.name == GATEWAY_APPLICATION:
+        return application.deployments.keys() <= {GATEWAY_DEPLOYMENT}
+    return (
+        application.name.startswith(f"{GATEWAY_APPLICATION}-")
+        and application.route_prefix is None
+        and application.deployments.keys() <= {MODEL_DEPLOYMENT}
+    )
+
+
+def stored_settings(found: Applications) -> dict[str, Any]:
+    """The settings that the gateways were last given, as they were stored."""
+    gateways = found.get(GATEWAY_APPLICATION)
+    if not gateways or gateways.status == ApplicationStatus.DELETING:
+        return {}
+    # Those of a Serve config are known even before its application is built.
+    schemas = list(gateways.deployed_app_config.deployments) if gateways.deployed_app_config else []
+    schemas += [each.deployment_config for each in gateways.deployments.values()]
+    return next((each.user_config for each in schemas if isinstance(each.user_config, dict)), {})
+
+
+def running_config(found: Applications) -> ServerConfig | None:
+    """None if there is none that this release can read."""
+    try:
+        return ServerConfig.model_validate(stored_settings(found))
+    except (ValidationError, StartupError):
+        return None
+
+
+def replica_ids(application: ApplicationDetails, state: str) -> set[str]:
+    replicas = (replica for each in application.deployments.values() for replica in each.replicas)
+    return {replica.replica_id for replica in replicas if replica.state == state}
+
+
+def failed_start(application: ApplicationDetails) -> FailedStart | None:
+    """Our replicas report their own. Serve gives any other only as the text of a traceback."""
+    starting = replica_ids(application, "STARTING")
+    report = reported_failure(application.name) if starting else None
+    if report and report.replica_id in starting:
+        return report
+    messages = [application.message, *(each.message for each in application.deployments.values())]
+    if refusal := re.search(r"\.StartupError: (.+)", "\n".join(messages)):
+        return FailedStart(cause=refusal[1])
+    if application.status == ApplicationStatus.DEPLOY_FAILED:
+        return FailedStart(cause="\n".join(messages).strip())
+    return None
+
+
+def report_failure(application: str, failure: FailedStart) -> None:
+    kv_put(_report_key(application), failure.model_dump_json().encode())
+
+
+def reported_failure(application: str) -> FailedStart | None:
+    stored = kv_get(_report_key(application))
+    return FailedStart.model_validate_json(stored) if stored else None
+
+
+def clear_failure(application: str) -> None:
+    """A replica that is waiting to try again then does so at once."""
+    kv_delete(_report_key(application))
+
+
+def _report_key(application: str) -> str:
+    return f"failed-start/{application}"
