@@ -1,10 +1,13 @@
 """The disruption budget never lets a drain take a model's last whole group."""
 
+import os
 import random
+import subprocess
 from itertools import combinations
 
 import pytest
 
+from lockstep.cluster.readiness import FOLDER_VARIABLE, report_state
 from support.charts import Rendering
 
 
@@ -84,3 +87,26 @@ def test_every_allowed_set_of_evictions_leaves_every_model_a_group(seed):
         for left in combinations(ready, kept["workers"]):
             whole = [group for group, at in zip(groups, places, strict=True) if at <= set(left)]
             assert all(any(group is model for group in whole) for model in models)
+
+
+def test_a_worker_is_counted_only_while_it_has_ranks_and_all_of_them_serve(tmp_path, monkeypatch):
+    rendering, folder = Rendering(), tmp_path / "ranks"
+    assert FOLDER_VARIABLE in rendering.variables("workers")
+    monkeypatch.setenv(FOLDER_VARIABLE, str(folder))
+
+    def is_ready():
+        probe = rendering.containers["workers"]["readinessProbe"]["exec"]["command"]
+        return subprocess.run(probe, capture_output=True).returncode == 0
+
+    assert not is_ready()
+    report_state("loading")
+    assert not is_ready()
+    report_state("serving")
+    assert is_ready()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as neighbour:
+        (folder / str(neighbour.pid)).write_text("loading\n")
+        assert not is_ready()
+    assert is_ready()
+    (folder / str(os.getpid())).unlink()
+    (folder / str(neighbour.pid)).write_text("serving\n")
+    assert not is_ready()

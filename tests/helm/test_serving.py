@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,8 +30,12 @@ class Pod:
     variables: dict
 
     def passes(self, *probes):
-        calls = (self.container[name]["httpGet"] for name in probes if name in self.container)
-        return all(answers("http://{}:{port}{path}".format(self.host.address, **c)) for c in calls)
+        return all(self._passes(self.container[name]) for name in probes if name in self.container)
+
+    def _passes(self, probe):
+        if "exec" in probe:
+            return self.host.start(shlex.join(probe["exec"]["command"]), self.variables).wait() == 0
+        return answers("http://{}:{port}{path}".format(self.host.address, **probe["httpGet"]))
 
 
 def answers(url, **options):
@@ -83,6 +88,7 @@ def pods(rendering, tmp_path_factory):
         wait_until(lambda: answers(f"http://{gateway.host.address}:8000/v2/health/live"), 400)
         wait_until(lambda: all(pod.passes("livenessProbe") for pod in (head, gateway, first)))
         assert not gateway.passes("startupProbe")
+        assert not first.passes("readinessProbe")
 
         assert rendering.groups["workers"]["replicas"] == 2
         second = join("workers", "second")

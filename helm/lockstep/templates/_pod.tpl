@@ -91,7 +91,7 @@ spec:
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* The kubelet makes the calls itself, so the image needs no wget. */}}
+{{/* KubeRay's own probes need wget, which the image lacks, and a proxy, which a rank's pod may lack. */}}
 {{- define "lockstep.probes" -}}
 livenessProbe: # asks only Ray, so loading a model cannot trip it
   httpGet: {path: /api/healthz, port: 52365}
@@ -102,8 +102,14 @@ livenessProbe: # asks only Ray, so loading a model cannot trip it
 readinessProbe:
   {{- if eq . "gateways" }}
   httpGet: {path: /-/healthz, port: 8000}
+  {{- else if eq . "workers" }}
+  exec: # it has ranks, and all of them serve: a disruption budget counts only such pods
+    command:
+      - sh
+      - -c
+      - cd "$LOCKSTEP_RANK_STATES" && [ "$(for pid in *; do [ -d "/proc/$pid" ] && cat "$pid"; done | sort -u)" = serving ]
   {{- else }}
-  httpGet: {path: /api/healthz, port: 52365} # KubeRay's own needs a proxy, which a rank's pod may lack
+  httpGet: {path: /api/healthz, port: 52365}
   {{- end }}
   periodSeconds: 5
   timeoutSeconds: 5
@@ -143,6 +149,7 @@ sleep {{ $seconds }}
 {{- /* Downloading what a read-only cache lacks would write here too. */ -}}
 {{- if $values.weights.readOnly }}{{ $_ := set $env "HF_XET_CACHE" "/tmp/xet" }}{{ end -}}
 {{- if eq $role "gateways" }}{{ $_ := set $env "LOCKSTEP_DRAIN_FILE" "/tmp/lockstep-draining" }}{{ end -}}
+{{- if eq $role "workers" }}{{ $_ := set $env "LOCKSTEP_RANK_STATES" "/tmp/lockstep-ranks" }}{{ end -}}
 {{- if and (eq $role "workers") $values.workers.gpusPerPod -}}
   {{- $nccl := $values.nccl -}}
   {{- $_ := set $env "NCCL_DEBUG" $nccl.debug -}}
