@@ -2,17 +2,24 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from lockstep.deployments.edition import Edition
 from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.generation import Generation
+from lockstep.deployments.pacing import offload, paced
+from lockstep.deployments.replies import require_text_within_limit
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.visit import Visit
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import Request, SamplingParams
-from lockstep.engine.text.detokenizer import decode
+from lockstep.engine.request import Request, SamplingParams, number_repeats
+from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.reply import with_control_stops
+
+# As many tokens as take about a millisecond.
+_DECODED_AT_ONCE = 2**11
+_COMPARED_AT_ONCE = 2**16
 
 
 class ServedModel:
@@ -40,9 +47,17 @@ class ServedModel:
                 await asyncio.to_thread(self._edition.grammars.compile, params.grammar)
 
     async def decode(self, tokens: list[int], field: str, skip_special_tokens: bool) -> str:
-        self.limits.check_ids(tokens, field)
         skipped = self.tokenizer.control_ids if skip_special_tokens else frozenset()
-        return await asyncio.to_thread(decode, self.tokenizer, tokens, skipped)
+        detokenizer, pieces, characters = Detokenizer(self.tokenizer, skipped), [], 0
+        async for start in paced(range(0, len(tokens), _DECODED_AT_ONCE)):
+            self.limits.check_ids(batch := tokens[start : start + _DECODED_AT_ONCE], field)
+            pieces.append("".join(map(detokenizer.add, batch)))
+            require_text_within_limit(characters := characters + len(pieces[-1]), field)
+        return "".join([*pieces, detokenizer.finish()])
+
+    async def number_repeats(self, requests: list[Request]) -> list[Request]:
+        tokens = sum(len(request.prompt) for request in requests)
+        return await offload(partial(number_repeats, requests), tokens > _COMPARED_AT_ONCE)
 
     def generate(self, requests: list[Request]) -> Generation:
         """Starts the work, or refuses it if the queue is full. It ends with the visit at latest."""

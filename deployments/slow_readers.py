@@ -1,6 +1,7 @@
 """Runs inside Serve's proxy, which would otherwise keep all that a client leaves unread."""
 
 import asyncio
+import math
 import socket
 from contextlib import suppress
 
@@ -49,7 +50,7 @@ class _Client:
         self, receive: Receive, send: Send, max_unread_bytes: int, max_stall_s: float
     ) -> None:
         self._receive = receive
-        self._room_bytes = max_unread_bytes
+        self._room_bytes: float = max_unread_bytes
         self._unread: asyncio.Queue[Message | None] = asyncio.Queue()
         self._writer = asyncio.create_task(self._write(send, max_stall_s))
 
@@ -62,6 +63,8 @@ class _Client:
             message.cancel()
 
     async def send(self, message: Message) -> None:
+        if b"content-length" in dict(message.get("headers", ())):
+            self._room_bytes = math.inf  # it is whole already, and within a limit of its own
         if self._room_bytes < 0:
             self._writer.cancel()
         if self._writer.done() or self._writer.cancelling():

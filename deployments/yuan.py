@@ -2,8 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
-from pydantic_core import to_json
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,10 +10,13 @@ from starlette.routing import Route
 from lockstep.deployments.access import caller_of
 from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import Failure, naming_the_field
-from lockstep.deployments.http import read_body
+from lockstep.deployments.http import json_response, read_body
+from lockstep.deployments.json_writing import LazyList
+from lockstep.deployments.pacing import paced
+from lockstep.deployments.replies import whole_replies
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import OverloadedError, RequestError
-from lockstep.engine.request import BeamWidth, LengthPenalty, Request, TokenCount, number_repeats
+from lockstep.engine.request import BeamWidth, LengthPenalty, Request, TokenCount
 
 _DEFAULT_TOKENS = 1024
 _BAD_INPUT, _GENERATION_FAILED = 1, 2
@@ -34,16 +36,28 @@ def _require_off(value: float) -> float:
 _ONLY_OFF = AfterValidator(_require_off)
 
 
-class Question(BaseModel):
+class _Closed(BaseModel):
+    """A body that refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_one_unknown_key(cls, fields: Any) -> Any:
+        """Each would get an error of its own, and only the first is reported."""
+        if not isinstance(fields, dict):
+            return fields
+        known = cls.model_fields.keys()
+        kept = {*known, next((name for name in fields if name not in known), None)}
+        return {name: value for name, value in fields.items() if name in kept}
+
+
+class Question(_Closed):
     id: str | int = "0"
     ques: str = Field(min_length=1)
 
 
-class YuanBody(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class YuanBody(_Closed):
     ques_list: list[Question] = Field(min_length=1, max_length=128, fail_fast=True)
     tokens_to_generate: Annotated[TokenCount, Field(ge=1)] | None = None
     temperature: float | None = None
@@ -111,7 +125,7 @@ def yuan_routes(catalog: Catalog) -> list[Route]:
                 "exceptionMsg": failure.message,
                 "resData": {},
             }
-        return Response(to_json(envelope, ensure_ascii=True), media_type="application/json")
+        return await json_response(envelope, ensure_ascii=True)
 
     return [Route("/yuan", yuan, methods=["PUT"])]
 
@@ -123,23 +137,27 @@ async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
         params = model.params(body.settings())
         for number, question in enumerate(body.ques_list):
             field = f"ques_list[{number}].ques"
-            prompt = await model.prompter.from_text(beginning + question.ques, None, context, field)
+            prompt = await model.prompter.from_text(
+                beginning + question.ques, None, context, field, must_fit=True
+            )
             max_tokens = body.tokens_to_generate or max(
                 1, min(_DEFAULT_TOKENS, context - len(prompt))
             )
             requests.append(Request(prompt, params.model_copy(update={"max_tokens": max_tokens})))
             model.check(requests[-1], field)
 
-    generation = model.generate(number_repeats(requests))
+    generation = model.generate(await model.number_repeats(requests))
     separator = model.tokenizer.control_tokens.get("<sep>")
     output = []
-    for question, whole in zip(body.ques_list, await generation.complete(), strict=True):
+    wholes = await whole_replies(generation)
+    async for question, whole in paced(zip(body.ques_list, wholes, strict=True)):
         # The answer follows the last separator. If there is none, the question stays in.
-        offsets = [offset for token, offset in whole.tokens if token.id == separator]
+        placed = zip(whole.tokens.ids, whole.tokens.offsets, strict=True)
+        offsets = [offset for token, offset in placed if token == separator]
         answer = (
             whole.text[offsets[-1] :]
             if offsets
             else question.ques.rpartition("<sep>")[2] + whole.text
         )
         output.append({"id": str(question.id), "ans": answer})
-    return {"output": output, "seed": params.seed}
+    return {"output": LazyList(output, batch=1), "seed": params.seed}

@@ -4,13 +4,35 @@ import argparse
 import re
 from pathlib import Path
 
+from lockstep.cli.bench.largest_requests import LARGEST_REQUESTS
 from lockstep.cli.bench.neighbours import NEIGHBOURS
 from lockstep.cli.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload, streams
-from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, is_url, model_settings
+from lockstep.cli.flags import flag_name
+from lockstep.cli.targets import (
+    DEFAULT_URL,
+    TARGET_HELP,
+    add_target_flags,
+    endpoint_for,
+    is_url,
+    model_settings,
+)
 from lockstep.engine.errors import LockstepError
 
 _MAX_CLIENTS = 1024
 _MAX_TOKENS = 2**24  # over all the clients of a workload
+_ROUNDS = 3
+_FOR_WORKLOADS = (
+    "workload",
+    "sweep",
+    "beside",
+    "rounds",
+    "engine",
+    "llama_cpp",
+    "gguf",
+    "vllm",
+    "vllm_mode",
+    "transformers",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also time each workload beside a slow grammar, or a beam search 16 wide",
     )
-    add("--rounds", type=int, default=3, metavar="N", help="medians are of this many (default: 3)")
+    add(
+        "--stalls",
+        nargs="*",
+        choices=LARGEST_REQUESTS,
+        metavar="NAME",
+        help="in place of workloads, send the largest request of every sort, or of these, beside "
+        f"a stream, and report the longest pauses: {', '.join(LARGEST_REQUESTS)}",
+    )
+    add("--rounds", type=int, metavar="N", help=f"medians are of this many (default: {_ROUNDS})")
     add("--json", action="store_true", help="print JSON in place of tables")
     add_target_flags(parser)
 
@@ -53,13 +83,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    (_time_workloads if options.stalls is None else _time_stalls)(options)
+
+
+def _time_stalls(options: argparse.Namespace) -> None:
+    from lockstep.cli.bench.stalls import measure_stalls, stalls_as_json, stalls_as_text
+
+    if given := [name for name in _FOR_WORKLOADS if getattr(options, name)]:
+        raise LockstepError(f"--stalls cannot go with {flag_name(given[0])}")
+    if len(options.targets) > 1:
+        raise LockstepError("--stalls takes one MODEL or URL")
+    with endpoint_for(options.targets[0], options) as endpoint:
+        results = measure_stalls(endpoint, options.stalls or list(LARGEST_REQUESTS))
+    print(stalls_as_json(results) if options.json else stalls_as_text(results), flush=True)
+
+
+def _time_workloads(options: argparse.Namespace) -> None:
     from lockstep.cli.bench.lineup import peer_entries, server_entries, started
     from lockstep.cli.bench.model import Model
     from lockstep.cli.bench.report import Report
     from lockstep.cli.bench.roofline import Machine
     from lockstep.cli.bench.rounds import measure
 
-    if options.rounds < 1:
+    rounds = _ROUNDS if options.rounds is None else options.rounds
+    if rounds < 1:
         raise LockstepError("--rounds must be at least 1")
     names = [target for target in options.targets if not is_url(target)]
     if len(names) > 1:
@@ -72,7 +119,7 @@ def run(options: argparse.Namespace) -> None:
     peers = peer_entries(options, workloads, model)
 
     with started(server_entries(options, settings) + peers) as contenders:
-        results = {each.name: measure(each, contenders, options.rounds) for each in workloads}
+        results = {each.name: measure(each, contenders, rounds) for each in workloads}
         machine, ceilings = None, {}
         if model and model.config.device == "cpu":
             machine, spec = Machine.measure(), model.checkpoint.spec

@@ -28,13 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from lockstep.engine.checkpoint.locate import locate
     from lockstep.engine.checkpoint.metadata import Checkpoint
     from lockstep.engine.local import local_engine
     from lockstep.engine.memory import readable
 
     config, text = _config(options), _read(options.text)
-    checkpoint = Checkpoint.open(locate(config.model, config.revision), config.tokenizer)
+    checkpoint = Checkpoint.fetch(config.model, config.revision, config.tokenizer, weights=False)
     windows = list(_windows(text, checkpoint.tokenizer, options.window))
     if not windows:
         raise LockstepError(f"{options.text} is too short to score")

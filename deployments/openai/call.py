@@ -1,27 +1,28 @@
 """What completions and chat have in common: the envelope, usage, and the order of a stream."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from itertools import starmap
 
-from pydantic_core import to_json
 from starlette.responses import Response
 
 from lockstep.deployments.errors import Failure
-from lockstep.deployments.http import EventStream, event
+from lockstep.deployments.http import EventStream, event, events, json_response
+from lockstep.deployments.json_writing import LazyList
 from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.logprobs import prompt_logprobs
 from lockstep.deployments.openai.schema import GenerationBody
+from lockstep.deployments.pacing import offload
+from lockstep.deployments.replies import whole_replies
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.reply import Delta
 
 MAX_PROMPT_ENTRIES = 2_000_000
-_INLINE_ENTRIES = 2000  # more are written on a thread, so that other callers' streams keep moving
+_INLINE_ENTRIES = 2000  # more are echoed, or read for tool calls, on a thread
 
 
 def requests_for(
@@ -93,16 +94,14 @@ class Call(ABC):
 
     def whole(self, choices: list[Json]) -> Json:
         numbered = [choice | {"index": number} for number, choice in enumerate(choices)]
-        return self._envelope | {"choices": numbered, "usage": self._usage()}
+        return self._envelope | {"choices": LazyList(numbered, batch=1), "usage": self._usage()}
 
     async def respond(self) -> Response:
         if self._body.stream:
             return EventStream(self._events(), self._headers)
-        wholes = await self.generation.complete()
+        wholes = await whole_replies(self.generation)
         choices = await self._choices({index: wholes[index] for index in self._chosen()})
-        return Response(
-            to_json(self.whole(choices)), headers=self._headers, media_type="application/json"
-        )
+        return await json_response(self.whole(choices), self._headers)
 
     def _chosen(self) -> list[int]:
         """With `best_of`, each prompt's `n` likeliest replies, by the mean over their tokens."""
@@ -120,7 +119,8 @@ class Call(ABC):
             async with aclosing(self.generation.stream()) as stream:
                 async for deltas in stream:
                     unsent += await self._choices(deltas)
-                    yield b"".join(map(self._chunk, unsent))
+                    async for write in events(map(self._chunk, unsent)):
+                        yield write
                     unsent = []
             last = {"choices": [], "usage": self._usage()}
             closing = (
@@ -130,19 +130,17 @@ class Call(ABC):
             closing = event(Failure.of(error).for_openai())
         yield closing + b"data: [DONE]\n\n"
 
-    def _chunk(self, choice: Json) -> bytes:
+    def _chunk(self, choice: Json) -> Json:
         chunk, options = self._envelope | {"choices": [choice]}, self._body.stream_options
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return event(chunk)
+        return chunk
 
     async def _choices(self, deltas: dict[int, Delta]) -> list[Json]:
         entries = sum(len(delta.tokens) for delta in deltas.values())
         entries += self._prompt_entries * (not self._begun.issuperset(deltas))
         choices = starmap(self._choice, deltas.items())
-        return (
-            list(choices) if entries <= _INLINE_ENTRIES else await asyncio.to_thread(list, choices)
-        )
+        return await offload(lambda: list(choices), entries > _INLINE_ENTRIES)
 
     def _choice(self, index: int, delta: Delta) -> Json:
         is_first = index not in self._begun
@@ -156,9 +154,9 @@ class Call(ABC):
                 reply.prompt_tokens, alternatives, self.model.tokenizer
             )
         if self._body.return_token_ids:
-            choice["token_ids"] = [token.id for token, _ in delta.tokens]
+            choice["token_ids"] = LazyList(delta.tokens.ids)
             if is_first:
-                choice["prompt_token_ids"] = reply.request.prompt
+                choice["prompt_token_ids"] = LazyList(reply.request.prompt)
         return choice
 
     def _usage(self) -> Json:

@@ -35,7 +35,10 @@ class Chat(Call):
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         tools = ToolUse.of(model, body)
-        prompt = await body.encode(model, with_tools=tools is not None)
+        must_fit = not body.truncate_prompt_tokens
+        prompt = await body.encode(model, with_tools=tools is not None, must_fit=must_fit)
+        if tools:
+            tools.follow(prompt)
         settings = body.settings(body.top_logprobs if body.logprobs else None)
         settings["stop"] = [*body.stop, *model.prompter.chat.stop_strings]
         if body.max_completion_tokens is not None:
@@ -47,7 +50,7 @@ class Chat(Call):
         return cls(model, body, requests, headers, tools)
 
     def opening(self) -> list[Json]:
-        role = {"role": "assistant", "content": ""}
+        role = {"role": "assistant", "content": "", "refusal": None}
         return [
             {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
             for index in range(self.body.n)
@@ -67,4 +70,4 @@ class Chat(Call):
             content["finish_reason"] = self._tools.finish_reason(index, delta)
         if self.body.stream:
             return {"delta": message} | content
-        return {"message": {"role": "assistant"} | message} | content
+        return {"message": {"role": "assistant", "refusal": None} | message} | content

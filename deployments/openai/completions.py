@@ -6,10 +6,11 @@ from lockstep.deployments.openai.call import Call, requests_for
 from lockstep.deployments.openai.constraints import constrain
 from lockstep.deployments.openai.logprobs import completion_logprobs
 from lockstep.deployments.openai.schema import MAX_PROMPTS, CompletionBody
+from lockstep.deployments.pacing import paced
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import Request, number_repeats
-from lockstep.engine.text.reply import Delta, PlacedToken
+from lockstep.engine.request import Request
+from lockstep.engine.text.reply import Delta
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -40,20 +41,21 @@ class Completion(Call):
         if body.echo and body.logprobs is not None:
             settings["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         requests: list[Request] = []
+        must_fit = not body.truncate_prompt_tokens
         with naming_the_field(body.spellings):
             params = model.params(settings)
             params, headers = await constrain(model, body, params)
-            for number, prompt in enumerate(body.prompt):
+            async for number, prompt in paced(enumerate(body.prompt)):
                 field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
                 if isinstance(prompt, str):
                     context = model.limits.max_model_len
                     prompt = await model.prompter.from_text(
-                        prompt, body.add_special_tokens, context, field
+                        prompt, body.add_special_tokens, context, field, must_fit
                     )
                 elif body.add_special_tokens:
                     raise RequestError("token ids are used as they are", "add_special_tokens")
                 requests += requests_for(model, body, prompt, params, field)
-        return cls(model, body, number_repeats(requests), headers)
+        return cls(model, body, await model.number_repeats(requests), headers)
 
     @property
     def entries_per_prompt_token(self) -> int:
@@ -75,8 +77,7 @@ class Completion(Call):
         logprobs = None
         if self.body.logprobs is not None:
             start = self._echoed_characters[index]
-            generated = [PlacedToken(token, start + offset) for token, offset in delta.tokens]
             logprobs = completion_logprobs(
-                shown.tokens + generated, self.body.logprobs, self.model.tokenizer
+                shown.tokens, delta.tokens, start, self.body.logprobs, self.model.tokenizer
             )
         return {"text": shown.text + delta.text, "logprobs": logprobs}

@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from lockstep.deployments.openai.body import Body, Json
+from lockstep.deployments.pacing import offload
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text import messages
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
+_INLINE_MESSAGES = 100  # more, or calls whose arguments must be parsed, go to a thread
 
 ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
 
@@ -66,20 +68,28 @@ class Conversation(Body):
             raise ValueError("two tools have the same name")
         return tools
 
-    async def encode(self, model: ServedModel, with_tools: bool = True) -> list[int]:
+    async def encode(
+        self, model: ServedModel, with_tools: bool = True, must_fit: bool = False
+    ) -> list[int]:
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError(
                 "continue_final_message and add_generation_prompt cannot both be true",
                 "continue_final_message",
             )
         thinking = self.model_dump(include={"enable_thinking"}, exclude_none=True)
+        turns = (message.for_template() for message in self.messages)
+        tools = (tool.model_dump(exclude_none=True) for tool in self.tools if with_tools)
+        is_long = len(self.messages) > _INLINE_MESSAGES or any(
+            each.tool_calls for each in self.messages
+        )
         return await model.prompter.from_messages(
-            [message.for_template() for message in self.messages],
+            await offload(lambda: list(turns), is_long),
             model.limits.max_model_len,
+            must_fit,
             add_generation_prompt=self.add_generation_prompt is not False
             and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
             variables=thinking | self.chat_template_kwargs,
-            tools=[tool.model_dump(exclude_none=True) for tool in self.tools if with_tools],
+            tools=await offload(lambda: list(tools), bool(self.tools)),
         )

@@ -1,17 +1,21 @@
 """Log-probabilities in the shapes that OpenAI and vLLM give them."""
 
+from itertools import chain
 from typing import Any
 
+from lockstep.deployments.json_writing import LazyList
 from lockstep.engine.request import Candidate, Token
-from lockstep.engine.text.reply import PlacedToken
+from lockstep.engine.text.placed_tokens import PlacedTokens
 from lockstep.engine.text.tokenizer import Tokenizer
 
 _FLOOR = -9999.0  # JSON has no infinity
 
 
 def completion_logprobs(
-    tokens: list[PlacedToken], alternatives: int, tokenizer: Tokenizer
-) -> dict[str, Any]:
+    echoed: PlacedTokens, reply: PlacedTokens, start: int, alternatives: int, tokenizer: Tokenizer
+) -> dict[str, LazyList]:
+    """`start` is the offset at which the reply's text follows the echoed prompt's."""
+
     def spell(token: int) -> str:
         """Part of a character is spelled in bytes, so that no two tokens share a key."""
         piece = tokenizer.bytes_of(token)
@@ -28,31 +32,28 @@ def completion_logprobs(
             entries.setdefault(spell(candidate.id), max(candidate.logprob, _FLOOR))
         return entries
 
+    logprobs = chain(echoed.logprobs(), reply.logprobs())
     return {
-        "tokens": [spell(token.id) for token, _ in tokens],
-        "token_logprobs": [token.logprob and max(token.logprob, _FLOOR) for token, _ in tokens],
-        "top_logprobs": [top(token) for token, _ in tokens],
-        "text_offset": [offset for _, offset in tokens],
+        "tokens": LazyList(map(spell, chain(echoed.ids, reply.ids))),
+        "token_logprobs": LazyList(logprob and max(logprob, _FLOOR) for logprob in logprobs),
+        "top_logprobs": LazyList(top(token) for token, _ in chain(echoed, reply)),
+        "text_offset": LazyList(chain(echoed.offsets, (start + each for each in reply.offsets))),
     }
 
 
-def chat_logprobs(tokens: list[PlacedToken], tokenizer: Tokenizer) -> dict[str, Any]:
+def chat_logprobs(tokens: PlacedTokens, tokenizer: Tokenizer) -> dict[str, Any]:
     def entry(token: Token | Candidate) -> dict[str, Any]:
         piece = tokenizer.bytes_of(token.id)
         logprob = token.logprob and max(token.logprob, _FLOOR)
         return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
 
-    return {
-        "content": [
-            entry(token) | {"top_logprobs": list(map(entry, token.alternatives))}
-            for token, _ in tokens
-        ]
-    }
+    def with_alternatives(token: Token) -> dict[str, Any]:
+        return entry(token) | {"top_logprobs": list(map(entry, token.alternatives))}
+
+    return {"content": LazyList(with_alternatives(token) for token, _ in tokens), "refusal": None}
 
 
-def prompt_logprobs(
-    tokens: list[Token], alternatives: int, tokenizer: Tokenizer
-) -> list[dict[int, Any] | None]:
+def prompt_logprobs(tokens: PlacedTokens, alternatives: int, tokenizer: Tokenizer) -> LazyList:
     """The prompt's own token has a rank only if it is among the alternatives."""
 
     def entry(candidate: Candidate, rank: int | None) -> dict[str, Any]:
@@ -66,4 +67,4 @@ def prompt_logprobs(
         own = {token.id: entry(Candidate(token.id, token.logprob), None)}
         return own | {candidate.id: entry(candidate, rank) for rank, candidate in ranked}
 
-    return list(map(entries, tokens))
+    return LazyList(entries(token) for token, _ in tokens)

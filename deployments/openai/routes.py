@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from lockstep.deployments.access import caller_of
 from lockstep.deployments.catalog import Catalog
-from lockstep.deployments.http import read_body
+from lockstep.deployments.http import json_response, read_body
 from lockstep.deployments.openai.chat import Chat
 from lockstep.deployments.openai.completions import Completion
 from lockstep.deployments.openai.schema import ChatBody, CompletionBody
@@ -32,7 +32,7 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request
     ) -> Response:
         body = cast(TokenizeBody | DetokenizeBody | EncodeBody, await read_body(request, schema))
-        return JSONResponse(await body.answer(await caller_of(request).model(body.model)))
+        return await json_response(await body.answer(await caller_of(request).model(body.model)))
 
     async def list_models(request: Request) -> Response:
         return JSONResponse({"object": "list", "data": list(map(_card, catalog.routers.values()))})

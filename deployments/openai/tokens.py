@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from lockstep.deployments.json_writing import LazyList
 from lockstep.deployments.openai.body import Body
 from lockstep.deployments.openai.conversation import MAX_MESSAGES, ChatMessage, Conversation
 from lockstep.deployments.openai.schema import MAX_PROMPTS
@@ -34,14 +35,23 @@ class TokenizeBody(Conversation):
         return {
             "count": len(tokens),
             "max_model_len": context,
-            "tokens": tokens,
-            "token_strs": list(spellings) if self.return_token_strs else None,
+            "tokens": LazyList(tokens),
+            "token_strs": LazyList(spellings) if self.return_token_strs else None,
         }
 
 
 class DetokenizeBody(Body):
     model: str | None = None
     tokens: list[TokenId] = Field(fail_fast=True)
+
+    @field_validator("tokens", mode="wrap")
+    @classmethod
+    def _check_without_holding_the_gil(cls, tokens: Any, validate: Any) -> Any:
+        """There may be four million, which pydantic would check in one call."""
+        are_ids = isinstance(tokens, list) and all(
+            type(token) is int and 0 <= token < 2**31 for token in tokens
+        )
+        return tokens if are_ids else validate(tokens)
 
     async def answer(self, model: ServedModel) -> dict[str, Any]:
         return {"prompt": await model.decode(self.tokens, "tokens", skip_special_tokens=False)}
@@ -53,14 +63,19 @@ class EncodeBody(Body):
     do_preprocess: bool = False
     add_bos: bool = True
 
+    @field_validator("input", mode="before")
+    @classmethod
+    def _count_before_checking_each(cls, texts: Any) -> Any:
+        if isinstance(texts, list) and len(texts) > MAX_PROMPTS:
+            raise RequestError(f"input may hold at most {MAX_PROMPTS} texts", "input")
+        return texts
+
     async def answer(self, model: ServedModel) -> dict[str, Any]:
         if isinstance(self.input, str):
             tokens = await self._encode(model, self.input)
-            return {"input_ids": tokens, "length": len(tokens)}
-        if len(self.input) > MAX_PROMPTS:
-            raise RequestError(f"input may hold at most {MAX_PROMPTS} texts", "input")
+            return {"input_ids": LazyList(tokens), "length": len(tokens)}
         lists = [await self._encode(model, text) for text in self.input]
-        return {"input_ids": lists, "length": list(map(len, lists))}
+        return {"input_ids": list(map(LazyList, lists)), "length": list(map(len, lists))}
 
     async def _encode(self, model: ServedModel, text: str) -> list[int]:
         context = model.limits.max_model_len

@@ -1,16 +1,20 @@
 """Triton's `generate` and `generate_stream`: flat JSON in, flat JSON out."""
 
+from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 from pydantic import RootModel
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from lockstep.deployments.errors import Failure
-from lockstep.deployments.http import EventStream, event, read_body
+from lockstep.deployments.http import EventStream, event, events, json_response, read_body
+from lockstep.deployments.json_writing import LazyList
+from lockstep.deployments.pacing import offload
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.ensemble import Inference, Outputs
 from lockstep.deployments.triton.inputs import INPUT_NAMES, Inputs
@@ -36,13 +40,14 @@ async def generate(request: Request, model: ServedModel, name: str, as_events: b
     if ignored := _unknown_scalars(values):
         envelope["ignored_inputs"] = ignored
 
-    inputs = Inputs.parse(values)
+    has_lists = any(isinstance(value, list) for value in values.values())
+    inputs = await offload(partial(Inputs.parse, values), has_lists)
     if inputs.stream and not as_events:
         raise RequestError("stream needs the generate_stream route", "stream")
     inference = await Inference.prepare(model, [inputs])
     if as_events:
         return EventStream(_events(inference, envelope, inputs.stream))
-    return JSONResponse(envelope | _flat(await inference.whole()))
+    return await json_response(envelope | _flat(await inference.whole()))
 
 
 def _unknown_scalars(values: dict[str, Any]) -> list[str]:
@@ -59,21 +64,23 @@ async def _events(
 ) -> AsyncGenerator[bytes]:
     try:
         if not in_pieces:
-            yield event(envelope | _flat(await inference.whole()))
+            async for write in events([envelope | _flat(await inference.whole())]):
+                yield write
             return
         async with aclosing(inference.stream()) as stream:
             async for news in stream:
-                yield b"".join(event(envelope | _flat(outputs)) for outputs in news)
+                async for write in events(envelope | _flat(outputs) for outputs in news):
+                    yield write
     except Exception as error:
         yield event(Failure.of(error).for_triton())
 
 
 def _flat(outputs: Outputs) -> dict[str, Any]:
     """A tensor is a flat list, or with one element, a scalar."""
-    flat = {
-        name: [
-            value for entry in entries for value in (entry if isinstance(entry, list) else [entry])
-        ]
-        for name, entries in outputs.items()
-    }
-    return {name: values[0] if len(values) == 1 else values for name, values in flat.items()}
+
+    def flat(entries: list[Any]) -> Any:
+        rows = [entry if isinstance(entry, array) else [entry] for entry in entries]
+        values = chain.from_iterable(rows)
+        return next(values) if sum(map(len, rows)) == 1 else LazyList(values)
+
+    return {name: flat(entries) for name, entries in outputs.items()}

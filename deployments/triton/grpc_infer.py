@@ -5,6 +5,7 @@ from contextlib import aclosing
 
 from lockstep.deployments.catalog import Caller
 from lockstep.deployments.errors import naming_the_field
+from lockstep.deployments.pacing import offload
 from lockstep.deployments.triton.grpc_messages import MESSAGES, Message
 from lockstep.deployments.triton.model import Tensors, TritonModel, chosen
 from lockstep.deployments.triton.registry import find_model
@@ -20,15 +21,16 @@ from lockstep.deployments.triton.tensors import (
 from lockstep.engine.errors import RequestError
 
 _MAX_ID_CHARACTERS = 1024  # each piece of a stream repeats it
+_INLINE_BYTES = 2**14  # a larger message is decoded on a thread
 
 
 async def infer(caller: Caller, request: Message) -> Message:
-    model, tensors = _read(request)
+    model, tensors = await _read(request)
     return _response(request, await model.run(await caller.model(), tensors))
 
 
 async def infer_in_pieces(caller: Caller, request: Message) -> AsyncGenerator[Message]:
-    model, tensors = _read(request)
+    model, tensors = await _read(request)
     closes_empty = any(
         entry.key == "triton_enable_empty_final_response" and entry.value.bool_param
         for entry in request.parameters[:MAX_TENSORS]
@@ -46,7 +48,7 @@ def closing_piece(request: Message, error_message: str = "") -> Message:
     return piece
 
 
-def _read(request: Message) -> tuple[TritonModel, Tensors]:
+async def _read(request: Message) -> tuple[TritonModel, Tensors]:
     model = find_model(request.model_name, request.model_version)
     inputs, raws = request.inputs, request.raw_input_contents
     if not 1 <= len(inputs) <= MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
@@ -57,10 +59,11 @@ def _read(request: Message) -> tuple[TritonModel, Tensors]:
         raise RequestError(f"id is over {_MAX_ID_CHARACTERS} characters")
     wanted = [each.name for each in request.outputs]
     model.check_names([each.name for each in inputs], wanted)
-    tensors = {
-        tensor.name: _decode(tensor, raws[index] if raws else None)
+    decoded = (
+        (tensor.name, _decode(tensor, raws[index] if raws else None))
         for index, tensor in enumerate(inputs)
-    }
+    )
+    tensors = await offload(lambda: dict(decoded), request.ByteSize() > _INLINE_BYTES)
     return model, model.asking_for(wanted, tensors)
 
 

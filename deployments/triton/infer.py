@@ -1,17 +1,27 @@
 """KServe v2's `infer` over HTTP."""
 
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
-from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
 
-from lockstep.deployments.http import parse_body, read_bytes
+from lockstep.deployments.http import WholeResponse, gathered, parse_body, read_bytes
+from lockstep.deployments.json_writing import json_pieces
+from lockstep.deployments.pacing import offload, paced
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.model import Tensors, TritonModel, chosen
-from lockstep.deployments.triton.tensors import MAX_TENSORS, Input, Parameters, as_bytes, describe
+from lockstep.deployments.triton.tensors import (
+    MAX_TENSORS,
+    Input,
+    Parameters,
+    as_bytes,
+    as_list,
+    describe,
+)
 from lockstep.engine.errors import RequestError
+from lockstep.engine.json_reading import PIECE_BYTES
 
 _HEADER_LENGTH = "inference-header-content-length"
 
@@ -37,32 +47,30 @@ async def infer(request: Request, served: ServedModel, name: str, model: TritonM
         raise RequestError(
             "Inference-Header-Content-Length must be a number within the body's size"
         )
-    header = parse_body(body[: int(stated)], InferHeader)
+    header = await parse_body(body[: int(stated)], InferHeader)
     wanted = [each.name for each in header.outputs]
     model.check_names([each.name for each in header.inputs], wanted)
 
-    tensors = model.asking_for(wanted, _decode(header.inputs, body[int(stated) :]))
-    results = await model.run(served, tensors)
+    decode = partial(_decode, header.inputs, body[int(stated) :])
+    tensors = await offload(decode, len(body) > PIECE_BYTES)
+    results = await model.run(served, model.asking_for(wanted, tensors))
     own_choices = {each.name: each.parameters.binary_data for each in header.outputs}
-    outputs, binary = [], b""
-    for output, tensor in chosen(results, wanted).items():
+    outputs, binary = [], []
+    async for output, tensor in paced(chosen(results, wanted).items()):
         own_choice = own_choices.get(output)
         if header.parameters.binary_data_output if own_choice is None else own_choice:
-            binary += (raw := as_bytes(tensor))
+            binary.append(raw := as_bytes(tensor))
             values: dict[str, Any] = {"parameters": {"binary_data_size": len(raw)}}
         else:
-            values = {"data": tensor.ravel().tolist()}
+            values = {"data": as_list(tensor)}
         outputs.append(describe(output, tensor) | values)
 
     answer: dict[str, Any] = {"model_name": name, "model_version": "1", "outputs": outputs}
-    content = to_json(answer | ({} if header.id is None else {"id": header.id}))
-    if not any("parameters" in output for output in outputs):
-        return Response(content, media_type="application/json")
-    return Response(
-        content + binary,
-        headers={_HEADER_LENGTH: str(len(content))},
-        media_type="application/octet-stream",
-    )
+    writes = await gathered(json_pieces(answer | ({} if header.id is None else {"id": header.id})))
+    if not binary:
+        return WholeResponse(writes)
+    headers = {_HEADER_LENGTH: str(sum(map(len, writes)))}
+    return WholeResponse(writes + await gathered(binary), headers, "application/octet-stream")
 
 
 def _decode(inputs: list[Input], binary: bytes) -> Tensors:

@@ -102,6 +102,11 @@ class Inputs(BaseModel):
         return self.num_return_sequences if self.num_return_sequences > 1 else self.beam_width
 
     @property
+    def repeated_input(self) -> str:
+        """What each sequence's text begins with."""
+        return "" if self.stream or self.exclude_input_in_output else self.text_input
+
+    @property
     def spellings(self) -> dict[str, str]:
         """What this caller calls the engine's settings."""
         return _SPELLINGS | self._older_names_used

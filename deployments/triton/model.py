@@ -1,6 +1,6 @@
 """What a model is to KServe: named tensors in, named tensors out."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,11 +54,9 @@ def row_count(tensor: Tensor) -> int:
     return len(tensor) if tensor.ndim > 1 else 1
 
 
-def rows_of(tensors: Tensors) -> list[dict[str, list[Any]]]:
+def rows_of(tensors: Tensors) -> Iterator[dict[str, list[Any]]]:
     sizes = set(map(row_count, tensors.values()))
     if len(sizes) != 1 or not 1 <= (size := sizes.pop()) <= MAX_BATCH:
         raise RequestError(f"the inputs must share one batch size, from 1 to {MAX_BATCH}")
-    flat = {
-        name: tensor.reshape(size, tensor.size // size).tolist() for name, tensor in tensors.items()
-    }
-    return [{name: rows[row] for name, rows in flat.items()} for row in range(size)]
+    flat = {name: tensor.reshape(size, tensor.size // size) for name, tensor in tensors.items()}
+    return ({name: rows[row].tolist() for name, rows in flat.items()} for row in range(size))

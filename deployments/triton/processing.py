@@ -1,13 +1,15 @@
 """The `preprocessing` and `postprocessing` models: text to tokens, and back."""
 
+import asyncio
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from lockstep.deployments.pacing import offload, paced
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.model import MAX_SEQUENCES, Tensors, TritonModel, rows_of
-from lockstep.deployments.triton.tensors import Tensor, padded
+from lockstep.deployments.triton.tensors import Tensor, is_large, padded
 from lockstep.engine.errors import RequestError
 
 _MAX_WORDS = 256
@@ -17,7 +19,8 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
     """Its integers are of the type that REQUEST_OUTPUT_LEN has: LMDeploy's or TensorRT-LLM's."""
     _required(tensors, "O", "QUERY")
     lengths = _required(tensors, "iu", "REQUEST_OUTPUT_LEN")
-    rows, context, integer = rows_of(tensors), model.limits.max_model_len, lengths.dtype.type
+    rows = await offload(lambda: list(rows_of(tensors)), is_large(tensors.values()))
+    context, integer = model.limits.max_model_len, lengths.dtype.type
     if any(len(row["QUERY"]) != 1 for row in rows):
         raise RequestError("QUERY must hold one text in each row", "QUERY")
     beginning = model.tokenizer.named_tokens.get("bos_token", "")
@@ -26,7 +29,7 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
     if np.iinfo(integer).max < model.limits.vocabulary_size:
         raise RequestError("REQUEST_OUTPUT_LEN must be INT32 or UINT32", "REQUEST_OUTPUT_LEN")
     results = {
-        "INPUT_ID": padded(prompts, integer),
+        "INPUT_ID": await asyncio.to_thread(padded, prompts, integer),
         "REQUEST_INPUT_LEN": np.array([[len(prompt)] for prompt in prompts], integer),
         "REQUEST_OUTPUT_LEN": lengths,
         "PROMPT_LEARNING_TASK_NAME_IDS": np.zeros((len(rows), 1), np.uint32),
@@ -36,14 +39,15 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
             await _word_list(model, row.get(f"{kind}_WORDS_DICT", []), f"{kind}_WORDS_DICT")
             for row in rows
         ]
-        tokens, ends = zip(*lists, strict=True)
-        ends_as_wide = [
-            end + [-1] * (len(ids) - len(end)) for ids, end in zip(tokens, ends, strict=True)
-        ]
-        results[f"{kind}_WORDS_IDS"] = np.stack(
-            [padded(list(tokens), np.int32), padded(ends_as_wide, np.int32, -1)], axis=1
-        )
+        results[f"{kind}_WORDS_IDS"] = await asyncio.to_thread(_word_tensor, lists)
     return results
+
+
+def _word_tensor(lists: list[tuple[list[int], list[int]]]) -> Tensor:
+    """`[rows, 2, tokens]`"""
+    tokens = [ids for ids, _ in lists]
+    ends_as_wide = [ends + [-1] * (len(ids) - len(ends)) for ids, ends in lists]
+    return np.stack([padded(tokens, np.int32), padded(ends_as_wide, np.int32, -1)], axis=1)
 
 
 async def _word_list(
@@ -70,7 +74,7 @@ async def _postprocess(model: ServedModel, tensors: Tensors) -> Tensors:
         )
     texts = [
         await model.decode(sequence[:length].tolist(), "TOKENS_BATCH", skip_special_tokens=True)
-        for sequence, length in zip(sequences, lengths, strict=True)
+        async for sequence, length in paced(zip(sequences, lengths, strict=True))
     ]
     return {"OUTPUT": np.array(texts, object)}
 

@@ -1,16 +1,21 @@
 """KServe v2's tensors, as JSON and as binary."""
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
+from lockstep.deployments.json_writing import LazyList
 from lockstep.engine.errors import RequestError
 
 MAX_ELEMENTS = 2**20
+MAX_PADDED_ELEMENTS = 2**24
 MAX_TENSORS = 64
+_ELEMENTS_AT_ONCE = 4096
 _NUMBERS = {
     "BOOL": "?",
     **{f"INT{8 * size}": f"<i{size}" for size in (1, 2, 4, 8)},
@@ -41,7 +46,7 @@ class Input(BaseModel):
         try:
             if self.datatype not in (*_NUMBERS, "BYTES"):
                 raise ValueError(f"{self.datatype} is not a datatype")
-            if math.prod(self.shape) > MAX_ELEMENTS:
+            if max(math.prod(self.shape), math.prod(_first_shape(self.data))) > MAX_ELEMENTS:
                 raise ValueError(f"it has over {MAX_ELEMENTS} elements")
             return self._values(raw).reshape(self.shape)
         except (ValueError, TypeError, OverflowError) as error:
@@ -72,11 +77,35 @@ def as_bytes(tensor: Tensor) -> bytes:
     return b"".join(len(text).to_bytes(_LENGTH_BYTES, "little") + text for text in texts)
 
 
-def padded(rows: list[list[Any]], dtype: type, filler: int = 0) -> Tensor:
+def as_list(tensor: Tensor) -> LazyList:
+    flat, step = tensor.ravel(), 1 if tensor.dtype == object else _ELEMENTS_AT_ONCE
+    parts = (flat[start : start + step].tolist() for start in range(0, len(flat), step))
+    return LazyList(chain.from_iterable(parts), batch=step)
+
+
+def is_large(tensors: Iterable[Tensor]) -> bool:
+    """Whether to work on them off the event loop."""
+    return sum(tensor.size for tensor in tensors) > _ELEMENTS_AT_ONCE
+
+
+def padded(rows: Sequence[Sequence[Any]], dtype: type, filler: int = 0) -> Tensor:
     width = max(map(len, rows), default=0)
-    return np.array([row + [filler] * (width - len(row)) for row in rows], dtype).reshape(
-        len(rows), width
-    )
+    if len(rows) * width > MAX_PADDED_ELEMENTS:
+        raise RequestError(
+            f"padding {len(rows)} rows to {width} tokens would make an output of over "
+            f"{MAX_PADDED_ELEMENTS} elements: send long and short rows apart"
+        )
+    tensor: Tensor = np.full((len(rows), width), filler, dtype)
+    for number, row in enumerate(rows):
+        tensor[number, : len(row)] = row
+    return tensor
+
+
+def _first_shape(data: Any) -> Iterator[int]:
+    """The shape that nested lists have, unless they are ragged."""
+    while isinstance(data, list):
+        yield len(data)
+        data = next(iter(data), None)
 
 
 def _split_texts(raw: bytes, count: int) -> list[str]:

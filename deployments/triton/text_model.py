@@ -2,10 +2,12 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, get_args, get_origin
 
 import numpy as np
 
+from lockstep.deployments.pacing import offload
 from lockstep.deployments.served_model import ServedModel
 from lockstep.deployments.triton.ensemble import Inference, Outputs
 from lockstep.deployments.triton.inputs import INPUT_NAMES, Inputs
@@ -16,7 +18,7 @@ from lockstep.deployments.triton.model import (
     row_count,
     rows_of,
 )
-from lockstep.deployments.triton.tensors import padded
+from lockstep.deployments.triton.tensors import is_large, padded
 from lockstep.engine.errors import RequestError
 
 _DATATYPES: dict[Any, str] = {bool: "BOOL", int: "INT32", float: "FP32"}
@@ -37,7 +39,7 @@ class _TextModel(TritonModel):
     async def stream(
         self, model: ServedModel, tensors: Tensors
     ) -> AsyncGenerator[tuple[Tensors, bool]]:
-        inference = await Inference.prepare(model, _batch(tensors))
+        inference = await Inference.prepare(model, await _batch(tensors))
         async with aclosing(inference.stream()) as stream:
             async for news in stream:
                 for outputs in news:
@@ -48,8 +50,9 @@ class _TextModel(TritonModel):
         return INPUT_NAMES  # clients send even those that are not supported, set to false
 
 
-def _batch(tensors: Tensors) -> list[Inputs]:
-    batch = list(map(Inputs.parse, rows_of(tensors)))
+async def _batch(tensors: Tensors) -> list[Inputs]:
+    rows = map(Inputs.parse, rows_of(tensors))
+    batch = await offload(lambda: list(rows), is_large(tensors.values()))
     counts = {row.sequences for row in batch}
     if len(counts) > 1 or len(batch) * max(counts) > MAX_SEQUENCES:
         raise RequestError(
@@ -60,10 +63,11 @@ def _batch(tensors: Tensors) -> list[Inputs]:
 
 
 async def _generate(model: ServedModel, tensors: Tensors) -> Tensors:
-    batch = _batch(tensors)
+    batch = await _batch(tensors)
     if any(row.stream for row in batch):
         raise RequestError("stream needs generate_stream, or gRPC's ModelStreamInfer", "stream")
-    return _as_tensors(await (await Inference.prepare(model, batch)).whole(), len(batch))
+    outputs = await (await Inference.prepare(model, batch)).whole()
+    return await offload(partial(_as_tensors, outputs, len(batch)), "output_log_probs" in outputs)
 
 
 def _as_tensors(outputs: Outputs, rows: int) -> Tensors:

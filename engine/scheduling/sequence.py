@@ -32,8 +32,9 @@ class Sequence:
         self.request = request
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
-        prompt = sibling.tokens[: len(request.prompt)] if sibling else array("i", request.prompt)
-        self.tokens: array[int] = prompt + array("i", request.generated)
+        prompt = request.prompt
+        self.tokens: array[int] = sibling.tokens[: len(prompt)] if sibling else array("i", prompt)
+        self.tokens.extend(request.generated)
         self.digests = PrefixDigests(request.cache_salt, self.tokens)
         if sibling:
             self.digests.adopt(sibling.digests, len(prompt) // BLOCK_TOKENS)

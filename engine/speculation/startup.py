@@ -2,7 +2,6 @@
 
 import logging
 
-from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
@@ -21,8 +20,8 @@ def open_draft(config: EngineConfig, model: Checkpoint) -> Checkpoint | None:
     if config.draft_model is None:
         return None
     try:
-        folder = locate(config.draft_model, weights=config.load_format != "dummy")
-        draft = Checkpoint.open(folder, config.tokenizer)
+        weights = config.load_format != "dummy"
+        draft = Checkpoint.fetch(config.draft_model, None, config.tokenizer, weights=weights)
         _require_no_filter(draft)
         _require_same_tokens(model, draft)
     except StartupError as error:

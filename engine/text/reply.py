@@ -1,29 +1,24 @@
 """One request's outputs, as the text that its caller sees."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from lockstep.engine.request import FinishReason, Output, Request, SamplingParams, Token
 from lockstep.engine.text.detokenizer import Detokenizer
+from lockstep.engine.text.placed_tokens import PlacedTokens
 from lockstep.engine.text.stops import StopFinder
 from lockstep.engine.text.tokenizer import Tokenizer
-
-
-class PlacedToken(NamedTuple):
-    token: Token
-    offset: int  # in characters, from the start of the text that it belongs to
 
 
 @dataclass
 class Delta:
     text: str = ""
-    tokens: list[PlacedToken] = field(default_factory=list)
+    tokens: PlacedTokens = field(default_factory=PlacedTokens)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or stop id, unless an end token
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
-        self.tokens += later.tokens
+        self.tokens.extend(later.tokens)
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
 
 
@@ -32,7 +27,8 @@ class Reply:
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self.request = request
-        self.prompt_tokens = [Token(request.prompt[0])]  # with log-probabilities, if asked for
+        self.prompt_tokens = PlacedTokens()  # the first, and those that have been scored
+        self.prompt_tokens.append(Token(request.prompt[0]))
         self.generated: list[int] = []
         self.cached_tokens = 0
         self.logprob = 0.0  # of the generated tokens, if asked for
@@ -48,13 +44,14 @@ class Reply:
         if output.error:
             raise output.error
         params = self.request.params
-        self.prompt_tokens += output.prompt_tokens
+        for token in output.prompt_tokens:
+            self.prompt_tokens.append(token)
         self.cached_tokens = output.cached_tokens
         delta = Delta()
         for count, token in enumerate(output.tokens, start=1):
             self.generated.append(token.id)
             self.logprob += token.logprob or 0
-            delta.tokens.append(PlacedToken(token, self._characters))
+            delta.tokens.append(token, self._characters)
             if output.finish_reason == "stop" and count == len(output.tokens):
                 delta.stop_reason = self._stop_reason(token.id)
                 if delta.stop_reason is None or not params.include_stop_str_in_output:
@@ -79,9 +76,9 @@ class Reply:
         prompt = self.request.prompt
         scored = len(self.prompt_tokens) == len(prompt)
         detokenizer = Detokenizer(self._tokenizer, skipped)
-        pieces, placed, characters = [], [], 0
-        for token in self.prompt_tokens if scored else map(Token, prompt):
-            placed.append(PlacedToken(token, characters))
+        pieces, placed, characters = [], PlacedTokens(), 0
+        for token in (each for each, _ in self.prompt_tokens) if scored else map(Token, prompt):
+            placed.append(token, characters)
             pieces.append(detokenizer.add(token.id))
             characters += len(pieces[-1])
         return Delta("".join(pieces), placed)

@@ -34,3 +34,12 @@ def test_the_benchmark_times_a_workload_alone_and_beside_each(server, capsys):
     assert all(results[name][server.url]["inter_token_ms"] > 0 for name in names)
     wait_until(server.is_idle)
     assert server.gauge("generated_tokens") - before > 3 * 2 * (4 + 6)  # the neighbours wrote too
+
+
+def test_the_benchmark_reports_the_pauses_beside_large_requests(server, capsys):
+    main(["bench", server.url, "--json", "--stalls", "arrays", "tokenize"])
+    results = json.loads(capsys.readouterr().out)
+    assert list(results) == ["alone", "arrays", "tokenize"]
+    assert all(each["gateway_ms"] > 0 < each["stream_ms"] for each in results.values())
+    assert results["tokenize"]["reply_bytes"] > results["tokenize"]["request_bytes"] > 100_000
+    wait_until(server.is_idle)

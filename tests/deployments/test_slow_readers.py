@@ -3,6 +3,7 @@
 import asyncio
 import random
 import socket
+from collections import deque
 from contextlib import asynccontextmanager
 
 import httpx
@@ -11,6 +12,7 @@ import pytest
 import uvicorn
 from starlette.responses import Response, StreamingResponse
 
+from lockstep.deployments.http import WholeResponse
 from lockstep.deployments.slow_readers import DropSlowReaders
 from support.servers import wait_until
 
@@ -77,5 +79,18 @@ def test_a_client_that_reads_gets_a_reply_of_any_size_whole(size):
             httpx.AsyncClient() as client,
         ):
             assert (await client.get(f"http://{host}:{port}")).content == body
+
+    asyncio.run(scenario())
+
+
+def test_a_whole_reply_that_leaves_in_many_writes_may_outrun_its_reader():
+    async def scenario():
+        writes = [random.Random(seed).randbytes(MIB // 4) for seed in range(40)]
+        response = WholeResponse(deque(writes))
+        async with (
+            listening(response, max_unread_bytes=MIB // 8, max_stall_s=60) as (host, port),
+            httpx.AsyncClient() as client,
+        ):
+            assert (await client.get(f"http://{host}:{port}")).content == b"".join(writes)
 
     asyncio.run(scenario())
