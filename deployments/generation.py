@@ -55,13 +55,6 @@ class Generation:
         finally:
             self.close()
 
-    async def complete(self) -> list[Delta]:
-        wholes = [Delta() for _ in self.replies]
-        async for deltas in self.stream():
-            for index, delta in deltas.items():
-                wholes[index].extend(delta)
-        return wholes
-
     def close(self) -> None:
         if self._is_closed:
             return

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 from lockstep.deployments.errors import naming_the_field
 from lockstep.deployments.served_model import ServedModel
 from lockstep.engine.errors import RequestError
+from lockstep.engine.json_reading import parse_json
 from lockstep.engine.request import MAX_BIASES, BeamWidth, LengthPenalty, SamplingParams
 from lockstep.engine.text.grammars import ebnf_grammar, json_grammar, regex_grammar
 
@@ -23,7 +24,7 @@ _GUIDE = "guided_decoding_guide"
 _SCHEMA = TypeAdapter(dict[str, Any])
 _GRAMMARS: dict[str, Callable[[str], str]] = {
     "json": lambda _: json_grammar({"type": "object"}),
-    "json_schema": lambda guide: json_grammar(_SCHEMA.validate_json(guide)),
+    "json_schema": lambda guide: json_grammar(_schema_in(guide)),
     "regex": regex_grammar,
     "ebnf_grammar": ebnf_grammar,
 }
@@ -40,6 +41,14 @@ _UNSUPPORTED = (
     "return_kv_cache_reuse_stats",
     "return_perf_metrics",
 )
+
+
+def _schema_in(guide: str) -> dict[str, Any]:
+    try:
+        schema = parse_json(guide.encode())
+    except ValueError as error:
+        raise RequestError(f"{_GUIDE}: invalid JSON: {error}", _GUIDE) from error
+    return _SCHEMA.validate_python(schema)
 
 
 def _listed(value: Any) -> Any:
