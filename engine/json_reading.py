@@ -64,7 +64,7 @@ class _Document:
         return items
 
     def _object(self, start: int, stop: int, depth: int) -> dict[str, Any]:
-        members = {}
+        members: dict[str, Any] = {}
         for first, end in self._runs(start, stop, depth):
             if end - first <= PIECE_BYTES:
                 members |= from_json(b"{%b}" % self._content[first:end])

@@ -98,7 +98,7 @@ def _messages(context: int) -> LargeRequest:
 
 
 def _triton_batch(context: int) -> LargeRequest:
-    row = {
+    row: dict[tuple[str, str], list[Any]] = {
         ("text_input", "BYTES"): [_SENTENCE],
         ("max_tokens", "INT32"): [8],
         ("num_return_sequences", "INT32"): [8],

@@ -4,7 +4,6 @@ import math
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from lockstep.engine.request import Candidate, Token
@@ -21,12 +20,12 @@ class PlacedToken(NamedTuple):
 class PlacedTokens:
     """A list of `PlacedToken`, kept as columns."""
 
-    ids: "array[int]" = field(default_factory=partial(array, "i"))
-    offsets: "array[int]" = field(default_factory=partial(array, "i"))
-    _logprobs: "array[float]" = field(default_factory=partial(array, "d"))
+    ids: "array[int]" = field(default_factory=lambda: array("i"))
+    offsets: "array[int]" = field(default_factory=lambda: array("i"))
+    _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     _alternative_counts: bytearray = field(default_factory=bytearray)
-    _alternative_ids: "array[int]" = field(default_factory=partial(array, "i"))  # end to end
-    _alternative_logprobs: "array[float]" = field(default_factory=partial(array, "d"))
+    _alternative_ids: "array[int]" = field(default_factory=lambda: array("i"))  # end to end
+    _alternative_logprobs: "array[float]" = field(default_factory=lambda: array("d"))
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -28,7 +28,6 @@ class Reply:
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self.request = request
         self.prompt_tokens = PlacedTokens()  # the first, and those that have been scored
-        self.prompt_tokens.append(Token(request.prompt[0]))
         self.generated: list[int] = []
         self.cached_tokens = 0
         self.logprob = 0.0  # of the generated tokens, if asked for
@@ -44,6 +43,8 @@ class Reply:
         if output.error:
             raise output.error
         params = self.request.params
+        if not self.prompt_tokens:
+            self.prompt_tokens.append(Token(self.request.prompt[0]))
         for token in output.prompt_tokens:
             self.prompt_tokens.append(token)
         self.cached_tokens = output.cached_tokens
