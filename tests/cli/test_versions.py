@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lockstep.cli.main import command_line
+from lockstep.cli.main import command_line, main
 from lockstep.cli.settings import read_settings
+from lockstep.deployments import application
 from lockstep.deployments.config import ModelConfig, ServerConfig
 
 STORED = Path(__file__).with_name("version-1")
@@ -33,6 +34,14 @@ def read(tmp_path):
     return settings
 
 
+@pytest.fixture
+def build(monkeypatch):
+    """The settings with which Serve would build a model's application."""
+    for step in ("pin_revision", "on_this_cluster", "model_application"):
+        monkeypatch.setattr(application, step, lambda config: config)
+    return lambda entry: application.model(entry["args"])
+
+
 def test_an_old_config_file_keeps_its_meaning_and_is_told_of_the_new_one(read, caplog):
     caplog.set_level("INFO")
     config = read((STORED / "config.yaml").read_text())
@@ -46,11 +55,11 @@ def test_an_old_cluster_file_keeps_its_meaning(read):
     assert read(text).models == MEANT
 
 
-def test_an_old_serve_config_keeps_its_meaning():
+def test_an_old_serve_config_keeps_its_meaning(build):
     gateways, *models = yaml.safe_load((STORED / "serve.yaml").read_text())["applications"]
     server = ServerConfig.model_validate(gateways["deployments"][0]["user_config"])
     assert (server.host, server.models) == ("0.0.0.0", MEANT)
-    assert [ModelConfig.from_stored(each["args"]) for each in models] == [
+    assert list(map(build, models)) == [
         each.model_copy(update={"replicas": None}) for each in MEANT
     ]
 
@@ -74,6 +83,8 @@ def test_the_version_decides_the_default_and_storing_changes_nothing(read, text,
     assert ModelConfig.from_stored(model.stored(exclude=set())) == model
 
 
-def test_flags_alone_take_the_publisher_s_sampling_settings():
-    (model,) = read_settings(command_line().parse_args(["serve", "m"])).models
-    assert model.generation_config == "auto"
+def test_flags_alone_take_the_publisher_s_sampling_settings(build, capsys):
+    main(["serve-config", "m"])
+    gateways, model = yaml.safe_load(capsys.readouterr().out)["applications"]
+    server = ServerConfig.model_validate(gateways["deployments"][0]["user_config"])
+    assert server.models[0].generation_config == build(model).generation_config == "auto"
