@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 _SUSPECT_STRIKES = 2
 _FATAL_STRIKES = 3
 _TICK_S = 0.5
+_GOSSIP_S = 0.5
 
 
 class Router:
@@ -275,7 +276,7 @@ class Router:
 
     async def _publish(self) -> None:
         while True:
-            await asyncio.sleep(_TICK_S)
+            await asyncio.sleep(_GOSSIP_S)
             self.tally.publish(list(self.roster.editions))
 
     def _refusal(self) -> UnavailableError | None:

@@ -25,6 +25,7 @@ class Ticket:
     was_lost: bool = False  # since it was last sent
 
     _fingerprint: str | None = None  # of the groups that began the reply
+    _final_length: int = 0  # at which the first of them would have ended it
     _generated: list[int] = field(default_factory=list)
     _cached_tokens: int = 0
     _scores_passed_on: int = 0
@@ -36,23 +37,27 @@ class Ticket:
 
     def suits(self, group: GroupInfo) -> bool:
         if self.has_begun:
-            return group.fingerprint == self._fingerprint
+            has_room = group.limits.max_model_len >= self._final_length
+            return has_room and group.fingerprint == self._fingerprint
         return self.edition.shares_tokens_with(group)
 
     def send_to(self, link: GroupLink) -> None:
         """Each attempt has an id of its own, so that a late output of an old one is ignored."""
         self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
         self.was_lost, self._scores_to_skip = False, self._scores_passed_on
-        link.submit(replace(self.request, id=self.attempt_id, generated=self._generated[:]))
+        request = replace(self.request, id=self.attempt_id, generated=self._generated[:])
+        if self.has_begun and link.info.limits.final_length(request) != self._final_length:
+            limit = {"max_tokens": self._final_length - len(request.prompt)}
+            request = replace(request, params=request.params.model_copy(update=limit))
+        link.submit(request)
 
     def put(self, output: Output) -> None:
         """Queue an attempt's output, made to follow on from what came before."""
         assert self.link is not None
         if not self.has_begun:
-            self._fingerprint, self._cached_tokens = (
-                self.link.info.fingerprint,
-                output.cached_tokens,
-            )
+            group = self.link.info
+            self._fingerprint, self._cached_tokens = group.fingerprint, output.cached_tokens
+            self._final_length = group.limits.final_length(self.request)
         repeated = min(self._scores_to_skip, len(output.prompt_tokens))
         del output.prompt_tokens[:repeated]
         self._scores_to_skip -= repeated

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -78,6 +79,18 @@ async def test_a_reply_resumes_only_where_the_bits_would_be_the_same(scene):
     await scene.join()
     await scene.require_whole(call)
     assert scene.router.tally.failovers_everywhere == 1
+
+
+@simulated()
+async def test_a_reply_that_runs_to_the_end_of_the_context_ends_where_it_would_have(scene):
+    call = scene.send(ignore_eos=True)
+    await until(lambda: call.arrivals)
+    scene.groups[0].kill()
+    for context, held in (160, 1), (256, 0):
+        scene.limits = replace(scene.limits, max_model_len=context)
+        await scene.join()
+        assert scene.router.held == held
+    await scene.require_whole(call)
 
 
 @simulated(groups=2, max_num_batched_tokens=4)
@@ -265,12 +278,12 @@ async def test_gateways_that_have_gone_are_folded_into_one_total(scene, is_cut_o
 
     async def skip(seconds):
         scene.clock.unix_offset += seconds
-        await asyncio.sleep(3)
+        await asyncio.sleep(5)
 
     for _ in range(6):
         gateway = await scene.add_gateway()
         await Call.of("any", WORDS[:4], max_tokens=10, ignore_eos=True).start(gateway).ended()
-        await asyncio.sleep(2)
+        await asyncio.sleep(3)
         if len(scene.gateways) > 2:
             scene.gateways.pop().process.kill()
     if is_cut_off:

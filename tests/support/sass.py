@@ -90,9 +90,16 @@ def wgmma_hazards(code):
 
 
 def main_loop(code):
-    """What runs in every iteration: the shortest way from the first `dot` round to it again."""
-    start = next((at for at, each in enumerate(code) if each.opcode.startswith(_DOTS)), None)
-    before, queue = {}, deque([] if start is None else [start])
+    """What runs in every iteration: the shortest way from a `dot` round to it again.
+
+    For Blackwell, the first dots stand before the loop.
+    """
+    dots = (at for at, each in enumerate(code) if each.opcode.startswith(_DOTS))
+    return next(filter(None, (_loop_through(code, start) for start in dots)), [])
+
+
+def _loop_through(code, start):
+    before, queue = {}, deque([start])
     while queue and start not in before:
         index = queue.popleft()
         for following in set(code[index].successors) - before.keys():

@@ -42,6 +42,7 @@ class Campaign:
         longest_step_s = pick([0.02, 0.1])
         self.cluster.step_s = lambda: self.rng.uniform(0.005, longest_step_s)
         self.calls, self.faults, self.all_weights = {}, Counter(), [self.cluster.weights]
+        self._poison_share = pick([0, 0, 0.02, 0.2])
         self._prefixes = [self.rng.choices(WORDS, k=length) for length in (0, 20, 70)]
 
     async def run(self):
@@ -97,7 +98,7 @@ class Campaign:
             ]
         )
         settings = {"max_tokens": pick([1, 8, 40]), "priority": pick([0, 0, 1, -1])} | settings
-        if chance() < 0.02:
+        if chance() < self._poison_share:
             prompt = [POISON, *prompt]
         call = Call.of(f"call-{len(self.calls)}", prompt, n, seed=len(self.calls), **settings)
         call.pause_s = pick([0, 0, 0, 1.5])
@@ -108,7 +109,8 @@ class Campaign:
     async def _inject_faults(self):
         faults = [
             *[self._kill_a_group] * 3,
-            *(self._cut_the_power, self._freeze_a_leader, self._freeze_a_follower),
+            *(self._crash_repeatedly, self._cut_the_power),
+            *(self._freeze_a_leader, self._freeze_a_follower),
             *(self._roll_out, self._scale, self._fail_to_start, self._change_a_setting),
             *(self._freeze_a_gateway, self._replace_a_gateway),
         ]
@@ -126,6 +128,13 @@ class Campaign:
     async def _kill_a_group(self):
         for group in self._victims():
             group.kill()
+
+    async def _crash_repeatedly(self):
+        """As a faulty device would, whenever it is given work."""
+        for _ in range(400):
+            await asyncio.sleep(0.02)
+            for group in [each for each in self.cluster.groups if each.calls]:
+                group.kill()
 
     async def _cut_the_power(self):
         for group in self._victims():

@@ -20,6 +20,7 @@ from lockstep.cluster.watchdog import STALL_S
 from lockstep.deployments import catalog, edition
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.prompts import Prompter
+from lockstep.deployments.routing import router
 from lockstep.deployments.routing.diagnosis import Problem
 from lockstep.engine.limits import ModelLimits
 from support.simulation.engines import END, FakeModel, SteppedEngine
@@ -43,7 +44,7 @@ class Group:
         self.is_draining, self.dispatcher, self.frozen_since = False, None, None
         self._cluster = cluster
         model = FakeModel(self.weights, cluster.prompter.tokenizer, on_poison=self.kill)
-        self.engine = SteppedEngine(self.config, LIMITS, cluster.blocks, model)
+        self.engine = SteppedEngine(self.config, cluster.limits, cluster.blocks, model)
         self.process.create_task(self._run(loading_s))
 
     @property
@@ -85,7 +86,7 @@ class Group:
     async def _run(self, loading_s):
         await asyncio.sleep(loading_s)
         settings = self.config.model_dump(mode="json")
-        info = GroupInfo(settings, self.config.max_num_seqs, LIMITS, [], self.weights)
+        info = GroupInfo(settings, self.config.max_num_seqs, self.engine.limits, [], self.weights)
         self.dispatcher = Dispatcher(self.engine, info)
         await self.engine.run(lambda: self._cluster.step_s())
 
@@ -106,7 +107,7 @@ class Cluster:
     def __init__(self, clock, folder, blocks=64, **settings):
         self.clock, self.blocks, self.prompter = clock, blocks, prompter_for(str(folder))
         self.config = ModelConfig(model=str(folder), served_model_name="m", **settings)
-        self.weights, self.numbers = "first", count()
+        self.weights, self.limits, self.numbers = "first", LIMITS, count()
         self.groups, self.gateways = [], []
         self.wanted = self.config.fewest_replicas
         self.problem = None  # while there is one, no group starts
@@ -183,10 +184,11 @@ def simulate(scenario, seed=0):
     """Runs `scenario(clock)`, which must leave no error in any log or task."""
     clock = Clock(random.Random(seed))
     with _seeded(clock), _captured_errors() as errors:
-        result = clock.run(scenario(clock))
-    assert not errors, logging.Formatter().format(errors[0])
-    assert not clock.unhandled, clock.unhandled[0]
-    return result
+        try:
+            return clock.run(scenario(clock))
+        finally:  # these come first, as the likely cause of any other failure
+            assert not errors, logging.Formatter().format(errors[0])
+            assert not clock.unhandled, clock.unhandled[0]
 
 
 @contextmanager
@@ -200,6 +202,7 @@ def _seeded(clock):
         (edition, "Prompter", lambda config: prompter_for(config.model)),
         (edition, "Grammars", lambda *_: None),
         (catalog, "_LAG_PROBE_S", 1.0),  # no time passes while a process runs
+        (router, "_GOSSIP_S", 2.0),  # which would take half of a simulation's time
     ]
     with ExitStack() as stack:
         for replacement in replacements:
