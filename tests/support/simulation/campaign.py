@@ -188,8 +188,11 @@ class Campaign:
         config = self.cluster.config
         longest_s = config.queue_timeout + config.watchdog_timeout + SLACK_S
         while True:
+            known = len(self.cluster.disruptions)
             await asyncio.sleep(0.25)
-            running = set().union(*(group.calls for group in self.cluster.groups))
+            running = set().union(
+                *(group.calls for group in self.cluster.groups), *self.cluster.disruptions[known:]
+            )
             for call, gateway in self.calls.items():
                 if call.id in running or gateway.process.is_frozen:
                     call.active_at = max(call.active_at, self.clock.now)
