@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
+from lockstep.cluster.gossip import Report
 from lockstep.cluster.messages import Message, Order, PackedRequest
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
@@ -34,7 +35,8 @@ class OrderBuilder:
     """Packs requests into an `Order`. What they share by identity is sent once."""
 
     def __init__(self) -> None:
-        self.order = Order()
+        self._order = Order()
+        self._requests: dict[str, PackedRequest] = {}
         self._places: dict[int, tuple[int, object]] = {}  # holding the object keeps its id taken
 
     def add(self, request: Request) -> None:
@@ -44,14 +46,25 @@ class OrderBuilder:
             prompt, params, salt = shared
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
-        self.order.requests.append(
-            PackedRequest(request.id, prompt, params, salt, request.choice, request.generated)
+        self._requests[request.id] = PackedRequest(
+            request.id, prompt, params, salt, request.choice, request.generated
         )
+
+    def cancel(self, request_id: str) -> None:
+        if not self._requests.pop(request_id, None):
+            self._order.cancelled.append(request_id)
+
+    def post(self, reports: dict[str, Report]) -> None:
+        self._order.reports |= reports
+
+    def build(self) -> Order:
+        self._order.requests = list(self._requests.values())
+        return self._order
 
     def _share(self, value: object) -> int:
         if id(value) not in self._places:
-            self.order.shared.append(Raw(msgpack.encode(value)))
-            self._places[id(value)] = len(self.order.shared) - 1, value
+            self._order.shared.append(Raw(msgpack.encode(value)))
+            self._places[id(value)] = len(self._order.shared) - 1, value
         return self._places[id(value)][0]
 
 

@@ -57,11 +57,11 @@ class GroupLink:
     def cancel(self, request_id: str) -> None:
         if request_id in self._requests:
             self._requests.remove(request_id)
-            self._unsent.order.cancelled.append(request_id)
+            self._unsent.cancel(request_id)
             self._has_order.set()
 
     def post(self, reports: dict[str, Report]) -> None:
-        self._unsent.order.reports |= reports
+        self._unsent.post(reports)
         self._has_order.set()
 
     async def run(
@@ -89,7 +89,7 @@ class GroupLink:
         with suppress(OSError):
             while True:
                 self._has_order.clear()
-                order, self._unsent = self._unsent.order, OrderBuilder()
+                order, self._unsent = self._unsent.build(), OrderBuilder()
                 await self._wire.send(order)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LONGEST_SILENCE_S):

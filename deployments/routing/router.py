@@ -223,9 +223,11 @@ class Router:
             self.tally.record_loss(link.group_id, len(stranded))
         if self._on_trial in stranded:
             self._on_trial = None
+        # The choices of a prompt share the blame, or each would kill its own three groups.
+        blamed = {id(ticket.request.prompt) for ticket in stranded if ticket.is_scheduled}
         for ticket in stranded:
             ticket.was_lost = True
-            ticket.strikes += ticket.is_scheduled
+            ticket.strikes += id(ticket.request.prompt) in blamed
             self._recall(ticket)
             self._waiting_since.setdefault(ticket, time.monotonic())
             if ticket.strikes >= _FATAL_STRIKES:

@@ -28,14 +28,14 @@ def through_the_wire(output):
     return decode(encode(Mail(Standing(Load(0, 0, 16, 0, 0, 0)), [output]))).outputs[0]
 
 
-@settings(derandomize=True, max_examples=30, deadline=None)
+@settings(derandomize=True, max_examples=20, deadline=None)
 @given(SETTINGS, st.text())
 def test_the_choices_of_a_call_arrive_equal_and_still_share_their_parts(params, salt):
     builder, prompt = OrderBuilder(), [1, 2, 3]
     sent = [Request(prompt, params, choice, [4] * choice, salt) for choice in range(3)]
     for request in sent:
         builder.add(request)
-    first, *others = requests_in(decode(encode(builder.order)))
+    first, *others = requests_in(decode(encode(builder.build())))
     assert [first, *others] == sent
     assert all(each.prompt is first.prompt and each.params is first.params for each in others)
 

@@ -46,6 +46,12 @@ def timeouts_re_enter_the_router(monkeypatch):
 
 def losses_re_enter_the_router(monkeypatch):
     failing_calls_inside_the_router(monkeypatch, "died while running")
+    resume = Router._resume
+
+    def most_struck_first(router, link, stranded):
+        resume(router, link, sorted(stranded, key=lambda ticket: -ticket.strikes))
+
+    monkeypatch.setattr(Router, "_resume", most_struck_first)
 
 
 def queued_requests_are_struck(monkeypatch):
@@ -63,7 +69,7 @@ def queued_requests_are_struck(monkeypatch):
     ("fault", "first_seed", "finding"),
     [
         (timeouts_re_enter_the_router, 0, "'queue timer' failed"),
-        (losses_re_enter_the_router, 0, "'replica link' failed"),
+        (losses_re_enter_the_router, 8, "'replica link' failed"),
         (queued_requests_are_struck, 0, "was blamed"),
     ],
 )

@@ -104,13 +104,14 @@ async def test_a_prompt_s_scores_are_not_repeated_after_a_loss(scene):
 
 
 @pytest.mark.parametrize("guilty", range(4))
-@pytest.mark.parametrize("n", [1, 2])
-@simulated()
+@pytest.mark.parametrize("n", [1, 8])
+@simulated(max_num_batched_tokens=64)
 async def test_a_request_that_kills_every_group_is_failed_and_its_neighbours_are_not(
     scene, guilty, n
 ):
     supervising = asyncio.create_task(scene.supervise())
-    calls = [scene.send([POISON if at == guilty else WORDS[at]], n=n, **LONG) for at in range(4)]
+    prompts = [[POISON, *WORDS[:70]] if at == guilty else [WORDS[at]] for at in range(4)]
+    calls = [scene.send(prompt, n=n, **LONG) for prompt in prompts]
     culprit = await calls.pop(guilty).ended()
     await scene.require_whole(*calls)
     assert isinstance(culprit.error, GenerationError)

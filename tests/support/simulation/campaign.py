@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError
+from lockstep.engine.request import Request
 from lockstep.kernels.layout import BLOCK_TOKENS
 from support.simulation.calls import Call
 from support.simulation.clusters import LIMITS, Cluster, simulate
@@ -101,6 +102,8 @@ class Campaign:
         if chance() < self._poison_share:
             prompt = [POISON, *prompt]
         call = Call.of(f"call-{len(self.calls)}", prompt, n, seed=len(self.calls), **settings)
+        if chance() < 0.3:
+            call.requests.append(Request(self.rng.choices(WORDS, k=9), call.requests[0].params))
         call.pause_s = pick([0, 0, 0, 1.5])
         return call
 
