@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -83,21 +84,24 @@ class Ranking:
     scores: Tensor  # as `ids`
     logprobs: Tensor  # as `ids`
     best: Readout  # of the first, for the alternatives that they all share
+    width: int
+    stop_tokens: frozenset[int]
 
     def continuations(self) -> list[Continuation]:
         best, scores = self.best.token(0), self.scores.tolist()
         if not math.isfinite(scores[0]):  # a NaN would come first
             raise self.best.why_no_token(0)
-        found = [
+        costs = (-score for score in scores)
+        ranked = sorted(zip(costs, self.ids.tolist(), self.logprobs.tolist(), strict=True))
+        # A token that ends a reply counts only among the first `width`, and there may be 1,024.
+        useful = (
             Continuation(
-                score, Token(token, None if best.logprob is None else own, best.alternatives)
+                -cost, Token(token, None if best.logprob is None else own, best.alternatives)
             )
-            for token, score, own in zip(
-                self.ids.tolist(), scores, self.logprobs.tolist(), strict=True
-            )
-            if score > -math.inf
-        ]
-        return sorted(found, key=lambda each: (-each.score, each.token.id))
+            for place, (cost, token, own) in enumerate(ranked)
+            if cost < math.inf and (place < self.width or token not in self.stop_tokens)
+        )
+        return list(islice(useful, 2 * self.width + 1))
 
 
 def _rows_with_logprobs(wanted: list[int | None]) -> list[int]:

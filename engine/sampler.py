@@ -180,10 +180,13 @@ class Sampler:
         logprobs = logits - normaliser
         scores = self._adjust(logprobs, [chunk], masks, seats, positions)[0]
         # Enough to fill the search from this beam alone, though some of them would end a reply.
-        enough = 2 * params.beam_width + len(self._limits.stop_tokens(params))
+        width, stop_tokens = params.beam_width, self._limits.stop_tokens(params)
+        enough = 2 * width + len(stop_tokens)
         scores, ids = scores.topk(min(enough, len(scores)))
         best = Readout.begin(self._kernels, self._device, logits, ids[:1], [params.logprobs])
-        return Ranking(download(ids), download(scores), download(logprobs[0, ids]), best)
+        return Ranking(
+            download(ids), download(scores), download(logprobs[0, ids]), best, width, stop_tokens
+        )
 
     def score(self, logits: Tensor, chunk: Chunk, positions: range) -> Readout:
         """The prompt tokens that follow `positions`, with their log-probabilities."""

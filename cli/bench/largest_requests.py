@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.cli.bench.neighbours import neighbour_body
+
 _BODY_BYTES = 8 * 2**20 - 2**16  # with room for the other fields
 _IDS = range(1000, 10_000)  # ordinary tokens in any vocabulary
 _SENTENCE = "The old bridge is made of stone, and the new one of steel. "  # about 14 tokens
@@ -135,6 +137,9 @@ LARGEST_REQUESTS: dict[str, Callable[[int], LargeRequest]] = {  # given the cont
     "stop-strings": lambda _: _choices(128, 16, stop=_phrases()),
     "token-lists": _token_lists,
     "schema": _structured,
+    "slow-grammar": lambda _: LargeRequest(
+        _COMPLETIONS, neighbour_body("grammar", 16) | {"n": 128}
+    ),
     "choices": lambda context: _long_prompt(context, 128),
     "echo": lambda context: _long_prompt(context, 7, echo=True, return_token_ids=True),
     "prompts": _many_prompts,
@@ -151,7 +156,7 @@ LARGEST_REQUESTS: dict[str, Callable[[int], LargeRequest]] = {  # given the cont
     "tokenize": lambda context: LargeRequest(
         "/tokenize", {"prompt": _text(min(16 * context, _BODY_BYTES)), "return_token_strs": True}
     ),
-    "detokenize": lambda _: LargeRequest("/detokenize", {"tokens": [9] * (_BODY_BYTES // 2)}),
+    "detokenize": lambda _: LargeRequest("/detokenize", {"tokens": [100] * (_BODY_BYTES // 4)}),
     "triton-batch": _triton_batch,
     "triton-preprocessing": _triton_preprocessing,
     "triton-postprocessing": _triton_postprocessing,

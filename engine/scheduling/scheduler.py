@@ -13,6 +13,7 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.blocks import BlockPool
+from lockstep.engine.scheduling.mask_budget import MaskBudget
 from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Span, Step, tokens_in
 from lockstep.engine.scheduling.waiting import WaitingQueue
@@ -45,13 +46,14 @@ class Scheduler:
         self.pool = BlockPool(cache_blocks)
         self.running: dict[str, Sequence] = {}
         self.waiting = WaitingQueue()
+        self.mask_budget = MaskBudget()
         self.config = config
         self.limits = limits
         self._free_seats = list(reversed(range(config.max_num_seqs)))
         self._short_tokens = max(1, config.step_tokens // 4)  # the most that a short job owes
         self._waiting_short = WaitingQueue()  # those of `waiting` that looked short on joining it
         self._last_added: Sequence | None = None  # the next may be another choice of its prompt
-        self._seated_tokens = 0  # in the step being planned
+        self._seated_tokens = self._seated_grammars = 0  # in the step being planned
         self._preemptions = 0
         self._generated_tokens = 0
 
@@ -89,13 +91,14 @@ class Scheduler:
 
     def plan(self) -> Step:
         """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
-        budget, preemptions, self._seated_tokens = self.config.step_tokens, self._preemptions, 0
+        budget, preemptions = self.config.step_tokens, self._preemptions
+        self._seated_tokens = self._seated_grammars = 0
         # In this order, no sequence is preempted after it has been given a chunk of the step.
         running = sorted(self.running.values(), key=_BY_URGENCY)
         short_ones = [each for each in running if 0 < each.owed_tokens <= self._short_tokens]
         long_ones = [each for each in running if each.owed_tokens > self._short_tokens]
 
-        step = self._continue(short_ones, budget)
+        step = self._continue(self.mask_budget.take_turn(short_ones), budget)
         # After a preemption there is no room, and the victim's last token may still be pending.
         may_admit = self._preemptions == preemptions
         if may_admit and long_ones:
@@ -181,6 +184,9 @@ class Scheduler:
 
     def _seat(self, sequence: Sequence, only_short: bool) -> bool:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
+        has_grammar = bool(sequence.request.params.grammar)
+        if has_grammar and self._seated_grammars >= self.mask_budget.rows:
+            return False
         found = self.pool.find(sequence.names_of_blocks())
         reused = found[: sequence.reusable_blocks]
         computed_tokens = min(len(found) * BLOCK_TOKENS, sequence.length - 1)
@@ -190,6 +196,7 @@ class Scheduler:
         blocks = self.pool.take(blocks_for(sequence.length) - len(reused), reused)
         if blocks is None:
             return False
+        sequence.stop_sharing()
         sequence.seat = self._free_seats.pop()
         sequence.blocks = blocks
         sequence.published_blocks = len(reused)
@@ -199,6 +206,7 @@ class Scheduler:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
         self._seated_tokens += sequence.length
+        self._seated_grammars += has_grammar
         self._dequeue(sequence.request.id)
         self.running[sequence.request.id] = sequence
         return True

@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Iterator
 from itertools import count
+from typing import NamedTuple
 
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
@@ -20,6 +21,18 @@ def are_siblings(one: Request, other: Request) -> bool:
     return shares_objects and one.cache_salt == other.cache_salt
 
 
+class _Prompt(NamedTuple):
+    """What the choices of a prompt share. Its tokens never change."""
+
+    tokens: "array[int]"
+    digests: PrefixDigests
+
+    @classmethod
+    def of(cls, request: Request) -> "_Prompt":
+        tokens = array("i", request.prompt)
+        return cls(tokens, PrefixDigests(request.cache_salt, tokens))
+
+
 class Sequence:
     """Its counts include the steps that are planned but have not finished."""
 
@@ -32,12 +45,11 @@ class Sequence:
         self.request = request
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
-        prompt = request.prompt
-        self.tokens: array[int] = sibling.tokens[: len(prompt)] if sibling else array("i", prompt)
-        self.tokens.extend(request.generated)
-        self.digests = PrefixDigests(request.cache_salt, self.tokens)
-        if sibling:
-            self.digests.adopt(sibling.digests, len(prompt) // BLOCK_TOKENS)
+        self._prompt: _Prompt = sibling._prompt if sibling else _Prompt.of(request)
+        self.tokens, self.digests = self._prompt
+        if request.generated:
+            self.stop_sharing()
+            self.tokens.extend(request.generated)
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.drafted_tokens = 0  # computed by the draft model, if there is one
@@ -45,6 +57,7 @@ class Sequence:
         self.arrival = time.monotonic()
         self.ticket = next(_tickets)  # orders arrivals, as a clock that can tie would not
         self.queued_s = 0.0  # until first seated
+        self.last_turn = 0  # among those whose grammars are too slow for all to run at once
         self.seat = NO_SEAT
         self.blocks: list[int] = []
         self.published_blocks = 0
@@ -53,6 +66,13 @@ class Sequence:
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
+
+    def stop_sharing(self) -> None:
+        """Copy the prompt, so that a reply can follow it. One that only waits needs no copy."""
+        if self.tokens is self._prompt.tokens:
+            self.tokens = self.tokens[:]
+            self.digests = PrefixDigests(self.request.cache_salt, self.tokens)
+            self.digests.adopt(self._prompt.digests, len(self.tokens) // BLOCK_TOKENS)
 
     @property
     def is_new(self) -> bool:

@@ -125,10 +125,12 @@ def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
                 prompt_logprobs=scores,
                 bad_words=bans,
                 priority=rng.randrange(3),
+                grammar=rng.choice([None, "any"]),
             )
         )
         for _ in range(rng.randrange(4)):
             simulation.step()
+            simulation.scheduler.mask_budget.learn(simulation.steps[-1], rng.choice([0, 1]))
         if rng.random() < 0.2:
             simulation.scheduler.remove(live.pop(rng.randrange(len(live))).id)
     simulation.drain()
@@ -287,7 +289,9 @@ def test_the_choices_of_a_prompt_hash_and_check_it_once(monkeypatch):
         for choice in range(1, 20):
             simulation.submit(Request(first.prompt, first.params, choice))
     simulation.drain()
-    assert hashes.call_count == 20 + 50  # each salt, and each block
+    assert (
+        hashes.call_count == 21 + 50
+    )  # the salt for the prompt and for each choice, and each block
     assert sum(call.args[0] is first.prompt for call in check_ids.call_args_list) == 1
 
 
@@ -298,3 +302,27 @@ def test_a_step_seats_only_so_many_cached_tokens(monkeypatch):
         simulation.add([7] * 401, max_tokens=1)
     simulation.drain()
     assert [len(step) for step in simulation.steps[:4]] == [3, 3, 3, 1]
+
+
+@pytest.mark.parametrize(("mask_s", "settled", "most_rows"), [(0.005, 30, 6), (0.0001, 0, 101)])
+def test_slow_grammars_take_turns_and_other_calls_are_in_every_step(mask_s, settled, most_rows):
+    simulation = Simulation(blocks=1000)
+    plain = simulation.add([1], max_tokens=60, ignore_eos=True)
+    constrained = simulation.add([2], max_tokens=60, grammar="another call's")
+    first = simulation.add([3], max_tokens=8, grammar="slow")
+    choices = [simulation.submit(Request(first.prompt, first.params, n)) for n in range(1, 100)]
+    rows = []
+    while simulation.scheduler.running or simulation.scheduler.waiting:
+        simulation.step()
+        rows.append(sum(bool(chunk.request.params.grammar) for chunk in simulation.steps[-1]))
+        simulation.scheduler.mask_budget.learn(simulation.steps[-1], rows[-1] * mask_s)
+
+    assert rows[0] == 16
+    assert max(rows[settled:]) == most_rows
+    assert mask_s * max(rows) < 0.1
+    for request in plain, constrained:
+        steps = simulation.steps[: len(simulation.outputs[request.id].tokens)]
+        assert all(request in [chunk.request for chunk in step] for step in steps)
+    for request in first, *choices:
+        tokens = simulation.outputs[request.id].tokens
+        assert [token.id for token in tokens] == expected_reply(request)
