@@ -8,6 +8,8 @@ from lockstep.engine.errors import RequestError
 
 Json = dict[str, Any]
 
+MAX_VALUES = 2**18  # in an object or in the tools, which are written out again under the GIL
+
 # For a feature that is not here: the values that ask for none of it, and what to say to any other.
 _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "annotations": ([[]], "annotations are not supported"),
@@ -40,9 +42,20 @@ class Body(BaseModel):
             if value is None or name in _LABELS:
                 continue
             if name in cls.model_fields:
+                if isinstance(value, dict) or name == "tools":
+                    _require_few_values(value, name)
                 kept[name] = value
                 continue
             neutral_values, advice = _UNSUPPORTED.get(name, ([], "Lockstep has no such field"))
             if value not in neutral_values:
                 raise RequestError(f"{name[:80]}: {advice}", name[:80])
         return kept
+
+
+def _require_few_values(whole: Any, field: str) -> None:
+    values = [whole]
+    for value in values:  # which grows, to take in what each holds
+        if isinstance(value, dict | list):
+            if len(values) + len(value) > MAX_VALUES:
+                raise RequestError(f"{field} holds over {MAX_VALUES} values", field)
+            values += value.values() if isinstance(value, dict) else value

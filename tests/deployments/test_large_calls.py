@@ -182,3 +182,13 @@ async def test_no_keep_alive_comment_falls_within_an_event(monkeypatch):
     monkeypatch.setattr(http, "_KEEP_ALIVE_S", 0.002)
     content = b"".join(await writes_of(http.EventStream(slow_writes())))
     assert content.startswith(b"data: 12\n\n")
+
+
+@pytest.mark.parametrize("field", ["tools", "guided_json"])
+@on_a_loop
+async def test_schemas_with_too_many_values_are_refused(field):
+    schema = {"properties": {"a": {"enum": [1] * 2**17}}}
+    tools = [{"function": {"name": name, "parameters": schema}} for name in "fg"]
+    fields = {"messages": "Hi", field: tools if field == "tools" else {"anyOf": [schema] * 2}}
+    with pytest.raises(RequestError, match=f"{field} holds over 262144 values"):
+        await http.parse_body(json.dumps(fields).encode(), ChatBody)
