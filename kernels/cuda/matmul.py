@@ -89,6 +89,8 @@ class Matmuls:
         rows, outputs, depth = len(out), weights.data.shape[-2], inputs_of(weights)
         experts = len(weights.data) if groups else 1
         tile = self.tile_for(rows, experts)
+        if groups and weights.scaling and not tile.tma:  # a wider tile would spill registers
+            tile = tile._replace(outputs=64)
         # At most: each expert may leave one tile part-filled.
         row_tiles = min(rows, triton.cdiv(rows, tile.rows) + experts - 1)
         tiles = row_tiles * triton.cdiv(outputs, tile.outputs)
