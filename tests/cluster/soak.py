@@ -1,5 +1,7 @@
 """Overloads a server with streams that finish, hang up or never read, and prints its memory.
 
+It fails if a call fails, or if memory grows in the second half of the run.
+
 PYTHONPATH=tests python tests/cluster/soak.py MINUTES
 """
 
@@ -21,6 +23,8 @@ from support.traffic import mixed_bodies
 CLIENTS = 24
 FLAGS = ["--replicas", 2, "--max-num-seqs", 4, "--max-queued-requests", 4]
 PROCESSES = ["lockstep:gateway", ":groups", "RankActor", "ServeController", "gcs_"]
+GOOD_ENDS = {"finished", "hung up", "never read", "status 429"}
+MOST_GROWTH_MIB = 8  # of any one kind of process
 
 
 def call(server, rng):
@@ -37,9 +41,9 @@ def call(server, rng):
         for line in response.iter_lines():
             if '"error"' in line:
                 return "failed"
-            if manner == "hung up":
-                break
-    return manner
+            if manner == "hung up" or line == "data: [DONE]":
+                return manner
+    return "cut short"
 
 
 def resident_mib(server):
@@ -52,8 +56,24 @@ def resident_mib(server):
     return [totals[name] for name in PROCESSES]
 
 
+def faults_in(outcomes, memory):
+    """`memory` has a row for each minute. Caches fill in the first half."""
+    growth = (
+        end - middle for middle, end in zip(memory[len(memory) // 2], memory[-1], strict=True)
+    )
+    return [
+        *(f"{outcomes[end]} calls: {end}" for end in outcomes.keys() - GOOD_ENDS),
+        *["no call finished"] * (not outcomes["finished"]),
+        *(
+            f"{name} grew by {mib} MiB"
+            for name, mib in zip(PROCESSES, growth, strict=True)
+            if mib > MOST_GROWTH_MIB
+        ),
+    ]
+
+
 def soak(server, minutes):
-    outcomes, start = Counter(), time.monotonic()
+    outcomes, memory, start = Counter(), [], time.monotonic()
 
     def client(seed):
         rng = random.Random(seed)
@@ -65,10 +85,12 @@ def soak(server, minutes):
         clients = pool.map(client, range(CLIENTS))
         for minute in range(minutes + 1):
             time.sleep(max(0, start + 60 * minute - time.monotonic()))
-            print(minute, outcomes.total(), *resident_mib(server), sep="\t", flush=True)
+            memory.append(resident_mib(server))
+            print(minute, outcomes.total(), *memory[-1], sep="\t", flush=True)
         list(clients)
     wait_until(server.is_idle)
     print(dict(outcomes))
+    return faults_in(outcomes, memory)
 
 
 if __name__ == "__main__":
@@ -76,4 +98,5 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as folder,
         serving(write_tiny_llama(Path(folder)), "--kv-cache-tokens", 4096, *FLAGS) as running,
     ):
-        soak(running, int(sys.argv[1]))
+        faults = soak(running, int(sys.argv[1]))
+    sys.exit("; ".join(faults) or 0)

@@ -1,13 +1,14 @@
 """Two groups of two ranks on worker nodes, and everything that can befall them.
 
-$LOCKSTEP_CHAOS_ROUNDS=3 makes the chaos run the long one. `-rP` shows the pauses.
+$LOCKSTEP_CHAOS_FAULTS=200 makes the campaign the long one. `-rP` shows the pauses.
 """
 
 import os
 import random
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 
 import httpx
 import psutil
@@ -17,9 +18,9 @@ from support.clusters import ray_cluster
 from support.servers import is_gone, wait_until
 from support.traffic import listen, metric, mixed_bodies, streaming
 
-pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800)]
+FAULTS = int(os.environ.get("LOCKSTEP_CHAOS_FAULTS", "6"))
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800 + 60 * FAULTS)]
 
-ROUNDS = int(os.environ.get("LOCKSTEP_CHAOS_ROUNDS", "1"))
 LONG = {"prompt": "The", "seed": 1, "n": 8, "max_tokens": 1000, "ignore_eos": True}
 RANK = "ray::RankActor"
 
@@ -31,7 +32,7 @@ def pair(tiny):
 
 @pytest.fixture(scope="module")
 def cluster(pair):
-    with ray_cluster(*[2] * (2 + ROUNDS)) as running:
+    with ray_cluster(2, 2) as running:
         running.deploy(pair)
         yield running
 
@@ -58,34 +59,49 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
             each for each in cluster.workers if ranks[0] in cluster.processes(RANK, [each])
         ]
         cluster.kill_worker(worker)
+        cluster.add_worker(2)
 
-    faults = {
+    def freeze_and_thaw(rank):
+        rank.suspend()
+        time.sleep(3.5)
+        rank.resume()
+
+    lethal = {
         "kill a leader": lambda ranks: ranks[0].kill(),
         "kill a follower": lambda ranks: ranks[1].kill(),
-        "freeze a rank": lambda ranks: rng.choice(ranks).suspend(),
         "kill a node": kill_node,
+        "freeze a rank for good": lambda ranks: rng.choice(ranks).suspend(),
     }
-    rng, bodies = random.Random(0), mixed_bodies(200 if ROUNDS > 1 else 32)
+    passing = {
+        "freeze a leader for 3.5 s": lambda ranks: freeze_and_thaw(ranks[0]),
+        "freeze a follower for 3.5 s": lambda ranks: freeze_and_thaw(ranks[1]),
+    }
+    rng, bodies = random.Random(0), mixed_bodies(200 if FAULTS > 6 else 32)
+    names = list(islice(cycle([*lethal, *passing, *passing]), FAULTS))
+    rng.shuffle(names)
     with ThreadPoolExecutor(16) as pool:
         twins = list(pool.map(lambda body: listen(server.http, body), bodies))
 
     struck = []
-    with streaming(server.http, bodies, clients=8 if ROUNDS > 1 else 4) as results:
-        for name in [name for _ in range(ROUNDS) for name in rng.sample(list(faults), 4)]:
+    with streaming(server.http, bodies, clients=4) as results:
+        for name in names:
             wait_until(lambda: len(server.replicas()) == 2, 300)
             victim = busiest(server)
             ranks = ranks_of(victim)
             struck.append((name, time.monotonic()))
-            faults[name](ranks)
-            wait_until(lambda ranks=ranks: all(map(is_gone, ranks)), 60)
-            wait_until(lambda gone=victim["id"]: gone not in str(server.replicas()), 60)
+            (lethal | passing)[name](ranks)
+            if name in lethal:
+                wait_until(lambda ranks=ranks: all(map(is_gone, ranks)), 60)
+            is_kept = name in passing
+            wait_until(lambda it=victim["id"], kept=is_kept: (it in str(server.replicas())) == kept)
         wait_until(lambda: len(server.replicas()) == 2, 300)
 
     assert [index for index, heard in results if heard != twins[index]] == []
     report = server.http.get("/cluster").json()
-    assert report["failovers"] >= len(report["recent_failovers"]) >= len(struck) / 2
+    assert report["failovers"] >= len(report["recent_failovers"]) >= 2
     assert metric(server, "lockstep:failovers_total") == report["failovers"]
-    assert "has not answered for 10 s" in cluster.logs("worker-*.err")
+    log = cluster.logs("worker-*.err")
+    assert log.count("has not answered for 10 s") == names.count("freeze a rank for good")
 
     wait_until(server.is_idle, 20)
     assert set(cluster.processes(RANK)) == {
@@ -95,12 +111,18 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
     assert (inventory["placement_groups"], inventory["slots"] - inventory["free_slots"]) == (2, 4)
 
     print(f"{len(results)} streams, of which {report['failovers']} requests were resumed")
-    gaps = [gap for _, heard in results for gap in pairwise(heard.arrivals)]
-    for name, moment in struck:
+    freezes = sum(name.startswith("freeze") for name in names)
+    print(f"{log.count('has stalled')} stalls were acted on, for {freezes} freezes")
+    gaps = [gap for _, heard in results for gap in pairwise([heard.sent, *heard.arrivals])]
+    for kind in lethal | passing:
         pauses = [
-            after - before for before, after in gaps if before < moment + 0.2 and after > moment
+            max((end - start for start, end in gaps if start < at + 0.5 and end > at), default=0)
+            for name, at in struck
+            if name == kind
         ]
-        print(f"{name}: the longest pause was {max(pauses, default=0):.2f} s")
+        median = statistics.median(pauses)
+        print(f"{kind}, {len(pauses)} times: paused {median:.2f} s, at most {max(pauses):.2f} s")
+    print(f"The longest pause of all was {max(end - start for start, end in gaps):.2f} s")
 
 
 def test_with_no_group_left_a_stream_waits_for_one_whose_first_loading_is_cut_short(

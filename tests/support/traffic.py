@@ -41,6 +41,7 @@ def mixed_bodies(how_many, seed=0):
 @dataclass
 class Heard:
     choices: dict = field(default_factory=dict)  # text, log-probabilities and finish reason
+    sent: float = field(default_factory=time.monotonic, compare=False)
     arrivals: list = field(default_factory=list, compare=False)
 
 
