@@ -204,6 +204,7 @@ class Engine:
             raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
         flight, outputs = launched.flight.result(), []
         self._note_lag(flight.overhead_s)
+        self._scheduler.mask_budget.learn(launched.step, flight.overhead_s)
         for chunk, output in zip(launched.step, flight.finish(), strict=True):
             self.speculation.settle(chunk, output)
             if isinstance(output, BeamOutput):
