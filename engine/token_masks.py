@@ -1,6 +1,6 @@
 """Which tokens a request may draw next, as one bit a token: its bans, its list and its grammar."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -15,9 +15,28 @@ from lockstep.engine.text.grammars import Constraint, Grammars
 from lockstep.engine.text.tokenizer import Tokenizer
 
 _BAN_MASKS_REMEMBERED = 512
+_FULL_LEXER = "too many states"  # in llguidance's error
 
 Bitmask = NDArray[np.int32]
 """Token `t` is allowed if bit `t % 32` of word `t // 32` is set."""
+
+
+class SharedGrammar:
+    """A call's compiled grammar.
+
+    Copies of a matcher share one lexer, which gathers states from every reply until it is full and
+    fails them all. That is no one reply's fault, so the grammar is then compiled afresh.
+    """
+
+    def __init__(self, grammars: Grammars, text: str) -> None:
+        self.start = grammars.compile(text)
+        self._grammars = grammars
+        self._text = text
+
+    def replace(self, full: LLMatcher) -> None:
+        if self.start is full:
+            self._grammars.compile.cache_clear()
+            self.start = self._grammars.compile(self._text)
 
 
 @dataclass(frozen=True)
@@ -28,7 +47,7 @@ class CompiledRules:
     always: Bitmask | None
     early: Bitmask | None  # in place of `always`, until the reply has `min_tokens`
     min_tokens: int
-    grammar: LLMatcher | None  # at its start
+    grammar: SharedGrammar | None
     words: BannedWords | None
 
 
@@ -37,10 +56,19 @@ class Rules:
 
     def __init__(self, compiled: CompiledRules, prompt_length: int) -> None:
         self.stop_tokens = compiled.stop_tokens
-        self.constraint = Constraint(compiled.grammar.deep_copy()) if compiled.grammar else None
+        self.constraint: Constraint | None = None
         self.bans = BanTracker(compiled.words) if compiled.words else None
         self._compiled = compiled
         self._early_until = prompt_length + compiled.min_tokens  # a position
+        self._origin: LLMatcher | None = None  # of which the constraint has a copy
+        self.begin_grammar()
+
+    def begin_grammar(self) -> None:
+        """Called again, it gives up a full lexer. The constraint then reads the reply anew."""
+        if grammar := self._compiled.grammar:
+            if self._origin:
+                grammar.replace(self._origin)
+            self._origin, self.constraint = grammar.start, Constraint(grammar.start.deep_copy())
 
     def fixed_mask(self, position: int) -> Bitmask | None:
         """For the token at `position`, whatever the reply has said."""
@@ -48,6 +76,9 @@ class Rules:
 
     def apply_at(self, position: int) -> bool:
         return bool(self.constraint or self.bans) or self.fixed_mask(position) is not None
+
+
+_Draw = tuple[Rules, int, Sequence[int]]
 
 
 class TokenMasks:
@@ -71,18 +102,17 @@ class TokenMasks:
         always = np.bitwise_and.reduce(masks) if masks else None
         if params.min_tokens:
             early = np.bitwise_and.reduce([*masks, ~self._bits(list(stop_tokens))])
-        grammar = self.grammars.compile(params.grammar) if params.grammar else None
+        grammar = SharedGrammar(self.grammars, params.grammar) if params.grammar else None
         return CompiledRules(stop_tokens, always, early, params.min_tokens, grammar, words)
 
-    def fill(self, draws: Sequence[tuple[Rules, int, Sequence[int]]]) -> list[Bitmask | Exception]:
+    def fill(self, draws: Sequence[_Draw]) -> list[Bitmask | Exception]:
         """A mask for each request, position and reply so far, or the reason why it has none."""
         masks = np.full((len(draws), self._words), -1, np.int32)
-        constrained = {
-            row: (rules.constraint, reply)
-            for row, (rules, _, reply) in enumerate(draws)
-            if rules.constraint
-        }
-        errors: dict[int, Exception] = self.grammars.fill(masks, constrained)
+        errors = self._fill_grammars(masks, draws, range(len(draws)))
+        for row in [row for row, error in errors.items() if _FULL_LEXER in str(error)]:
+            del errors[row]
+            draws[row][0].begin_grammar()
+            errors |= self._fill_grammars(masks, draws, [row])
         for row, (rules, position, reply) in enumerate(draws):
             try:
                 if (fixed := rules.fixed_mask(position)) is not None:
@@ -92,6 +122,13 @@ class TokenMasks:
             except Exception as error:
                 errors[row] = error
         return [errors.get(row, mask) for row, mask in enumerate(masks)]
+
+    def _fill_grammars(
+        self, masks: Bitmask, draws: Sequence[_Draw], rows: Iterable[int]
+    ) -> dict[int, Exception]:
+        constraints = {row: draws[row][0].constraint for row in rows}
+        replies = {row: (each, draws[row][2]) for row, each in constraints.items() if each}
+        return self.grammars.fill(masks, replies)
 
     def _find_all_but(self, banned: Runs) -> Bitmask:
         return ~self._bits(self._index.ids(banned))

@@ -137,7 +137,9 @@ LARGEST_REQUESTS: dict[str, Callable[[int], LargeRequest]] = {  # given the cont
     "stop-strings": lambda _: _choices(128, 16, stop=_phrases()),
     "token-lists": _token_lists,
     "schema": _structured,
-    "slow-grammar": lambda _: LargeRequest(_COMPLETIONS, neighbour_body("grammar", 6) | {"n": 128}),
+    "slow-grammar": lambda _: LargeRequest(
+        _COMPLETIONS, neighbour_body("grammar", 16) | {"n": 128}
+    ),
     "choices": lambda context: _long_prompt(context, 128),
     "echo": lambda context: _long_prompt(context, 7, echo=True, return_token_ids=True),
     "prompts": _many_prompts,

@@ -1,10 +1,13 @@
 import shutil
 import threading
 import weakref
+from unittest import mock
 
 import pytest
+from llguidance import LLParserLimits
 
 from lockstep.engine.request import Request
+from lockstep.engine.text import grammars
 from lockstep.engine.text.grammars import regex_grammar
 from support.engines import driving, ids, request
 from support.models import edit_json, tokenizer_in
@@ -105,3 +108,19 @@ def test_what_was_compiled_goes_with_its_settings(driver):
     assert words() is not None
     del params
     assert words() is None
+
+
+def test_replies_that_fill_a_grammar_s_lexer_between_them_are_unharmed(driver, monkeypatch):
+    def replies():
+        first = request(PROMPT, grammar=regex_grammar(r"[a-z ]*e[a-z ]{40}\."), **settings)
+        outputs = driver.run(*(Request(PROMPT, first.params, choice) for choice in range(12)))
+        return [(output.error, output.tokens) for output in outputs]
+
+    settings = {"max_tokens": 30, "seed": 0, "temperature": 9}
+    expected, compile = replies(), driver.engine.executor.sampler.grammars.compile
+    compile.cache_clear()
+    monkeypatch.setattr(grammars, "_PARSER_LIMITS", LLParserLimits(max_lexer_states=2000))
+    monkeypatch.setattr(grammars, "LLMatcher", compiled := mock.Mock(wraps=grammars.LLMatcher))
+    assert replies() == expected
+    assert compiled.call_count > 1
+    compile.cache_clear()
