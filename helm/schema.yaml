@@ -85,7 +85,7 @@ properties:
     properties:
       <<: *secretKey
       enabled: {type: boolean}
-  allowedHosts: {type: array, items: {type: string, minLength: 1}}
+  allowedHosts: {type: array, maxItems: 256, items: {type: string, pattern: '^[\w.-]{1,253}$'}}
   hubToken: {$ref: "#/definitions/secretKey"}
   weights:
     properties:

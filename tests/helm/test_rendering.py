@@ -1,5 +1,6 @@
 import json
 import random
+import re
 import runpy
 from base64 import b64decode
 
@@ -153,6 +154,7 @@ def test_text_stays_text(text):
         ("head.resources.limits.memory=auto", "/head/resources/limits/memory"),
         ("apiKeys.enabled=false,apiKeys.secret=keys", "apiKeys.enabled is false"),
         ("apiKeys.enabled=false,env.LOCKSTEP_API_KEY=k", "apiKeys.enabled is false"),
+        ("allowedHosts[0]=https://llm.example", "/allowedHosts/0"),
         ("version=3", "/version"),
     ],
 )
@@ -205,9 +207,8 @@ def test_every_wait_outlasts_the_longest_drain():
     assert rendering.spec["rayClusterDeletionDelaySeconds"] == 900
     stop_s = DEFAULT_UVICORN_KEEP_ALIVE_TIMEOUT_S + 900  # a last call may come on a kept connection
     for role, pod in rendering.pods.items():
-        assert f"sleep {stop_s}" in rendering.stop_hook(role)
+        assert set(re.findall(r"\d{3,}", rendering.stop_hook(role))) == {str(stop_s)}
         assert pod["spec"]["terminationGracePeriodSeconds"] > stop_s + 5
-    assert f"--deadline-remaining-seconds={stop_s};" in rendering.stop_hook("workers")
 
 
 def test_every_pod_has_its_shared_memory():
@@ -251,6 +252,12 @@ def test_secrets_and_devices_go_only_where_they_are_needed():
     limits = rendering.containers["workers"]["resources"]["limits"]
     assert (limits["nvidia.com/gpu"], limits["rdma/hca"]) == ("8", "1")
     assert {model.device for model in server_of(rendering).models} == {"cuda"}
+
+
+def test_an_open_server_is_told_so_and_which_hosts_to_allow():
+    server = server_of(Rendering(apiKeys={"enabled": False}, allowedHosts=["llm.example"]))
+    assert "api_key_sha256" in server.model_fields_set
+    assert server.allowed_hosts == ["llm.example"]
 
 
 def test_a_key_is_generated_and_prometheus_gets_it_too():

@@ -13,7 +13,7 @@ import pytest
 from support.charts import Rendering
 from support.hosts import Host, network
 from support.servers import LOCKSTEP, Server, wait_until
-from support.traffic import listen
+from support.traffic import listen, streaming
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
@@ -143,7 +143,12 @@ def test_a_worker_that_is_told_to_stop_finishes_its_streams_and_has_a_successor(
     hook = rendering.stop_hook("workers").replace("390", "300")  # with no wait for a successor
     variables = worker.variables | {"RAY_ADDRESS": f"{pods['head'].host.address}:6379"}
 
-    heard = listen(server.http, body, on_first_event=lambda: worker.host.start(hook, variables))
-    wait_until(lambda: old["id"] not in [each["id"] for each in server.replicas()], 200)
-    assert heard == listen(server.http, body)
+    expected = listen(server.http, body)
+    with streaming(server.http, [body], clients=1) as results:
+        assert worker.host.start(hook, variables).wait(200) == 0  # as soon as the pod is empty
+        for process in worker.host.processes("bin/ray start"):  # the kubelet's next step
+            process.kill()
+    assert all(heard == expected for _, heard in results)
+    assert listen(server.http, body) == expected
+    assert server.replicas()[0]["id"] != old["id"]
     assert server.http.get("/cluster").json()["failovers"] == 0

@@ -129,8 +129,9 @@ startupProbe: # keeps calls away until every model has first loaded, however lon
 {{- if eq $role "gateways" -}}
 touch "$LOCKSTEP_DRAIN_FILE"; sleep {{ $seconds }}; rm "$LOCKSTEP_DRAIN_FILE"
 {{- else if eq $role "workers" -}}
-{{- /* Serve starts successors, and drains each group in time. Ray ends once its node is empty. */ -}}
-ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=preStop --deadline-remaining-seconds={{ $seconds }}; sleep {{ $seconds }}
+{{- /* Serve starts successors, and drains each group in time. The raylet ends once its node is empty. */ -}}
+ray drain-node --reason=DRAIN_NODE_REASON_PREEMPTION --reason-message=preStop --deadline-remaining-seconds={{ $seconds }}
+for second in $(seq {{ $seconds }}); do grep -qsx raylet /proc/[0-9]*/comm || break; sleep 1; done
 {{- else -}}
 sleep {{ $seconds }}
 {{- end -}}
