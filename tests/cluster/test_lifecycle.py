@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -201,13 +201,22 @@ def damaged(tiny, tmp_path):
     return tiny | {"model": str(weights.parent)}
 
 
-def test_a_model_that_failed_to_start_does_so_once_the_cause_has_passed(cluster, tiny, damaged):
+def test_a_failed_start_is_retried_and_a_redeploy_restarts_what_serve_gave_up(
+    cluster, tiny, damaged
+):
     refusal = last_line_of_refusal(cluster.try_to_deploy(damaged))
     assert re.search("is truncated.*; tiny did not start", refusal)
     # The gateway does not wait for a broken model, which outlasts Serve's three attempts.
     wait_until(lambda: "is truncated" in cluster.server.http.get("/cluster").text)
     wait_until(lambda: cluster.logs("worker-*.err").count("tiny did not start, and tries") > 3)
 
+    def has_given_up():
+        for supervisor in cluster.processes("lockstep-tiny:groups"):
+            with suppress(psutil.NoSuchProcess):
+                supervisor.kill()
+        return "failed to start 3 times" in cluster.server.http.get("/cluster").text
+
+    wait_until(has_given_up)
     shutil.copy(Path(tiny["model"], "model.safetensors"), damaged["model"])
     assert cluster.deploy(damaged).complete("The", max_tokens=1).usage.completion_tokens == 1
 
@@ -236,9 +245,9 @@ def test_removing_a_model_that_is_loading_is_one_message_and_spares_others_work(
         "theirs = serve.deployment(lambda: 1, name='theirs', ray_actor_options={'num_cpus': 0}); "
         "serve.run(theirs.bind(), name='lockstep-theirs', route_prefix=None)"
     )
+    cluster.deploy(tiny)
     assert cluster.run(sys.executable, "-c", script, cluster.address).returncode == 0
     with ThreadPoolExecutor(1) as pool:
-        cluster.deploy(tiny)
         old = set(cluster.processes("ray::RankActor"))
         waiting = pool.submit(cluster.try_to_deploy, tiny, tiny | {"served_model_name": "slow"})
         wait_until(lambda: set(cluster.processes("ray::RankActor")) - old)
