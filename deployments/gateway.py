@@ -19,6 +19,7 @@ from lockstep.deployments.openai.routes import openai_routes
 from lockstep.deployments.openapi import openapi_routes
 from lockstep.deployments.own_port.lending import borrow
 from lockstep.deployments.own_port.server import HttpPort
+from lockstep.deployments.pacing import tune_interpreter
 from lockstep.deployments.readiness import until_able_to_serve
 from lockstep.deployments.status import status_routes
 from lockstep.deployments.triton.grpc_server import GrpcPort
@@ -42,6 +43,7 @@ class Gateway:
     def __init__(self, port_lender: str | None = None) -> None:
         """With no `port_lender`, HTTP comes through Serve's proxy."""
         log_to_stderr()
+        tune_interpreter()
         self._port_lender = port_lender
         self._http: HttpPort | None = None
         self._watchdog: GatewayWatchdog | None = None

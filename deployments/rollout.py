@@ -25,7 +25,7 @@ from lockstep.deployments.serve_state import (
     Applications,
     applications,
     clear_failure,
-    failed_start,
+    failure_to_start,
     is_ours,
     replica_ids,
     running_config,
@@ -109,7 +109,7 @@ def _submit(
 ) -> None:
     """Give Serve the gateways' `config` and these of its models. Any that had failed start anew."""
     found = applications()
-    failed = {name for name in _names(models) & found.keys() if failed_start(found[name])}
+    failed = {name for name in _names(models) & found.keys() if failure_to_start(found[name])}
     gateways = gateway_application(config, port_lender, GATEWAY_APPLICATION in failed)
     targets = [serve.RunTarget(gateways, GATEWAY_APPLICATION)]
     for model in models:
@@ -138,8 +138,8 @@ def _await_running(models: list[ModelConfig], deadline: float) -> None:
             if name not in found or found[name].status == ApplicationStatus.DELETING:
                 # No `StartupError`: a rollback would undo what somebody has just done on purpose.
                 raise LockstepError(f"{title} was removed while it was starting: deploy it again")
-            if (failure := failed_start(found[name])) and failure.is_final:
-                raise StartupError(f"{failure.cause.rstrip('.')}; {title} did not start")
+            if cause := failure_to_start(found[name]):
+                raise StartupError(f"{cause.rstrip('.')}; {title} did not start")
         late = [name for name in titles if found[name].status != ApplicationStatus.RUNNING]
         if not late:
             return

@@ -18,11 +18,11 @@ Applications = dict[str, ApplicationDetails]
 
 
 class FailedStart(BaseModel, frozen=True):
-    """Why an application has no new replica. Unless it `is_final`, the next try may well work."""
+    """A replica's report, while it goes on trying. Unless it `is_final`, the next try may work."""
 
+    replica_id: str
     cause: str
-    is_final: bool = True
-    replica_id: str = ""  # of the replica that reported it, and goes on trying
+    is_final: bool
 
 
 def applications() -> Applications:
@@ -67,17 +67,17 @@ def replica_ids(application: ApplicationDetails, state: str) -> set[str]:
     return {replica.replica_id for replica in replicas if replica.state == state}
 
 
-def failed_start(application: ApplicationDetails) -> FailedStart | None:
-    """Our replicas report their own. Serve gives any other only as the text of a traceback."""
+def failure_to_start(application: ApplicationDetails) -> str | None:
+    """A lasting cause. Our replicas report theirs; Serve gives others only within a traceback."""
     starting = replica_ids(application, "STARTING")
     report = reported_failure(application.name) if starting else None
-    if report and report.replica_id in starting:
-        return report
+    if report and report.is_final and report.replica_id in starting:
+        return report.cause
     messages = [application.message, *(each.message for each in application.deployments.values())]
     if refusal := re.search(r"\.StartupError: (.+)", "\n".join(messages)):
-        return FailedStart(cause=refusal[1])
+        return refusal[1]
     if application.status == ApplicationStatus.DEPLOY_FAILED:
-        return FailedStart(cause="\n".join(messages).strip())
+        return "\n".join(messages).strip()
     return None
 
 

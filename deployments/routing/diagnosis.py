@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from lockstep.cluster.placement import shortage
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.serve_state import applications, failed_start
+from lockstep.deployments.serve_state import applications, failure_to_start
 
 
 class Problem(NamedTuple):
@@ -17,7 +17,7 @@ def diagnose(config: ModelConfig, is_awaited: bool) -> Problem | None:
     name, found = config.application_name, applications()
     if name not in found:
         return Problem(f"Serve has no application {name}")
-    if failure := failed_start(found[name]):
-        return Problem(failure.cause, failure.is_final)
+    if cause := failure_to_start(found[name]):
+        return Problem(cause, is_final=True)
     lacks = shortage([config.groups(1)]) if config.fewest_replicas or is_awaited else []
     return Problem(lacks[0]) if lacks else None

@@ -221,6 +221,20 @@ def test_a_failed_start_is_retried_and_a_redeploy_restarts_what_serve_gave_up(
     assert cluster.deploy(damaged).complete("The", max_tokens=1).usage.completion_tokens == 1
 
 
+def test_the_first_answer_of_a_new_gateway_is_that_it_is_ready(cluster, tiny):
+    server, answers = cluster.deploy(tiny), []
+    (gateway,) = cluster.processes("lockstep:gateway")
+    gateway.kill()
+
+    def is_answered():
+        """Until there is a gateway, Serve's proxy holds a call, or fails it in plain text."""
+        answers.append(server.http.get("/ready"))
+        return "json" in answers[-1].headers["content-type"]
+
+    wait_until(is_answered)
+    assert answers[-1].status_code == 200
+
+
 def test_a_model_is_added_beside_the_others_and_a_bad_change_is_rolled_back(cluster, tiny, damaged):
     server = cluster.deploy(tiny)
     before, text = leaders(server), server.text("The", seed=1)
