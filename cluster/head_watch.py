@@ -37,15 +37,16 @@ def _refuses(host: str, port: int) -> bool:
     return False
 
 
-def _main(host: str, port: str) -> None:
-    """`ray stop` has just ended any older raylet of this user's."""
-    user = psutil.Process().uids()
-    for process in psutil.process_iter(["name", "uids", "status"]):
-        is_alive = process.info["status"] != psutil.STATUS_ZOMBIE
-        if is_alive and (process.info["name"], process.info["uids"]) == ("raylet", user):
-            follow_head(process, host, int(port))
-            return
+def find_raylet(host: str, port: int) -> psutil.Process | None:
+    """The one that has joined this head: a machine may be in other clusters too."""
+    for process in psutil.process_iter(["name", "cmdline"]):
+        has_joined = f"--gcs-address={host}:{port}" in (process.info["cmdline"] or ())
+        if process.info["name"] == "raylet" and has_joined:
+            return process
+    return None
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    head = sys.argv[1], int(sys.argv[2])
+    if found := find_raylet(*head):
+        follow_head(found, *head)

@@ -16,6 +16,7 @@ import psutil
 import pytest
 import yaml
 
+from lockstep.cluster.head_watch import find_raylet
 from support.clusters import ray_cluster
 from support.families import WRITERS
 from support.models import REAL_MODEL, edit_json
@@ -219,6 +220,12 @@ def test_a_failed_start_is_retried_and_a_redeploy_restarts_what_serve_gave_up(
     wait_until(has_given_up)
     shutil.copy(Path(tiny["model"], "model.safetensors"), damaged["model"])
     assert cluster.deploy(damaged).complete("The", max_tokens=1).usage.completion_tokens == 1
+
+
+def test_a_worker_s_raylet_is_found_by_the_head_that_it_joined(cluster):
+    host, port = cluster.address.split(":")
+    assert find_raylet(host, int(port)) in cluster.processes("raylet/raylet")
+    assert find_raylet(host, cluster.port) is None
 
 
 def test_the_first_answer_of_a_new_gateway_is_that_it_is_ready(cluster, tiny):
