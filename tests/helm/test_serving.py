@@ -13,7 +13,7 @@ import pytest
 from support.charts import Rendering
 from support.hosts import Host, network
 from support.servers import LOCKSTEP, Server, wait_until
-from support.traffic import listen, streaming
+from support.traffic import listen
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1200)]
 
@@ -52,8 +52,8 @@ def start_pod(rendering, role, host, joining):
     (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
     flags += f" --node-ip-address={host.address}"  # there is no default route to find it by
     variables["PATH"] = f"{Path(LOCKSTEP).parent}:{os.environ['PATH']}"
-    # A pod that ends is made again.
-    host.start(f"while :; do ray start --block {joining} {flags}; ray stop -f; done", variables)
+    # A raylet gives up on agents that are slow to start. Kubernetes would try again too.
+    host.start(f"until ray start --block {joining} {flags}; do ray stop -f; done", variables)
     return Pod(host, rendering.containers[role], variables)
 
 
@@ -64,7 +64,7 @@ def rendering(tiny_model):
         settings={"tensor_parallel_size": 2, "watchdog_timeout": 300},
         workers={"groupsAcrossPods": True},
         gateways={"pods": 1},
-        apiKeys={"secret": "keys"},
+        env={"RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": 1},
     )
 
 
@@ -134,21 +134,24 @@ def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clien
     assert heard == listen(server.http, body | {"max_tokens": 200})
 
 
-def test_a_worker_that_is_told_to_stop_finishes_its_streams_and_has_a_successor(
+def test_a_worker_that_is_told_to_stop_has_serve_move_its_group_and_then_ends(
     rendering, pods, server
 ):
-    (old,) = server.replicas()
-    (worker,) = (pod for pod in pods.values() if pod.host.address == old["ranks"][0]["node"])
-    body = {"prompt": "The old", "ignore_eos": True, "seed": 1, "max_tokens": 200}
+    (group,) = server.replicas()
+    (worker,) = (pod for pod in pods.values() if pod.host.address == group["ranks"][0]["node"])
+    head = pods["head"].host.address
     hook = rendering.stop_hook("workers").replace("390", "300")  # with no wait for a successor
-    variables = worker.variables | {"RAY_ADDRESS": f"{pods['head'].host.address}:6379"}
 
-    expected = listen(server.http, body)
-    with streaming(server.http, [body], clients=1) as results:
-        assert worker.host.start(hook, variables).wait(200) == 0  # as soon as the pod is empty
-        for process in worker.host.processes("bin/ray start"):  # the kubelet's next step
-            process.kill()
-    assert all(heard == expected for _, heard in results)
-    assert listen(server.http, body) == expected
-    assert server.replicas()[0]["id"] != old["id"]
+    assert (
+        worker.host.start(hook, worker.variables | {"RAY_ADDRESS": f"{head}:6379"}).wait(200) == 0
+    )
+    assert not server.replicas()
+    assert not worker.passes("readinessProbe")
     assert server.http.get("/cluster").json()["failovers"] == 0
+    url, headers = (
+        f"http://{head}:8265/api/serve/applications/",
+        {"authorization": f"Bearer {TOKEN}"},
+    )
+    name = rendering.serve_config["applications"][1]["name"]
+    model = PROBER.get(url, headers=headers).json()["applications"][name]
+    assert [each["state"] for each in model["deployments"]["groups"]["replicas"]] == ["STARTING"]
