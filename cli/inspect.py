@@ -35,11 +35,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from lockstep.engine.chat.format import ChatFormat
     from lockstep.engine.checkpoint.metadata import Checkpoint
-    from lockstep.engine.memory import readable
-    from lockstep.engine.model.precision import Precision
-    from lockstep.engine.model.shard import Shard
-    from lockstep.engine.text.chat import ChatFormat
+    from lockstep.engine.distributed.shard import Shard
+    from lockstep.engine.loading.precision import Precision
+    from lockstep.engine.worker.memory import readable
 
     if not 1 <= (size := options.tensor_parallel_size) <= MAX_RANKS:
         raise LockstepError(f"--tp must be from 1 to {MAX_RANKS}")

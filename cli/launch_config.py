@@ -88,7 +88,7 @@ def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) 
 
 def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
     """Single files are copied to the nodes. Folders may be huge, and must be there already."""
-    from lockstep.engine.text.chat_formats import format_names
+    from lockstep.engine.chat.built_in import format_names
 
     shipped: dict[str, Any] = {}
     template = model.chat_template

@@ -8,8 +8,8 @@ from lockstep.cluster.codec import PROTOCOL_VERSION
 from lockstep.cluster.link import GroupLink
 from lockstep.cluster.messages import Hello
 from lockstep.cluster.wire import Wire
+from lockstep.engine.distributed.channel import Invitation
 from lockstep.engine.errors import UnavailableError
-from lockstep.engine.parallel.channel import Invitation
 
 # During an upgrade that changes the messages, each gateway finds only its own kind.
 _LEADERS = f"lockstep-{PROTOCOL_VERSION}"

@@ -22,7 +22,7 @@ from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
 
 if TYPE_CHECKING:
-    from lockstep.engine.loop import Engine
+    from lockstep.engine.core.loop import Engine
 
 
 class Dispatcher:

@@ -9,7 +9,7 @@ import os
 
 import ray
 
-from lockstep.engine.parallel.channel import Channel
+from lockstep.engine.distributed.channel import Channel
 
 
 def pool_gpus(channel: Channel) -> int:

@@ -18,14 +18,14 @@ from lockstep.cluster.placement import ranks_on_this_node
 from lockstep.cluster.readiness import report_state
 from lockstep.cluster.wire import Door
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.core.fingerprint import fingerprint
+from lockstep.engine.distributed.channel import Invitation, Rendezvous, join
 from lockstep.engine.errors import UnavailableError
-from lockstep.engine.identity import fingerprint
 from lockstep.engine.logs import log_to_stderr
-from lockstep.engine.parallel.channel import Invitation, Rendezvous, join
 from lockstep.engine.scheduling.scheduler import Load
 
 if TYPE_CHECKING:
-    from lockstep.engine.rank import Rank
+    from lockstep.engine.core.rank import Rank
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class RankActor:
         gpu_index = pool_gpus(channel)
 
         # Only ranks load PyTorch, and only once they know which GPUs it should see.
-        from lockstep.engine.rank import start_rank
+        from lockstep.engine.core.rank import start_rank
 
         started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)
         ranks = channel.collect(RankInfo(rank, ray.util.get_node_ip_address(), os.getpid()))

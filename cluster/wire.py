@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from lockstep.cluster.codec import decode, encode
 from lockstep.cluster.messages import Message
-from lockstep.engine.parallel.channel import Invitation
+from lockstep.engine.distributed.channel import Invitation
 
 _HALF_KEY_BYTES = 32
 _LENGTH_BYTES = 8

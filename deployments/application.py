@@ -24,9 +24,9 @@ from lockstep.deployments.serve_state import (
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,
 )
+from lockstep.engine.core.fingerprint import build_id
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.errors import StartupError, first_problem
-from lockstep.engine.identity import build_id
 
 QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 

@@ -9,8 +9,8 @@ from lockstep.deployments.prompts import Prompter
 from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
 from lockstep.engine.errors import StartupError
-from lockstep.engine.memory import context_length
-from lockstep.engine.model.precision import Precision
+from lockstep.engine.loading.precision import Precision
+from lockstep.engine.worker.memory import context_length
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pacing import offload
+from lockstep.engine.chat.format import ChatFormat, Message
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError
-from lockstep.engine.text.chat import ChatFormat, Message
 
 _INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to hand to a thread
 _PIECE_CHARACTERS = 2**16

@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 
 from lockstep.configs import ChatTemplateConfig, GenerationConfig, PytorchEngineConfig
 from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.client.process import EngineProcess
 from lockstep.engine.errors import RequestError, StartupError, UnavailableError
 from lockstep.engine.logs import log_to_stderr
-from lockstep.engine.process import EngineProcess
 from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.grammars import Grammars
 from lockstep.engine.text.reply import Delta, Reply, with_control_stops

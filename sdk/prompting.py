@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from lockstep.configs import ChatTemplateConfig
+from lockstep.engine.chat.built_in import format_names
+from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.messages import ChatMessage, Message
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError, StartupError, first_problem
-from lockstep.engine.text.chat import ChatFormat
-from lockstep.engine.text.chat_formats import format_names
-from lockstep.engine.text.messages import ChatMessage, Message
 
 _THEIR_NAMES = {
     "internlm-chat-7b": "internlm",

@@ -4,7 +4,7 @@ import time
 from queue import SimpleQueue
 
 from lockstep.cli.bench.workloads import Timing, Workload
-from lockstep.engine.process import EngineProcess
+from lockstep.engine.client.process import EngineProcess
 from lockstep.engine.request import Output, Request, SamplingParams
 
 

@@ -21,8 +21,8 @@ from lockstep.cli.bench.workloads import Workload
 from lockstep.cli.targets import connect, is_url, private_server
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.checkpoint.locate import locate
+from lockstep.engine.client.process import EngineProcess
 from lockstep.engine.errors import LockstepError
-from lockstep.engine.process import EngineProcess
 
 Entry = AbstractContextManager[Contender]  # entering it starts the contender
 

@@ -12,8 +12,8 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pinning import pin_files
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.devices.discovery import count_gpus, with_device
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import LockstepError, first_problem
-from lockstep.engine.model.shard import Shard
 
 _QUANTISED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 _COMPACT_BITS = 12

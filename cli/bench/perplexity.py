@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from lockstep.engine.checkpoint.metadata import Checkpoint
-    from lockstep.engine.local import local_engine
-    from lockstep.engine.memory import readable
+    from lockstep.engine.client.local import local_engine
+    from lockstep.engine.worker.memory import readable
 
     config, text = _config(options), _read(options.text)
     checkpoint = Checkpoint.fetch(config.model, config.revision, config.tokenizer, weights=False)

@@ -8,8 +8,8 @@ import torch
 
 from lockstep.cli.bench.workloads import Workload
 from lockstep.engine.devices.host import cores
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.families.spec import ModelSpec
 
 _READ_BYTES = 2**30  # far more than any cache holds
 _MATRIX_SIZE = 1536

@@ -17,10 +17,10 @@ import torch
 
 from lockstep.cli.bench.gpu.shapes import SHAPES, Shape, write_shape
 from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.engine.client.local import local_engine
+from lockstep.engine.core.loop import Engine
 from lockstep.engine.devices.discovery import count_gpus
 from lockstep.engine.errors import StartupError
-from lockstep.engine.local import local_engine
-from lockstep.engine.loop import Engine
 from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.grammars import regex_grammar
 

@@ -13,8 +13,8 @@ import torch
 from lockstep.cli import checks
 from lockstep.cli.gpu_checks.kernels import kernels_of
 from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.engine.core.fingerprint import build_id
 from lockstep.engine.devices.discovery import count_gpus
-from lockstep.engine.identity import build_id
 
 _TELLING_VARIABLES = ("CUDA_", "NCCL_", "PYTORCH_", "TORCH_NCCL_", "TRITON_")
 _PACKAGES = ("lockstep-serve", "torch", "triton", "numpy", "transformers", "llguidance")

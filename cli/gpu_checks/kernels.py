@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
 from lockstep.engine.devices.choice import choose_kernels, open_device
-from lockstep.engine.model.precision import Precision
-from lockstep.engine.model.rounding import quantise
+from lockstep.engine.loading.precision import Precision
+from lockstep.engine.loading.quantise import quantise
 from lockstep.kernels import harness
 from lockstep.kernels.harness import Weights
 from lockstep.kernels.interface import Kernels, Norm

@@ -7,8 +7,8 @@ from pydantic import Field, field_validator, model_validator
 from lockstep.deployments.openai.body import Body, Json
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.chat import messages
 from lockstep.engine.errors import RequestError
-from lockstep.engine.text import messages
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512

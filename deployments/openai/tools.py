@@ -7,15 +7,15 @@ from lockstep.deployments.openai.body import Json
 from lockstep.deployments.openai.conversation import Function
 from lockstep.deployments.openai.schema import ChatBody, NamedTool
 from lockstep.deployments.served_model import ServedModel
+from lockstep.engine.chat.tools.formats import THOUGHT_START
+from lockstep.engine.chat.tools.grammar import CallGrammar
+from lockstep.engine.chat.tools.parser import CallPiece, CallReader
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.json_schema.rewriting import schema_rule
 from lockstep.engine.text.reply import Delta
 from lockstep.engine.text.rules import Rule, require_within_limit
 from lockstep.engine.text.structured import ANY_OBJECT
-from lockstep.engine.text.tools.dialects import THOUGHT_START
-from lockstep.engine.text.tools.grammar import CallGrammar
-from lockstep.engine.text.tools.reader import CallPiece, CallReader
 
 _COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
 

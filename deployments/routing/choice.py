@@ -5,8 +5,8 @@ from array import array
 from bisect import bisect_left
 
 from lockstep.cluster.link import GroupLink
+from lockstep.engine.kv_cache.block_pool import PrefixDigests
 from lockstep.engine.request import Request
-from lockstep.engine.scheduling.blocks import PrefixDigests
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 # A cached prefix is worth being this much busier than the least busy group, but no more.

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from lockstep.engine.checkpoint.files import read_json, require_file
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import tokenizer_folder
 from lockstep.engine.checkpoint.quantisation import Quantisation, read_quantisation
@@ -14,6 +13,7 @@ from lockstep.engine.checkpoint.weight_names import weight_entries, weight_paths
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.registry import family_for
+from lockstep.engine.files import read_json, require_file
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lockstep.engine.checkpoint.files import require_file
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.yuan import MegatronYuan
+from lockstep.engine.files import require_file
 
 if TYPE_CHECKING:
     from torch import Tensor

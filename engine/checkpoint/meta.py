@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lockstep.engine.checkpoint.files import read_json, require_file
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import locate_tokenizer
 from lockstep.engine.checkpoint.weight_names import META_SHARDS
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.meta import MetaLlama
+from lockstep.engine.files import read_json, require_file
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.tokenizer import Tokenizer
 

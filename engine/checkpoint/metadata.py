@@ -6,7 +6,6 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.checkpoint.format import Format
 from lockstep.engine.checkpoint.hugging_face import HuggingFace
 from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
@@ -16,7 +15,8 @@ from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.checkpoint.weight_names import META_SHARDS
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.files import read_optional_json
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.tokenizer import Tokenizer
 

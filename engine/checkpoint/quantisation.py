@@ -15,8 +15,8 @@ from pydantic import (
     ValidationError,
 )
 
-from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.files import read_optional_json
 from lockstep.kernels.layout import GROUP_SIZES, Encoding, Scheme
 
 WHOLE = -1  # as a block's height or width: all of the matrix's

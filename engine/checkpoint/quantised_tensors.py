@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lockstep.engine.checkpoint.quantisation import WHOLE, Floats, Gptq, Quantisation
 from lockstep.engine.checkpoint.tensors import FLOAT_TYPES, TensorFiles
-from lockstep.engine.model.stored import Rows
+from lockstep.engine.families.stored import Rows
 from lockstep.kernels.quantised import Quantised
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # in a word, of each of its eight outputs

@@ -5,7 +5,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-from lockstep.engine.model.stored import Rows
+from lockstep.engine.families.stored import Rows
 
 
 class RandomTensors:

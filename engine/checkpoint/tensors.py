@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.stored import Rows
+from lockstep.engine.families.stored import Rows
 
 ALL = slice(None)
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)

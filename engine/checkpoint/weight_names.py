@@ -2,8 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
-from lockstep.engine.checkpoint.files import read_json, read_optional_json
 from lockstep.engine.errors import StartupError
+from lockstep.engine.files import read_json, read_optional_json
 
 META_SHARDS = "consolidated.[0-9][0-9].pth"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import stacked
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import stacked
+from lockstep.engine.files import read_optional_json
 from lockstep.engine.text.conventions import Conventions
 
 _VERSION_2_VOCABULARY = 125_696

@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
 from lockstep.engine.families.llama import RopeKeys
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import Layout, Stored, grouped
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import Layout, Stored, grouped
 from lockstep.engine.text.conventions import Conventions
 
 _LAYER = "transformer.h.{layer}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.text.conventions import Conventions
 
 

@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import BaseModel, PositiveFloat
 
 from lockstep.engine.families.llama import LAYER, Llama
-from lockstep.engine.model.rope import Rope
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import Layout, Stored, grouped
+from lockstep.engine.families.rope import Rope
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import Layout, Stored, grouped
 from lockstep.engine.text.conventions import Conventions
 
 

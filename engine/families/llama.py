@@ -7,9 +7,9 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from lockstep.engine.families.family import Family
-from lockstep.engine.model.rope import Rope
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import Layout, Stored
+from lockstep.engine.families.rope import Rope
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import Layout, Stored
 from lockstep.engine.text.conventions import Conventions
 
 LAYER = "model.layers.{layer}"

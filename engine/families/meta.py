@@ -3,9 +3,9 @@
 from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
 from lockstep.engine.families.family import Family
-from lockstep.engine.model.rope import Rope
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import Layout, Stored, half_split
+from lockstep.engine.families.rope import Rope
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import Layout, Stored, half_split
 
 _LAYER = "layers.{layer}"
 _CONTEXT_BY_THETA = {1e6: 16_384, 5e5: 8192}  # CodeLlama and Llama 3; it is stored nowhere

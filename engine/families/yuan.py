@@ -8,9 +8,9 @@ from pydantic import PositiveFloat, PositiveInt
 
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
-from lockstep.engine.model.rope import Rope
-from lockstep.engine.model.spec import ModelSpec
-from lockstep.engine.model.stored import Layout, Stored, grouped, stacked
+from lockstep.engine.families.rope import Rope
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stored import Layout, Stored, grouped, stacked
 from lockstep.engine.text.conventions import Conventions
 
 _CONVENTIONS = Conventions(

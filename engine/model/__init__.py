@@ -1,1 +1,1 @@
-"""The decoder, its description, and how its weights are divided among ranks."""
+"""The decoder of every family, and a module for each kind of block."""

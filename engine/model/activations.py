@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep.engine.model.shard import Shard, Split
-from lockstep.engine.model.sharded import Sharded
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.distributed.shard import Shard, Split
+from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.interface import Kernels
 
 

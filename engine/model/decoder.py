@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from lockstep.engine.distributed.group import RankGroup
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.model.activations import Activations
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.sharded import Sharded
-from lockstep.engine.model.spec import ModelSpec
 from lockstep.engine.model.weights import FilterWeights, LayerWeights, Weights
-from lockstep.engine.parallel.group import RankGroup
 from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing
 
 

@@ -1,1 +1,1 @@
-"""Decides which tokens each step computes, and which cache blocks hold them."""
+"""Decides what each step computes. It knows no tensors."""

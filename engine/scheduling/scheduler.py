@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.kv_cache.block_pool import BlockPool
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
-from lockstep.engine.scheduling.blocks import BlockPool
 from lockstep.engine.scheduling.mask_budget import MaskBudget
 from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Span, Step, tokens_in

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+from lockstep.engine.kv_cache.block_pool import Name, PrefixDigests
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
-from lockstep.engine.scheduling.blocks import Name, PrefixDigests
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 NO_SEAT = -1

@@ -10,7 +10,7 @@ from lockstep.engine.request import Output
 from lockstep.engine.scheduling.scheduler import Load, Scheduler
 from lockstep.engine.scheduling.sequence import Sequence
 from lockstep.engine.scheduling.step import Chunk, Guesses, Span, Step, tokens_in
-from lockstep.engine.speculation.guessers import Guesser, Terms
+from lockstep.engine.speculation.proposers import Guesser, Terms
 from lockstep.kernels.layout import blocks_for
 
 MOST_ROWS = 64

@@ -5,8 +5,8 @@ import logging
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
-from lockstep.engine.runner import Runner
-from lockstep.engine.speculation.guessers import DraftModel, Guesser, PromptLookup
+from lockstep.engine.speculation.proposers import DraftModel, Guesser, PromptLookup
+from lockstep.engine.worker.model_runner import Runner
 
 logger = logging.getLogger(__name__)
 

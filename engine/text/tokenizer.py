@@ -5,8 +5,8 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from lockstep.engine.checkpoint.files import require_file
 from lockstep.engine.errors import StartupError
+from lockstep.engine.files import require_file
 from lockstep.engine.text.conventions import TURN_ENDS, Conventions
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary

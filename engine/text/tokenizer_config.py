@@ -12,8 +12,8 @@ from pydantic import (
     model_validator,
 )
 
-from lockstep.engine.checkpoint.files import read_optional_json
 from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.files import read_optional_json
 
 Spelling = Annotated[
     str, BeforeValidator(lambda token: token.get("content") if isinstance(token, dict) else token)

@@ -15,7 +15,7 @@ def place(ray, size):
     from lockstep.cluster.placement import group_bundles, group_strategy
     from lockstep.cluster.replica_group import place_ranks
     from lockstep.engine.config import EngineConfig
-    from lockstep.engine.parallel.channel import join
+    from lockstep.engine.distributed.channel import join
 
     def meet_and_pool(actor, rank, invitation):
         granted = os.environ["CUDA_VISIBLE_DEVICES"]

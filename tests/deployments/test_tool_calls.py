@@ -11,12 +11,12 @@ import pytest
 
 from lockstep.deployments.openai.schema import ChatBody
 from lockstep.deployments.openai.tools import ToolUse
+from lockstep.engine.chat.tools.formats import HERMES, MISTRAL
 from lockstep.engine.request import Output, Token
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.reply import Delta, Reply
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
-from lockstep.engine.text.tools.dialects import HERMES, MISTRAL
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
 from support.engines import request
 from support.models import sentencepiece_tokenizer, tokenizer_in

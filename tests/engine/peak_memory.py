@@ -8,9 +8,9 @@ import torch
 
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.tensors import TensorFiles
-from lockstep.engine.model.loading import load_weights
-from lockstep.engine.model.precision import Precision
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.loading.loader import load_weights
+from lockstep.engine.loading.precision import Precision
 from lockstep.kernels.cpu.kernels import CpuKernels
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.errors import RequestError, StartupError
-from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig

@@ -7,10 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.core.rank import start_rank
+from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.rank import start_rank
 from support.engines import driving
 from support.models import edit_json, write_tiny_llama
 

@@ -87,7 +87,7 @@ def test_after_preemption(real_model, probes, alone):
 
 
 def test_when_long_steps_are_planned_ahead_as_on_a_gpu(real_model, probes, alone, monkeypatch):
-    monkeypatch.setattr("lockstep.engine.loop._MOST_ROWS_IN_A_QUICK_CPU_STEP", 10**6)
+    monkeypatch.setattr("lockstep.engine.core.loop._MOST_ROWS_IN_A_QUICK_CPU_STEP", 10**6)
     with driving(real_model, kv_cache_tokens=208, max_num_batched_tokens=33) as driver:
         assert bits(driver.run(*probes())) == alone
         assert driver.engine.load.preemptions > 0

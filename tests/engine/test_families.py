@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.text.chat import ChatFormat
 from support.engines import driving, ids, random_prompt, request
 from support.families import WRITERS, native, write_as_meta
 from support.models import edit_json

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from huggingface_hub import constants
 
-from lockstep.engine import identity
 from lockstep.engine.checkpoint import checksums
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.core import fingerprint as identity
 from support.models import edit_json
 
 

@@ -9,14 +9,14 @@ import pydantic
 import pytest
 import regex
 
+from lockstep.engine.chat.tools.formats import HERMES
+from lockstep.engine.chat.tools.grammar import CallGrammar
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.grammars import json_grammar
 from lockstep.engine.text.json_schema.rewriting import schema_rule
 from lockstep.engine.text.json_schema.width import MAX_WIDTH
 from lockstep.engine.text.rules import grammar_of
 from lockstep.engine.text.structured import ResponseFormat, StructuredOutputs
-from lockstep.engine.text.tools.dialects import HERMES
-from lockstep.engine.text.tools.grammar import CallGrammar
 from support.grammars import allows, walk
 from support.models import tokenizer_in
 from support.pydantic_models import DECIMALS, LEAVES, Colour, generated_model

@@ -4,10 +4,15 @@ from lockstep.cli.bench.gpu.shapes import SHAPES
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.devices.host import Memory
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.families.llama import Llama
-from lockstep.engine.memory import Footprint, cache_blocks, context_length, require_fit_on_gpu
-from lockstep.engine.model.shard import Shard
+from lockstep.engine.worker.memory import (
+    Footprint,
+    cache_blocks,
+    context_length,
+    require_fit_on_gpu,
+)
 from support.engines import driving, request
 
 MIB = 2**20

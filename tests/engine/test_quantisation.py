@@ -10,9 +10,9 @@ from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.quantised_tensors import QuantisedFiles
 from lockstep.engine.checkpoint.tensors import ALL, TensorFiles
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model import reading
-from lockstep.engine.model.precision import Precision
-from lockstep.engine.model.rounding import quantise
+from lockstep.engine.loading import reader as reading
+from lockstep.engine.loading.precision import Precision
+from lockstep.engine.loading.quantise import quantise
 from support.engines import driving, random_prompt, request
 from support.families import WRITERS
 from support.models import edit_json, oracle_logprobs, write_tiny_llama

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from sentencepiece import SentencePieceProcessor
 
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.detokenizer import Detokenizer
 
 DATA = Path(os.environ.get("LOCKSTEP_TEST_DATA", "unset"))

@@ -9,9 +9,9 @@ from zlib import crc32
 import pytest
 
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.kv_cache import block_pool
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
-from lockstep.engine.scheduling import blocks as block_pool
 from lockstep.engine.scheduling import scheduler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.kernels.layout import BLOCK_TOKENS

@@ -10,10 +10,10 @@ import torch
 
 from lockstep.engine.devices import requirements
 from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.distributed import torch_group as distributed
+from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.errors import StartupError
-from lockstep.engine.parallel import distributed
-from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.sampler import Sampler
+from lockstep.engine.sampling.sampler import Sampler
 from support.engines import driving
 from support.startup import as_gpu, follow, run_out_of_memory
 
@@ -71,8 +71,8 @@ def test_one_rank_s_failure_ends_the_others_wait(tiny_model, forked_followers, r
 def test_even_a_wait_that_nothing_can_end(tiny_model, forked_followers, monkeypatch):
     never = threading.Event()
     forked_followers.target = partial(follow, {1: "joining"})
-    monkeypatch.setattr("lockstep.engine.rank.form_group", lambda *_: never.wait())
-    monkeypatch.setattr("lockstep.engine.parallel.startup._UNWINDING_S", 0.1)
+    monkeypatch.setattr("lockstep.engine.core.rank.form_group", lambda *_: never.wait())
+    monkeypatch.setattr("lockstep.engine.distributed.startup._UNWINDING_S", 0.1)
     with as_gpu(), pytest.raises(StartupError, match="out of memory on rank 1"):
         start(tiny_model, tensor_parallel_size=2)
     never.set()
@@ -90,7 +90,7 @@ def test_ctrl_c_while_loading_leaves_no_thread_inside_pytorch(tiny_model, forked
         raise KeyboardInterrupt
 
     with (
-        mock.patch("lockstep.engine.rank.load_weights", interrupted),
+        mock.patch("lockstep.engine.core.rank.load_weights", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         start(tiny_model, tensor_parallel_size=2)

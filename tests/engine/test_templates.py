@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 from transformers import TokenizersBackend
 
+from lockstep.engine.chat.built_in import format_names, format_source
+from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.errors import RequestError, StartupError
-from lockstep.engine.text.chat import ChatFormat
-from lockstep.engine.text.chat_formats import format_names, format_source
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
-from lockstep.engine.text.messages import ChatMessage
 from lockstep.engine.text.tokenizer import Tokenizer
 from support.models import TINY_TEMPLATE, sentencepiece_tokenizer, tokenizer_in
 

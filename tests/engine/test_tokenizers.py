@@ -16,9 +16,9 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils import sentencepiece_model_pb2_new
 
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import StartupError
-from lockstep.engine.text.chat import ChatFormat
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.tokenizer import Tokenizer

@@ -7,15 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.engine.text.chat import ChatFormat
+from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.tools.formats import DIALECTS, HERMES, LLAMA_3, MISTRAL
+from lockstep.engine.chat.tools.grammar import CallGrammar
+from lockstep.engine.chat.tools.parser import CallReader
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.rules import json_rule
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
-from lockstep.engine.text.tools.dialects import DIALECTS, HERMES, LLAMA_3, MISTRAL
-from lockstep.engine.text.tools.grammar import CallGrammar
-from lockstep.engine.text.tools.reader import CallReader
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
 from support.grammars import allows, walk
 from support.models import TINY_TEMPLATE, sentencepiece_tokenizer

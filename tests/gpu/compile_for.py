@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lockstep.engine.rehearsal import rehearse
+from lockstep.engine.worker.warm_up import rehearse
 from lockstep.kernels.cuda import matmul_kernels, rowwise
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.interface import Batch, Matrix, Norm, Routing

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lockstep.engine.executor import Executor
-from lockstep.engine.parallel import distributed
-from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.runner import Work
+from lockstep.engine.distributed import torch_group as distributed
+from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.scheduling.step import Chunk, Guesses, Span
 from lockstep.engine.text.grammars import regex_grammar
+from lockstep.engine.worker.executor import Executor
+from lockstep.engine.worker.model_runner import Work
 from support.engines import request
 from support.tracing import A, Trace, TracedEngine
 

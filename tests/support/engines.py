@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
 
+from lockstep.engine.client.local import local_engine
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.local import local_engine
-from lockstep.engine.loop import Engine
+from lockstep.engine.core.loop import Engine
 from lockstep.engine.request import Request, SamplingParams
 
 

@@ -8,10 +8,11 @@ from unittest import mock
 
 import torch
 
-from lockstep.engine import local, rank
+from lockstep.engine.client import local
+from lockstep.engine.core import rank
 from lockstep.engine.devices.device import Device
 from lockstep.engine.devices.gpu import Gpu
-from lockstep.engine.runner import Runner
+from lockstep.engine.worker.model_runner import Runner
 from lockstep.kernels.cpu.kernels import CpuKernels
 
 allocate_cache = Runner.allocate_cache

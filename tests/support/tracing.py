@@ -15,17 +15,17 @@ from lockstep.cli.bench.gpu.shapes import SHAPES, write_shape
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.device import Device
-from lockstep.engine.executor import Executor
+from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.distributed.group import RankGroup
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.llama import Llama, Mixtral
 from lockstep.engine.limits import ModelLimits
+from lockstep.engine.loading.loader import load_weights
 from lockstep.engine.model.decoder import Decoder
-from lockstep.engine.model.loading import load_weights
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.parallel.channel import Channel
-from lockstep.engine.parallel.group import RankGroup
-from lockstep.engine.runner import Runner
-from lockstep.engine.sampler import Sampler
+from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.worker.executor import Executor
+from lockstep.engine.worker.model_runner import Runner
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.kernels import TritonKernels
 

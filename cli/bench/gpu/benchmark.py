@@ -19,9 +19,9 @@ from lockstep.cli.bench.gpu.workloads import Workload
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.choice import choose_kernels, open_device
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import LockstepError
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.families.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from lockstep.cli.bench.gpu.figures import Card, KernelFigure
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.interface import Batch, Kernels, Matrix
 from lockstep.kernels.layout import Heads, blocks_for
 

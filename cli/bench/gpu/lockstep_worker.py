@@ -11,10 +11,10 @@ from typing import Any
 from torch.profiler import profile
 
 from lockstep.cli.bench.gpu.driver import Job, Progress, Times, converse, drive
+from lockstep.engine.client.local import local_engine
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.core.loop import Engine
 from lockstep.engine.errors import LockstepError
-from lockstep.engine.local import local_engine
-from lockstep.engine.loop import Engine
 from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.grammars import regex_grammar
 

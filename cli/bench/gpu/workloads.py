@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from lockstep.cli.bench.gpu.driver import Job, Times
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import LockstepError
-from lockstep.engine.model.shard import Shard
-from lockstep.engine.model.spec import ModelSpec
+from lockstep.engine.families.spec import ModelSpec
 
 _ARRIVAL_PERIOD = 4  # in steps
 _RECORDS = r'(\{"name": "[a-z ]{1,24}", "age": [0-9]{1,3}\}\n){64}'  # longer than any reply

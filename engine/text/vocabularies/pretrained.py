@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import tokenizers
 
-from lockstep.engine.checkpoint.files import read_optional_json, require_file
+from lockstep.engine.files import read_optional_json, require_file
 from lockstep.engine.text.tokenizer_config import AddedToken, TokenizerConfig
 
 _KEEPS_THE_FILE = "TokenizersBackend"  # the class that only adds the config's tokens

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 from zlib import crc32
 
+from lockstep.engine.core.loop import Engine
 from lockstep.engine.errors import RequestError
-from lockstep.engine.loop import Engine
 from lockstep.engine.request import Candidate, Token
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.step import BeamOutput, Continuation

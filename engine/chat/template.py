@@ -1,0 +1,149 @@
+"""A Jinja chat template, and the form in which it takes a conversation without losing a message."""
+
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from lockstep.engine.chat.messages import Message
+from lockstep.engine.chat.rearrangements import REARRANGEMENTS, with_parts
+from lockstep.engine.chat.tools.prompting import SAMPLE_TURNS, Json, ToolPrompting, completed
+from lockstep.engine.errors import RequestError
+
+_RENDERER_ARGUMENTS = {"conversations", "messages", "chat_template", "return_assistant_tokens_mask"}
+_TEMPLATE_ERRORS = (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError)
+
+# A tag is digits, which no filter or escape changes.
+_TAG_EDGE = str(10**11 + secrets.randbelow(10**11))
+_TAG = re.compile(f"{_TAG_EDGE}[0-9]{{8}}")
+
+_QUESTION = {"role": "user", "content": "a"}
+_SAMPLE_BY_ROLE: dict[str, list[Message]] = {
+    "user": [_QUESTION],
+    "system": [{"role": "system", "content": "a"}, _QUESTION],
+    "assistant": [_QUESTION, {"role": "assistant", "content": "a"}, _QUESTION],
+    "tool": SAMPLE_TURNS,
+}
+
+
+class ChatTemplate:
+    def __init__(self, source: str, constants: Json, is_for_tools: bool = False) -> None:
+        """`constants` are variables that no caller may set, such as `bos_token`."""
+        self.source = source
+        self._constants = constants
+        self._roles_with_parts: set[str] = set()
+        for role, sample in _SAMPLE_BY_ROLE.items():
+            if not self._shows(role, sample):
+                self._roles_with_parts.add(role)
+                if not self._shows(role, sample):
+                    self._roles_with_parts.remove(role)
+        self.tools = ToolPrompting(self.sample, is_for_tools)
+
+    def sample(self, messages: list[Message], tools: list[Json] | None = None) -> str:
+        """What the template makes of these very messages, or nothing if it refuses them."""
+        with suppress(RequestError):
+            return self._render(messages, tools=tools, add_generation_prompt=True)
+        return ""
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Json],
+        variables: Json,
+        escape: Callable[[Any], Any],
+        **switches: bool,
+    ) -> str:
+        """The conversation in the first form that the template takes whole.
+
+        All that the caller wrote goes through `escape`. A trial, with a tag at the end of each text
+        and of each call's name, shows what the template leaves out.
+        """
+        ours = {"tools", *self._constants, *switches, *_RENDERER_ARGUMENTS}
+        if taken := sorted(variables.keys() & ours):
+            raise RequestError(
+                f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs"
+            )
+        variables, refusals = escape(variables), []
+        for form in self._forms(messages, tools):
+            turns, listed = map(escape, form)
+            render = partial(self._render, tools=listed or None, **switches, **variables)
+            try:
+                if lost := _first_lost(turns, render):
+                    raise RequestError(
+                        f"the chat template leaves out a message whose role is {lost['role']}",
+                        "messages",
+                    )
+                return render(turns)
+            except RequestError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    def _forms(
+        self, messages: list[Message], tools: list[Json]
+    ) -> Iterator[tuple[list[Message], list[Json]]]:
+        """From the conversation as it was sent, to one with calls and results as plain text."""
+        tried = []
+        for history in (messages, self.tools.as_plain_turns(messages)):
+            turns, listed = self.tools.arrange(history, tools)
+            if turns in tried:
+                return
+            tried.append(turns)
+            yield turns, listed
+            if (filled := list(map(completed, listed))) != listed:
+                yield turns, filled
+            for rearrange in REARRANGEMENTS:
+                if (changed := rearrange(turns)) != turns:
+                    yield (turns := changed), filled
+
+    def _render(self, messages: list[Message], /, **variables: Any) -> str:
+        try:
+            rendered: Any = render_jinja_template(
+                [with_parts(messages, self._roles_with_parts)],
+                chat_template=self.source,
+                **self._constants,
+                **variables,
+            )
+        except _TEMPLATE_ERRORS as error:
+            raise RequestError(
+                f"the chat template refused the messages: {error}", "messages"
+            ) from error
+        return str(rendered[0][0])
+
+    def _shows(self, role: str, sample: list[Message]) -> bool:
+        tagged = [each | {"content": _tag(0)} if each["role"] == role else each for each in sample]
+        return _tag(0) in self.sample(tagged)
+
+
+def _first_lost(messages: list[Message], render: Callable[[list[Message]], str]) -> Message | None:
+    owners: dict[str, Message] = {}
+
+    def tagged(text: str, owner: Message) -> str:
+        owners[tag := _tag(len(owners))] = owner
+        return text + tag
+
+    trial = []
+    for message in messages:
+        copy = dict(message)
+        if message["content"].strip():
+            copy["content"] = tagged(message["content"], message)
+        if calls := message.get("tool_calls"):
+            copy["tool_calls"] = [
+                call
+                | {
+                    "function": call["function"]
+                    | {"name": tagged(call["function"]["name"], message)}
+                }
+                for call in calls
+            ]
+        trial.append(copy)
+    shown = set(_TAG.findall(render(trial)))
+    return next((owner for tag, owner in owners.items() if tag not in shown), None)
+
+
+def _tag(number: int) -> str:
+    return f"{_TAG_EDGE}{number:08}"

@@ -1,0 +1,131 @@
+"""Puts tools, earlier calls and their results into the form that a chat template can render."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+from lockstep.engine.chat.tools.formats import DIALECTS, HERMES, Dialect
+
+Json = dict[str, Any]
+Render = Callable[[list[Json], list[Json] | None], str]  # of messages and tools. Empty if refused
+
+_INSTRUCTIONS = """You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, reply in this form. If none is needed, just answer.
+<tool_call>
+{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
+</tool_call>"""
+
+_SAMPLE = "a sample text"
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "sample",
+        "description": _SAMPLE,
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_SAMPLE_CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "sample", "arguments": {"a": 1}},
+}
+_QUESTION = {"role": "user", "content": "a"}
+SAMPLE_TURNS: list[Json] = [
+    _QUESTION,
+    {"role": "assistant", "content": "", "tool_calls": [_SAMPLE_CALL]},
+    {"role": "tool", "content": "a", "tool_call_id": _SAMPLE_CALL["id"]},
+]
+
+
+class ToolPrompting:
+    """Learns a template's dialect by having it render a call.
+
+    A template that leaves tools out, or has a dialect of its own, is given plain messages that
+    describe the tools, the calls and the results in Hermes's. A checkpoint's `tool_use` template
+    always lists the tools itself, if it can.
+    """
+
+    def __init__(self, render: Render, is_for_tools: bool) -> None:
+        sample = render(SAMPLE_TURNS, [_SAMPLE_TOOL])
+        spoken = [
+            dialect
+            for dialect in DIALECTS
+            if _SAMPLE in sample and dialect.opening + dialect.head("sample") + '{"a": 1}' in sample
+        ]
+        self.is_native = bool(spoken) or (
+            is_for_tools and render([_QUESTION], [_SAMPLE_TOOL]) != render([_QUESTION], None)
+        )
+        self.dialect = spoken[0] if spoken else HERMES
+        system = {"role": "system", "content": _SAMPLE}
+        self._takes_system = _SAMPLE in render([system, _QUESTION], None)
+
+    def arrange(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
+        """The messages and the tools to give the template."""
+        if not self.is_native:
+            return self._described(self.as_plain_turns(messages), tools), []
+        if self.dialect.has_short_ids:
+            messages = list(map(_with_short_ids, messages))
+        if self.dialect.has_one_call_a_turn:
+            messages = [turn for message in messages for turn in _call_by_call(message)]
+        return messages, tools
+
+    def as_plain_turns(self, messages: list[Json]) -> list[Json]:
+        """Calls as the assistant's text, and their results as the user's."""
+        turns: list[Json] = []
+        for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+            if are_results:
+                results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
+                turns.append({"role": "user", "content": "\n".join(results)})
+            else:
+                turns += (_with_calls_as_text(message, self.dialect) for message in run)
+        return turns
+
+    def _described(self, messages: list[Json], tools: list[Json]) -> list[Json]:
+        if not tools:
+            return messages
+        lines = (json.dumps(tool, ensure_ascii=False) for tool in tools)
+        instructions = _INSTRUCTIONS.format(tools="\n".join(lines))
+        first, *rest = messages
+        if first["role"] == "system":
+            return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
+        if self._takes_system:
+            return [{"role": "system", "content": instructions}, *messages]
+        return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
+
+
+def completed(tool: Json) -> Json:
+    """A tool with the fields that OpenAI lets a caller leave out, and some templates need."""
+    function = {"description": "", "parameters": {}} | tool["function"]
+    parameters = {"type": "object", "properties": {}} | function["parameters"]
+    return tool | {"function": {"name": function["name"]} | function | {"parameters": parameters}}
+
+
+def _with_calls_as_text(message: Json, dialect: Dialect) -> Json:
+    if not message.get("tool_calls"):
+        return message
+    calls = dialect.write([call["function"] for call in message["tool_calls"]])
+    return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()}
+
+
+def _with_short_ids(message: Json) -> Json:
+    def short(call_id: str) -> str:
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": short(message["tool_call_id"])}
+    if calls := message.get("tool_calls"):
+        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in calls]}
+    return message
+
+
+def _call_by_call(message: Json) -> list[Json]:
+    """The message's text goes with its first call."""
+    if not message.get("tool_calls"):
+        return [message]
+    first, *rest = (message | {"tool_calls": [call]} for call in message["tool_calls"])
+    return [first, *(each | {"content": ""} for each in rest)]

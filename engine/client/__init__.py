@@ -1,0 +1,1 @@
+"""An engine without Ray: in this process, or in a child."""

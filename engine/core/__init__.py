@@ -1,0 +1,1 @@
+"""Starts a rank, and runs the leader's loop."""

@@ -1,0 +1,214 @@
+"""The leader's loop: accept requests, plan a step, launch it, and finish the step before it."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
+from lockstep.engine.request import Output, Request
+from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.searches import Searches
+from lockstep.engine.scheduling.step import BeamOutput, Step, tokens_in
+from lockstep.engine.speculation.planning import Speculation
+from lockstep.engine.speculation.proposers import Guesser
+from lockstep.engine.worker.executor import Executor, StepInFlight
+
+logger = logging.getLogger(__name__)
+
+Deliver = Callable[[list[Output]], None]
+Announce = Callable[[list[str]], Future[None]]
+"""Tells of requests that have left the queue. Their step waits for the result."""
+
+# Planning ahead saves a fraction of a millisecond, but whoever arrives during a step then misses
+# the next as well. A CPU takes so long over a step of more rows that it is better to wait.
+_MOST_ROWS_IN_A_QUICK_CPU_STEP = 16
+_NOTABLE_LAG_S = 0.01
+
+
+@dataclass(frozen=True)
+class _Submit:
+    requests: list[Request]
+
+
+@dataclass(frozen=True)
+class _Cancel:
+    request_ids: list[str]
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    request_id: str
+    compilation: Future[Any]
+
+
+class _Launched(NamedTuple):
+    step: Step
+    flight: Future[StepInFlight]
+
+
+class Engine:
+    """Its methods may be called from any thread. Outputs arrive on its own, one call a step."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, guessers: list[Guesser]) -> None:
+        self.limits = scheduler.limits
+        self.speculation = Speculation(scheduler, guessers)
+        self.executor = executor
+        self.load = scheduler.load
+        self.failure: Exception | None = None
+        self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
+        self._scheduler = scheduler
+        self._searches = Searches(scheduler, executor.sampler.tokenizer)
+        self._step_timeout_s = scheduler.config.step_timeout
+        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
+        self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
+        self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
+        self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
+        self._compiling: dict[str, Request] = {}
+        self._previous: _Launched | None = None
+        self._closing = False
+
+    def start(self, deliver: Deliver, announce: Announce | None = None) -> None:
+        self._deliver, self._announce = deliver, announce
+        self._thread.start()
+
+    def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
+        """Tell, on the engine's thread, of each prefix digest that enters or leaves the cache."""
+        self._scheduler.pool.on_change = on_change
+
+    def submit(self, requests: list[Request]) -> None:
+        self._inbox.put(_Submit(requests))
+
+    def cancel(self, request_ids: list[str]) -> None:
+        self._inbox.put(_Cancel(request_ids))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._compilers.shutdown(cancel_futures=True)
+        self._device.shutdown(wait=not isinstance(self.failure, TimeoutError))
+
+    def _serve(self) -> None:
+        try:
+            while not self._closing:
+                self._step()
+        except Exception as error:
+            logger.exception("The engine stopped")
+            self.failure = error
+        # A broken engine still answers, so that nobody waits on it for ever.
+        while True:
+            self._turn_away([*self._searches])  # first, since their beams are in the scheduler
+            self._turn_away([*self._scheduler.running, *self._scheduler.waiting])
+            if self._closing:
+                return
+            self._accept(wait=True)
+
+    def _turn_away(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            self._remove(request_id)
+            cause = f"the engine stopped: {self.failure or 'it was closed'}"
+            self._deliver([Output(request_id, error=UnavailableError(cause))])
+
+    def _step(self) -> None:
+        previous, began = self._previous, time.thread_time()
+        if previous and self._awaits(previous.step):
+            self._report(self._finish(previous))
+            previous = None
+        self._accept(wait=previous is None and not self.load.running + self.load.waiting)
+        step = self.speculation.add_guesses(self._scheduler.plan())
+        self._previous = self._launch(step) if step else None
+        self._report(self._finish(previous) if previous else [])
+        self._note_lag(time.thread_time() - began)
+
+    def _launch(self, step: Step) -> _Launched:
+        request_ids = []
+        for chunk in step:
+            if chunk.request.params.beam_width > 1:
+                request_ids += self._searches.newly_scheduled(chunk.request.id)
+            elif chunk.tokens_to_seat is not None:
+                request_ids.append(chunk.request.id)
+        announced = self._announce(request_ids) if self._announce and request_ids else None
+
+        def launch() -> StepInFlight:
+            if announced:
+                announced.result()
+            return self.executor.launch(step)
+
+        return _Launched(step, self._device.submit(launch))
+
+    def _note_lag(self, seconds: float) -> None:
+        if seconds > _NOTABLE_LAG_S:
+            self.lag_s += seconds
+
+    def _awaits(self, step: Step) -> bool:
+        """Whether to finish `step` before planning the next."""
+        on_cpu = self.executor.runner.device.torch.type == "cpu"
+        is_slow = on_cpu and tokens_in(step) > _MOST_ROWS_IN_A_QUICK_CPU_STEP
+        return is_slow or self.speculation.awaits(step)
+
+    def _report(self, outputs: list[Output]) -> None:
+        self.load = self.speculation.counted_in(self._scheduler.load)
+        if outputs:
+            self._deliver(outputs)
+
+    def _accept(self, wait: bool) -> None:
+        while wait or not self._inbox.empty():
+            wait = False
+            match self._inbox.get():
+                case _Submit(requests):
+                    if answers := [output for output in map(self._receive, requests) if output]:
+                        self._deliver(answers)
+                case _Compiled(request_id, compilation):
+                    request = self._compiling.pop(request_id, None)
+                    if request and (answer := self._add(request, compilation)):
+                        self._deliver([answer])
+                case _Cancel(request_ids):
+                    for request_id in request_ids:
+                        self._remove(request_id)
+                case None:
+                    self._closing = True
+
+    def _receive(self, request: Request) -> Output | None:
+        """A grammar or a list of bad words is compiled off this loop, before the request queues."""
+        if not request.params.reads_reply:
+            return self._add(request)
+        self._compiling[request.id] = request
+        compilation = self._compilers.submit(self.executor.sampler.prepare, request.params)
+        compilation.add_done_callback(lambda done: self._inbox.put(_Compiled(request.id, done)))
+        return None
+
+    def _add(self, request: Request, compilation: Future[Any] | None = None) -> Output | None:
+        try:
+            if compilation:
+                compilation.result()
+            taker = self._searches if request.params.beam_width > 1 else self._scheduler
+            return taker.add(request)
+        except LockstepError as error:
+            return Output(request.id, error=error)
+        except Exception as error:
+            logger.exception("Request %s could not be queued", request.id)
+            return Output(request.id, error=GenerationError(f"the request is malformed: {error}"))
+
+    def _remove(self, request_id: str) -> None:
+        self._compiling.pop(request_id, None)
+        self._searches.remove(request_id)
+        self._scheduler.remove(request_id)
+
+    def _finish(self, launched: _Launched) -> list[Output]:
+        if not wait_for([launched.flight], self._step_timeout_s).done:
+            raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
+        flight, outputs = launched.flight.result(), []
+        self._note_lag(flight.overhead_s)
+        self._scheduler.mask_budget.learn(launched.step, flight.overhead_s)
+        for chunk, output in zip(launched.step, flight.finish(), strict=True):
+            self.speculation.settle(chunk, output)
+            if isinstance(output, BeamOutput):
+                outputs += self._searches.settle(chunk, output)
+            elif self._scheduler.settle(chunk, output) and not output.is_empty:
+                outputs.append(output)
+        return outputs

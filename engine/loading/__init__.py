@@ -1,0 +1,1 @@
+"""Turns a checkpoint's tensors into one rank's packed weights."""

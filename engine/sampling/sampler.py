@@ -1,0 +1,267 @@
+"""Chooses tokens and reports log-probabilities, for every caller, with each request's own settings.
+
+Nothing here remembers a draw. The noise is a function of the seed, the prompt, the choice, the
+position and the token, and penalties are counted afresh from the tokens so far. A request
+therefore gets the same tokens whatever runs beside it, and wherever it resumes.
+"""
+
+import time
+import weakref
+from array import array
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from hashlib import blake2b
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lockstep.engine.devices import host
+from lockstep.engine.devices.device import Device
+from lockstep.engine.limits import ModelLimits
+from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.sampling.output import Ranking, Readout
+from lockstep.engine.sampling.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
+from lockstep.engine.scheduling.step import Chunk
+from lockstep.engine.text.tokenizer import Tokenizer
+from lockstep.kernels.interface import NO_TOKEN, Kernels, SamplingTable
+
+_Place = tuple[int, int]  # a seat, and the position of the token to draw
+
+_MOST_MASK_THREADS = 8
+_COPIED_SETTINGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+class _Prepared(NamedTuple):
+    rules: CompiledRules
+    biased_tokens: NDArray[np.int32]
+    biases: NDArray[np.float32]
+
+
+class _Filled(NamedTuple):
+    masks: dict[_Place, Bitmask | Exception]
+    began: float  # once the device had given the last tokens
+
+
+class Masks:
+    """A step's token masks, which another thread fills."""
+
+    def __init__(self, filling: Future[_Filled] | None = None) -> None:
+        self.waited_s = 0.0  # for that thread, and not for the device
+        self._filling = filling
+
+    def of(self, chunk: Chunk) -> Bitmask | None:
+        """Waits for it. A draw that may take any token has none."""
+        if self._filling is None:
+            return None
+        asked = time.perf_counter()
+        masks, began = self._filling.result()
+        self.waited_s += time.perf_counter() - max(asked, began)
+        if isinstance(mask := masks.get(_place(chunk)), Exception):
+            raise mask
+        return mask
+
+
+class Sampler:
+    def __init__(
+        self,
+        kernels: Kernels,
+        device: Device,
+        limits: ModelLimits,
+        seats: int,
+        tokenizer: Tokenizer,
+    ) -> None:
+        """Ids past the tokenizer's pad the model's vocabulary. They have no text to be drawn."""
+        self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
+        self.tokenizer = tokenizer
+        self._kernels = kernels
+        self._device = device
+        self._limits = limits
+        self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
+        self._prepared: dict[int, _Prepared] = {}  # by the identity of settings that are alive
+        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens, and what they gain
+        self._rules: dict[int, Rules] = {}  # by seat
+        # On a CPU, the forward pass has a use for every core.
+        threads = 1 if device.torch.type == "cpu" else min(_MOST_MASK_THREADS, host.cores())
+        self._masks = TokenMasks(tokenizer, limits, threads)
+        self._mask_thread = ThreadPoolExecutor(1, "lockstep-masks", device.activate)
+        self.grammars = self._masks.grammars
+
+    @property
+    def size_bytes(self) -> int:
+        """The history, and at times two copies of the logits."""
+        return (
+            self.table.history.nbytes
+            + 2 * 4 * len(self.table.history) * self._limits.vocabulary_size
+        )
+
+    def prepare(self, params: SamplingParams) -> _Prepared:
+        """Compile what `params` ask for, on any thread. It is kept for as long as they live."""
+        if (prepared := self._prepared.get(id(params))) is None:
+            prepared = self._prepared[id(params)] = _Prepared(
+                self._masks.compile(params),
+                np.fromiter(params.logit_bias.keys(), np.int32),
+                np.fromiter(params.logit_bias.values(), np.float32),
+            )
+            weakref.finalize(params, self._prepared.pop, id(params), None)
+        return prepared
+
+    def configure(self, seat: int, request: Request, tokens: NDArray[np.int32]) -> None:
+        """`tokens` begin with the request's prompt."""
+        params, upload = request.params, self._device.upload
+        self._biases.pop(seat, None)
+        self._rules.pop(seat, None)
+        for name in _COPIED_SETTINGS:
+            getattr(self.table, name)[seat].fill_(getattr(params, name))
+        self.table.prompt_length[seat].fill_(len(request.prompt))
+        self.table.noise_key[seat].fill_(_noise_key(request, tokens[: len(request.prompt)]))
+        rules, biased_tokens, biases = self.prepare(params)
+        if params.logit_bias:
+            self._biases[seat] = upload(biased_tokens), upload(biases, torch.float32)
+        self._rules[seat] = Rules(rules, len(request.prompt))
+
+    def begin_masks(self, chunks: list[Chunk]) -> Masks:
+        """Have another thread fill these draws' masks. Call it before the forward pass is launched.
+
+        A chunk that was planned ahead lacks its reply's last token, which that thread waits for.
+        """
+        masked = [(chunk, rules) for chunk in chunks if (rules := self._rules_for(chunk))]
+        if not masked:
+            return Masks()
+        late = [chunk for chunk, _ in masked if chunk.lacks_last_token]
+        last_tokens = self._last_tokens(late)
+
+        def fill() -> _Filled:
+            last, draws = last_tokens(), {}
+            began = time.perf_counter()
+            for chunk, rules in masked:
+                reply = array("i", chunk.generated)
+                if (token := last.get(chunk.span.seat)) is not None:
+                    if token == NO_TOKEN or token in rules.stop_tokens:
+                        continue  # the reply has ended, and nobody will read this draw
+                    reply.append(token)
+                draws[_place(chunk)] = rules, chunk.span.stop, reply
+            masks = self._masks.fill(list(draws.values()))
+            return _Filled(dict(zip(draws, masks, strict=True)), began)
+
+        return Masks(self._mask_thread.submit(fill))
+
+    def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Readout:
+        """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
+        tokens = self._draw(logits, chunks, masks)
+        wanted = [chunk.request.params.logprobs for chunk in chunks]
+        return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
+
+    def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
+        """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
+        padded = pad(logits, (0, self._limits.vocabulary_size - logits.shape[1]))  # or cut
+        self._draw(padded, chunks, self.begin_masks(chunks))
+
+    def rank(self, logits: Tensor, chunk: Chunk, masks: Masks) -> Ranking:
+        """The candidates for one beam, whose one row is taken alone so that ties fall alike.
+
+        As in transformers, biases and penalties act on log-probabilities here.
+        """
+        params, download = chunk.request.params, self._device.download
+        seats, positions = self._places([chunk])
+        normaliser = logits.new_empty(1)
+        self._kernels.log_sum_exp(logits, normaliser)
+        logprobs = logits - normaliser
+        scores = self._adjust(logprobs, [chunk], masks, seats, positions)[0]
+        # Enough to fill the search from this beam alone, though some of them would end a reply.
+        width, stop_tokens = params.beam_width, self._limits.stop_tokens(params)
+        enough = 2 * width + len(stop_tokens)
+        scores, ids = scores.topk(min(enough, len(scores)))
+        best = Readout.begin(self._kernels, self._device, logits, ids[:1], [params.logprobs])
+        return Ranking(
+            download(ids), download(scores), download(logprobs[0, ids]), best, width, stop_tokens
+        )
+
+    def score(self, logits: Tensor, chunk: Chunk, positions: range) -> Readout:
+        """The prompt tokens that follow `positions`, with their log-probabilities."""
+        tokens = self.table.history[chunk.span.seat, positions.start + 1 : positions.stop + 1]
+        wanted = [chunk.request.params.prompt_logprobs] * len(tokens)
+        # A copy: by the time it is read, the seat may be another request's.
+        return Readout.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
+
+    def _places(self, chunks: list[Chunk]) -> Tensor:
+        """`[2, chunks]`: their seats, and their last positions."""
+        places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
+        return self._device.upload(places)
+
+    def _rules_for(self, chunk: Chunk) -> Rules | None:
+        """None if its draw may take any token."""
+        rules = self._rules.get(chunk.span.seat)
+        return rules if rules and rules.apply_at(chunk.span.stop) else None
+
+    def _last_tokens(self, chunks: list[Chunk]) -> Callable[[], dict[int, int]]:
+        """A function that waits for the steps queued so far, and gives these tokens by seat."""
+        if not chunks:
+            return lambda: {}
+        seats, positions = self._places(chunks)
+        tokens = self._device.download(self.table.history[seats, positions])
+        await_device = self._device.fence()
+
+        def wait() -> dict[int, int]:
+            await_device()
+            return dict(zip((chunk.span.seat for chunk in chunks), tokens.tolist(), strict=True))
+
+        return wait
+
+    def _draw(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Tensor:
+        seats, positions = self._places(chunks)
+        tokens = torch.empty_like(seats)
+        scores = self._adjust(logits, chunks, masks, seats, positions)
+        self._kernels.sample(scores, seats, positions, self.table, tokens)
+        self.table.history[seats, positions + 1] = tokens
+        return tokens
+
+    def _adjust(
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, seats: Tensor, positions: Tensor
+    ) -> Tensor:
+        """The scores of the tokens that have text: biases, bans, then penalties, on a copy."""
+        upload, biases, bitmasks = self._device.upload, {}, {}
+        for row, chunk in enumerate(chunks):
+            if bias := self._biases.get(chunk.span.seat):
+                biases[row] = bias
+            if self._rules_for(chunk) and (mask := masks.of(chunk)) is not None:
+                bitmasks[row] = mask
+        penalised = any(_has_penalties(chunk.request.params) for chunk in chunks)
+
+        scores = logits.clone() if biases or bitmasks or penalised else logits
+        drawable = scores[:, : self._token_count]
+        for row, bias in biases.items():
+            scores[row].index_add_(0, *bias)
+        if bitmasks:
+            stacked = np.stack(list(bitmasks.values()))
+            self._kernels.apply_bitmask(drawable, upload(list(bitmasks)), upload(stacked))
+        if penalised:
+            self._kernels.penalise(scores, seats, positions, self.table)
+        return drawable
+
+
+def _place(chunk: Chunk) -> _Place:
+    return chunk.span.seat, chunk.span.stop
+
+
+def _has_penalties(params: SamplingParams) -> bool:
+    return bool(
+        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    )
+
+
+def _noise_key(request: Request, prompt: NDArray[np.int32]) -> int:
+    """The prompt is in it so that prompts which share a seed do not share their luck."""
+    identity = f"{request.params.seed}/{request.choice}/".encode() + prompt.tobytes()
+    return int.from_bytes(blake2b(identity, digest_size=8).digest(), "little", signed=True)

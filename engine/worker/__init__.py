@@ -1,0 +1,1 @@
+"""Runs a step on one rank: the model, then the sampler."""

@@ -1,0 +1,197 @@
+"""Launches a step on the leader, keeping one request's failure from the others.
+
+The forward pass sees only token ids and positions, and takes any id. A request's settings reach
+only the sampler, which runs on the leader alone, so a failure there leaves the ranks in step.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.errors import GenerationError, RequestError
+from lockstep.engine.request import Output
+from lockstep.engine.sampling.output import Ranking, Readout
+from lockstep.engine.sampling.sampler import Masks, Sampler
+from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
+from lockstep.engine.worker.drafting import draft
+from lockstep.engine.worker.model_runner import Runner, Work
+
+logger = logging.getLogger(__name__)
+
+
+class _Delivery(NamedTuple):
+    output: Output
+    readout: Readout
+
+
+@dataclass
+class StepInFlight:
+    outputs: list[Output]  # one for each chunk
+    scores: list[_Delivery] = field(default_factory=list)
+    draws: list[tuple[_Delivery, int]] = field(default_factory=list)  # with the readout's row
+    rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
+    guesses: dict[str, Tensor] = field(default_factory=dict)  # by request
+    await_device: Callable[[], None] = lambda: None
+    overhead_s: float = 0.0  # that its launch spent on seating requests and on waiting for masks
+
+    def finish(self) -> list[Output]:
+        self.await_device()
+        for output, readout in self.scores:
+            with _failing_alone(output):
+                output.prompt_tokens += map(readout.token, range(len(readout.wanted)))
+        for (output, readout), row in self.draws:
+            if self._guessed_right_so_far(output):
+                with _failing_alone(output):
+                    output.tokens.append(readout.token(row))
+        for beam, ranking in self.rankings:
+            with _failing_alone(beam):
+                beam.continuations = ranking.continuations()
+                beam.tokens.append(beam.continuations[0].token)
+        return self.outputs
+
+    def _guessed_right_so_far(self, output: Output) -> bool:
+        if not output.tokens:
+            return output.error is None
+        guess = self.guesses[output.request_id][len(output.tokens) - 1]
+        return output.error is None and output.tokens[-1].id == int(guess)
+
+
+class Executor:
+    def __init__(
+        self,
+        runner: Runner,
+        sampler: Sampler,
+        channel: Channel,
+        drafter: Runner | None = None,
+        isolates_failures: bool = True,
+    ) -> None:
+        """Warm-up does not isolate failures: it has no requests, so any failure is the engine's."""
+        self.runner = runner
+        self.sampler = sampler
+        self._channel = channel
+        self._drafter = drafter
+        self._isolates_failures = isolates_failures
+        self._failing_alone = _failing_alone if isolates_failures else nullcontext
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> StepInFlight:
+        """An exception means that the group itself is broken.
+
+        It waits for a GPU only to learn the last token of a reply that a grammar or a ban reads,
+        and then with this step's forward pass queued behind that token.
+        """
+        flight = StepInFlight([chunk.blank_output() for chunk in step])
+        began = time.perf_counter()
+        for chunk, output in zip(step, flight.outputs, strict=True):
+            self._seat(chunk, output)
+        seating_s = time.perf_counter() - began
+        flight.guesses = self._guess(step)
+
+        ends = accumulate(chunk.span.stop - chunk.span.start for chunk in step)
+        offsets = [end - chunk.span.stop for end, chunk in zip(ends, step, strict=True)]
+        sampled = [(index, draw) for index, chunk in enumerate(step) for draw in chunk.draws()]
+        sampled.sort(key=lambda pair: isinstance(flight.outputs[pair[0]], BeamOutput))
+        scored = [
+            (index, chunk.scored[offset : offset + self.runner.max_logit_rows])
+            for index, chunk in enumerate(step)
+            for offset in range(0, len(chunk.scored), self.runner.max_logit_rows)
+        ]
+        projections = [
+            [offsets[index] + position for position in positions] for index, positions in scored
+        ]
+        if sampled:
+            projections.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
+
+        draws = [draw for _, draw in sampled]
+        masks = self.sampler.begin_masks(draws)
+        work = self._channel.announce(Work([chunk.span for chunk in step], projections))
+        for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
+            if number < len(scored):
+                index, positions = scored[number]
+                with self._failing_alone(output := flight.outputs[index]):
+                    flight.scores.append(
+                        _Delivery(output, self.sampler.score(logits, step[index], positions))
+                    )
+            else:
+                outputs = [flight.outputs[index] for index, _ in sampled]
+                self._choose(logits, draws, masks, outputs, flight)
+        flight.await_device = self.runner.device.fence()
+        flight.overhead_s = seating_s + masks.waited_s
+        return flight
+
+    def _seat(self, chunk: Chunk, output: Output) -> None:
+        if chunk.tokens_to_seat is None:
+            return
+        # Other requests may share the blocks computed from these, even if this one fails.
+        seat, tokens = chunk.span.seat, np.frombuffer(chunk.tokens_to_seat, np.int32)
+        self.sampler.table.history[seat, : len(tokens)] = self.runner.device.upload(tokens)
+        with self._failing_alone(output):
+            self.sampler.configure(seat, chunk.request, tokens)
+
+    def _guess(self, step: Step) -> dict[str, Tensor]:
+        """Put the guesses into the history, and return copies: the draws will replace them."""
+        if self._drafter:
+            draft(self._drafter, self.sampler, step)
+        device, copies = self.runner.device, {}
+        for chunk in step:
+            if guesses := chunk.guesses:
+                seat, stop = chunk.span.seat, chunk.span.stop
+                place = self.sampler.table.history[seat, stop - guesses.length : stop]
+                if guesses.tokens:
+                    place.copy_(device.upload(guesses.tokens))
+                copies[chunk.request.id] = device.download(place.clone())
+        return copies
+
+    def _choose(
+        self,
+        logits: Tensor,
+        chunks: list[Chunk],
+        masks: Masks,
+        outputs: list[Output],
+        flight: StepInFlight,
+    ) -> None:
+        """The rows of beams come last."""
+        beams = [output for output in outputs if isinstance(output, BeamOutput)]
+        if drawn := len(outputs) - len(beams):
+            flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
+        for row, beam in enumerate(beams, start=drawn):
+            with self._failing_alone(beam):
+                ranking = self.sampler.rank(logits[row, None], chunks[row], masks)
+                flight.rankings.append((beam, ranking))
+
+    def _sample(
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, outputs: list[Output]
+    ) -> list[tuple[_Delivery, int]]:
+        """Sample together. If that fails, sample one by one, which draws the same tokens."""
+        try:
+            readout = self.sampler.sample(logits, chunks, masks)
+            return [(_Delivery(output, readout), row) for row, output in enumerate(outputs)]
+        except Exception:
+            if not self._isolates_failures:
+                raise
+            draws = []
+            for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
+                with _failing_alone(output):
+                    readout = self.sampler.sample(logits[row, None], [chunk], masks)
+                    draws.append((_Delivery(output, readout), 0))
+            return draws
+
+
+@contextmanager
+def _failing_alone(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        output.error = error
+    except Exception as error:
+        logger.exception("Request %s failed", output.request_id)
+        output.error = GenerationError(f"sampling failed for this request: {error}")

@@ -1,0 +1,123 @@
+"""Decides whether a model fits, and sizes the KV cache from the memory that is left."""
+
+from dataclasses import dataclass
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.host import Memory
+from lockstep.engine.errors import StartupError
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.loading.precision import AS_STORED, Precision
+from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
+
+_CPU_CACHE_SHARE = 0.5  # of free memory: a host has other work, and a cache in time fills up
+_GPU_UTILIZATION = 0.9
+_GPU_HEADROOM_BYTES = 512 * 2**20  # never given to the cache, whatever share is allowed
+_GPU_OVERHEAD_BYTES = 2**30  # graphs, scratch memory and NCCL, until they can be measured
+_LARGEST_SUGGESTED_SIZE = 64
+_LEAST_USEFUL_CACHE_TOKENS = 2048
+
+
+def readable(size_bytes: float) -> str:
+    return (
+        f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 2**30 else f"{size_bytes / 2**20:.0f} MiB"
+    )
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights_bytes: int
+    step_bytes: int
+    block_bytes: int  # one block in every layer
+
+
+def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, context: int) -> int:
+    """`memory` is this rank's share, as it would be with only the weights loaded."""
+    room = max(0, _allowance(config, memory, footprint.weights_bytes) - footprint.step_bytes)
+    if config.kv_cache_share is not None:
+        room *= config.kv_cache_share
+    elif config.device != "cuda" and not (config.gpu_memory_utilization or config.kv_cache_tokens):
+        room *= _CPU_CACHE_SHARE
+    fitting = int(room // max(footprint.block_bytes, 1))
+
+    if config.kv_cache_tokens is not None:
+        needed, remedy = blocks_for(config.kv_cache_tokens), "lower --kv-cache-tokens"
+    elif config.max_model_len is not None:
+        needed, remedy = blocks_for(config.max_model_len), "lower --max-model-len"
+    else:
+        needed, remedy = 1, "lower --max-num-seqs"
+    if fitting < needed:
+        raise StartupError(
+            f"a KV cache of {needed * BLOCK_TOKENS} tokens needs "
+            f"{readable(needed * footprint.block_bytes)}, but {readable(room)} is left "
+            f"after {readable(footprint.weights_bytes)} of weights and "
+            f"{readable(footprint.step_bytes)} for a step: "
+            f"{remedy}, or raise --gpu-memory-utilization"
+        )
+    if config.kv_cache_tokens is not None:
+        return needed
+    return min(fitting, config.max_num_seqs * blocks_for(context))
+
+
+def require_fit_on_gpu(
+    config: EngineConfig, spec: ModelSpec, memory: Memory, precision: Precision = AS_STORED
+) -> None:
+    """Refuse, before minutes go on loading it, a model that could not run."""
+    allowance = _allowance(config, memory, weights_bytes=0)
+    tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
+
+    row_bytes = 2 * (4 * spec.hidden_size + spec.experts_per_token * spec.mlp_size)
+    logit_bytes = 3 * 4 * config.max_num_seqs * spec.vocabulary_size
+    step_bytes = _GPU_OVERHEAD_BYTES + config.step_tokens * row_bytes + logit_bytes
+
+    def needs(size: int) -> tuple[int, int, int]:
+        shards = [precision.shard(spec, rank, size) for rank in range(size)]
+        int8 = config.kv_cache_dtype == "int8"
+        cached = max(shard.cached_bytes_per_token(spec, 2, int8) for shard in shards)
+        weights = max(precision.weight_bytes(spec, shard) for shard in shards)
+        return weights, int(cached * tokens), step_bytes
+
+    size = config.tensor_parallel_size
+    if sum(needs(size)) <= allowance:
+        return
+    weights, cache, step = map(readable, needs(size))
+    enough = next(
+        (n for n in range(size + 1, _LARGEST_SUGGESTED_SIZE + 1) if sum(needs(n)) <= allowance),
+        None,
+    )
+    is_busy = memory.free_bytes < 0.8 * memory.total_bytes
+    note = f" (other programs leave only {readable(memory.free_bytes)} free)" if is_busy else ""
+    raise StartupError(
+        f"at --tp {size}, each GPU needs {weights} for weights, {cache} to cache {tokens} tokens "
+        f"and about {step} for a step, but may use {readable(max(allowance, 0))} of its "
+        f"{readable(memory.total_bytes)}{note}: "
+        + (
+            f"the smallest size that fits is --tp {enough}"
+            if enough
+            else "no --tp is enough; try a lower --max-model-len"
+        )
+    )
+
+
+def _allowance(config: EngineConfig, memory: Memory, weights_bytes: int) -> float:
+    """What a rank may take beyond the weights that it holds already."""
+    on_gpu = config.device == "cuda"
+    share = config.gpu_memory_utilization or (_GPU_UTILIZATION if on_gpu else 1)
+    free_bytes = memory.free_bytes - (_GPU_HEADROOM_BYTES if on_gpu else 0)
+    return min(free_bytes, share * memory.total_bytes - weights_bytes)
+
+
+def context_length(config: EngineConfig, default: int, longest: int | None = None) -> int:
+    """The longest sequence to prepare for. A small cache may yet shorten a default."""
+    if config.max_model_len is None:
+        return default
+    if config.max_model_len > (trained_length := longest or default):
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len}, "
+            f"but the model was trained for {trained_length} tokens"
+        )
+    if config.kv_cache_tokens is not None and config.max_model_len > config.kv_cache_tokens:
+        raise StartupError(
+            f"--max-model-len is {config.max_model_len}, "
+            f"but the KV cache holds only {config.kv_cache_tokens} tokens"
+        )
+    return config.max_model_len

@@ -1,0 +1,53 @@
+"""Runs steps of every size before the first request, to compile kernels and to measure memory."""
+
+from array import array
+
+from lockstep.engine.config import EngineConfig
+from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.sampling.sampler import Sampler
+from lockstep.engine.scheduling.step import Chunk, Span, Step
+from lockstep.engine.worker.executor import Executor
+from lockstep.engine.worker.model_runner import Runner
+
+_EVERY_FEATURE = SamplingParams(
+    top_k=2,
+    top_p=0.9,
+    repetition_penalty=1.1,
+    logit_bias={0: 1},
+    bad_token_ids=[1],
+    logprobs=1,
+    prompt_logprobs=1,
+)
+_PLAIN = SamplingParams(repetition_penalty=1.1)
+
+
+def rehearse(runner: Runner, sampler: Sampler, config: EngineConfig, context: int) -> None:
+    """Every rank runs this on its own, with all block tables on the spare block."""
+    executor = Executor(runner, sampler, Channel(), isolates_failures=False)
+    for step in _steps(config, context):
+        executor.launch(step).await_device()
+
+
+def _steps(config: EngineConfig, context: int) -> list[Step]:
+    budget, seats = config.step_tokens, config.max_num_seqs
+    # Tiles and splits change with the size by factors of two or more, so these meet every kernel.
+    sizes = {*(2**power for power in range(budget.bit_length())), seats, budget}
+    steps = []
+    for size in sorted({min(size, budget) for size in sizes}):
+        # One plain row among the rest makes the readout copy their logits, as its worst case does.
+        steps.append(
+            [
+                _chunk(seat, 1, _PLAIN if seat == 1 else _EVERY_FEATURE)
+                for seat in range(min(size, seats))
+            ]
+        )
+        lengths = [min(context - 1, size - start) for start in range(0, size, context - 1)][:seats]
+        steps.append([_chunk(seat, length, _EVERY_FEATURE) for seat, length in enumerate(lengths)])
+    return steps
+
+
+def _chunk(seat: int, length: int, params: SamplingParams) -> Chunk:
+    prompt = [0] * length
+    span = Span(seat, start=0, stop=length, first_new_block=0, new_blocks=[])
+    return Chunk(Request(prompt, params), span, array("i", prompt), range(length - 1), samples=True)
