@@ -43,7 +43,7 @@ def _await_nodes(wanted: int, deadline: float) -> None:
     """Devices and placement are chosen from the nodes that are there."""
     import ray
 
-    from lockstep.cluster.remote import connected_to
+    from lockstep.cluster.launch.remote import connected_to
 
     reported = None
     with connected_to("auto"):

@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from lockstep.cli.config_file import read_yaml_file
 from lockstep.cli.settings import add_settings, read_settings
-from lockstep.cluster.cluster_file import ClusterFile, NodeType
-from lockstep.cluster.launch import Launch
+from lockstep.cluster.launch.cluster_file import ClusterFile, NodeType
+from lockstep.cluster.launch.ray_up import Launch
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.errors import StartupError, first_problem

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from lockstep.cli.deploying import deploy, naming, put_in_service
 from lockstep.cli.settings import add_settings, read_settings
-from lockstep.cluster.local import local_ray, private_environment
+from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.keys import KEY_VARIABLE
 from lockstep.deployments.own_port.lending import bound, lending

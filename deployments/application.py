@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from ray import serve
 from ray.serve.schema import LoggingConfig
 
-from lockstep.cluster.placement import group_bundles, group_strategy
 from lockstep.cluster.ray_internals import HEAD_NODE, with_version
+from lockstep.cluster.replica.placement import group_bundles, group_strategy
 from lockstep.deployments.autoscaling import autoscaling_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.gateway import Gateway

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from lockstep.cluster.groups import Groups, Spanning
+from lockstep.cluster.replica.needs import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 

@@ -2,7 +2,7 @@
 
 from pydantic import ValidationError
 
-from lockstep.cluster.messages import GroupInfo
+from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.prompts import Prompter
 from lockstep.engine.errors import StartupError, first_problem

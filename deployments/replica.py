@@ -10,8 +10,12 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
 
-from lockstep.cluster.placement import first_departure, other_nodes_of_group, with_share_of_cores
-from lockstep.cluster.replica_group import ReplicaGroup
+from lockstep.cluster.replica.group import ReplicaGroup
+from lockstep.cluster.replica.placement import (
+    first_departure,
+    other_nodes_of_group,
+    with_share_of_cores,
+)
 from lockstep.deployments.autoscaling import DEMAND, demand
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.serve_state import (

@@ -9,8 +9,8 @@ from ray import serve
 from ray.serve.config import HTTPOptions
 from ray.serve.schema import ApplicationStatus
 
-from lockstep.cluster.placement import shortage
 from lockstep.cluster.ray_internals import serve_address, start_deleting
+from lockstep.cluster.replica.placement import shortage
 from lockstep.deployments.application import (
     QUIET,
     gateway_application,

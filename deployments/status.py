@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.cluster.link import GroupLink
+from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.errors import UnknownModelError
 from lockstep.deployments.metrics import exposition

@@ -12,7 +12,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
-from lockstep.cluster.gossip import (
+from lockstep.cluster.rpc.gossip import (
     RECENT_LOSSES,
     RETENTION_S,
     Gossip,
@@ -21,7 +21,7 @@ from lockstep.cluster.gossip import (
     Totals,
     combined,
 )
-from lockstep.cluster.link import GroupLink
+from lockstep.cluster.rpc.link import GroupLink
 from lockstep.engine.request import FinishReason
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]

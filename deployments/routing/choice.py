@@ -4,7 +4,7 @@ import random
 from array import array
 from bisect import bisect_left
 
-from lockstep.cluster.link import GroupLink
+from lockstep.cluster.rpc.link import GroupLink
 from lockstep.engine.kv_cache.block_pool import PrefixDigests
 from lockstep.engine.request import Request
 from lockstep.kernels.layout import BLOCK_TOKENS

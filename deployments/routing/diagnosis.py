@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lockstep.cluster.placement import shortage
+from lockstep.cluster.replica.placement import shortage
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.serve_state import applications, failure_to_start
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from ray import serve
 from ray.exceptions import RayError
 
-from lockstep.cluster.discovery import live_groups, open_link
-from lockstep.cluster.link import GroupLink
+from lockstep.cluster.rpc.discovery import live_groups, open_link
+from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing.diagnosis import Problem, diagnose
 

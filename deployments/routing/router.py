@@ -11,8 +11,8 @@ import random
 import time
 from typing import Literal
 
-from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import Mail, Scheduled
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import Mail, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.edition import Edition

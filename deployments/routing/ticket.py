@@ -3,8 +3,8 @@
 import asyncio
 from dataclasses import dataclass, field, replace
 
-from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import GroupInfo
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.deployments.edition import Edition
 from lockstep.engine.request import Output, Request, fresh_id
 

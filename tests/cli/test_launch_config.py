@@ -8,7 +8,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from lockstep.cli.main import main
-from lockstep.cluster import local
+from lockstep.cluster.launch import local
 from lockstep.deployments.config import ServerConfig
 from support.charts import Rendering
 from support.installs import ROOT

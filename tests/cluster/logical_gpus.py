@@ -7,13 +7,13 @@ import json
 import os
 import sys
 
-from lockstep.cluster.local import private_environment
+from lockstep.cluster.launch.local import private_environment
 
 
 def place(ray, size):
-    from lockstep.cluster.gpus import pool_gpus
-    from lockstep.cluster.placement import group_bundles, group_strategy
-    from lockstep.cluster.replica_group import place_ranks
+    from lockstep.cluster.replica.gpus import pool_gpus
+    from lockstep.cluster.replica.group import place_ranks
+    from lockstep.cluster.replica.placement import group_bundles, group_strategy
     from lockstep.engine.config import EngineConfig
     from lockstep.engine.distributed.channel import join
 

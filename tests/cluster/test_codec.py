@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Struct
 
-from lockstep.cluster.codec import OrderBuilder, decode, encode, requests_in, version_of
-from lockstep.cluster.messages import Mail, Standing
+from lockstep.cluster.rpc.codec import OrderBuilder, decode, encode, requests_in, version_of
+from lockstep.cluster.rpc.messages import Mail, Standing
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Candidate, Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Load

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import yaml
 
-from lockstep.cluster.head_watch import find_raylet
+from lockstep.cluster.launch.head_watch import find_raylet
 from support.clusters import ray_cluster
 from support.families import WRITERS
 from support.models import REAL_MODEL, edit_json

@@ -1,7 +1,7 @@
 import asyncio
 import random
 
-from lockstep.cluster import mailbox
+from lockstep.cluster.rpc import outbox as mailbox
 from lockstep.engine.request import Candidate, Output, Token
 
 

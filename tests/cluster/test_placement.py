@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from lockstep.cluster.placement import group_strategy, shortage, with_share_of_cores
+from lockstep.cluster.replica.placement import group_strategy, shortage, with_share_of_cores
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.devices import host
 

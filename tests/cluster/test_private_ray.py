@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lockstep.cluster import head_watch
-from lockstep.cluster.local import ray_folder
-from lockstep.cluster.reaper import reaping
+from lockstep.cluster.launch import head_watch
+from lockstep.cluster.launch.local import ray_folder
+from lockstep.cluster.launch.reaper import reaping
 
 ROOT = Path(__file__).parents[2]
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.cluster.dispatcher import Dispatcher
-from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import GroupInfo, Mail, Order, Scheduled
-from lockstep.cluster.wire import Door, Wire
+from lockstep.cluster.rpc.connection import Door, Wire
+from lockstep.cluster.rpc.dispatcher import Dispatcher
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import GroupInfo, Mail, Order, Scheduled
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Load

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from lockstep.cluster.gossip import RETENTION_S
+from lockstep.cluster.rpc.gossip import RETENTION_S
 from lockstep.deployments.autoscaling import demand
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pytest
 
-from lockstep.cluster.readiness import FOLDER_VARIABLE, report_state
+from lockstep.cluster.replica.readiness import FOLDER_VARIABLE, report_state
 from support.charts import Rendering
 
 

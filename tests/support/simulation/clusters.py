@@ -13,10 +13,10 @@ from unittest import mock
 
 from ray.exceptions import RayError
 
-from lockstep.cluster.dispatcher import Dispatcher
-from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import GroupInfo
-from lockstep.cluster.watchdog import STALL_S
+from lockstep.cluster.rpc.dispatcher import Dispatcher
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import GroupInfo
+from lockstep.cluster.rpc.watchdog import STALL_S
 from lockstep.deployments import catalog, edition
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.prompts import Prompter

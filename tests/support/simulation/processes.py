@@ -6,7 +6,7 @@ import math
 from collections import deque
 from itertools import count
 
-from lockstep.cluster.wire import Wire
+from lockstep.cluster.rpc.connection import Wire
 
 
 class Clock:

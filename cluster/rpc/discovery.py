@@ -4,10 +4,10 @@ import asyncio
 
 import ray
 
-from lockstep.cluster.codec import PROTOCOL_VERSION
-from lockstep.cluster.link import GroupLink
-from lockstep.cluster.messages import Hello
-from lockstep.cluster.wire import Wire
+from lockstep.cluster.rpc.codec import PROTOCOL_VERSION
+from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import Hello
 from lockstep.engine.distributed.channel import Invitation
 from lockstep.engine.errors import UnavailableError
 

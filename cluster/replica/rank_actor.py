@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from lockstep.cluster.dispatcher import Dispatcher
-from lockstep.cluster.gpus import pool_gpus
-from lockstep.cluster.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
-from lockstep.cluster.placement import ranks_on_this_node
-from lockstep.cluster.readiness import report_state
-from lockstep.cluster.wire import Door
+from lockstep.cluster.replica.gpus import pool_gpus
+from lockstep.cluster.replica.placement import ranks_on_this_node
+from lockstep.cluster.replica.readiness import report_state
+from lockstep.cluster.rpc.connection import Door
+from lockstep.cluster.rpc.dispatcher import Dispatcher
+from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import fingerprint
 from lockstep.engine.distributed.channel import Invitation, Rendezvous, join

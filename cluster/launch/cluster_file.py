@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from lockstep.cluster.groups import Groups
+from lockstep.cluster.replica.needs import Groups
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 

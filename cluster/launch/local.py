@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from lockstep.cluster.reaper import reaping
+from lockstep.cluster.launch.reaper import reaping
 from lockstep.engine.errors import StartupError, UnavailableError
 
 logger = logging.getLogger(__name__)
@@ -96,8 +96,8 @@ def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
     """Run inside `private_environment`. If Ray dies, the block is interrupted, and this raises."""
     import ray
 
-    from lockstep.cluster.placement import RANK_SLOT
     from lockstep.cluster.ray_internals import IsolatedJob
+    from lockstep.cluster.replica.placement import RANK_SLOT
 
     try:
         # Ray's processes inherit this. A service manager signals them all, and they must outlast

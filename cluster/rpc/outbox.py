@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 from operator import attrgetter
 
-from lockstep.cluster.gossip import Report
-from lockstep.cluster.messages import LONGEST_SILENCE_S, Mail, Standing
+from lockstep.cluster.rpc.gossip import Report
+from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Mail, Standing
 from lockstep.engine.request import Output
 
 # Each message wakes the gateway and a client for each stream, on cores that a model may be using.

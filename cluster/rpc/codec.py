@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
-from lockstep.cluster.gossip import Report
-from lockstep.cluster.messages import Message, Order, PackedRequest
+from lockstep.cluster.rpc.gossip import Report
+from lockstep.cluster.rpc.messages import Message, Order, PackedRequest
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
 

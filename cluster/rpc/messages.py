@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
 
-from lockstep.cluster.gossip import Report
+from lockstep.cluster.rpc.gossip import Report
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
 from lockstep.engine.scheduling.scheduler import Load

@@ -7,8 +7,8 @@ import asyncio
 import secrets
 from contextlib import suppress
 
-from lockstep.cluster.codec import decode, encode
-from lockstep.cluster.messages import Message
+from lockstep.cluster.rpc.codec import decode, encode
+from lockstep.cluster.rpc.messages import Message
 from lockstep.engine.distributed.channel import Invitation
 
 _HALF_KEY_BYTES = 32

@@ -11,9 +11,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from lockstep.cluster.discovery import leader_name
-from lockstep.cluster.rank_actor import RankActor
-from lockstep.cluster.watchdog import Watchdog
+from lockstep.cluster.replica.rank_actor import RankActor
+from lockstep.cluster.rpc.discovery import leader_name
+from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.scheduling.scheduler import Load
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from shlex import join, quote
 from typing import Any
 
-from lockstep.cluster.cluster_file import ClusterFile
+from lockstep.cluster.launch.cluster_file import ClusterFile
 from lockstep.engine.errors import StartupError
 
 _HOME = "~/.lockstep"
@@ -90,7 +90,7 @@ class Launch:
         start += " --node-ip-address=$(echo $SSH_CONNECTION | cut -d' ' -f3)"
         # It only forwards logs to drivers, and may never notice that the head has gone.
         start += " --include-log-monitor=false"
-        watch = f"{_HOME}/env/bin/python -P -m lockstep.cluster.head_watch $RAY_HEAD_IP 6379"
+        watch = f"{_HOME}/env/bin/python -P -m lockstep.cluster.launch.head_watch $RAY_HEAD_IP 6379"
         return ["ray stop", start, f"nohup setsid -f {watch} </dev/null >/dev/null 2>&1"]
 
 

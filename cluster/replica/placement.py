@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import ray
 
-from lockstep.cluster.groups import Groups, Spanning
 from lockstep.cluster.ray_internals import draining_nodes
+from lockstep.cluster.replica.needs import Groups, Spanning
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices import host
 

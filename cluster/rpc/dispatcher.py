@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
-from lockstep.cluster.codec import requests_in
-from lockstep.cluster.gossip import Gossip
-from lockstep.cluster.mailbox import Mailbox
-from lockstep.cluster.messages import (
+from lockstep.cluster.rpc.codec import requests_in
+from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.gossip import Gossip
+from lockstep.cluster.rpc.messages import (
     LONGEST_SILENCE_S,
     GroupInfo,
     Hello,
@@ -16,8 +16,8 @@ from lockstep.cluster.messages import (
     Scheduled,
     Standing,
 )
-from lockstep.cluster.watchdog import Watchdog
-from lockstep.cluster.wire import Wire
+from lockstep.cluster.rpc.outbox import Mailbox
+from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from lockstep.cluster.codec import OrderBuilder
-from lockstep.cluster.gossip import Report
-from lockstep.cluster.messages import LONGEST_SILENCE_S, Hello, Mail, Scheduled
-from lockstep.cluster.watchdog import Watchdog
-from lockstep.cluster.wire import Wire
+from lockstep.cluster.rpc.codec import OrderBuilder
+from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.gossip import Report
+from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Hello, Mail, Scheduled
+from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.request import Request
 
 _FULL_CACHE_SHARE = 0.8

@@ -1,0 +1,1 @@
+"""Starts a Ray, or joins one."""

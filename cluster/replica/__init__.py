@@ -1,0 +1,1 @@
+"""A replica group: its rank actors, and where Ray places them."""
