@@ -11,7 +11,7 @@ from contextlib import closing
 from lockstep.cli.deploying import deploy
 from lockstep.cli.settings import add_settings, read_settings
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.keys import digests_of
+from lockstep.deployments.frontend.keys import digests_of
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)

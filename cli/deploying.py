@@ -19,7 +19,7 @@ def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: boo
     """With `prune`, the cluster's other models are removed."""
     from lockstep.cluster.launch.remote import connected_to
     from lockstep.deployments.application import on_this_cluster
-    from lockstep.deployments.pinning import pin_revision
+    from lockstep.deployments.serve.pinning import pin_revision
 
     pinned = []
     for model in config.models:
@@ -48,7 +48,7 @@ def put_in_service(
     port_lender: str | None = None,
 ) -> None:
     """On the Ray that this process has joined."""
-    from lockstep.deployments.rollout import roll_out
+    from lockstep.deployments.serve.rollout import roll_out
 
     logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines
     for model in config.models:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from lockstep.deployments.keys import KEY_VARIABLE
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)

@@ -12,8 +12,8 @@ from lockstep.cli.deploying import deploy, naming, put_in_service
 from lockstep.cli.settings import add_settings, read_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
-from lockstep.deployments.keys import KEY_VARIABLE
-from lockstep.deployments.own_port.lending import bound, lending
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
+from lockstep.deployments.http.lending import bound, lending
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
 
@@ -52,7 +52,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _serve_here(config: ServerConfig, port: socket.socket, port_lender: str) -> None:
-    from lockstep.deployments.pinning import pin_files
+    from lockstep.deployments.serve.pinning import pin_files
 
     if config.grpc_port:
         with bound(config.host, config.grpc_port):
@@ -81,7 +81,7 @@ def _serve_here(config: ServerConfig, port: socket.socket, port_lender: str) -> 
 
 
 def _drain(timeout_s: float) -> None:
-    from lockstep.deployments.rollout import has_gateways, start_draining_gateways
+    from lockstep.deployments.serve.rollout import has_gateways, start_draining_gateways
 
     deadline = time.monotonic() + timeout_s
     _stop_on_signals()

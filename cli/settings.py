@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from lockstep.cli.config_file import read_config_file
 from lockstep.cli.flags import add_flags, flag_name, given_flags
 from lockstep.deployments.config import VERSION, GatewayConfig, ModelConfig, ServerConfig
-from lockstep.deployments.keys import KEY_VARIABLE, digests_from_environment, digests_of
+from lockstep.deployments.frontend.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem
 
 logger = logging.getLogger(__name__)

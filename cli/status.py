@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lockstep.cli.endpoint import Endpoint
-from lockstep.deployments.keys import KEY_VARIABLE
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
 
 

@@ -17,7 +17,7 @@ from lockstep.cli.child import Child, child, free_port
 from lockstep.cli.endpoint import Endpoint
 from lockstep.cli.flags import add_flags, flag_name, given_flags
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.keys import KEY_VARIABLE
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
 
 logger = logging.getLogger(__name__)

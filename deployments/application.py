@@ -14,12 +14,12 @@ from ray.serve.schema import LoggingConfig
 
 from lockstep.cluster.ray_internals import HEAD_NODE, with_version
 from lockstep.cluster.replica.placement import group_bundles, group_strategy
-from lockstep.deployments.autoscaling import autoscaling_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.gateway import Gateway
-from lockstep.deployments.pinning import pin_revision
-from lockstep.deployments.replica import Replica
-from lockstep.deployments.serve_state import (
+from lockstep.deployments.serve.autoscaling import autoscaling_config
+from lockstep.deployments.serve.gateway import Gateway
+from lockstep.deployments.serve.pinning import pin_revision
+from lockstep.deployments.serve.replica import Replica
+from lockstep.deployments.serve.state import (
     GATEWAY_APPLICATION,
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,

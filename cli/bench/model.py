@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from lockstep.cli.bench.workloads import Workload
 from lockstep.cli.flags import flag_name
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.pinning import pin_files
+from lockstep.deployments.serve.pinning import pin_files
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.distributed.shard import Shard

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.frontend.catalog import Catalog
 
 _MEDIA_TYPES = {
     ".html": "text/html",

@@ -15,12 +15,12 @@ from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import Mail, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.edition import Edition
-from lockstep.deployments.routing.choice import choose
-from lockstep.deployments.routing.directory import Directory
-from lockstep.deployments.routing.roster import Roster
-from lockstep.deployments.routing.ticket import Ticket
-from lockstep.deployments.tally import Tally
+from lockstep.deployments.routing.metrics import Tally
+from lockstep.deployments.routing.model_version import Edition
+from lockstep.deployments.routing.policy import choose
+from lockstep.deployments.routing.replica_set import Roster
+from lockstep.deployments.routing.request_state import Ticket
+from lockstep.deployments.serve.directory import Directory
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output

@@ -17,7 +17,7 @@ from tenacity import wait_none
 from lockstep.cli.batch import input, output, sending
 from lockstep.cli.endpoint import Endpoint
 from lockstep.cli.main import main
-from lockstep.deployments.http import MAX_BODY_BYTES
+from lockstep.deployments.http.bodies import MAX_BODY_BYTES
 from support.fake_server import echo, fake_server
 from support.servers import LOCKSTEP, wait_until
 

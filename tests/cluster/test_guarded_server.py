@@ -13,8 +13,8 @@ import openai
 import pytest
 import yaml
 
-from lockstep.deployments.access import OPEN_PATHS
-from lockstep.deployments.catalog import Catalog
+from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.http.access import OPEN_PATHS
 from support.browser import browsing
 from support.kserve import GRPC_PROBES, grpc_refusals
 from support.servers import LOCKSTEP, serving, wait_until
@@ -38,7 +38,7 @@ def guarded(tiny, tmp_path_factory):
 
 
 def every_route():
-    from lockstep.deployments.gateway import all_routes
+    from lockstep.deployments.serve.gateway import all_routes
 
     for route in all_routes(Catalog()):
         path = re.sub(r"\{version[^}]*\}", "1", route.path)

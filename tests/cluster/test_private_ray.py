@@ -78,7 +78,7 @@ def test_a_worker_waits_for_a_silent_head_and_stops_with_a_stopped_one(monkeypat
 
 GATEWAY = """
 import asyncio, time
-from lockstep.deployments.gateway_watchdog import GatewayWatchdog
+from lockstep.deployments.serve.gateway_watchdog import GatewayWatchdog
 
 async def main():
     watchdog = GatewayWatchdog(600)

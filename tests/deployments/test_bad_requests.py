@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from lockstep.deployments.http import MAX_BODY_BYTES
+from lockstep.deployments.http.bodies import MAX_BODY_BYTES
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

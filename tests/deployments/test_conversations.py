@@ -4,7 +4,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 from pydantic import ValidationError
 
-from lockstep.deployments.openai.conversation import Conversation
+from lockstep.deployments.protocols.openai.conversation import Conversation
 
 EMPTY = {"role": "assistant", "content": ""}
 RESULT = {"role": "tool", "content": ""}

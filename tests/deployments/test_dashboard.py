@@ -7,7 +7,7 @@ from pathlib import Path
 import promql_parser
 from prometheus_client.parser import text_string_to_metric_families
 
-from lockstep.deployments.tally import Tally
+from lockstep.deployments.routing.metrics import Tally
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "configs" / "grafana.json").read_text())
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lockstep.deployments.generation import Generation
+from lockstep.deployments.frontend.generation import Generation
 from lockstep.deployments.routing.router import Router
 from support.simulation.campaign import run_campaign
 

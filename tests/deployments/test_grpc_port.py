@@ -10,8 +10,8 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from lockstep.deployments.config import ServerConfig
-from lockstep.deployments.triton import grpc_server
-from lockstep.deployments.triton.grpc_server import GrpcPort
+from lockstep.deployments.protocols.triton import grpc_server
+from lockstep.deployments.protocols.triton.grpc_server import GrpcPort
 from lockstep.engine.errors import RequestError, StartupError
 from support.servers import free_port
 

@@ -7,8 +7,8 @@ import httpx
 from starlette.applications import Starlette
 
 from lockstep.deployments.config import ServerConfig
-from lockstep.deployments.errors import ERROR_HANDLERS
-from lockstep.deployments.status import status_routes
+from lockstep.deployments.http.errors import ERROR_HANDLERS
+from lockstep.deployments.monitoring.status import status_routes
 from support.simulation.clusters import Cluster, Gateway, simulate
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lockstep.deployments.json_writing import LazyList, json_pieces
+from lockstep.deployments.http.json_writing import LazyList, json_pieces
 from lockstep.engine import json_reading
 from lockstep.engine.json_reading import MAX_DEPTH, MAX_NODES, PIECE_BYTES, parse_json
 

@@ -8,17 +8,18 @@ from unittest import mock
 
 import pytest
 
-from lockstep.deployments import http, replies
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.openai.chat import Chat
-from lockstep.deployments.openai.completions import Completion
-from lockstep.deployments.openai.schema import ChatBody, CompletionBody
-from lockstep.deployments.prompts import Prompter
-from lockstep.deployments.served_model import ServedModel
-from lockstep.deployments.triton.ensemble import Inference
-from lockstep.deployments.triton.inputs import Inputs
-from lockstep.deployments.triton.tensors import padded
-from lockstep.deployments.visit import Visit
+from lockstep.deployments.frontend import replies
+from lockstep.deployments.frontend.context import Visit
+from lockstep.deployments.frontend.served_model import ServedModel
+from lockstep.deployments.http import bodies as http
+from lockstep.deployments.protocols.openai.chat import Chat
+from lockstep.deployments.protocols.openai.completions import Completion
+from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
+from lockstep.deployments.protocols.triton.ensemble import Inference
+from lockstep.deployments.protocols.triton.inputs import Inputs
+from lockstep.deployments.protocols.triton.tensors import padded
+from lockstep.deployments.routing.input_processor import Prompter
 from lockstep.engine.errors import RequestError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Candidate, Output, Token

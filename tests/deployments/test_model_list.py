@@ -3,7 +3,7 @@
 import httpx
 from starlette.applications import Starlette
 
-from lockstep.deployments.openai.routes import openai_routes
+from lockstep.deployments.protocols.openai.routes import openai_routes
 from support.loops import until
 from support.simulation.clusters import Cluster, simulate
 

@@ -11,9 +11,9 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from lockstep.deployments.catalog import Catalog
 from lockstep.deployments.console.routes import CONSOLE_FILES
-from lockstep.deployments.gateway import all_routes
+from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.serve.gateway import all_routes
 from support.servers import wait_until
 
 LENGTHS = {"completions": "max_tokens", "yuan": "tokens_to_generate"}

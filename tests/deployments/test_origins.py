@@ -7,8 +7,8 @@ from starlette.exceptions import HTTPException
 
 from lockstep.cli.main import command_line
 from lockstep.cli.settings import read_settings
-from lockstep.deployments.access import OPEN_PATHS
-from lockstep.deployments.origins import refuse_other_sites
+from lockstep.deployments.http.access import OPEN_PATHS
+from lockstep.deployments.http.origins import refuse_other_sites
 from lockstep.engine.errors import StartupError
 
 OPEN = "--host 0.0.0.0 --no-api-key"

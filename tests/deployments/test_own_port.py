@@ -10,8 +10,8 @@ from starlette.background import BackgroundTask
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from lockstep.deployments.own_port.lending import borrow, bound, lending
-from lockstep.deployments.own_port.server import HttpPort
+from lockstep.deployments.http.lending import borrow, bound, lending
+from lockstep.deployments.http.server import HttpPort
 from lockstep.engine.errors import StartupError, UnavailableError
 from support.loops import on_a_loop, until
 

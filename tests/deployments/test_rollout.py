@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.readiness import can_serve
-from lockstep.deployments.rollout import merged
+from lockstep.deployments.serve.readiness import can_serve
+from lockstep.deployments.serve.rollout import merged
 from lockstep.engine.errors import StartupError
 
 KEY = "0" * 64

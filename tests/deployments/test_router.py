@@ -9,8 +9,8 @@ from itertools import pairwise
 import pytest
 
 from lockstep.cluster.rpc.gossip import RETENTION_S
-from lockstep.deployments.autoscaling import demand
 from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.serve.autoscaling import demand
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from lockstep.engine.scheduling.scheduler import Load
 from support.loops import until

@@ -12,8 +12,8 @@ import pytest
 import uvicorn
 from starlette.responses import Response, StreamingResponse
 
-from lockstep.deployments.http import WholeResponse
-from lockstep.deployments.slow_readers import DropSlowReaders
+from lockstep.deployments.http.bodies import WholeResponse
+from lockstep.deployments.http.slow_readers import DropSlowReaders
 from support.servers import wait_until
 
 MIB = 2**20

@@ -9,8 +9,8 @@ import openai
 import pydantic
 import pytest
 
-from lockstep.deployments.openai.schema import ChatBody
-from lockstep.deployments.openai.tools import ToolUse
+from lockstep.deployments.protocols.openai.schema import ChatBody
+from lockstep.deployments.protocols.openai.tools import ToolUse
 from lockstep.engine.chat.tools.formats import HERMES, MISTRAL
 from lockstep.engine.request import Output, Token
 from lockstep.engine.text.conventions import Conventions

@@ -13,7 +13,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import InferenceServerException
 
-from lockstep.deployments.triton.grpc_messages import MESSAGES
+from lockstep.deployments.protocols.triton.grpc_messages import MESSAGES
 from support.kserve import column, grpc_stream, grpc_tensors, text_tensors
 from support.servers import wait_until
 

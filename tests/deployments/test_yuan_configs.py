@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from lockstep.cli.settings import add_settings, read_settings
-from lockstep.deployments.pinning import pin_files
-from lockstep.deployments.prompts import Prompter
-from lockstep.deployments.yuan import YuanBody
+from lockstep.deployments.protocols.yuan import YuanBody
+from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.serve.pinning import pin_files
 from support.families import WRITERS
 from support.servers import serving
 

@@ -12,8 +12,8 @@ import pytest
 import lockstep
 from lockstep.cli.main import command_line, main
 from lockstep.cli.settings import read_settings
-from lockstep.deployments.catalog import Catalog
-from lockstep.deployments.gateway import all_routes
+from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.serve.gateway import all_routes
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,8 +9,8 @@ from huggingface_hub import constants
 from tenacity import wait_none
 
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.pinning import pin_files, pin_revision
-from lockstep.deployments.prompts import Prompter
+from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.serve.pinning import pin_files, pin_revision
 from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import StartupError

@@ -14,7 +14,7 @@ from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.keys import digests_of
+from lockstep.deployments.frontend.keys import digests_of
 from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
 from support.installs import ROOT
 

@@ -142,7 +142,7 @@ sleep {{ $seconds }}
 {{- $env := dict
   "RAY_USAGE_STATS_ENABLED" 0
   "RAY_worker_niceness" 0
-  "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH" "lockstep.deployments.slow_readers.middleware"
+  "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH" "lockstep.deployments.http.slow_readers.middleware"
   "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S" 60
   "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" 0
   "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" 0 -}}

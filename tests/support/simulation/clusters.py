@@ -17,11 +17,12 @@ from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.cluster.rpc.watchdog import STALL_S
-from lockstep.deployments import catalog, edition
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.prompts import Prompter
+from lockstep.deployments.frontend import catalog
+from lockstep.deployments.routing import model_version as edition
 from lockstep.deployments.routing import router
-from lockstep.deployments.routing.diagnosis import Problem
+from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.serve.diagnosis import Problem
 from lockstep.engine.limits import ModelLimits
 from support.simulation.engines import END, FakeModel, SteppedEngine
 from support.simulation.processes import Clock, Process, connect

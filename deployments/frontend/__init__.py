@@ -1,0 +1,1 @@
+"""One API call, whatever its protocol: its key, its model and its replies."""

@@ -1,0 +1,110 @@
+"""The models that a gateway serves, and who may call them."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lockstep.deployments.background import BackgroundTasks
+from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.frontend.context import Visit, loggable_id
+from lockstep.deployments.frontend.keys import KeyRefusedError, digests_from_environment, tenant_of
+from lockstep.deployments.frontend.served_model import ServedModel
+from lockstep.deployments.http.errors import Failure, UnknownModelError
+from lockstep.deployments.routing.router import Router
+from lockstep.deployments.serve.directory import Directory
+from lockstep.engine.errors import OverloadedError, RequestError
+
+logger = logging.getLogger(__name__)
+
+_LAG_PROBE_S = 0.05
+_NOTABLE_LAG_S = 0.01
+
+
+class Catalog:
+    config: ServerConfig
+
+    def __init__(self, directory: Directory | None = None) -> None:
+        self.routers: dict[str, Router] = {}
+        self.tasks = BackgroundTasks()
+        self._directory = directory or Directory()
+        self._starting: set[str] | None = None  # of the models that this gateway began with
+        self._default = ""
+        self._key_digests: list[str] = []
+
+    @property
+    def has_started(self) -> bool:
+        """Whether each model that it began with has served, slept or failed."""
+        return self._starting is not None and not any(map(self._is_starting, self._starting))
+
+    def configure(self, config: ServerConfig) -> None:
+        """Models that stay are not disturbed."""
+        self.config = config
+        self._key_digests = config.api_key_sha256 + digests_from_environment()
+        self._default = config.default_model or config.models[0].name
+        old, self.routers = self.routers, {}
+        for model in config.models:
+            router = old.pop(model.name, None) or Router(model, self._directory, self.tasks)
+            router.roster.reconfigure(model)
+            self.routers[model.name] = router
+        for router in old.values():
+            router.retire()
+        if self._starting is None:
+            self._starting = set(self.routers)
+            self.tasks.start("start-up watch", self._watch_start)
+            self.tasks.start("lag monitor", self._measure_lag)
+
+    def router(self, name: str | None = None) -> Router:
+        if (name := name or self._default) not in self.routers:
+            raise UnknownModelError(name, list(self.routers))
+        return self.routers[name]
+
+    @contextmanager
+    def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
+        """The only way to a model. Refuses a wrong key, and on leaving cancels what still runs."""
+        caller = Caller(self, Visit(loggable_id(request_id), tenant=""))
+        try:
+            caller.visit.tenant = tenant_of(authorization, self._key_digests)
+            with caller.visit.on_leaving:
+                yield caller
+        except (KeyRefusedError, RequestError, OverloadedError) as error:
+            caller.record_refusal(Failure.of(error))
+            raise
+
+    def _is_starting(self, name: str) -> bool:
+        router = self.routers.get(name)
+        return bool(router and not router.is_healthy and not router.roster.problem)
+
+    async def _watch_start(self) -> None:
+        while self._starting:
+            await asyncio.sleep(_LAG_PROBE_S)
+            self._starting = set(filter(self._is_starting, self._starting))
+
+    async def _measure_lag(self) -> None:
+        while True:
+            due = time.monotonic() + _LAG_PROBE_S
+            await asyncio.sleep(_LAG_PROBE_S)
+            if (lag_s := time.monotonic() - due) > _NOTABLE_LAG_S:
+                for router in self.routers.values():
+                    router.tally.loop_lag_s.observe(lag_s)
+
+
+@dataclass
+class Caller:
+    catalog: Catalog
+    visit: Visit
+    _router: Router | None = None  # of the model that it has reached
+
+    async def model(self, name: str | None = None) -> ServedModel:
+        """With no name, the default model."""
+        self._router = router = self.catalog.router(name)
+        return ServedModel(router, *await router.edition(), self.visit)
+
+    def record_refusal(self, failure: Failure) -> None:
+        """Logs and counts a 4xx answer: with the default model, if the call had reached none."""
+        # Not the message, which may quote a prompt.
+        field = f", for {failure.field[:200]!r}" if failure.field else ""
+        logger.info("Request %s was refused with %d%s", self.visit.id, failure.status, field)
+        (self._router or self.catalog.router()).tally.client_errors.labels(failure.status).inc()

@@ -1,0 +1,121 @@
+"""The requests of one API call, from submission to their last piece of text."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+
+from lockstep.deployments.frontend.context import Visit
+from lockstep.deployments.frontend.request_timer import Stopwatch
+from lockstep.deployments.routing.model_version import Edition
+from lockstep.deployments.routing.request_state import Ticket
+from lockstep.deployments.routing.router import Router
+from lockstep.engine.request import Request
+from lockstep.engine.text.reply import Delta, Reply
+
+logger = logging.getLogger(__name__)
+
+_MOST_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
+
+
+class Generation:
+    """It runs from the moment it is made, until it is finished or closed."""
+
+    def __init__(
+        self, router: Router, edition: Edition, requests: list[Request], visit: Visit
+    ) -> None:
+        self.replies = [Reply(edition.prompter.tokenizer, request) for request in requests]
+        self._router = router
+        self._edition = edition
+        self._visit = visit
+        # Half the seats at most, so that others are served meanwhile.
+        self._width = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
+        self._submitted = 0
+        self._running: dict[int, tuple[Ticket, asyncio.Task[None]]] = {}  # by reply
+        self._unread: dict[int, Delta] = {}
+        self._error: Exception | None = None
+        self._has_news = asyncio.Event()
+        self._began = time.monotonic()
+        self._is_closed = False
+        self._submit_more()
+
+    async def stream(self) -> AsyncGenerator[dict[int, Delta]]:
+        """Yield, by reply, all that is new. A slow reader gets fewer and larger deltas."""
+        try:
+            while self._running or self._unread or self._error:
+                await self._has_news.wait()
+                self._has_news.clear()
+                deltas, self._unread = self._unread, {}
+                if not self._error:
+                    self._submit_more()
+                if deltas:
+                    yield deltas
+                if self._error and not self._unread:
+                    raise self._error
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        logger.info(
+            "Request %s for %s %s after %.2f s: %d prompt and %d generated tokens",
+            self._visit.id,
+            self._router.config.name,
+            self._outcome(),
+            time.monotonic() - self._began,
+            sum(len(reply.request.prompt) for reply in self.replies),
+            sum(len(reply.generated) for reply in self.replies),
+        )
+        self._cancel_all()
+
+    def _outcome(self) -> str:
+        """Without the error's message, which might quote the request."""
+        if self._error:
+            return f"failed ({type(self._error).__name__})"
+        is_cut_short = self._running or self._submitted < len(self.replies)
+        return "was cancelled" if is_cut_short else "finished"
+
+    def _submit_more(self) -> None:
+        prompts = (each.request.prompt for each, _ in self._running.values() if not each.has_begun)
+        in_prefill = {id(prompt): len(prompt) for prompt in prompts}  # choices share theirs
+        tokens = sum(in_prefill.values())
+        while self._submitted < len(self.replies) and len(self._running) < self._width:
+            index, request = self._submitted, self.replies[self._submitted].request
+            if id(request.prompt) not in in_prefill:
+                has_a_prompt_for_each_group = len(in_prefill) >= len(self._router.roster.ready)
+                if tokens >= _MOST_TOKENS_IN_PREFILL and has_a_prompt_for_each_group:
+                    return
+                in_prefill[id(request.prompt)] = len(request.prompt)
+                tokens += len(request.prompt)
+            ticket = Ticket(request, self._edition, self._visit.id)
+            self._running[index] = ticket, asyncio.create_task(self._read(index, ticket))
+            self._submitted += 1
+            self._router.submit(ticket)
+
+    async def _read(self, index: int, ticket: Ticket) -> None:
+        """Follow one reply, whether or not the caller reads, so that a stop string ends it."""
+        stopwatch = Stopwatch(self._router.tally, len(ticket.request.prompt))
+        try:
+            while index in self._running:
+                output = await ticket.outputs.get()
+                delta = self.replies[index].add(output)
+                stopwatch.note(output)
+                if delta.finish_reason:
+                    stopwatch.stop(delta.finish_reason)
+                    self._router.cancel(ticket)  # the engine knows nothing of stop strings
+                    del self._running[index]
+                if delta.tokens or delta.finish_reason:
+                    self._unread.setdefault(index, Delta()).extend(delta)
+                    self._has_news.set()
+        except Exception as error:
+            self._error = error
+            self._cancel_all()
+            self._has_news.set()
+
+    def _cancel_all(self) -> None:
+        while self._running:
+            _, (ticket, reader) = self._running.popitem()
+            self._router.cancel(ticket)
+            reader.cancel()

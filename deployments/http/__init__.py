@@ -1,0 +1,1 @@
+"""The gateway's HTTP server, its middleware, and bodies in and out."""

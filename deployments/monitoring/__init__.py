@@ -1,0 +1,1 @@
+"""The routes that operators read: probes, status and metrics."""

@@ -1,0 +1,102 @@
+"""The routes that operators and load balancers read."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from operator import itemgetter
+from typing import Any
+
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.http.errors import UnknownModelError
+from lockstep.deployments.monitoring.prometheus import exposition
+from lockstep.deployments.routing.router import Router
+from lockstep.engine.errors import UnavailableError
+
+
+def status_routes(catalog: Catalog) -> list[Route]:
+    """The probes need no key, so they name no model that the caller did not."""
+
+    async def health(request: Request) -> Response:
+        """One model's failure must not take the others out of a load balancer."""
+        if broken := catalog.tasks.broken:
+            raise UnavailableError(f"this gateway's {broken[0]} keeps failing: its log says why")
+        healthy = [router.is_healthy for router in catalog.routers.values()]
+        enough = all if request.query_params.get("all", "").lower() == "true" else any
+        if not (catalog.has_started and enough(healthy)):
+            raise UnavailableError("a model has no replica ready: /cluster says which")
+        restarts = {"restarted_tasks": catalog.tasks.restarts} if catalog.tasks.restarts else {}
+        return JSONResponse({"status": "ok" if all(healthy) else "degraded", **restarts})
+
+    async def ready(request: Request) -> Response:
+        names = request.query_params.getlist("model") or list(catalog.routers)
+        if unknown := [name for name in names if name not in catalog.routers]:
+            raise UnknownModelError(unknown[0])
+        if not all(catalog.routers[name].is_ready for name in names):
+            raise UnavailableError("no replica is ready")
+        return JSONResponse({"status": "ok"})
+
+    async def cluster(request: Request) -> Response:
+        routers = list(catalog.routers.values())
+        return JSONResponse(
+            {
+                "failovers": sum(router.tally.failovers_everywhere for router in routers),
+                "recent_failovers": sorted(_losses(routers), key=itemgetter("time")),
+                "models": list(map(_model, routers)),
+                "replicas": [replica for router in routers for replica in _replicas(router)],
+            }
+        )
+
+    async def metrics(request: Request) -> Response:
+        return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return [Route(f"/{handler.__name__}", handler) for handler in (health, ready, cluster, metrics)]
+
+
+def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
+    for router in routers:
+        for loss in router.tally.losses_everywhere:
+            yield {"model": router.config.name, **loss._asdict()}
+
+
+def _model(router: Router) -> dict[str, Any]:
+    problem = router.roster.problem
+    return {
+        "name": router.config.name,
+        "state": router.state,
+        "problem": problem.cause if problem else None,
+        "min_replicas": router.config.fewest_replicas,
+        "max_replicas": router.config.most_replicas,
+        "held": router.held,
+    }
+
+
+def _state(link: GroupLink) -> str:
+    if link.is_stalled:
+        return "stalled"
+    return "draining" if link.standing.is_draining else "ready"
+
+
+def _replicas(router: Router) -> Iterator[dict[str, Any]]:
+    model = router.config.name
+    for link in sorted(router.roster.editions, key=lambda link: link.group_id):
+        yield {
+            "id": link.group_id,
+            "model": model,
+            "state": _state(link),
+            **asdict(link.standing.load),
+            "ranks": list(map(asdict, link.info.ranks)),
+        }
+    for group_id in sorted(router.roster.starting):
+        yield {
+            "id": group_id,
+            "model": model,
+            "state": "starting",
+            "running": 0,
+            "waiting": 0,
+            "ranks": [],
+        }

@@ -1,1 +1,0 @@
-"""On a Ray of its own, a gateway takes HTTP itself. Serve's proxy costs CPU for every token."""

@@ -1,0 +1,83 @@
+"""POST /v1/completions"""
+
+from lockstep.deployments.frontend.served_model import ServedModel
+from lockstep.deployments.http.errors import naming_the_field
+from lockstep.deployments.pacing import paced
+from lockstep.deployments.protocols.openai.body import Json
+from lockstep.deployments.protocols.openai.call import Call, requests_for
+from lockstep.deployments.protocols.openai.constraints import constrain
+from lockstep.deployments.protocols.openai.logprobs import completion_logprobs
+from lockstep.deployments.protocols.openai.schema import MAX_PROMPTS, CompletionBody
+from lockstep.engine.errors import RequestError
+from lockstep.engine.request import Request
+from lockstep.engine.text.reply import Delta
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class Completion(Call):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(
+        self,
+        model: ServedModel,
+        body: CompletionBody,
+        requests: list[Request],
+        headers: dict[str, str],
+    ) -> None:
+        self.body = body
+        super().__init__(model, body, requests, headers)
+        self._echoed_characters = [0] * len(requests)
+
+    @classmethod
+    async def prepare(cls, model: ServedModel, body: CompletionBody) -> "Completion":
+        if (choices := len(body.prompt) * body.width) > MAX_PROMPTS:
+            field = body.width_field
+            raise RequestError(
+                f"the prompts and {field} make {choices} choices, over {MAX_PROMPTS}", field
+            )
+        settings = {"max_tokens": _DEFAULT_MAX_TOKENS} | body.settings(body.logprobs)
+        if body.echo and body.logprobs is not None:
+            settings["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+        requests: list[Request] = []
+        must_fit = not body.truncate_prompt_tokens
+        with naming_the_field(body.spellings):
+            params = model.params(settings)
+            params, headers = await constrain(model, body, params)
+            async for number, prompt in paced(enumerate(body.prompt)):
+                field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
+                if isinstance(prompt, str):
+                    context = model.limits.max_model_len
+                    prompt = await model.prompter.from_text(
+                        prompt, body.add_special_tokens, context, field, must_fit
+                    )
+                elif body.add_special_tokens:
+                    raise RequestError("token ids are used as they are", "add_special_tokens")
+                requests += requests_for(model, body, prompt, params, field)
+        return cls(model, body, await model.number_repeats(requests), headers)
+
+    @property
+    def entries_per_prompt_token(self) -> int:
+        scores = 0 if self.body.logprobs is None else 1 + self.body.logprobs
+        return super().entries_per_prompt_token + self.body.echo * (1 + scores)
+
+    def content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        shown = Delta()
+        if self.body.echo and is_first:
+            prompt = self.body.prompt[index // self.body.requests_per_prompt]
+            typed = prompt if isinstance(prompt, str) else None
+            is_verbatim = (
+                typed is not None
+                and self.body.logprobs is None
+                and not self.body.truncate_prompt_tokens
+            )
+            shown = Delta(str(typed)) if is_verbatim else self.generation.replies[index].echo(typed)
+            self._echoed_characters[index] = len(shown.text)
+        logprobs = None
+        if self.body.logprobs is not None:
+            start = self._echoed_characters[index]
+            logprobs = completion_logprobs(
+                shown.tokens, delta.tokens, start, self.body.logprobs, self.model.tokenizer
+            )
+        return {"text": shown.text + delta.text, "logprobs": logprobs}

@@ -1,0 +1,61 @@
+"""The OpenAI routes."""
+
+from functools import partial
+from typing import Any, cast
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.http.access import caller_of
+from lockstep.deployments.http.bodies import json_response, read_body
+from lockstep.deployments.protocols.openai.chat import Chat
+from lockstep.deployments.protocols.openai.completions import Completion
+from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
+from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
+from lockstep.deployments.routing.router import Router
+
+
+def openai_routes(catalog: Catalog) -> list[Route]:
+    async def completions(request: Request) -> Response:
+        body = await read_body(request, CompletionBody)
+        call = await Completion.prepare(await caller_of(request).model(body.model), body)
+        return await call.respond()
+
+    async def chat(request: Request) -> Response:
+        body = await read_body(request, ChatBody)
+        call = await Chat.prepare(await caller_of(request).model(body.model), body)
+        return await call.respond()
+
+    async def with_tokens(
+        schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request
+    ) -> Response:
+        body = cast(TokenizeBody | DetokenizeBody | EncodeBody, await read_body(request, schema))
+        return await json_response(await body.answer(await caller_of(request).model(body.model)))
+
+    async def list_models(request: Request) -> Response:
+        return JSONResponse({"object": "list", "data": list(map(_card, catalog.routers.values()))})
+
+    async def get_model(request: Request) -> Response:
+        return JSONResponse(_card(catalog.router(request.path_params["name"])))
+
+    return [
+        Route("/v1/completions", completions, methods=["POST"]),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/tokenize", partial(with_tokens, TokenizeBody), methods=["POST"]),
+        Route("/detokenize", partial(with_tokens, DetokenizeBody), methods=["POST"]),
+        Route("/v1/encode", partial(with_tokens, EncodeBody), methods=["POST"]),
+        Route("/v1/models", list_models),
+        Route("/v1/models/{name:path}", get_model),
+    ]
+
+
+def _card(router: Router) -> dict[str, Any]:
+    return {
+        "id": router.config.name,
+        "object": "model",
+        "created": router.created,
+        "owned_by": "lockstep",
+        "max_model_len": router.max_model_len,
+    }

@@ -1,0 +1,214 @@
+"""The bodies of completions and chat."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from lockstep.deployments.frontend.context import LOGGABLE_ID
+from lockstep.deployments.protocols.openai.body import Body, Json
+from lockstep.deployments.protocols.openai.conversation import Conversation, ToolName
+from lockstep.engine.errors import RequestError
+from lockstep.engine.request import (
+    MAX_BEAM_WIDTH,
+    Alternatives,
+    LengthPenalty,
+    SamplingSettings,
+    StopString,
+    TokenCount,
+    TokenId,
+)
+from lockstep.engine.text.structured import ResponseFormat, Structure, StructuredOutputs
+
+MAX_CHOICES = 128
+MAX_PROMPTS = 1024
+
+Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
+
+_GUIDES = ("guided_json", "guided_regex", "guided_choice")  # older vLLM's structured_outputs
+_NO_SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class GenerationBody(Body, SamplingSettings):
+    model: str | None = None
+    n: Choices = 1
+    best_of: Choices | None = None
+    use_beam_search: bool = False
+    length_penalty: LengthPenalty = 1
+    min_new_tokens: TokenCount | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**31)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    spaces_between_special_tokens: bool = False
+    cache_salt: str = Field("", max_length=1024)
+    request_id: str | None = Field(None, pattern=f"^{LOGGABLE_ID}$")
+    session_id: int = Field(-1, ge=-1, lt=2**63)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: StructuredOutputs | None = None
+    guided_regex: StructuredOutputs | None = None
+    guided_choice: StructuredOutputs | None = None
+
+    @field_validator(*_GUIDES, mode="before", json_schema_input_type=Json | str | list[str] | None)
+    @classmethod
+    def _as_structured_outputs(cls, guide: Any, field: ValidationInfo) -> Json:
+        return {str(field.field_name).removeprefix("guided_"): guide}
+
+    @field_validator("stop", mode="before", json_schema_input_type=str | list[StopString])
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return ([stop] if stop else []) if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        structures = self._structure_fields
+        for field, is_wrong, reason in [
+            ("best_of", self.width < self.n, "cannot be less than n"),
+            ("best_of", self.picks_best and self.stream, "above n cannot be streamed"),
+            ("truncate_prompt_tokens", self.truncate_prompt_tokens == 0, "cannot be 0"),
+            ("prompt_logprobs", self.prompt_logprobs is not None and self.stream, "do not stream"),
+            (
+                self.width_field,
+                self.use_beam_search and self.width > MAX_BEAM_WIDTH,
+                f"is the width of the beam search, which is at most {MAX_BEAM_WIDTH}",
+            ),
+            (
+                "length_penalty",
+                self.length_penalty != 1 and not self.use_beam_search,
+                "needs use_beam_search",
+            ),
+            (
+                "spaces_between_special_tokens",
+                self.spaces_between_special_tokens and not self.skip_special_tokens,
+                "is not supported: special tokens are shown as they were generated",
+            ),
+            (
+                self.grammar_field,
+                len(structures) > 1,
+                f"cannot go with {' or '.join(structures[1:])}",
+            ),
+        ]:
+            if is_wrong:
+                raise RequestError(f"{field} {reason}", field)
+        return self
+
+    @property
+    def width(self) -> int:
+        """How many replies to a prompt are worked on, as beams or as samples."""
+        return self.best_of or self.n
+
+    @property
+    def width_field(self) -> str:
+        return "best_of" if self.best_of else "n"
+
+    @property
+    def picks_best(self) -> bool:
+        return self.width > self.n and not self.use_beam_search
+
+    @property
+    def requests_per_prompt(self) -> int:
+        return self.width if self.picks_best else self.n
+
+    @property
+    def is_structured(self) -> bool:
+        return bool(self._structure_fields)
+
+    @property
+    def structure(self) -> Structure:
+        structure: Structure = getattr(self, self.grammar_field)
+        return structure
+
+    @property
+    def grammar_field(self) -> str:
+        return next(iter(self._structure_fields), "response_format")
+
+    @property
+    def _structure_fields(self) -> list[str]:
+        given = [name for name in ("structured_outputs", *_GUIDES) if getattr(self, name)]
+        return given + ["response_format"] * (self.response_format.type != "text")
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        """What this caller calls the engine's settings."""
+        least = "min_tokens" if self.min_new_tokens is None else "min_new_tokens"
+        return {"beam_width": "use_beam_search", "min_tokens": least}
+
+    def settings(self, logprobs: int | None) -> Json:
+        """Only those that the caller gave, so that the server's defaults can fill in the rest."""
+        given = self.model_fields_set & SamplingSettings.model_fields.keys()
+        settings = {name: getattr(self, name) for name in given} | {
+            "logprobs": logprobs or 0 if self.picks_best else logprobs,
+            "prompt_logprobs": self.prompt_logprobs,
+        }
+        if self.min_new_tokens is not None:
+            settings["min_tokens"] = self.min_new_tokens
+        if not self.use_beam_search:
+            return settings
+        if self.width == 1:
+            return settings | _NO_SAMPLING
+        search = {"beam_width": self.width, "length_penalty": self.length_penalty}
+        return _NO_SAMPLING | settings | search
+
+
+class CompletionBody(GenerationBody):
+    prompt: list[Any] = Field(min_length=1, max_length=MAX_PROMPTS)  # each a text or a list of ids
+    echo: bool = False
+    logprobs: Alternatives | None = None
+    add_special_tokens: bool | None = None
+
+    @field_validator(
+        "prompt",
+        mode="before",
+        json_schema_input_type=str | list[TokenId] | list[str | list[TokenId]],
+    )
+    @classmethod
+    def _as_list_of_prompts(cls, prompt: Any) -> Any:
+        def is_prompt(value: Any) -> bool:
+            is_ids = isinstance(value, list) and all(type(item) is int for item in value)
+            return is_ids or isinstance(value, str)
+
+        if is_prompt(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_prompt, prompt)):
+            return prompt
+        raise ValueError("expected a string, a list of token ids, or a list of either")
+
+
+class NamedFunction(Body):
+    name: ToolName
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: NamedFunction
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+class ChatBody(GenerationBody, Conversation):
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _say_what_would_do(cls, choice: Any, validate: Any) -> Any:
+        try:
+            return validate(choice)
+        except ValueError:
+            named = '{"type": "function", "function": {"name": "..."}}'
+            raise ValueError(f"expected none, auto, required or {named}") from None
+
+    @property
+    def spellings(self) -> dict[str, str]:
+        most = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        return super().spellings | {"max_tokens": most}

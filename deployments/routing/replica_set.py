@@ -1,0 +1,165 @@
+"""Finds a model's replica groups and keeps a link to each."""
+
+import asyncio
+import logging
+from contextlib import closing, suppress
+from functools import partial
+from typing import Protocol
+
+from ray.exceptions import RayError
+
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import Mail, Scheduled
+from lockstep.deployments.background import BackgroundTasks
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.routing.model_version import Edition
+from lockstep.deployments.serve.diagnosis import Problem
+from lockstep.deployments.serve.directory import Directory
+from lockstep.engine.errors import LockstepError, StartupError
+
+logger = logging.getLogger(__name__)
+
+_SEARCH_INTERVAL_S = 0.25
+_REFRESH_INTERVAL_S = 2.0
+
+
+class Observer(Protocol):
+    @property
+    def held(self) -> int:
+        """Requests that wait for a group."""
+
+    def on_join(self, link: GroupLink) -> None: ...
+    def on_loss(self, link: GroupLink) -> None: ...
+    def on_stall(self) -> None: ...
+    def on_message(self, message: Mail | Scheduled) -> None: ...
+
+
+class Roster:
+    def __init__(
+        self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks, observer: Observer
+    ) -> None:
+        self.config = config
+        self.editions: dict[GroupLink, Edition] = {}
+        self.last_edition: Edition | None = None  # it outlives its groups
+        self._directory = directory
+        self._tasks = tasks
+        self._observer = observer
+        self._failure_to_start: Problem | None = None
+        self._failures_to_connect: dict[str, str] = {}  # by group
+        self._connections: dict[str, asyncio.Task[None]] = {}
+        self._reading_edition = asyncio.Lock()
+        self._loops = [
+            tasks.start("discovery", self._discover),
+            tasks.start("diagnosis", self._diagnose),
+            tasks.start("wake-up", self._wake),
+        ]
+
+    @property
+    def ready(self) -> list[GroupLink]:
+        return [link for link in self.editions if not link.standing.is_draining]
+
+    @property
+    def starting(self) -> set[str]:
+        return self._connections.keys() - {link.group_id for link in self.editions}
+
+    @property
+    def problem(self) -> Problem | None:
+        """Why no group is ready, unless they are only asleep or loading."""
+        if self.ready:
+            return None
+        unreachable = (Problem(cause) for cause in self._failures_to_connect.values())
+        return self._failure_to_start or next(unreachable, None)
+
+    def reconfigure(self, config: ModelConfig) -> None:
+        """The groups that there are may be about to go, so their edition must not outlive them."""
+        if config != self.config:
+            self.config, self.last_edition, self._failure_to_start = config, None, None
+
+    def close(self) -> None:
+        for task in (*self._loops, *self._connections.values()):
+            task.cancel()
+
+    async def _discover(self) -> None:
+        while True:
+            with suppress(RayError):  # the links that exist need no head node
+                groups = await self._directory.find_groups(self.config)
+                for group_id in sorted(groups - self._connections.keys()):
+                    task = self._tasks.start("replica link", partial(self._connect, group_id))
+                    self._connections[group_id] = task
+                    task.add_done_callback(partial(self._forget, group_id))
+            for _ in range(int(_REFRESH_INTERVAL_S / _SEARCH_INTERVAL_S)):
+                await asyncio.sleep(_SEARCH_INTERVAL_S)
+                if self._observer.held or len(self._connections) < self.config.fewest_replicas:
+                    break
+
+    def _forget(self, group_id: str, _: object) -> None:
+        del self._connections[group_id]
+
+    async def _diagnose(self) -> None:
+        while True:
+            if not self.ready:
+                with suppress(RayError):
+                    is_awaited = self._observer.held > 0
+                    problem = await self._directory.diagnose(self.config, is_awaited)
+                    self._failure_to_start = None if self.ready else problem
+            await asyncio.sleep(_REFRESH_INTERVAL_S)
+
+    async def _wake(self) -> None:
+        """Serve's autoscaler starts a model from zero while a call to it is waiting."""
+        while True:
+            await asyncio.sleep(_SEARCH_INTERVAL_S)
+            if not self._needs_waking:
+                continue
+            call = asyncio.create_task(self._directory.wake(self.config))
+            try:
+                while self._needs_waking and not call.done():
+                    await asyncio.wait([call], timeout=_SEARCH_INTERVAL_S)
+            finally:
+                call.cancel()
+            if call.done():
+                call.result()
+
+    @property
+    def _needs_waking(self) -> bool:
+        return self._observer.held > 0 and self.config.fewest_replicas == 0 and not self.ready
+
+    async def _connect(self, group_id: str) -> None:
+        """Returns once the group has gone."""
+        try:
+            while True:
+                try:
+                    with closing(await self._directory.connect(self.config, group_id)) as link:
+                        return await self._carry(link, await self._edition_of(link))
+                except LockstepError as error:
+                    if self._failures_to_connect.get(group_id) != str(error):
+                        logger.error("%s: %s", self.config.name, error)
+                    self._failures_to_connect[group_id] = str(error)
+                    await asyncio.sleep(_REFRESH_INTERVAL_S)
+        except (RayError, LookupError):
+            pass  # it ended before it was ready, and its supervisor says why
+        finally:
+            self._failures_to_connect.pop(group_id, None)
+
+    async def _carry(self, link: GroupLink, edition: Edition) -> None:
+        observer = self._observer
+        self.editions[link], self._failure_to_start = edition, None
+        self._failures_to_connect.pop(link.group_id, None)
+        try:
+            observer.on_join(link)
+            await link.run(self.config.watchdog_timeout, observer.on_message, observer.on_stall)
+        except* (RayError, OSError):
+            if not link.standing.is_draining:
+                logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
+        finally:
+            del self.editions[link]
+            observer.on_loss(link)
+
+    async def _edition_of(self, link: GroupLink) -> Edition:
+        async with self._reading_edition:
+            known = filter(None, [self.last_edition, *self.editions.values()])
+            edition = next((each for each in known if each.describes(link.info)), None)
+            try:
+                self.last_edition = edition or await asyncio.to_thread(Edition, link.info)
+            except LockstepError as error:
+                raise StartupError(f"a gateway cannot read the model's files: {error}") from error
+            return self.last_edition

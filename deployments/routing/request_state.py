@@ -1,0 +1,74 @@
+"""One request's way through however many groups it takes to finish."""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+
+from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import GroupInfo
+from lockstep.deployments.routing.model_version import Edition
+from lockstep.engine.request import Output, Request, fresh_id
+
+
+@dataclass(eq=False)
+class Ticket:
+    """The router only fills `outputs`, so no caller's code ever runs inside it."""
+
+    request: Request
+    edition: Edition
+    call_id: str
+    outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+
+    link: GroupLink | None = None
+    attempt_id: str = ""
+    is_scheduled: bool = False  # whether this attempt has left its group's queue
+    strikes: int = 0  # groups that were lost while they ran it, since it last made progress
+    was_lost: bool = False  # since it was last sent
+
+    _fingerprint: str | None = None  # of the groups that began the reply
+    _final_length: int = 0  # at which the first of them would have ended it
+    _generated: list[int] = field(default_factory=list)
+    _cached_tokens: int = 0
+    _scores_passed_on: int = 0
+    _scores_to_skip: int = 0
+
+    @property
+    def has_begun(self) -> bool:
+        return self._fingerprint is not None
+
+    def suits(self, group: GroupInfo) -> bool:
+        if self.has_begun:
+            has_room = group.limits.max_model_len >= self._final_length
+            return has_room and group.fingerprint == self._fingerprint
+        return self.edition.shares_tokens_with(group)
+
+    def send_to(self, link: GroupLink) -> None:
+        """Each attempt has an id of its own, so that a late output of an old one is ignored."""
+        self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
+        self.was_lost, self._scores_to_skip = False, self._scores_passed_on
+        request = replace(self.request, id=self.attempt_id, generated=self._generated[:])
+        if self.has_begun and link.info.limits.final_length(request) != self._final_length:
+            limit = {"max_tokens": self._final_length - len(request.prompt)}
+            request = replace(request, params=request.params.model_copy(update=limit))
+        link.submit(request)
+
+    def put(self, output: Output) -> None:
+        """Queue an attempt's output, made to follow on from what came before."""
+        assert self.link is not None
+        if not self.has_begun:
+            group = self.link.info
+            self._fingerprint, self._cached_tokens = group.fingerprint, output.cached_tokens
+            self._final_length = group.limits.final_length(self.request)
+        repeated = min(self._scores_to_skip, len(output.prompt_tokens))
+        del output.prompt_tokens[:repeated]
+        self._scores_to_skip -= repeated
+        self._scores_passed_on += len(output.prompt_tokens)
+        self._generated += (token.id for token in output.tokens)
+        output.request_id, output.cached_tokens = self.request.id, self._cached_tokens
+        if output.tokens or output.prompt_tokens:
+            self.strikes = 0
+        self.outputs.put_nowait(output)
+
+    def recall(self) -> None:
+        if self.link:
+            self.link.cancel(self.attempt_id)
+        self.link, self.is_scheduled = None, False

@@ -1,0 +1,1 @@
+"""The Serve deployments, gateway and replica, and how they are rolled out."""

@@ -1,0 +1,79 @@
+"""Fixes a model's files once, so that every group loads the same ones whenever it starts."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
+from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
+from lockstep.engine.errors import StartupError
+from lockstep.engine.loading.precision import Precision
+from lockstep.engine.worker.memory import context_length
+
+logger = logging.getLogger(__name__)
+
+
+def pin_revision(config: ModelConfig) -> ModelConfig:
+    """For a cluster, whose nodes each fetch the commit. Finds what faults need no weights."""
+    folder = locate(config.model, config.revision, weights=False)
+    pinned = {"model": str(folder)} if _is_here(config.model) else {"revision": folder.name}
+    if name := config.tokenizer:
+        if _is_here(name):
+            pinned["tokenizer"] = str(Path(name).expanduser().absolute())
+        elif "@" not in name:
+            pinned["tokenizer"] = f"{name}@{tokenizer_folder(name).name}"
+    if config.draft_model:
+        draft = _open_draft(config.draft_model, config.tokenizer)
+        if _is_here(config.draft_model):
+            pinned["draft_model"] = str(draft.folder)
+    config = _with(config, pinned)
+    _check(config)
+    return config
+
+
+def pin_files(config: ModelConfig) -> ModelConfig:
+    """For one machine: check, then fetch the weights, so that no later process needs the hub."""
+    folders = {"model": locate(config.model, config.revision, weights=False)}
+    if config.draft_model:
+        folders["draft_model"] = _open_draft(config.draft_model, config.tokenizer).folder
+    tokenizer_file = _check(_at(config, folders)).tokenizer_file
+    if config.load_format != "dummy":
+        folders = {key: with_weights(getattr(config, key), each) for key, each in folders.items()}
+        for folder in folders.values():
+            detect_format(folder).weight_files()
+    return _at(config, folders).model_copy(update={"tokenizer": str(tokenizer_file)})
+
+
+def _at(config: ModelConfig, folders: dict[str, Path]) -> ModelConfig:
+    return _with(config, {key: str(each) for key, each in folders.items()} | {"revision": None})
+
+
+def _with(config: ModelConfig, pinned: Mapping[str, str | None]) -> ModelConfig:
+    template = config.chat_template and config.chat_template.expanduser().absolute()
+    return config.model_copy(
+        update={**pinned, "served_model_name": config.name, "chat_template": template}
+    )
+
+
+def _check(config: ModelConfig) -> Checkpoint:
+    prompter = Prompter(config)
+    checkpoint, spec = prompter.checkpoint, prompter.checkpoint.spec
+    context_length(config, spec.context_length, spec.longest_context)
+    Precision.of(config.quantization, checkpoint.quantisation)
+    if prompter.defaults:
+        settings = ", ".join(f"{name} {value}" for name, value in prompter.defaults.items())
+        logger.info("%s samples with %s, unless a request says otherwise", config.name, settings)
+    return checkpoint
+
+
+def _open_draft(model: str, tokenizer: str | None) -> Checkpoint:
+    try:
+        return Checkpoint.fetch(model, None, tokenizer, weights=False)
+    except StartupError as error:
+        raise StartupError(f"--draft-model: {error}") from error
+
+
+def _is_here(name: str) -> bool:
+    return Path(name).expanduser().exists()

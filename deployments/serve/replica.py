@@ -1,0 +1,124 @@
+"""The deployment whose every replica supervises one replica group."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+
+from lockstep.cluster.replica.group import ReplicaGroup
+from lockstep.cluster.replica.placement import (
+    first_departure,
+    other_nodes_of_group,
+    with_share_of_cores,
+)
+from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.serve.autoscaling import DEMAND, demand
+from lockstep.deployments.serve.state import (
+    FailedStart,
+    applications,
+    clear_failure,
+    report_failure,
+    reported_failure,
+    running_config,
+)
+from lockstep.engine.errors import StartupError, UnavailableError
+from lockstep.engine.logs import log_to_stderr
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_BACK_OFF_S = 300
+_DEATHS_BEFORE_FINAL = 5
+_POLL_S = 1
+
+
+class Replica:
+    """When its health check fails, Serve replaces it, and with it every rank of its group.
+
+    Serve would give up for good after three failed starts, however passing their cause. So a
+    replica never fails to start: it reports the cause, backs off, and tries again.
+    """
+
+    async def __init__(self, config: ModelConfig) -> None:  # type: ignore[misc]  # Serve awaits it
+        log_to_stderr()
+        self._config = config
+        self._group: ReplicaGroup | None = None
+        self._is_stopping = False
+        self._is_losing_a_node = False
+        for attempt in count(1):
+            try:
+                await self._start_group()
+                break
+            except RayError as error:
+                if self._is_stopping:
+                    await asyncio.Future()  # Serve ends this process
+                await self._back_off(error, attempt)
+        if attempt > 1:
+            await asyncio.to_thread(clear_failure, config.application_name)
+        self._node_watch = asyncio.create_task(self._watch_nodes())
+
+    async def reconfigure(self, user_config: dict[str, Any]) -> None:
+        """Does nothing: a `user_config` serves only to have Serve forget its failed starts."""
+
+    async def check_health(self) -> None:
+        if self._group and self._group.failure:
+            raise UnavailableError(self._group.failure)
+        if self._is_losing_a_node:
+            raise UnavailableError("one of the group's nodes is being drained")
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        load = self._group and self._group.load
+        return {DEMAND: demand(load, self._config) if load else 0.0}
+
+    async def wake(self) -> None:
+        """Does nothing: it is the waiting call that tells Serve of demand for a model at zero."""
+
+    async def __del__(self) -> None:
+        """Serve awaits this, for up to the drain timeout."""
+        self._is_stopping = True
+        if self._group:
+            await self._group.stop()
+
+    async def _start_group(self) -> None:
+        config = await asyncio.to_thread(_with_threads, self._config)
+        self._group = ReplicaGroup(config.name, config, config.watchdog_timeout)
+        await self._group.start()
+
+    async def _back_off(self, error: RayError, attempt: int) -> None:
+        """Report a failed start, and wait until the next is due or a deploy clears the report."""
+        name, application = self._config.name, self._config.application_name
+        cause = error.cause if isinstance(error, RayTaskError) else None
+        failure = FailedStart(
+            cause=str(cause or "a rank died while loading: it may have run out of memory"),
+            is_final=isinstance(cause, StartupError) or attempt >= _DEATHS_BEFORE_FINAL,
+            replica_id=serve.get_replica_context().replica_id.unique_id,
+        )
+        wait_s = min(2**attempt, _LONGEST_BACK_OFF_S)
+        logger.warning("%s did not start, and tries again in %d s: %s", name, wait_s, failure.cause)
+        await asyncio.to_thread(report_failure, application, failure)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                while await asyncio.to_thread(reported_failure, application):
+                    await asyncio.sleep(_POLL_S)
+
+    async def _watch_nodes(self) -> None:
+        """Serve moves a replica off a node that is being drained, but knows only the leader's."""
+        nodes = await asyncio.to_thread(other_nodes_of_group)
+        while nodes and not self._is_losing_a_node:
+            await asyncio.sleep(_POLL_S)
+            with suppress(RayError, OSError):  # the head may be away
+                departure = await asyncio.to_thread(first_departure, nodes)
+                self._is_losing_a_node = departure - time.time() < self._config.drain_timeout + 5
+
+
+def _with_threads(config: ModelConfig) -> ModelConfig:
+    """CPU ranks divide a node's cores among all that the server may come to have."""
+    if config.device != "cpu" or config.threads:
+        return config
+    server = running_config(applications())
+    models = {config.name: config} | {each.name: each for each in (server.models if server else [])}
+    return with_share_of_cores(config, [each.groups(1) for each in models.values()])

@@ -1,0 +1,221 @@
+"""Brings the connected Ray cluster to a configuration, or else back to the one that served."""
+
+import logging
+import time
+from collections.abc import Collection
+
+from pydantic import ValidationError
+from ray import serve
+from ray.serve.config import HTTPOptions
+from ray.serve.schema import ApplicationStatus
+
+from lockstep.cluster.ray_internals import serve_address, start_deleting
+from lockstep.cluster.replica.placement import shortage
+from lockstep.deployments.application import (
+    QUIET,
+    gateway_application,
+    model_application,
+    on_this_cluster,
+)
+from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
+from lockstep.deployments.serve.pinning import pin_revision
+from lockstep.deployments.serve.state import (
+    GATEWAY_APPLICATION,
+    Applications,
+    applications,
+    clear_failure,
+    failure_to_start,
+    is_ours,
+    replica_ids,
+    running_config,
+    stored_settings,
+)
+from lockstep.engine.errors import LockstepError, StartupError, first_problem
+
+logger = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+_REPORT_S = 60
+
+
+def roll_out(
+    config: ServerConfig,
+    prune: bool = False,
+    wait_for_nodes_s: float = 0,
+    port_lender: str | None = None,
+) -> ServerConfig:
+    """Deploy these models, wait until they run, and return the whole server's settings.
+
+    Unchanged models keep serving. Those that are left out are removed only under `prune`.
+    """
+    before = applications()
+    previous = running_config(before)
+    _require_names_free(config, before)
+    if prune:
+        _require_keys_kept(config, before)
+    wanted = config if prune or not stored_settings(before) else merged(previous, config)
+    deadline = time.monotonic() + wait_for_nodes_s
+    for lack in _shortages(wanted.models, deadline):
+        logger.info("Waiting for nodes: %s", lack)
+
+    if port_lender:
+        serve.start(proxy_location="Disabled", logging_config=QUIET)
+    else:
+        _listen(wanted.host, wanted.port)
+    ours = {name for name, application in before.items() if is_ours(application)}
+    _submit(wanted, config.models, ours - _names(wanted.models) if prune else (), port_lender)
+    try:
+        _await_running(config.models, deadline)
+    except StartupError as error:
+        served = [each for each in (previous.models if previous else []) if _serves(each, before)]
+        if previous and served and running_config(applications()) in (wanted, previous):
+            outcome = _roll_back(wanted, previous, served, wait_for_nodes_s)
+            raise StartupError(f"{error}, {outcome}") from error
+        raise
+    return wanted
+
+
+def merged(running: ServerConfig | None, given: ServerConfig) -> ServerConfig:
+    """The running settings, with the given ones in their place and the given models added."""
+    if running is None:
+        raise StartupError(
+            "this Lockstep cannot read the running server's settings: replace them with --config"
+        )
+    models = {each.name: each for each in [*running.models, *given.models]}
+    changes = given.model_dump(include=given.model_fields_set - {"models"})
+    try:
+        return ServerConfig.model_validate(
+            running.stored() | changes | {"models": list(models.values())}
+        )
+    except ValidationError as error:
+        raise StartupError(f"beside the running models, {first_problem(error)[1]}") from error
+
+
+def start_draining_gateways() -> None:
+    """Have them take no more calls, and end once they have answered those in hand."""
+    start_deleting(GATEWAY_APPLICATION)
+
+
+def has_gateways() -> bool:
+    return GATEWAY_APPLICATION in applications()
+
+
+def _submit(
+    config: ServerConfig,
+    models: list[ModelConfig],
+    removed: Collection[str],
+    port_lender: str | None = None,
+) -> None:
+    """Give Serve the gateways' `config` and these of its models. Any that had failed start anew."""
+    found = applications()
+    failed = {name for name in _names(models) & found.keys() if failure_to_start(found[name])}
+    gateways = gateway_application(config, port_lender, GATEWAY_APPLICATION in failed)
+    targets = [serve.RunTarget(gateways, GATEWAY_APPLICATION)]
+    for model in models:
+        name = model.application_name
+        clear_failure(name)
+        application = model_application(model, name in failed)
+        targets.append(serve.RunTarget(application, name, route_prefix=None))
+    serve.run_many(targets, wait_for_applications_running=False)
+    for name in sorted(removed):
+        logger.info("Removing %s", name)
+        start_deleting(name)
+
+    # Until its next turn, Serve's controller goes on reporting the old failure.
+    old_versions = {name: _target_versions(name, found) for name in failed}
+    while any(_target_versions(name, applications()) == old for name, old in old_versions.items()):
+        time.sleep(_POLL_S)
+
+
+def _await_running(models: list[ModelConfig], deadline: float) -> None:
+    titles = {each.application_name: each.name for each in models}
+    titles[GATEWAY_APPLICATION] = "the gateway"
+    next_report = time.monotonic() + _REPORT_S
+    while True:
+        found = applications()
+        for name, title in titles.items():
+            if name not in found or found[name].status == ApplicationStatus.DELETING:
+                # No `StartupError`: a rollback would undo what somebody has just done on purpose.
+                raise LockstepError(f"{title} was removed while it was starting: deploy it again")
+            if cause := failure_to_start(found[name]):
+                raise StartupError(f"{cause.rstrip('.')}; {title} did not start")
+        late = [name for name in titles if found[name].status != ApplicationStatus.RUNNING]
+        if not late:
+            return
+        if time.monotonic() > next_report:
+            next_report += _REPORT_S
+            for name in late:  # Serve says here if other work holds the nodes
+                reports = (each.message for each in found[name].deployments.values())
+                logger.info("Still waiting for %s. %s", titles[name], " ".join(reports))
+        _shortages(models, deadline)
+        time.sleep(_POLL_S)
+
+
+def _roll_back(
+    failed: ServerConfig, previous: ServerConfig, served: list[ModelConfig], wait_for_nodes_s: float
+) -> str:
+    """Restore all but the keys, lest a revoked one come back. Returns how that went."""
+    logger.warning("The deploy has failed: restoring the previous settings")
+    restored = previous.model_copy(update={"api_key_sha256": failed.api_key_sha256})
+    try:
+        # Those that came from a Serve config are yet to be pinned.
+        changed = [each for each in previous.models if each not in failed.models]
+        pinned = [on_this_cluster(pin_revision(each)) for each in changed]
+        _submit(restored, pinned, _names(failed.models) - _names(previous.models))
+        _await_running(served, time.monotonic() + wait_for_nodes_s)
+    except StartupError as error:
+        return f"and the previous settings failed too: {error}"
+    return "so the previous settings are back in service"
+
+
+def _serves(model: ModelConfig, found: Applications) -> bool:
+    """Whether it has a replica, or sleeps after it has had one."""
+    application = found.get(model.application_name)
+    return application is not None and (
+        application.status == ApplicationStatus.RUNNING or bool(replica_ids(application, "RUNNING"))
+    )
+
+
+def _names(models: list[ModelConfig]) -> set[str]:
+    """The applications of a server with these models."""
+    return {GATEWAY_APPLICATION, *(each.application_name for each in models)}
+
+
+def _target_versions(name: str, found: Applications) -> list[str | None] | None:
+    if name not in found:
+        return None
+    return [each.target_version for each in found[name].deployments.values()]
+
+
+def _listen(host: str, port: int) -> None:
+    """A Serve that is already running keeps its address, and only logs that it does."""
+    serve.start(http_options=HTTPOptions(host=host, port=port), logging_config=QUIET)
+    if (actual := serve_address()) != (host, port):
+        raise StartupError(
+            f"Serve already listens on {actual[0]}:{actual[1]} in this cluster: "
+            "use that host and port, or first run `serve shutdown`"
+        )
+
+
+def _require_names_free(config: ServerConfig, found: Applications) -> None:
+    for name in sorted(_names(config.models) & found.keys()):
+        if not is_ours(found[name]):
+            raise StartupError(f"Serve has an application named {name} that is not Lockstep's")
+
+
+def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
+    """Keys often come from a variable, and a shell that lacks it must not open the server."""
+    had_keys = stored_settings(found).get("api_key_sha256")
+    if had_keys and "api_key_sha256" not in config.model_fields_set:
+        raise StartupError(
+            f"the running server has API keys: set ${KEY_VARIABLE} again, "
+            "or remove them with --no-api-key"
+        )
+
+
+def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
+    lacks = shortage([model.groups(max(1, model.fewest_replicas)) for model in models])
+    if lacks and time.monotonic() >= deadline:
+        raise StartupError(f"{lacks[0]}. If nodes are on their way, use --wait-for-nodes")
+    return lacks
