@@ -10,10 +10,12 @@ from difflib import get_close_matches
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from lockstep.cli import (
+from lockstep.cli.bench import command as bench
+from lockstep.cli.bench import perplexity
+from lockstep.cli.bench.gpu import command as bench_gpu
+from lockstep.cli.commands import (
     bring_up,
     chat,
-    doctor,
     examples,
     inspect,
     launch_config,
@@ -21,11 +23,9 @@ from lockstep.cli import (
     serve_config,
     status,
 )
-from lockstep.cli.batch import command as batch
-from lockstep.cli.bench import command as bench
-from lockstep.cli.bench import perplexity
-from lockstep.cli.bench.gpu import command as bench_gpu
-from lockstep.cli.spellings import with_hyphens
+from lockstep.cli.commands.batch import command as batch
+from lockstep.cli.doctor import command as doctor
+from lockstep.cli.settings.spellings import with_hyphens
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.logs import log_to_stderr
 

@@ -7,8 +7,7 @@ from pathlib import Path
 from lockstep.cli.bench.largest_requests import LARGEST_REQUESTS
 from lockstep.cli.bench.neighbours import NEIGHBOURS
 from lockstep.cli.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload, streams
-from lockstep.cli.flags import flag_name
-from lockstep.cli.targets import (
+from lockstep.cli.client.targets import (
     DEFAULT_URL,
     TARGET_HELP,
     add_target_flags,
@@ -16,6 +15,7 @@ from lockstep.cli.targets import (
     is_url,
     model_settings,
 )
+from lockstep.cli.settings.flags import flag_name
 from lockstep.engine.errors import LockstepError
 
 _MAX_CLIENTS = 1024

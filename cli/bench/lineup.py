@@ -18,7 +18,7 @@ from lockstep.cli.bench.peers.vllm import vllm
 from lockstep.cli.bench.rounds import ENGINE, LOCKSTEP, Contender
 from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.workloads import Workload
-from lockstep.cli.targets import connect, is_url, private_server
+from lockstep.cli.client.targets import connect, is_url, private_server
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.client.process import EngineProcess

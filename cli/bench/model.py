@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lockstep.cli.bench.workloads import Workload
-from lockstep.cli.flags import flag_name
+from lockstep.cli.settings.flags import flag_name
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.serve.pinning import pin_files
 from lockstep.engine.checkpoint.metadata import Checkpoint

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from lockstep.cli.flags import add_flags, flag_name, given_flags
+from lockstep.cli.settings.flags import add_flags, flag_name, given_flags
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import LockstepError, first_problem
 from lockstep.engine.request import Output, Request, SamplingParams

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from lockstep.cli.bench.workloads import Measurement, Timing, Workload
-from lockstep.cli.child import Child
+from lockstep.cli.client.child import Child
 
 logger = logging.getLogger(__name__)
 

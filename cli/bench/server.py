@@ -8,7 +8,7 @@ import aiohttp
 
 from lockstep.cli.bench.neighbours import neighbour_body
 from lockstep.cli.bench.workloads import Timing, Workload
-from lockstep.cli.endpoint import Endpoint
+from lockstep.cli.client.endpoint import Endpoint
 from lockstep.engine.errors import LockstepError
 
 _NEIGHBOUR_TOKENS = 128

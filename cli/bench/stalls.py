@@ -14,7 +14,7 @@ from rich.table import Table
 
 from lockstep.cli.bench.largest_requests import LARGEST_REQUESTS, LargeRequest
 from lockstep.cli.bench.tables import rendered
-from lockstep.cli.endpoint import Endpoint, require_success
+from lockstep.cli.client.endpoint import Endpoint, require_success
 
 logger = logging.getLogger(__name__)
 

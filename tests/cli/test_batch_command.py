@@ -14,8 +14,8 @@ import psutil
 import pytest
 from tenacity import wait_none
 
-from lockstep.cli.batch import input, output, sending
-from lockstep.cli.endpoint import Endpoint
+from lockstep.cli.client.endpoint import Endpoint
+from lockstep.cli.commands.batch import input, output, sending
 from lockstep.cli.main import main
 from lockstep.deployments.http.bodies import MAX_BODY_BYTES
 from support.fake_server import echo, fake_server
@@ -78,7 +78,7 @@ def started(fake, monkeypatch):
         name = settings.get("served_model_name", model)
         return nullcontext((Endpoint(fake.url, model=name), None))
 
-    monkeypatch.setattr("lockstep.cli.targets.private_server", start)
+    monkeypatch.setattr("lockstep.cli.client.targets.private_server", start)
     return models
 
 

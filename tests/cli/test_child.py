@@ -9,7 +9,7 @@ from support.servers import is_gone, wait_until
 
 OWNER = """
 import os, sys
-from lockstep.cli.child import child
+from lockstep.cli.client.child import child
 with child("sleeper", ["sh", "-c", "sleep 600 & echo; wait"], {}, converses=True) as sleeper:
     sleeper.keeper.stdout.readline()
     sleeper.suspend()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.deployments.config import ServerConfig
 from lockstep.engine.errors import StartupError
 

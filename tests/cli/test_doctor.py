@@ -8,7 +8,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from lockstep.cli import checks
+from lockstep.cli.doctor import checks
 from lockstep.cli.main import main
 
 

@@ -6,14 +6,14 @@ import signal
 import psutil
 import pytest
 
-from lockstep.cli.gpu_checks.sizes import Sizes
-from lockstep.cli.gpu_checks.stages import Stage, StageRunner
+from lockstep.cli.doctor.gpu.sizes import Sizes
+from lockstep.cli.doctor.gpu.stages import Stage, StageRunner
 from lockstep.cli.main import main
 from support.servers import is_gone, wait_until
 
 STAGES = """
 import ctypes, os, pathlib, signal, subprocess, sys, time
-from lockstep.cli.child import child
+from lockstep.cli.client.child import child
 
 def failing(sizes):
     yield "wrong", lambda: 1 / 0

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.cli import serve
+from lockstep.cli.commands import serve
 from lockstep.cli.main import main
-from lockstep.cli.settings import read_settings
+from lockstep.cli.settings.server import read_settings
 from lockstep.deployments.config import ModelConfig
 from support.servers import LOCKSTEP, free_port
 

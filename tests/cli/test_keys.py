@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lockstep.cli.main import command_line, main
-from lockstep.cli.settings import read_settings
+from lockstep.cli.settings.server import read_settings
 from lockstep.engine.errors import StartupError
 
 

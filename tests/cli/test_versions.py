@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from lockstep.cli.main import command_line, main
-from lockstep.cli.settings import read_settings
+from lockstep.cli.settings.server import read_settings
 from lockstep.deployments import application
 from lockstep.deployments.config import ModelConfig, ServerConfig
 

@@ -6,7 +6,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 
 from lockstep.cli.main import command_line
-from lockstep.cli.settings import read_settings
+from lockstep.cli.settings.server import read_settings
 from lockstep.deployments.http.access import OPEN_PATHS
 from lockstep.deployments.http.origins import refuse_other_sites
 from lockstep.engine.errors import StartupError

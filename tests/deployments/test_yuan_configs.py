@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.deployments.protocols.yuan import YuanBody
 from lockstep.deployments.routing.input_processor import Prompter
 from lockstep.deployments.serve.pinning import pin_files

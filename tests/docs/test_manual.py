@@ -11,7 +11,7 @@ import pytest
 
 import lockstep
 from lockstep.cli.main import command_line, main
-from lockstep.cli.settings import read_settings
+from lockstep.cli.settings.server import read_settings
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.serve.gateway import all_routes
 

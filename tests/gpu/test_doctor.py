@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from lockstep.cli.gpu_checks import kernels as kernel_checks
-from lockstep.cli.gpu_checks import soak
-from lockstep.cli.gpu_checks.sizes import Sizes
-from lockstep.cli.gpu_checks.stages import StageRunner
+from lockstep.cli.doctor.gpu import kernels as kernel_checks
+from lockstep.cli.doctor.gpu import soak
+from lockstep.cli.doctor.gpu.sizes import Sizes
+from lockstep.cli.doctor.gpu.stages import StageRunner
 from support.gpu_sizes import SIZES
 
 STAGES = {

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lockstep.cli.bench.gpu.shapes import SHAPES
 from lockstep.cli.bench.gpu.workloads import WORKLOADS
-from lockstep.cli.gpu_checks.sizes import Sizes
+from lockstep.cli.doctor.gpu.sizes import Sizes
 from lockstep.engine.config import EngineConfig
 
 SHAPE = SHAPES["8b"] | {

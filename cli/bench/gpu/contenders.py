@@ -10,7 +10,7 @@ from typing import Any
 from lockstep.cli.bench.gpu.figures import OURS
 from lockstep.cli.bench.gpu.workloads import Workload
 from lockstep.cli.bench.peers.environment import Environment
-from lockstep.cli.child import child
+from lockstep.cli.client.child import child
 from lockstep.engine.config import EngineConfig
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from lockstep.cli.bench.peers.environment import Environment
 from lockstep.cli.bench.rounds import Contender
 from lockstep.cli.bench.workloads import Timing, Workload
-from lockstep.cli.child import Child, child
+from lockstep.cli.client.child import Child, child
 from lockstep.engine.devices.host import cores
 
 

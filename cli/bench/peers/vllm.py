@@ -13,8 +13,8 @@ from lockstep.cli.bench.peers.environment import Environment
 from lockstep.cli.bench.rounds import Contender
 from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.workloads import Workload
-from lockstep.cli.child import child, free_port
-from lockstep.cli.targets import when_healthy
+from lockstep.cli.client.child import child, free_port
+from lockstep.cli.client.targets import when_healthy
 from lockstep.engine.devices.host import cores
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.engine.devices.choice import choose_kernels, open_device
 from lockstep.engine.loading.precision import Precision
 from lockstep.engine.loading.quantise import quantise

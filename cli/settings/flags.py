@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from lockstep.cli.spellings import plain_setting
+from lockstep.cli.settings.spellings import plain_setting
 
 _SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"], "quantization": ["-q"]}
 _METAVARS = {  # by the last word of a setting's name

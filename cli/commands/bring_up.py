@@ -8,8 +8,8 @@ import secrets
 import time
 from contextlib import closing
 
-from lockstep.cli.deploying import deploy
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.commands.deploying import deploy
+from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import digests_of
 from lockstep.engine.errors import StartupError

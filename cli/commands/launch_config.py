@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from lockstep.cli.config_file import read_yaml_file
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.settings.config_file import read_yaml_file
+from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.cluster_file import ClusterFile, NodeType
 from lockstep.cluster.launch.ray_up import Launch
 from lockstep.deployments.config import ModelConfig

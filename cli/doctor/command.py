@@ -39,8 +39,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _check_gpus(report: Path | None, timeout_factor: float) -> None:
-    from lockstep.cli.gpu_checks.sizes import Sizes
-    from lockstep.cli.gpu_checks.stages import StageRunner
+    from lockstep.cli.doctor.gpu.sizes import Sizes
+    from lockstep.cli.doctor.gpu.stages import StageRunner
 
     if not 0 < timeout_factor <= 100:
         raise LockstepError("--timeout-factor must be above 0, and at most 100")
@@ -67,7 +67,7 @@ def _check_gpus(report: Path | None, timeout_factor: float) -> None:
 
 
 def _check_installation() -> None:
-    from lockstep.cli.checks import CHECKS, Finding
+    from lockstep.cli.doctor.checks import CHECKS, Finding
 
     failed = []
     for name, check in CHECKS.items():

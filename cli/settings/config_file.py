@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from lockstep.cli.spellings import plain_setting
+from lockstep.cli.settings.spellings import plain_setting
 from lockstep.engine.errors import StartupError
 
 MAX_FILE_BYTES = 2**20

@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from lockstep.cli.gpu_checks.sizes import Sizes
+from lockstep.cli.doctor.gpu.sizes import Sizes
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.logs import log_to_stderr
 

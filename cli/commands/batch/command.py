@@ -8,12 +8,18 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from lockstep.cli.batch.failures import Failures
-from lockstep.cli.batch.input import read_lines
-from lockstep.cli.batch.output import Error, Record, opened
-from lockstep.cli.batch.sending import send_all
-from lockstep.cli.batch.target import Target, target_of
-from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, endpoint_for, is_url
+from lockstep.cli.client.targets import (
+    DEFAULT_URL,
+    TARGET_HELP,
+    add_target_flags,
+    endpoint_for,
+    is_url,
+)
+from lockstep.cli.commands.batch.failures import Failures
+from lockstep.cli.commands.batch.input import read_lines
+from lockstep.cli.commands.batch.output import Error, Record, opened
+from lockstep.cli.commands.batch.sending import send_all
+from lockstep.cli.commands.batch.target import Target, target_of
 from lockstep.engine.errors import LockstepError
 
 _MAX_CONCURRENCY = 1000

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from lockstep.cli.bench.gpu.shapes import SHAPES, Shape, write_shape
-from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.engine.client.local import local_engine
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.devices.discovery import count_gpus

@@ -11,7 +11,7 @@ from lockstep.cli.bench.gpu.contenders import INEXACT, LOCKSTEP
 from lockstep.cli.bench.gpu.figures import Failure, Finding, summary
 from lockstep.cli.bench.gpu.shapes import SHAPES
 from lockstep.cli.bench.gpu.workloads import WORKLOADS
-from lockstep.cli.gpu_checks.sizes import Checks, Sizes
+from lockstep.cli.doctor.gpu.sizes import Checks, Sizes
 from lockstep.engine.errors import LockstepError
 
 _ROOM_FOR_8B_BYTES = 36 * 2**30  # with a cache for every workload

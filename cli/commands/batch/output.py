@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from lockstep.cli.batch.input import ID_PREFIX
+from lockstep.cli.commands.batch.input import ID_PREFIX
 from lockstep.engine.errors import LockstepError
 
 _OPENING = b'{"id":"' + ID_PREFIX.encode()  # of every record

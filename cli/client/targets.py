@@ -13,9 +13,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from lockstep.cli.child import Child, child, free_port
-from lockstep.cli.endpoint import Endpoint
-from lockstep.cli.flags import add_flags, flag_name, given_flags
+from lockstep.cli.client.child import Child, child, free_port
+from lockstep.cli.client.endpoint import Endpoint
+from lockstep.cli.settings.flags import add_flags, flag_name, given_flags
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lockstep.cli.config_file import read_config_file
-from lockstep.cli.flags import add_flags, flag_name, given_flags
+from lockstep.cli.settings.config_file import read_config_file
+from lockstep.cli.settings.flags import add_flags, flag_name, given_flags
 from lockstep.deployments.config import VERSION, GatewayConfig, ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem

@@ -8,8 +8,8 @@ import socket
 import time
 from contextlib import suppress
 
-from lockstep.cli.deploying import deploy, naming, put_in_service
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.commands.deploying import deploy, naming, put_in_service
+from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lockstep.cli.gpu_checks.kernels import ENCODINGS, kernels_of, random_weights, require_close
-from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.cli.doctor.gpu.kernels import ENCODINGS, kernels_of, random_weights, require_close
+from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.kernels import harness
 from lockstep.kernels.interface import Batch, Kernels, Routing
 from lockstep.kernels.layout import Heads, blocks_for

@@ -11,9 +11,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lockstep.cli.endpoint import Endpoint
-from lockstep.cli.flags import flag_name
-from lockstep.cli.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, endpoint_for
+from lockstep.cli.client.endpoint import Endpoint
+from lockstep.cli.client.targets import DEFAULT_URL, TARGET_HELP, add_target_flags, endpoint_for
+from lockstep.cli.settings.flags import flag_name
 from lockstep.engine.errors import LockstepError, first_problem
 from lockstep.engine.request import SamplingSettings
 

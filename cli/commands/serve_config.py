@@ -4,7 +4,7 @@ import argparse
 
 import yaml
 
-from lockstep.cli.settings import add_settings, read_settings
+from lockstep.cli.settings.server import add_settings, read_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,7 +20,7 @@ from typing import Any, Literal, NamedTuple
 
 import psutil
 
-from lockstep.cli.gpu_checks.sizes import Sizes
+from lockstep.cli.doctor.gpu.sizes import Sizes
 from lockstep.engine.errors import LockstepError
 
 _POLL_S = 0.1

@@ -18,9 +18,9 @@ from tenacity import (
     wait_random,
 )
 
-from lockstep.cli.batch.input import Call, Line
-from lockstep.cli.batch.output import Error, Record, Response
-from lockstep.cli.endpoint import Endpoint, body_of, error_text, require_success
+from lockstep.cli.client.endpoint import Endpoint, body_of, error_text, require_success
+from lockstep.cli.commands.batch.input import Call, Line
+from lockstep.cli.commands.batch.output import Error, Record, Response
 
 _TRIES = 7
 _BACK_OFF = wait_exponential(multiplier=0.5, max=16)  # unless the server names its own pause

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from lockstep.cli import checks
-from lockstep.cli.gpu_checks.kernels import kernels_of
-from lockstep.cli.gpu_checks.sizes import Checks, Sizes, require
+from lockstep.cli.doctor import checks
+from lockstep.cli.doctor.gpu.kernels import kernels_of
+from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.engine.core.fingerprint import build_id
 from lockstep.engine.devices.discovery import count_gpus
 

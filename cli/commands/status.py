@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lockstep.cli.endpoint import Endpoint
+from lockstep.cli.client.endpoint import Endpoint
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.engine.errors import LockstepError
 

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from lockstep.cli.batch.output import Source
-from lockstep.cli.endpoint import Endpoint
-from lockstep.cli.targets import is_url, model_settings
+from lockstep.cli.client.endpoint import Endpoint
+from lockstep.cli.client.targets import is_url, model_settings
+from lockstep.cli.commands.batch.output import Source
 from lockstep.engine.errors import LockstepError
 
 Answers = Mapping[str, Source]  # by the id of a line

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from lockstep.cli.batch.output import Record
+from lockstep.cli.commands.batch.output import Record
 from lockstep.engine.errors import LockstepError
 
 

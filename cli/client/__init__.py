@@ -1,0 +1,1 @@
+"""Reaches a server, or starts one for a command."""

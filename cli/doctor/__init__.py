@@ -1,0 +1,1 @@
+"""`lockstep doctor`: checks of the machine, and of its GPUs."""
