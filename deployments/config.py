@@ -113,7 +113,7 @@ class ModelConfig(_Section, EngineConfig):
         "prefix", description="how a request's copy is chosen"
     )
     max_queued_requests: int = Field(
-        1024, ge=1, le=100_000, description="most requests waiting for a seat; more get 429"
+        1024, ge=1, le=100_000, description="most requests waiting for a slot; more get 429"
     )
     queue_timeout: Seconds = Field(
         300, ge=1, description="seconds that a request may wait to start, or to resume"

@@ -32,7 +32,7 @@ class EngineConfig(BaseModel):
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto",
-        description="the type of the weights and the KV cache, and if bfloat16, of products too; "
+        description="the type of the weights and the KV cache, and if bfloat16, of matmuls too; "
         "auto keeps 16-bit weights as they are stored, and on a CPU caches float32",
     )
     quantization: Quantization = Field(
@@ -88,7 +88,7 @@ class EngineConfig(BaseModel):
         Field("auto", description="the kernel path; auto takes the fastest")
     )
     enforce_eager: bool = Field(
-        False, description="never record steps, as CUDA graphs or otherwise"
+        False, description="never capture steps, as CUDA graphs or otherwise"
     )
     load_format: Literal["auto", "dummy"] = Field(
         "auto", description="dummy makes random weights, for measuring speed"

@@ -18,7 +18,7 @@ from lockstep.kernels.quantised import Quantised
 Weights = Tensor | Quantised
 
 
-def products(kernels: Kernels, x: Tensor, first: Weights, second: Weights) -> Tensor:
+def matmuls(kernels: Kernels, x: Tensor, first: Weights, second: Weights) -> Tensor:
     """All three epilogues, side by side in one buffer, which makes every output strided."""
     x, count = x.to(kernels.device), len(first)
     out = x.new_ones(len(x), 4 * count)
@@ -42,7 +42,7 @@ def route(kernels: Kernels, scores: Tensor, choices: int) -> tuple[Tensor, Tenso
     return routing.experts.cpu(), weights.cpu()
 
 
-def expert_products(
+def expert_matmuls(
     kernels: Kernels, x: Tensor, experts: Sequence[Weights], chosen: Tensor | None = None
 ) -> Tensor:
     """Each row meets its `chosen` experts, or else two of them in turn, which gate themselves."""
@@ -78,10 +78,10 @@ def attend_in_chunks(
 
     for start in range(0, longest, chunk):
         parts = [sequence[start : start + chunk] for sequence in sequences]
-        places = [(seat, start + at) for seat, part in enumerate(parts) for at in range(len(part))]
-        seats, positions = torch.tensor(places, dtype=torch.int32).T.contiguous().to(device)
-        starts = seats.new_tensor([0, *accumulate(map(len, parts))]) if chunk > 1 else None
-        batch = kernels.plan_attention(heads, Batch(seats, positions, tables, starts))
+        places = [(slot, start + at) for slot, part in enumerate(parts) for at in range(len(part))]
+        slots, positions = torch.tensor(places, dtype=torch.int32).T.contiguous().to(device)
+        starts = slots.new_tensor([0, *accumulate(map(len, parts))]) if chunk > 1 else None
+        batch = kernels.plan_attention(heads, Batch(slots, positions, tables, starts))
         qkv = torch.cat(parts).to(device)
         out = qkv.new_empty(len(places), heads.queries * heads.size)
         kernels.rope_and_cache(qkv, rotations, heads, batch, cache)
@@ -91,10 +91,10 @@ def attend_in_chunks(
     return torch.cat(results)
 
 
-def table_of(seats: int, positions: int = 64, **columns: Any) -> SamplingTable:
-    table = SamplingTable.allocate(seats, positions, torch.device("cpu"))
+def table_of(slots: int, positions: int = 64, **columns: Any) -> SamplingTable:
+    table = SamplingTable.allocate(slots, positions, torch.device("cpu"))
     neutral = {"temperature": 1, "top_p": 1, "repetition_penalty": 1}
-    for name, values in (neutral | {"noise_key": torch.arange(seats) - 3} | columns).items():
+    for name, values in (neutral | {"noise_key": torch.arange(slots) - 3} | columns).items():
         getattr(table, name)[:] = values
     return table
 
@@ -122,9 +122,9 @@ def mixed_settings(rows: int, vocabulary: int) -> tuple[Tensor, SamplingTable]:
 
 def draw(kernels: Kernels, logits: Tensor, table: SamplingTable, position: int = 5) -> Tensor:
     device = kernels.device
-    seats = torch.arange(len(logits), dtype=torch.int32, device=device)
-    positions, tokens = torch.full_like(seats, position), torch.empty_like(seats)
-    kernels.sample(logits.to(device), seats, positions, moved(table, device), tokens)
+    slots = torch.arange(len(logits), dtype=torch.int32, device=device)
+    positions, tokens = torch.full_like(slots, position), torch.empty_like(slots)
+    kernels.sample(logits.to(device), slots, positions, moved(table, device), tokens)
     return tokens.cpu()
 
 

@@ -84,17 +84,17 @@ class AttentionPlan(NamedTuple):
     starts: Tensor  # of tokens
     split_items: Tensor  # of the pairs of a tile of queries and a span of keys, where split
     split_tokens: Tensor
-    slots: Tensor  # of the workspace, one for each split token and span
+    entries: Tensor  # of the workspace, one for each split token and span
     prefill_tiles: Tensor  # of the tiles of queries, where not split
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Where a step's tokens belong. The tokens of one seat are adjacent and in order."""
+    """Where a step's tokens belong. The tokens of one slot are adjacent and in order."""
 
-    seats: Tensor  # [tokens] int32
+    slots: Tensor  # [tokens] int32
     positions: Tensor  # [tokens] int32
-    block_tables: Tensor  # [seats, blocks] int32
+    block_tables: Tensor  # [slots, blocks] int32
     # [sequences + 1] int32: where each one's tokens begin. A sequence may be empty, and the tokens
     # past the last are padding, which need not be attended. Without it, each token stands alone.
     starts: Tensor | None = None
@@ -103,7 +103,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class SamplingTable:
-    """Each seat's settings and tokens. A column is float32 unless it says otherwise."""
+    """Each slot's settings and tokens. A column is float32 unless it says otherwise."""
 
     temperature: Tensor
     top_k: Tensor  # int32; 0 keeps every token
@@ -114,12 +114,12 @@ class SamplingTable:
     presence_penalty: Tensor
     frequency_penalty: Tensor
     prompt_length: Tensor  # int32
-    history: Tensor  # [seats, positions] int32: the prompt, then the generated tokens
+    history: Tensor  # [slots, positions] int32: the prompt, then the generated tokens
 
     @classmethod
-    def allocate(cls, seats: int, positions: int, device: torch.device) -> "SamplingTable":
+    def allocate(cls, slots: int, positions: int, device: torch.device) -> "SamplingTable":
         def column(dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(seats, dtype=dtype, device=device)
+            return torch.zeros(slots, dtype=dtype, device=device)
 
         return cls(
             temperature=column(),
@@ -131,7 +131,7 @@ class SamplingTable:
             presence_penalty=column(),
             frequency_penalty=column(),
             prompt_length=column(torch.int32),
-            history=torch.empty(seats, positions, dtype=torch.int32, device=device),
+            history=torch.empty(slots, positions, dtype=torch.int32, device=device),
         )
 
 
@@ -142,14 +142,14 @@ class Kernels(ABC):
     device = torch.device("cpu")
     activation_type = torch.float32
 
-    recorded_sizes: Sequence[int] = ()
-    """The numbers of tokens for which a step is worth recording. A step is padded to the next."""
+    capture_sizes: Sequence[int] = ()
+    """The numbers of tokens for which a step is worth capturing. A step is padded to the next."""
 
-    recorded_mixed_sizes: Sequence[int] = ()
-    """The same, for a step with `Batch.starts`. With none, the other recordings serve it too."""
+    mixed_capture_sizes: Sequence[int] = ()
+    """The same, for a step with `Batch.starts`. With none, the other captures serve it too."""
 
-    records_pytorch = False
-    """Whether a recording also takes in PyTorch's operations and collectives."""
+    captures_pytorch = False
+    """Whether a capture also takes in PyTorch's operations and collectives."""
 
     reads_rank_major = False
     """Whether `embed`'s `out` may be rank-major, and the `x` of `norm`, `add_linear` and
@@ -260,7 +260,7 @@ class Kernels(ABC):
     def expert_linear(
         self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
     ) -> None:
-        """A product for each choice, with its expert. If gated, `x` has a row for each token."""
+        """A matmul for each choice, with its expert. If gated, `x` has a row for each token."""
 
     @abstractmethod
     def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
@@ -318,27 +318,27 @@ class Kernels(ABC):
 
     @abstractmethod
     def penalise(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
         """Apply each row's penalties in place, for its history up to and including its position."""
 
     @abstractmethod
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
         """Draw a token for each row: temperature, then top-k, top-p and min-p.
 
-        The noise is a function of the seat's key, the position and the token. Tokens that tie at
+        The noise is a function of the slot's key, the position and the token. Tokens that tie at
         a cut-off all stay. At temperature 0 the lowest id among the highest logits wins.
         """
 
     @abstractmethod
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None: ...
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a quicker way to call `operations` again.
 
         A replay reads and writes the same tensors, with whatever they hold by then.
-        Recording may run the operations, too.
+        Capturing may run the operations, too.
         """
         return operations

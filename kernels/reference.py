@@ -55,15 +55,15 @@ class ReferenceKernels(Kernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        out.copy_(_ACTIVATIONS[activation](_product(x, weights)))
+        out.copy_(_ACTIVATIONS[activation](_matmul(x, weights)))
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        out.add_(_product(x, weights))
+        out.add_(_matmul(x, weights))
 
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        gate, up = _product(x, weights).tensor_split(2, dim=-1)
+        gate, up = _matmul(x, weights).tensor_split(2, dim=-1)
         out.copy_(_ACTIVATIONS[activation](gate) * up)
 
     def route(self, scores: Tensor, routing: Routing) -> None:
@@ -89,16 +89,16 @@ class ReferenceKernels(Kernels):
         out.add_((choices * routing.weights[:, :, None]).sum(1))
 
     def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
-        for token, (seat, position) in enumerate(
-            zip(batch.seats, batch.positions.tolist(), strict=True)
+        for token, (slot, position) in enumerate(
+            zip(batch.slots, batch.positions.tolist(), strict=True)
         ):
             previous = (
-                _slot(state, batch.block_tables[seat], position - 1)
+                _entry(state, batch.block_tables[slot], position - 1)
                 if position
                 else torch.zeros_like(x[token])
             )
             out[token] = torch.cat([previous, x[token]])
-            _slot(state, batch.block_tables[seat], position).copy_(x[token])
+            _entry(state, batch.block_tables[slot], position).copy_(x[token])
 
     def rope_and_cache(
         self,
@@ -119,7 +119,7 @@ class ReferenceKernels(Kernels):
             )
             first, second = exact.chunk(2, dim=-1)
             rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
-        blocks = batch.block_tables[batch.seats, batch.positions // BLOCK_TOKENS]
+        blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
         entries = torch.stack([keys, values], dim=1)
         cache[blocks, batch.positions % BLOCK_TOKENS] = _cached(entries, cache.dtype)
 
@@ -134,11 +134,11 @@ class ReferenceKernels(Kernels):
     ) -> None:
         queries = _split_heads(qkv, heads)[0].float()
         kv_heads = (torch.arange(heads.queries) + heads.group_offset) // heads.group_size
-        for seat in batch.seats.unique():
-            tokens = batch.seats == seat
+        for slot in batch.slots.unique():
+            tokens = batch.slots == slot
             positions = batch.positions[tokens]
             past = torch.arange(int(positions.max()) + 1, device=positions.device)
-            entries = cache[batch.block_tables[seat, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
+            entries = cache[batch.block_tables[slot, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
             keys, values = _uncached(entries)[:, :, kv_heads].unbind(1)
             scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * heads.size**-0.5
             ages = positions[:, None] - past
@@ -154,35 +154,35 @@ class ReferenceKernels(Kernels):
         logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
 
     def penalise(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
         def occurrences(tokens: Tensor) -> Tensor:
             known = tokens[(tokens >= 0) & (tokens < logits.shape[1])]
             return torch.bincount(known, minlength=logits.shape[1])
 
-        for row, seat, position in zip(logits, seats.tolist(), positions.tolist(), strict=True):
-            history = table.history[seat, : position + 1]
-            repetition = table.repetition_penalty[seat]
+        for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+            history = table.history[slot, : position + 1]
+            repetition = table.repetition_penalty[slot]
             repeated = torch.where(row > 0, row / repetition, row * repetition)
             row.copy_(torch.where(occurrences(history) > 0, repeated, row))
-            times = occurrences(history[int(table.prompt_length[seat]) :])
-            row -= table.frequency_penalty[seat] * times + table.presence_penalty[seat] * (
+            times = occurrences(history[int(table.prompt_length[slot]) :])
+            row -= table.frequency_penalty[slot] * times + table.presence_penalty[slot] * (
                 times > 0
             )
 
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
-        for row, (seat, position) in enumerate(
-            zip(seats.tolist(), positions.tolist(), strict=True)
+        for row, (slot, position) in enumerate(
+            zip(slots.tolist(), positions.tolist(), strict=True)
         ):
-            out[row] = _draw(logits[row].cpu(), table, seat, position)
+            out[row] = _draw(logits[row].cpu(), table, slot, position)
 
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         out.copy_(logits.logsumexp(-1))
 
 
-def _product(x: Tensor, weights: Matrix) -> Tensor:
+def _matmul(x: Tensor, weights: Matrix) -> Tensor:
     return x.float() @ _widened(weights).T + (0 if weights.bias is None else weights.bias)
 
 
@@ -213,7 +213,7 @@ def _normed(x: Tensor, norm: Norm) -> Tensor:
     return layer_norm(x.float(), x.shape[-1:], norm.gain, norm.shift, norm.epsilon)
 
 
-def _slot(state: Tensor, block_table: Tensor, position: int) -> Tensor:
+def _entry(state: Tensor, block_table: Tensor, position: int) -> Tensor:
     sixteenth, latest = state[int(block_table[position // BLOCK_TOKENS])].chunk(2)
     return latest if (position + 1) % BLOCK_TOKENS else sixteenth
 
@@ -223,20 +223,20 @@ def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
     return qkv.view(len(qkv), sum(counts), heads.size).split_with_sizes(counts, dim=1)
 
 
-def _draw(logits: Tensor, table: SamplingTable, seat: int, position: int) -> int:
+def _draw(logits: Tensor, table: SamplingTable, slot: int, position: int) -> int:
     if not logits.max().isfinite():
         return NO_TOKEN
-    if (temperature := float(table.temperature[seat])) == 0:
+    if (temperature := float(table.temperature[slot])) == 0:
         return int(logits.argmax())
     weights = ((logits.double() - logits.max()) / temperature).exp()
     descending, order = logits.sort(descending=True)
-    if 0 < (top_k := int(table.top_k[seat])) < len(logits):
+    if 0 < (top_k := int(table.top_k[slot])) < len(logits):
         weights[logits < descending[top_k - 1]] = 0
-    if (top_p := float(table.top_p[seat])) < 1:
+    if (top_p := float(table.top_p[slot])) < 1:
         mass = weights[order].cumsum(0)
         weights[logits < descending[torch.searchsorted(mass, top_p * mass[-1])]] = 0
-    weights[weights < float(table.min_p[seat])] = 0
-    uniform = _noise(int(table.noise_key[seat]), position, len(logits))
+    weights[weights < float(table.min_p[slot])] = 0
+    uniform = _noise(int(table.noise_key[slot]), position, len(logits))
     return int((-torch.log1p(-uniform) / weights).argmin())
 
 

@@ -18,7 +18,7 @@ _HEALTH_TIMEOUT_S = 120
 def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: bool) -> None:
     """With `prune`, the cluster's other models are removed."""
     from lockstep.cluster.launch.remote import connected_to
-    from lockstep.deployments.application import on_this_cluster
+    from lockstep.deployments.serve.deployments import on_this_cluster
     from lockstep.deployments.serve.pinning import pin_revision
 
     pinned = []

@@ -15,7 +15,7 @@ from lockstep.engine.distributed.channel import Channel
 def pool_gpus(channel: Channel) -> int:
     """Return the index, in the pooled list, of the GPU that this rank is to use."""
     node = ray.get_runtime_context().get_node_id()
-    holdings = channel.collect((node, [str(gpu) for gpu in ray.get_gpu_ids()]))
+    holdings = channel.all_gather_object((node, [str(gpu) for gpu in ray.get_gpu_ids()]))
     neighbours = [rank for rank, (other, _) in enumerate(holdings) if other == node]
     pooled = [gpu for rank in neighbours for gpu in holdings[rank][1]]
     if pooled:

@@ -23,28 +23,28 @@ logger = logging.getLogger(__name__)
 class ReplicaGroup:
     """Watches its ranks, and ends them all when one fails. They also end with this process."""
 
-    def __init__(self, model: str, config: EngineConfig, patience_s: float) -> None:
-        """A rank that is silent for `patience_s` counts as frozen."""
+    def __init__(self, model: str, config: EngineConfig, timeout_s: float) -> None:
+        """A rank that is silent for `timeout_s` counts as frozen."""
         self.load: Load | None = None
         self.failure: str | None = None
         self._config = config
-        self._patience_s = patience_s
+        self._timeout_s = timeout_s
         if (placement_group := ray.util.get_current_placement_group()) is None:
             raise RuntimeError("a replica group needs a placement group made of `group_bundles`")
         group_id = secrets.token_hex(4)
         self._title = f"Group {group_id} of {model}"
         self._ranks = place_ranks(leader_name(model, group_id), placement_group)
         # Loading holds the interpreter for long stretches, which is no fault.
-        loading_s = max(patience_s, config.step_timeout)
+        loading_s = max(timeout_s, config.step_timeout)
         self._watchdogs = [Watchdog(loading_s, self._report_silence) for _ in self._ranks]
         self._watches = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._ranks))]
 
     async def start(self) -> None:
         try:
-            invitation = await self._ranks[0].invite.remote()
+            endpoint = await self._ranks[0].listen.remote()
             await asyncio.gather(
                 *(
-                    actor.start.remote(self._config, rank, invitation)
+                    actor.start.remote(self._config, rank, endpoint)
                     for rank, actor in enumerate(self._ranks)
                 )
             )
@@ -64,7 +64,7 @@ class ReplicaGroup:
         watchdog = self._watchdogs[rank]
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._take_pulse(rank))
+                tasks.create_task(self._take_heartbeat(rank))
                 tasks.create_task(watchdog.run())
         except ExceptionGroup as errors:
             match errors.exceptions[0]:
@@ -80,12 +80,12 @@ class ReplicaGroup:
         logger.error("%s", self.failure)
         self._end()
 
-    async def _take_pulse(self, rank: int) -> None:
+    async def _take_heartbeat(self, rank: int) -> None:
         while True:
-            self.load = await self._ranks[rank].pulse.remote() or self.load
+            self.load = await self._ranks[rank].heartbeat.remote() or self.load
             self._watchdogs[rank].feed()
             if self.load:
-                self._watchdogs[rank].timeout_s = self._patience_s
+                self._watchdogs[rank].timeout_s = self._timeout_s
 
     def _report_silence(self) -> None:
         """Gateways hear only the leader, which goes on talking while it waits for a follower."""

@@ -14,12 +14,12 @@ import ray
 from lockstep.cluster.replica.gpus import pool_gpus
 from lockstep.cluster.replica.placement import ranks_on_this_node
 from lockstep.cluster.replica.readiness import report_state
-from lockstep.cluster.rpc.connection import Door
+from lockstep.cluster.rpc.connection import Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import fingerprint
-from lockstep.engine.distributed.channel import Invitation, Rendezvous, join
+from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.scheduling.scheduler import Load
@@ -35,15 +35,15 @@ class RankActor:
         log_to_stderr()
         self._follower: threading.Thread | None = None
         self._ready = asyncio.Event()  # set on the leader only
-        self._visits: dict[bytes, asyncio.Task[None]] = {}  # of gateways, by their keys
+        self._sessions: dict[bytes, asyncio.Task[None]] = {}  # of gateways, by their keys
         report_state("loading")
 
-    async def invite(self) -> Invitation:
+    async def listen(self) -> Endpoint:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
-        return self._rendezvous.invitation
+        return self._rendezvous.endpoint
 
-    async def start(self, config: EngineConfig, rank: int, invitation: Invitation) -> None:
-        started, info = await asyncio.to_thread(self._load, config, rank, invitation)
+    async def start(self, config: EngineConfig, rank: int, endpoint: Endpoint) -> None:
+        started, info = await asyncio.to_thread(self._load, config, rank, endpoint)
         logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
@@ -54,7 +54,7 @@ class RankActor:
             self._follower.start()
         report_state("serving")
 
-    async def pulse(self) -> Load | None:
+    async def heartbeat(self) -> Load | None:
         """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
         await asyncio.sleep(LONGEST_SILENCE_S)
         if self._follower and not self._follower.is_alive():
@@ -65,9 +65,9 @@ class RankActor:
         return self._dispatcher.engine.load
 
     def _load(
-        self, config: EngineConfig, rank: int, invitation: Invitation
+        self, config: EngineConfig, rank: int, endpoint: Endpoint
     ) -> tuple["Rank", GroupInfo]:
-        meet = partial(join, invitation, rank) if rank > 0 else self._rendezvous.await_followers
+        meet = partial(join, endpoint, rank) if rank > 0 else self._rendezvous.await_followers
         channel = meet(config.tensor_parallel_size)
         gpu_index = pool_gpus(channel)
 
@@ -75,8 +75,10 @@ class RankActor:
         from lockstep.engine.core.rank import start_rank
 
         started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)
-        ranks = channel.collect(RankInfo(rank, ray.util.get_node_ip_address(), os.getpid()))
-        prints = channel.collect(
+        ranks = channel.all_gather_object(
+            RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
+        )
+        prints = channel.all_gather_object(
             fingerprint(config, started.checkpoint, started.runner.device.kind)
         )
         settings, common = config.model_dump(mode="json"), "+".join(sorted(set(prints)))
@@ -90,25 +92,27 @@ class RankActor:
     async def set_silent_rank(self, has_silent_rank: bool) -> None:
         self._dispatcher.set_silent_rank(has_silent_rank)
 
-    async def admit(self, patience_s: float) -> tuple[str, int, bytes]:
-        """An invitation's fields: Ray pickles them, and the gateway may be of another build."""
+    async def accept_gateway(self, timeout_s: float) -> tuple[str, int, bytes]:
+        """An endpoint's fields: Ray pickles them, and the gateway may be of another build."""
         await self._ready.wait()
         self._dispatcher.require_working()
-        door = Door(patience_s)
-        await door.open(ray.util.get_node_ip_address())
-        key = door.invitation.key
-        self._visits[key] = visit = asyncio.create_task(self._attend(door, patience_s))
-        visit.add_done_callback(lambda _: self._visits.pop(key))
-        return astuple(door.invitation)
+        listener = Listener(timeout_s)
+        await listener.open(ray.util.get_node_ip_address())
+        key = listener.endpoint.key
+        self._sessions[key] = session = asyncio.create_task(
+            self._serve_gateway(listener, timeout_s)
+        )
+        session.add_done_callback(lambda _: self._sessions.pop(key))
+        return astuple(listener.endpoint)
 
-    async def outlast(self, key: bytes) -> None:
+    async def wait_closed(self, key: bytes) -> None:
         """Open for as long as that connection is, since Ray is first to know of a lost node."""
-        if visit := self._visits.get(key):
-            await asyncio.wait([visit])
+        if session := self._sessions.get(key):
+            await asyncio.wait([session])
 
-    async def _attend(self, door: Door, patience_s: float) -> None:
+    async def _serve_gateway(self, listener: Listener, timeout_s: float) -> None:
         try:
-            await self._dispatcher.attend(await door.guest(), patience_s)
+            await self._dispatcher.serve(await listener.accept(), timeout_s)
         except TimeoutError:
             pass  # the gateway never came
         except Exception:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct, msgpack
 
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import Message, Order, PackedRequest
+from lockstep.cluster.rpc.messages import Message, PackedRequest, RequestBatch
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
 
@@ -31,11 +31,11 @@ encode = msgpack.Encoder(enc_hook=_pack_error).encode
 decode = msgpack.Decoder(Message, dec_hook=_unpack_error).decode
 
 
-class OrderBuilder:
-    """Packs requests into an `Order`. What they share by identity is sent once."""
+class RequestBatchBuilder:
+    """Packs requests into a `RequestBatch`. What they share by identity is sent once."""
 
     def __init__(self) -> None:
-        self._order = Order()
+        self._batch = RequestBatch()
         self._requests: dict[str, PackedRequest] = {}
         self._places: dict[int, tuple[int, object]] = {}  # holding the object keeps its id taken
 
@@ -52,28 +52,28 @@ class OrderBuilder:
 
     def cancel(self, request_id: str) -> None:
         if not self._requests.pop(request_id, None):
-            self._order.cancelled.append(request_id)
+            self._batch.cancelled.append(request_id)
 
     def post(self, reports: dict[str, Report]) -> None:
-        self._order.reports |= reports
+        self._batch.reports |= reports
 
-    def build(self) -> Order:
-        self._order.requests = list(self._requests.values())
-        return self._order
+    def build(self) -> RequestBatch:
+        self._batch.requests = list(self._requests.values())
+        return self._batch
 
     def _share(self, value: object) -> int:
         if id(value) not in self._places:
-            self._order.shared.append(Raw(msgpack.encode(value)))
-            self._places[id(value)] = len(self._order.shared) - 1, value
+            self._batch.shared.append(Raw(msgpack.encode(value)))
+            self._places[id(value)] = len(self._batch.shared) - 1, value
         return self._places[id(value)][0]
 
 
-def requests_in(order: Order) -> list[Request]:
+def requests_in(batch: RequestBatch) -> list[Request]:
     """They share what they shared in the gateway, which has validated their settings."""
-    shared = list(map(msgpack.decode, order.shared))
+    shared = list(map(msgpack.decode, batch.shared))
     params = {
         place: SamplingParams.model_construct(**shared[place])
-        for place in {each.params for each in order.requests}
+        for place in {each.params for each in batch.requests}
     }
     return [
         Request(
@@ -84,7 +84,7 @@ def requests_in(order: Order) -> list[Request]:
             cache_salt=shared[each.cache_salt],
             id=each.id,
         )
-        for each in order.requests
+        for each in batch.requests
     ]
 
 

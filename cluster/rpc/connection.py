@@ -9,13 +9,13 @@ from contextlib import suppress
 
 from lockstep.cluster.rpc.codec import decode, encode
 from lockstep.cluster.rpc.messages import Message
-from lockstep.engine.distributed.channel import Invitation
+from lockstep.engine.distributed.channel import Endpoint
 
 _HALF_KEY_BYTES = 32
 _LENGTH_BYTES = 8
 
 
-class Wire:
+class Connection:
     """Its methods raise `OSError` once the other end has gone."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -23,15 +23,15 @@ class Wire:
         self._writer = writer
 
     @classmethod
-    async def dial(cls, invitation: Invitation) -> "Wire":
-        wire = cls(*await asyncio.open_connection(invitation.host, invitation.port))
+    async def connect(cls, endpoint: Endpoint) -> "Connection":
+        connection = cls(*await asyncio.open_connection(endpoint.host, endpoint.port))
         try:
-            wire._writer.write(invitation.key[:_HALF_KEY_BYTES])
-            await wire._require(invitation.key[_HALF_KEY_BYTES:])
+            connection._writer.write(endpoint.key[:_HALF_KEY_BYTES])
+            await connection._require(endpoint.key[_HALF_KEY_BYTES:])
         except BaseException:
-            wire.close()
+            connection.close()
             raise
-        return wire
+        return connection
 
     def write(self, message: Message) -> None:
         """Hand `message` to the socket, if it is still open, and do not wait."""
@@ -64,32 +64,34 @@ class Wire:
             raise ConnectionError("the other end has closed the connection") from None
 
 
-class Door:
-    """A port that stays open until its one guest has come."""
+class Listener:
+    """Accepts one authenticated connection, then closes."""
 
-    invitation: Invitation
+    endpoint: Endpoint
 
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
-        self._guest: asyncio.Future[Wire] = asyncio.Future()
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._accepted: asyncio.Future[Connection] = asyncio.Future()
 
     async def open(self, host: str) -> None:
-        self._server = await asyncio.start_server(self._greet, host, 0)
+        self._server = await asyncio.start_server(self._authenticate, host, 0)
         port = self._server.sockets[0].getsockname()[1]
-        self.invitation = Invitation(host, port, secrets.token_bytes(2 * _HALF_KEY_BYTES))
+        self.endpoint = Endpoint(host, port, secrets.token_bytes(2 * _HALF_KEY_BYTES))
 
-    async def guest(self) -> Wire:
+    async def accept(self) -> Connection:
         try:
-            return await asyncio.wait_for(self._guest, self._patience_s)
+            return await asyncio.wait_for(self._accepted, self._timeout_s)
         finally:
             self._server.close()
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        wire = Wire(reader, writer)
+    async def _authenticate(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        connection = Connection(reader, writer)
         with suppress(OSError, asyncio.InvalidStateError):  # a stranger, or too late
-            async with asyncio.timeout(self._patience_s):
-                await wire._require(self.invitation.key[:_HALF_KEY_BYTES])
-            self._guest.set_result(wire)
-            writer.write(self.invitation.key[_HALF_KEY_BYTES:])
+            async with asyncio.timeout(self._timeout_s):
+                await connection._require(self.endpoint.key[:_HALF_KEY_BYTES])
+            self._accepted.set_result(connection)
+            writer.write(self.endpoint.key[_HALF_KEY_BYTES:])
             return
-        wire.close()
+        connection.close()

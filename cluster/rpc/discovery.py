@@ -5,10 +5,10 @@ import asyncio
 import ray
 
 from lockstep.cluster.rpc.codec import PROTOCOL_VERSION
-from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import Hello
-from lockstep.engine.distributed.channel import Invitation
+from lockstep.engine.distributed.channel import Endpoint
 from lockstep.engine.errors import UnavailableError
 
 # During an upgrade that changes the messages, each gateway finds only its own kind.
@@ -31,15 +31,15 @@ async def open_link(model: str, group_id: str, timeout_s: float) -> GroupLink:
         leader = await asyncio.to_thread(ray.get_actor, leader_name(model, group_id))
     except ValueError:
         raise LookupError(group_id) from None
-    invitation = Invitation(*await leader.admit.remote(timeout_s))
+    endpoint = Endpoint(*await leader.accept_gateway.remote(timeout_s))
     try:
         async with asyncio.timeout(timeout_s):
-            wire = await Wire.dial(invitation)
-            hello = await wire.receive()
+            connection = await Connection.connect(endpoint)
+            hello = await connection.receive()
     except OSError as error:
         raise UnavailableError(
-            f"a gateway cannot reach group {group_id} at port {invitation.port} of "
-            f"{invitation.host}: {str(error) or 'nothing answers'}"
+            f"a gateway cannot reach group {group_id} at port {endpoint.port} of "
+            f"{endpoint.host}: {str(error) or 'nothing answers'}"
         ) from error
     assert isinstance(hello, Hello)
-    return GroupLink(group_id, hello, wire, lambda: leader.outlast.remote(invitation.key))
+    return GroupLink(group_id, hello, connection, lambda: leader.wait_closed.remote(endpoint.key))

@@ -6,17 +6,17 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from lockstep.cluster.rpc.codec import requests_in
-from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Gossip
 from lockstep.cluster.rpc.messages import (
     LONGEST_SILENCE_S,
     GroupInfo,
     Hello,
-    Order,
+    ReplicaStatus,
+    RequestBatch,
     Scheduled,
-    Standing,
 )
-from lockstep.cluster.rpc.outbox import Mailbox
+from lockstep.cluster.rpc.outbox import Outbox
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
@@ -33,14 +33,14 @@ class Dispatcher:
         self._info = info
         self._is_draining = False
         self._has_silent_rank = False
-        self._gateways: dict[Mailbox, Wire] = {}
-        self._mailbox_for: dict[str, Mailbox] = {}  # by request
+        self._gateways: dict[Outbox, Connection] = {}
+        self._outbox_for: dict[str, Outbox] = {}  # by request
         self._gossip = Gossip()
         self._cached: set[bytes] = set()
         self._cache_changes: deque[tuple[bytes, bool]] = deque()  # filled by the engine's thread
         self._loop = asyncio.get_running_loop()
         engine.watch_cache(lambda *change: self._cache_changes.append(change))
-        engine.start(self._deliver, self._announce)
+        engine.start(self._deliver, self._on_scheduled)
 
     def require_working(self) -> None:
         if self.engine.failure is not None:
@@ -48,26 +48,26 @@ class Dispatcher:
 
     def set_silent_rank(self, has_silent_rank: bool) -> None:
         self._has_silent_rank = has_silent_rank
-        for mailbox in self._gateways:
-            mailbox.flush()
+        for outbox in self._gateways:
+            outbox.flush()
 
-    async def attend(self, gateway: Wire, timeout_s: float) -> None:
+    async def serve(self, gateway: Connection, timeout_s: float) -> None:
         """Serve a gateway until it goes or falls silent, and then cancel its work."""
-        mailbox, watchdog = Mailbox(), Watchdog(timeout_s)
-        mailbox.cache_changes = dict.fromkeys(self._cached, True)
-        mailbox.reports = dict(self._gossip.reports)
-        self._gateways[mailbox] = gateway
+        outbox, watchdog = Outbox(), Watchdog(timeout_s)
+        outbox.cache_changes = dict.fromkeys(self._cached, True)
+        outbox.reports = dict(self._gossip.reports)
+        self._gateways[outbox] = gateway
         try:
-            await gateway.send(Hello(self._info, self._standing(mailbox)))
+            await gateway.send(Hello(self._info, self._status(outbox)))
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._take_orders(gateway, mailbox, watchdog))
-                tasks.create_task(self._send_mail(gateway, mailbox))
+                tasks.create_task(self._receive(gateway, outbox, watchdog))
+                tasks.create_task(self._send(gateway, outbox))
                 tasks.create_task(watchdog.run())
         except* (OSError, UnavailableError):
             pass
         finally:
-            del self._gateways[mailbox]
-            self._cancel(mailbox, sorted(mailbox.requests))
+            del self._gateways[outbox]
+            self._cancel(outbox, sorted(outbox.requests))
             gateway.close()
 
     async def drain(self) -> None:
@@ -78,64 +78,64 @@ class Dispatcher:
             await asyncio.sleep(LONGEST_SILENCE_S)
         await asyncio.sleep(LONGEST_SILENCE_S)  # the last answer may be on its way
 
-    async def _take_orders(self, gateway: Wire, mailbox: Mailbox, watchdog: Watchdog) -> None:
+    async def _receive(self, gateway: Connection, outbox: Outbox, watchdog: Watchdog) -> None:
         while True:
-            order = await gateway.receive()
-            assert isinstance(order, Order)
+            batch = await gateway.receive()
+            assert isinstance(batch, RequestBatch)
             watchdog.feed()
             self.require_working()
-            if requests := requests_in(order):
-                mailbox.requests.update(request.id for request in requests)
-                self._mailbox_for |= {request.id: mailbox for request in requests}
+            if requests := requests_in(batch):
+                outbox.requests.update(request.id for request in requests)
+                self._outbox_for |= {request.id: outbox for request in requests}
                 self.engine.submit(requests)
-            self._cancel(mailbox, order.cancelled)
-            news = self._gossip.merge(order.reports)
+            self._cancel(outbox, batch.cancelled)
+            news = self._gossip.merge(batch.reports)
             for each in self._gateways:
                 each.reports |= news
 
-    async def _send_mail(self, gateway: Wire, mailbox: Mailbox) -> None:
+    async def _send(self, gateway: Connection, outbox: Outbox) -> None:
         while True:
-            await mailbox.due()
+            await outbox.due()
             self.require_working()  # a broken engine's answers are no answers: others can give them
-            await gateway.send(mailbox.take(self._standing(mailbox)))
+            await gateway.send(outbox.take(self._status(outbox)))
             await asyncio.sleep(0)  # a large output takes many messages
 
-    def _standing(self, mailbox: Mailbox) -> Standing:
-        others = len(self._mailbox_for) - len(mailbox.requests)
-        return Standing(
+    def _status(self, outbox: Outbox) -> ReplicaStatus:
+        others = len(self._outbox_for) - len(outbox.requests)
+        return ReplicaStatus(
             self.engine.load, others, self._is_draining, self._has_silent_rank, self.engine.lag_s
         )
 
-    def _cancel(self, mailbox: Mailbox, request_ids: list[str]) -> None:
+    def _cancel(self, outbox: Outbox, request_ids: list[str]) -> None:
         for request_id in request_ids:
-            self._mailbox_for.pop(request_id, None)
-            mailbox.forget(request_id)
+            self._outbox_for.pop(request_id, None)
+            outbox.forget(request_id)
         if request_ids:
             self.engine.cancel(request_ids)
 
-    def _announce(self, request_ids: list[str]) -> Future[None]:
+    def _on_scheduled(self, request_ids: list[str]) -> Future[None]:
         return asyncio.run_coroutine_threadsafe(self._tell_scheduled(request_ids), self._loop)
 
     async def _tell_scheduled(self, request_ids: list[str]) -> None:
         """It waits for no gateway: what a socket has taken outlives this process."""
-        by_mailbox: dict[Mailbox, list[str]] = defaultdict(list)
+        by_outbox: dict[Outbox, list[str]] = defaultdict(list)
         for request_id in request_ids:
-            if mailbox := self._mailbox_for.get(request_id):
-                by_mailbox[mailbox].append(request_id)
-        for mailbox, own in by_mailbox.items():
-            self._gateways[mailbox].write(Scheduled(own))
+            if outbox := self._outbox_for.get(request_id):
+                by_outbox[outbox].append(request_id)
+        for outbox, own in by_outbox.items():
+            self._gateways[outbox].write(Scheduled(own))
 
     def _deliver(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._sort, outputs)
 
     def _sort(self, outputs: list[Output]) -> None:
         for output in outputs:
-            if mailbox := self._mailbox_for.get(output.request_id):
-                mailbox.put(output)
+            if outbox := self._outbox_for.get(output.request_id):
+                outbox.put(output)
                 if output.is_last:
-                    del self._mailbox_for[output.request_id]
+                    del self._outbox_for[output.request_id]
         while self._cache_changes:
             digest, is_cached = self._cache_changes.popleft()
             (self._cached.add if is_cached else self._cached.discard)(digest)
-            for mailbox in self._gateways:
-                mailbox.cache_changes[digest] = is_cached
+            for outbox in self._gateways:
+                outbox.cache_changes[digest] = is_cached

@@ -5,10 +5,10 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from lockstep.cluster.rpc.codec import OrderBuilder
-from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.codec import RequestBatchBuilder
+from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Hello, Mail, Scheduled
+from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Hello, OutputBatch, Scheduled
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.request import Request
 
@@ -17,57 +17,61 @@ _FULL_CACHE_SHARE = 0.8
 
 class GroupLink:
     def __init__(
-        self, group_id: str, hello: Hello, wire: Wire, ending: Callable[[], Awaitable[object]]
+        self,
+        group_id: str,
+        hello: Hello,
+        connection: Connection,
+        ending: Callable[[], Awaitable[object]],
     ) -> None:
-        """`ending` returns or raises once the leader no longer keeps the wire."""
+        """`ending` returns or raises once the leader no longer keeps the connection."""
         self.group_id = group_id
         self.info = hello.info
-        self.standing = hello.standing
+        self.status = hello.status
         self.cached: set[bytes] = set()  # the digests of the prefixes that the group holds
         self.last_used = 0.0
-        self._wire = wire
+        self._connection = connection
         self._ending = ending
         self._watchdog = Watchdog(0)
         self._requests: set[str] = set()
-        self._unsent = OrderBuilder()
-        self._has_order = asyncio.Event()
+        self._unsent = RequestBatchBuilder()
+        self._has_unsent = asyncio.Event()
 
     @property
     def outstanding(self) -> int:
         """Requests running or waiting in the group, from any gateway."""
-        return len(self._requests) + self.standing.other_gateways_requests
+        return len(self._requests) + self.status.other_gateways_requests
 
     @property
     def is_full(self) -> bool:
-        """Whether a request would have to wait, for a seat or for cache."""
-        load = self.standing.load
+        """Whether a request would have to wait, for a slot or for cache."""
+        load = self.status.load
         is_short_of_cache = load.waiting > 0 and load.kv_cache_usage > _FULL_CACHE_SHARE
         return is_short_of_cache or self.outstanding >= self.info.max_num_seqs
 
     @property
     def is_stalled(self) -> bool:
-        return self._watchdog.is_stalled or self.standing.has_silent_rank
+        return self._watchdog.is_stalled or self.status.has_silent_rank
 
     def submit(self, request: Request) -> None:
         self._unsent.add(request)
         self._requests.add(request.id)
         self.last_used = time.monotonic()
-        self._has_order.set()
+        self._has_unsent.set()
 
     def cancel(self, request_id: str) -> None:
         if request_id in self._requests:
             self._requests.remove(request_id)
             self._unsent.cancel(request_id)
-            self._has_order.set()
+            self._has_unsent.set()
 
     def post(self, reports: dict[str, Report]) -> None:
         self._unsent.post(reports)
-        self._has_order.set()
+        self._has_unsent.set()
 
     async def run(
         self,
         timeout_s: float,
-        on_message: Callable[[Mail | Scheduled], None],
+        on_message: Callable[[OutputBatch | Scheduled], None],
         on_stall: Callable[[], None],
     ) -> None:
         """Carry messages, and raise once the group is dead, broken or silent for `timeout_s`.
@@ -82,30 +86,30 @@ class GroupLink:
             tasks.create_task(self._await_ending())
 
     def close(self) -> None:
-        self._wire.close()
+        self._connection.close()
 
     async def _send(self) -> None:
         # A write can find the leader dead while its last messages are unread. `_receive` ends too.
         with suppress(OSError):
             while True:
-                self._has_order.clear()
-                order, self._unsent = self._unsent.build(), OrderBuilder()
-                await self._wire.send(order)
+                self._has_unsent.clear()
+                batch, self._unsent = self._unsent.build(), RequestBatchBuilder()
+                await self._connection.send(batch)
                 with suppress(TimeoutError):
                     async with asyncio.timeout(LONGEST_SILENCE_S):
-                        await self._has_order.wait()
+                        await self._has_unsent.wait()
 
     async def _receive(
-        self, on_message: Callable[[Mail | Scheduled], None], on_stall: Callable[[], None]
+        self, on_message: Callable[[OutputBatch | Scheduled], None], on_stall: Callable[[], None]
     ) -> None:
         while True:
-            message, before = await self._wire.receive(), self.standing
-            assert isinstance(message, Mail | Scheduled)
-            if isinstance(message, Mail):
+            message, before = await self._connection.receive(), self.status
+            assert isinstance(message, OutputBatch | Scheduled)
+            if isinstance(message, OutputBatch):
                 self._take_in(message)
             on_message(message)
             self._watchdog.feed()
-            if self.standing.has_silent_rank != before.has_silent_rank:
+            if self.status.has_silent_rank != before.has_silent_rank:
                 on_stall()
             await asyncio.sleep(0)  # a backlog would be read with no turn for anything else
 
@@ -113,8 +117,8 @@ class GroupLink:
         await self._ending()
         raise ConnectionError("the leader has let this gateway go")
 
-    def _take_in(self, mail: Mail) -> None:
-        self.standing = mail.standing
-        self._requests.difference_update(each.request_id for each in mail.outputs if each.is_last)
-        for digest, is_cached in mail.cache_changes.items():
+    def _take_in(self, batch: OutputBatch) -> None:
+        self.status = batch.status
+        self._requests.difference_update(each.request_id for each in batch.outputs if each.is_last)
+        for digest, is_cached in batch.cache_changes.items():
             (self.cached.add if is_cached else self.cached.discard)(digest)

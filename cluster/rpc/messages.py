@@ -14,7 +14,7 @@ LONGEST_SILENCE_S = 0.5  # with nothing to say, each end still sends this often
 
 
 class PackedRequest(NamedTuple):
-    """A `Request`, less what the choices of a call share: those are indices into its `Order`."""
+    """A `Request`, less what the choices of a call share: those index its batch's `shared`."""
 
     id: str
     prompt: int
@@ -24,7 +24,7 @@ class PackedRequest(NamedTuple):
     generated: list[int]
 
 
-class Order(Struct, tag=True):
+class RequestBatch(Struct, tag=True):
     """All that goes to the leader. Its requests come before its cancellations."""
 
     shared: list[Raw] = []
@@ -49,7 +49,7 @@ class GroupInfo:
     fingerprint: str  # groups that share one can continue each other's replies
 
 
-class Standing(NamedTuple):
+class ReplicaStatus(NamedTuple):
     """A group's load and state."""
 
     load: Load
@@ -63,7 +63,7 @@ class Hello(Struct, tag=True):
     """The leader's first message."""
 
     info: GroupInfo
-    standing: Standing
+    status: ReplicaStatus
 
 
 class Scheduled(Struct, tag=True):
@@ -72,13 +72,13 @@ class Scheduled(Struct, tag=True):
     request_ids: list[str]
 
 
-class Mail(Struct, tag=True):
+class OutputBatch(Struct, tag=True):
     """What the leader has gained for one gateway since the last."""
 
-    standing: Standing
+    status: ReplicaStatus
     outputs: list[Output] = []
     cache_changes: dict[bytes, bool] = {}  # is this prefix now cached?
     reports: dict[str, Report] = {}  # by gateway
 
 
-Message = Order | Hello | Scheduled | Mail
+Message = RequestBatch | Hello | Scheduled | OutputBatch

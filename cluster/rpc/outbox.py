@@ -1,11 +1,11 @@
-"""Holds what a leader owes to one gateway."""
+"""What a leader has yet to send to one gateway."""
 
 import asyncio
 from contextlib import suppress
 from operator import attrgetter
 
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Mail, Standing
+from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, OutputBatch, ReplicaStatus
 from lockstep.engine.request import Output
 
 # Each message wakes the gateway and a client for each stream, on cores that a model may be using.
@@ -15,7 +15,7 @@ _BRISKEST_PACE_S, _SLOWEST_PACE_S, _PACE_PER_STREAM_S = 0.05, 0.15, 0.01
 _MOST_ENTRIES = 10_000  # in a message, which holds the gateway's loop while it is read
 
 
-class Mailbox:
+class Outbox:
     def __init__(self) -> None:
         self.outputs: dict[str, Output] = {}  # by request
         self.cache_changes: dict[bytes, bool] = {}
@@ -57,18 +57,18 @@ class Mailbox:
                 async with asyncio.timeout(seconds):
                     await event.wait()
 
-    def take(self, standing: Standing) -> Mail:
+    def take(self, status: ReplicaStatus) -> OutputBatch:
         """The small outputs go first. What does not fit is due again at once."""
         self._urgent.clear()
         self._filled.clear()
-        mail, room = Mail(standing, [], self.cache_changes, self.reports), _MOST_ENTRIES
+        batch, room = OutputBatch(status, [], self.cache_changes, self.reports), _MOST_ENTRIES
         self.cache_changes, self.reports = {}, {}
         for output in sorted(self.outputs.values(), key=attrgetter("entries")):
             if output.entries > room:
                 if not (piece := output.split_off(room)).is_empty:
-                    mail.outputs.append(piece)
+                    batch.outputs.append(piece)
                 self.flush()
                 break
-            mail.outputs.append(self.outputs.pop(output.request_id))
+            batch.outputs.append(self.outputs.pop(output.request_id))
             room -= output.entries
-        return mail
+        return batch

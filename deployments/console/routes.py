@@ -7,8 +7,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
-
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -35,7 +33,7 @@ CONSOLE_FILES = {
 }
 
 
-def console_routes(catalog: Catalog) -> list[Route]:
+def console_routes() -> list[Route]:
     async def send(content: bytes, media_type: str, request: Request) -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
 

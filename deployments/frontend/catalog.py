@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ServerConfig
-from lockstep.deployments.frontend.context import Visit, loggable_id
+from lockstep.deployments.frontend.context import RequestContext, loggable_id
+from lockstep.deployments.frontend.errors import UnknownModelError
 from lockstep.deployments.frontend.keys import KeyRefusedError, digests_from_environment, tenant_of
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import Failure, UnknownModelError
+from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
-from lockstep.deployments.serve.directory import Directory
 from lockstep.engine.errors import OverloadedError, RequestError
 
 logger = logging.getLogger(__name__)
@@ -26,10 +27,10 @@ _NOTABLE_LAG_S = 0.01
 class Catalog:
     config: ServerConfig
 
-    def __init__(self, directory: Directory | None = None) -> None:
+    def __init__(self, directory: Directory) -> None:
         self.routers: dict[str, Router] = {}
         self.tasks = BackgroundTasks()
-        self._directory = directory or Directory()
+        self._directory = directory
         self._starting: set[str] | None = None  # of the models that this gateway began with
         self._default = ""
         self._key_digests: list[str] = []
@@ -47,7 +48,7 @@ class Catalog:
         old, self.routers = self.routers, {}
         for model in config.models:
             router = old.pop(model.name, None) or Router(model, self._directory, self.tasks)
-            router.roster.reconfigure(model)
+            router.replicas.reconfigure(model)
             self.routers[model.name] = router
         for router in old.values():
             router.retire()
@@ -64,10 +65,10 @@ class Catalog:
     @contextmanager
     def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
         """The only way to a model. Refuses a wrong key, and on leaving cancels what still runs."""
-        caller = Caller(self, Visit(loggable_id(request_id), tenant=""))
+        caller = Caller(self, RequestContext(loggable_id(request_id), tenant=""))
         try:
-            caller.visit.tenant = tenant_of(authorization, self._key_digests)
-            with caller.visit.on_leaving:
+            caller.request_context.tenant = tenant_of(authorization, self._key_digests)
+            with caller.request_context.on_leaving:
                 yield caller
         except (KeyRefusedError, RequestError, OverloadedError) as error:
             caller.record_refusal(Failure.of(error))
@@ -75,7 +76,7 @@ class Catalog:
 
     def _is_starting(self, name: str) -> bool:
         router = self.routers.get(name)
-        return bool(router and not router.is_healthy and not router.roster.problem)
+        return bool(router and not router.is_healthy and not router.replicas.problem)
 
     async def _watch_start(self) -> None:
         while self._starting:
@@ -88,23 +89,25 @@ class Catalog:
             await asyncio.sleep(_LAG_PROBE_S)
             if (lag_s := time.monotonic() - due) > _NOTABLE_LAG_S:
                 for router in self.routers.values():
-                    router.tally.loop_lag_s.observe(lag_s)
+                    router.metrics.loop_lag_s.observe(lag_s)
 
 
 @dataclass
 class Caller:
     catalog: Catalog
-    visit: Visit
+    request_context: RequestContext
     _router: Router | None = None  # of the model that it has reached
 
     async def model(self, name: str | None = None) -> ServedModel:
         """With no name, the default model."""
         self._router = router = self.catalog.router(name)
-        return ServedModel(router, *await router.edition(), self.visit)
+        return ServedModel(router, *await router.version(), self.request_context)
 
     def record_refusal(self, failure: Failure) -> None:
         """Logs and counts a 4xx answer: with the default model, if the call had reached none."""
         # Not the message, which may quote a prompt.
         field = f", for {failure.field[:200]!r}" if failure.field else ""
-        logger.info("Request %s was refused with %d%s", self.visit.id, failure.status, field)
-        (self._router or self.catalog.router()).tally.client_errors.labels(failure.status).inc()
+        logger.info(
+            "Request %s was refused with %d%s", self.request_context.id, failure.status, field
+        )
+        (self._router or self.catalog.router()).metrics.client_errors.labels(failure.status).inc()

@@ -18,7 +18,7 @@ def loggable_id(offered: str) -> str:
 
 
 @dataclass
-class Visit:
+class RequestContext:
     id: str  # in the reply and in the logs
     tenant: str  # the digest of its key. Tenants share no cached prefix
     on_leaving: ExitStack = field(default_factory=ExitStack)

@@ -5,10 +5,10 @@ import logging
 import time
 from collections.abc import AsyncGenerator
 
-from lockstep.deployments.frontend.context import Visit
-from lockstep.deployments.frontend.request_timer import Stopwatch
-from lockstep.deployments.routing.model_version import Edition
-from lockstep.deployments.routing.request_state import Ticket
+from lockstep.deployments.frontend.context import RequestContext
+from lockstep.deployments.routing.metrics import RequestTimer
+from lockstep.deployments.routing.model_version import ModelVersion
+from lockstep.deployments.routing.request_state import RequestState
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta, Reply
@@ -22,16 +22,20 @@ class Generation:
     """It runs from the moment it is made, until it is finished or closed."""
 
     def __init__(
-        self, router: Router, edition: Edition, requests: list[Request], visit: Visit
+        self,
+        router: Router,
+        version: ModelVersion,
+        requests: list[Request],
+        request_context: RequestContext,
     ) -> None:
-        self.replies = [Reply(edition.prompter.tokenizer, request) for request in requests]
+        self.replies = [Reply(version.input_processor.tokenizer, request) for request in requests]
         self._router = router
-        self._edition = edition
-        self._visit = visit
-        # Half the seats at most, so that others are served meanwhile.
+        self._version = version
+        self._request_context = request_context
+        # Half the slots at most, so that others are served meanwhile.
         self._width = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
         self._submitted = 0
-        self._running: dict[int, tuple[Ticket, asyncio.Task[None]]] = {}  # by reply
+        self._running: dict[int, tuple[RequestState, asyncio.Task[None]]] = {}  # by reply
         self._unread: dict[int, Delta] = {}
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -61,7 +65,7 @@ class Generation:
         self._is_closed = True
         logger.info(
             "Request %s for %s %s after %.2f s: %d prompt and %d generated tokens",
-            self._visit.id,
+            self._request_context.id,
             self._router.config.name,
             self._outcome(),
             time.monotonic() - self._began,
@@ -84,27 +88,27 @@ class Generation:
         while self._submitted < len(self.replies) and len(self._running) < self._width:
             index, request = self._submitted, self.replies[self._submitted].request
             if id(request.prompt) not in in_prefill:
-                has_a_prompt_for_each_group = len(in_prefill) >= len(self._router.roster.ready)
+                has_a_prompt_for_each_group = len(in_prefill) >= len(self._router.replicas.ready)
                 if tokens >= _MOST_TOKENS_IN_PREFILL and has_a_prompt_for_each_group:
                     return
                 in_prefill[id(request.prompt)] = len(request.prompt)
                 tokens += len(request.prompt)
-            ticket = Ticket(request, self._edition, self._visit.id)
-            self._running[index] = ticket, asyncio.create_task(self._read(index, ticket))
+            state = RequestState(request, self._version, self._request_context.id)
+            self._running[index] = state, asyncio.create_task(self._read(index, state))
             self._submitted += 1
-            self._router.submit(ticket)
+            self._router.submit(state)
 
-    async def _read(self, index: int, ticket: Ticket) -> None:
+    async def _read(self, index: int, state: RequestState) -> None:
         """Follow one reply, whether or not the caller reads, so that a stop string ends it."""
-        stopwatch = Stopwatch(self._router.tally, len(ticket.request.prompt))
+        timer = RequestTimer(self._router.metrics, len(state.request.prompt))
         try:
             while index in self._running:
-                output = await ticket.outputs.get()
+                output = await state.outputs.get()
                 delta = self.replies[index].add(output)
-                stopwatch.note(output)
+                timer.note(output)
                 if delta.finish_reason:
-                    stopwatch.stop(delta.finish_reason)
-                    self._router.cancel(ticket)  # the engine knows nothing of stop strings
+                    timer.stop(delta.finish_reason)
+                    self._router.cancel(state)  # the engine knows nothing of stop strings
                     del self._running[index]
                 if delta.tokens or delta.finish_reason:
                     self._unread.setdefault(index, Delta()).extend(delta)
@@ -116,6 +120,6 @@ class Generation:
 
     def _cancel_all(self) -> None:
         while self._running:
-            _, (ticket, reader) = self._running.popitem()
-            self._router.cancel(ticket)
+            _, (state, reader) = self._running.popitem()
+            self._router.cancel(state)
             reader.cancel()

@@ -30,7 +30,7 @@ class Access:
                 )
                 try:
                     scope["caller"] = stack.enter_context(self._catalog.admitting(*headers))
-                    if not caller_of(request).visit.tenant:  # the server has no key
+                    if not caller_of(request).request_context.tenant:  # the server has no key
                         refuse_other_sites(request.headers, self._catalog.config)
                 except (KeyRefusedError, HTTPException) as error:
                     answer = await respond_with_error(request, error)

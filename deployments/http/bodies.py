@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from lockstep.deployments.http.errors import naming_the_field
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.http.json_writing import json_pieces
 from lockstep.deployments.pacing import paced
 from lockstep.engine.errors import RequestError

@@ -1,92 +1,22 @@
 """Every failure as an HTTP answer, in the shape of the protocol that was asked."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from difflib import SequenceMatcher
-from typing import Any, NamedTuple
 
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.keys import KeyRefusedError
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.engine.errors import (
     LockstepError,
-    OverloadedError,
-    RequestError,
-    UnavailableError,
-    first_problem,
 )
-
-logger = logging.getLogger(__name__)
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
     429: {"retry-after": "1"},
     503: {"retry-after": "5"},
 }
-
-
-class UnknownModelError(RequestError):
-    def __init__(self, name: str, served: Sequence[str] = ()) -> None:
-        others = f"; this server has {', '.join(served)}" if served else ""
-        super().__init__(f"there is no model {name[:200]!r}{others}", "model")
-
-
-class Failure(NamedTuple):
-    status: int
-    message: str
-    field: str | None = None
-    code: str | None = None
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        match error:
-            case UnknownModelError():
-                return cls(404, str(error), error.field, "model_not_found")
-            case RequestError():
-                return cls(400, str(error), error.field)
-            case HTTPException():
-                return cls(error.status_code, error.detail)
-            case ClientDisconnect():
-                return cls(400, "the connection closed before the body had arrived")
-            case KeyRefusedError():
-                return cls(401, str(error), code="invalid_api_key")
-            case OverloadedError():
-                return cls(429, str(error), code="overloaded")
-            case UnavailableError():
-                return cls(503, str(error))
-            case LockstepError():
-                return cls(500, str(error))
-        logger.error("A request failed in the gateway", exc_info=error)
-        return cls(500, "the server failed on this request; its log has the cause")
-
-    def for_openai(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}
-        }
-
-    def for_triton(self) -> dict[str, Any]:
-        return {"error": self.message}
-
-
-@contextmanager
-def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
-    """`spellings` gives the caller's name for each field that the engine calls something else."""
-    try:
-        yield
-    except ValidationError as error:
-        field, problem = first_problem(error)
-        field = (spellings or {}).get(field.partition("[")[0], field)
-        raise RequestError(f"{field or 'the request body'}: {problem}", field or None) from error
-    except RequestError as error:
-        if not (error.field and (spelling := (spellings or {}).get(error.field))):
-            raise
-        raise RequestError(str(error).replace(error.field, spelling, 1), spelling) from error
 
 
 async def respond_with_error(request: Request, error: Exception) -> Response:

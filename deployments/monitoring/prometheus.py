@@ -29,7 +29,7 @@ class _Models(Collector):
         """A family appears once, with the samples of every model."""
         families: dict[str, Metric] = {}
         for router in self._routers:
-            for family in (*router.tally.families(), *_levels(router)):
+            for family in (*router.metrics.families(), *_levels(router)):
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         return families.values()
@@ -44,21 +44,23 @@ def _levels(router: Router) -> Iterator[Metric]:
         family.add_sample(name + suffix, {"model_name": router.config.name, **labels}, value)
         return family
 
-    loads = {link.group_id: link.standing.load for link in router.roster.editions}
+    loads = {link.group_id: link.status.load for link in router.replicas.versions}
     running, waiting, cache, held = (
         sum(getattr(load, name) for load in loads.values())
         for name in ("running", "waiting", "kv_cache_tokens", "kv_cache_tokens_held")
     )
-    yield sample("gauge", "vllm:num_requests_running", "Requests in a seat", running)
+    yield sample("gauge", "vllm:num_requests_running", "Requests in a slot", running)
     yield sample("gauge", "vllm:num_requests_waiting", "Requests queued", waiting + router.held)
     for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
         yield sample("gauge", name, "Share of the cache in use, from 0 to 1", held / max(1, cache))
     sizes = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(cache // BLOCK_TOKENS)}
     yield sample("gauge", "vllm:cache_config_info", "The size of the cache", 1, **sizes)
-    yield sample("gauge", "lockstep:replicas_ready", "Groups in routing", len(router.roster.ready))
+    yield sample(
+        "gauge", "lockstep:replicas_ready", "Groups in routing", len(router.replicas.ready)
+    )
     for group, load in loads.items():
         for field, (name, meaning) in _COUNTERS_BY_GROUP.items():
             yield sample("counter", name, meaning, getattr(load, field), engine=group)
-    for link in router.roster.editions:
+    for link in router.replicas.versions:
         name, meaning = "lockstep:step_lag_seconds", "Time by which steps were held up"
-        yield sample("counter", name, meaning, link.standing.step_lag_s, engine=link.group_id)
+        yield sample("counter", name, meaning, link.status.step_lag_s, engine=link.group_id)

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.frontend.catalog import Catalog
-from lockstep.deployments.http.errors import UnknownModelError
+from lockstep.deployments.frontend.errors import UnknownModelError
 from lockstep.deployments.monitoring.prometheus import exposition
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import UnavailableError
@@ -44,7 +44,7 @@ def status_routes(catalog: Catalog) -> list[Route]:
         routers = list(catalog.routers.values())
         return JSONResponse(
             {
-                "failovers": sum(router.tally.failovers_everywhere for router in routers),
+                "failovers": sum(router.metrics.failovers_everywhere for router in routers),
                 "recent_failovers": sorted(_losses(routers), key=itemgetter("time")),
                 "models": list(map(_model, routers)),
                 "replicas": [replica for router in routers for replica in _replicas(router)],
@@ -59,12 +59,12 @@ def status_routes(catalog: Catalog) -> list[Route]:
 
 def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
     for router in routers:
-        for loss in router.tally.losses_everywhere:
+        for loss in router.metrics.losses_everywhere:
             yield {"model": router.config.name, **loss._asdict()}
 
 
 def _model(router: Router) -> dict[str, Any]:
-    problem = router.roster.problem
+    problem = router.replicas.problem
     return {
         "name": router.config.name,
         "state": router.state,
@@ -78,20 +78,20 @@ def _model(router: Router) -> dict[str, Any]:
 def _state(link: GroupLink) -> str:
     if link.is_stalled:
         return "stalled"
-    return "draining" if link.standing.is_draining else "ready"
+    return "draining" if link.status.is_draining else "ready"
 
 
 def _replicas(router: Router) -> Iterator[dict[str, Any]]:
     model = router.config.name
-    for link in sorted(router.roster.editions, key=lambda link: link.group_id):
+    for link in sorted(router.replicas.versions, key=lambda link: link.group_id):
         yield {
             "id": link.group_id,
             "model": model,
             "state": _state(link),
-            **asdict(link.standing.load),
+            **asdict(link.status.load),
             "ranks": list(map(asdict, link.info.ranks)),
         }
-    for group_id in sorted(router.roster.starting):
+    for group_id in sorted(router.replicas.starting):
         yield {
             "id": group_id,
             "model": model,

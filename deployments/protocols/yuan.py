@@ -7,12 +7,13 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.frontend.catalog import Catalog
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.replies import whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.access import caller_of
 from lockstep.deployments.http.bodies import json_response, read_body
-from lockstep.deployments.http.errors import Failure, naming_the_field
 from lockstep.deployments.http.json_writing import LazyList
 from lockstep.deployments.pacing import paced
 from lockstep.engine.errors import OverloadedError, RequestError
@@ -139,7 +140,7 @@ async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
         params = model.params(body.settings())
         for number, question in enumerate(body.ques_list):
             field = f"ques_list[{number}].ques"
-            prompt = await model.prompter.from_text(
+            prompt = await model.input_processor.from_text(
                 beginning + question.ques, None, context, field, must_fit=True
             )
             max_tokens = body.tokens_to_generate or max(

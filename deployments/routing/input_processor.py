@@ -6,9 +6,11 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
+from lockstep.engine.chat.messages import Message
+
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pacing import offload
-from lockstep.engine.chat.format import ChatFormat, Message
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError
 
@@ -16,7 +18,7 @@ _INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to ha
 _PIECE_CHARACTERS = 2**16
 
 
-class Prompter:
+class InputProcessor:
     def __init__(self, config: ModelConfig) -> None:
         """Reads all that a gateway needs of a checkpoint, so it also serves to check one early."""
         checkpoint = Checkpoint.fetch(

@@ -22,14 +22,14 @@ from lockstep.cluster.rpc.gossip import (
     combined,
 )
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.engine.request import FinishReason
+from lockstep.engine.request import FinishReason, Output
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _RENEWAL_S = RETENTION_S / 20
 
 
-class Tally:
+class ModelMetrics:
     def __init__(self, model: str) -> None:
         self._model = model
         self._registry = CollectorRegistry()
@@ -52,8 +52,8 @@ class Tally:
         self.first_token_s = seconds("vllm:time_to_first_token", "Time to the first token")
         self.between_tokens_s = seconds("vllm:inter_token_latency", "Time for each later token")
         self.whole_s = seconds("vllm:e2e_request_latency", "Time to the last token")
-        self.queue_s = seconds("vllm:request_queue_time", "Time spent waiting for a seat")
-        self.prefill_s = seconds("vllm:request_prefill_time", "Time from a seat to the first token")
+        self.queue_s = seconds("vllm:request_queue_time", "Time spent waiting for a slot")
+        self.prefill_s = seconds("vllm:request_prefill_time", "Time from a slot to the first token")
         self.decode_s = seconds("vllm:request_decode_time", "Time from first token to last")
         self.prompt_length = tokens("vllm:request_prompt_tokens", "Tokens in a prompt")
         self.reply_length = tokens("vllm:request_generation_tokens", "Tokens in a reply")
@@ -127,3 +127,39 @@ class Tally:
 
     def _tokens(self, name: str, meaning: str) -> Histogram:
         return Histogram(name, meaning, buckets=_TOKENS, registry=self._registry)
+
+
+class RequestTimer:
+    """Times one request, from the gateway's side."""
+
+    def __init__(self, metrics: ModelMetrics, prompt_tokens: int) -> None:
+        self._metrics = metrics
+        self._prompt_tokens = prompt_tokens
+        self._began = self._first = self._latest = time.monotonic()
+        self._tokens = 0
+
+    def note(self, output: Output) -> None:
+        metrics, now, later_tokens = self._metrics, time.monotonic(), len(output.tokens)
+        if not output.tokens:
+            return
+        if self._tokens == 0:
+            self._first, self._latest, later_tokens = now, now, later_tokens - 1
+            metrics.first_token_s.observe(now - self._began)
+            metrics.queue_s.observe(output.queued_s)
+            metrics.prefill_s.observe(max(0, now - self._began - output.queued_s))
+            metrics.prompt_tokens.inc(self._prompt_tokens)
+            metrics.cache_queries.inc(self._prompt_tokens)
+            metrics.cache_hits.inc(output.cached_tokens)
+        for _ in range(later_tokens):  # they travel together, and share the wait
+            metrics.between_tokens_s.observe((now - self._latest) / later_tokens)
+        metrics.generated_tokens.inc(len(output.tokens))
+        self._tokens += len(output.tokens)
+        self._latest = now
+
+    def stop(self, reason: str) -> None:
+        metrics = self._metrics
+        metrics.successes.labels(finished_reason=reason).inc()
+        metrics.whole_s.observe(self._latest - self._began)
+        metrics.decode_s.observe(self._latest - self._first)
+        metrics.prompt_length.observe(self._prompt_tokens)
+        metrics.reply_length.observe(self._tokens)

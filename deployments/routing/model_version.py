@@ -4,12 +4,12 @@ from pydantic import ValidationError
 
 from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.text.grammars import Grammars
 
 
-class Edition:
+class ModelVersion:
     """Made from a group's own settings, whose revision is pinned, so that the two agree."""
 
     def __init__(self, group: GroupInfo) -> None:
@@ -20,8 +20,8 @@ class Edition:
                 f"its group is of another build: {first_problem(error)[1]}"
             ) from None
         self.limits = group.limits
-        self.prompter = Prompter(config)
-        self.grammars = Grammars(self.prompter.tokenizer, group.limits.end_tokens)
+        self.input_processor = InputProcessor(config)
+        self.grammars = Grammars(self.input_processor.tokenizer, group.limits.end_tokens)
         self._group = group
 
     def describes(self, group: GroupInfo) -> bool:

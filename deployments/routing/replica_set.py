@@ -9,12 +9,11 @@ from typing import Protocol
 from ray.exceptions import RayError
 
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import Mail, Scheduled
+from lockstep.cluster.rpc.messages import OutputBatch, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.model_version import Edition
-from lockstep.deployments.serve.diagnosis import Problem
-from lockstep.deployments.serve.directory import Directory
+from lockstep.deployments.routing.directory import Directory, Problem
+from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.engine.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
@@ -31,23 +30,23 @@ class Observer(Protocol):
     def on_join(self, link: GroupLink) -> None: ...
     def on_loss(self, link: GroupLink) -> None: ...
     def on_stall(self) -> None: ...
-    def on_message(self, message: Mail | Scheduled) -> None: ...
+    def on_message(self, message: OutputBatch | Scheduled) -> None: ...
 
 
-class Roster:
+class ReplicaSet:
     def __init__(
         self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks, observer: Observer
     ) -> None:
         self.config = config
-        self.editions: dict[GroupLink, Edition] = {}
-        self.last_edition: Edition | None = None  # it outlives its groups
+        self.versions: dict[GroupLink, ModelVersion] = {}
+        self.last_version: ModelVersion | None = None  # it outlives its groups
         self._directory = directory
         self._tasks = tasks
         self._observer = observer
         self._failure_to_start: Problem | None = None
         self._failures_to_connect: dict[str, str] = {}  # by group
         self._connections: dict[str, asyncio.Task[None]] = {}
-        self._reading_edition = asyncio.Lock()
+        self._reading_version = asyncio.Lock()
         self._loops = [
             tasks.start("discovery", self._discover),
             tasks.start("diagnosis", self._diagnose),
@@ -56,11 +55,11 @@ class Roster:
 
     @property
     def ready(self) -> list[GroupLink]:
-        return [link for link in self.editions if not link.standing.is_draining]
+        return [link for link in self.versions if not link.status.is_draining]
 
     @property
     def starting(self) -> set[str]:
-        return self._connections.keys() - {link.group_id for link in self.editions}
+        return self._connections.keys() - {link.group_id for link in self.versions}
 
     @property
     def problem(self) -> Problem | None:
@@ -71,9 +70,9 @@ class Roster:
         return self._failure_to_start or next(unreachable, None)
 
     def reconfigure(self, config: ModelConfig) -> None:
-        """The groups that there are may be about to go, so their edition must not outlive them."""
+        """The groups that there are may be about to go, so their version must not outlive them."""
         if config != self.config:
-            self.config, self.last_edition, self._failure_to_start = config, None, None
+            self.config, self.last_version, self._failure_to_start = config, None, None
 
     def close(self) -> None:
         for task in (*self._loops, *self._connections.values()):
@@ -129,7 +128,7 @@ class Roster:
             while True:
                 try:
                     with closing(await self._directory.connect(self.config, group_id)) as link:
-                        return await self._carry(link, await self._edition_of(link))
+                        return await self._carry(link, await self._version_of(link))
                 except LockstepError as error:
                     if self._failures_to_connect.get(group_id) != str(error):
                         logger.error("%s: %s", self.config.name, error)
@@ -140,26 +139,26 @@ class Roster:
         finally:
             self._failures_to_connect.pop(group_id, None)
 
-    async def _carry(self, link: GroupLink, edition: Edition) -> None:
+    async def _carry(self, link: GroupLink, version: ModelVersion) -> None:
         observer = self._observer
-        self.editions[link], self._failure_to_start = edition, None
+        self.versions[link], self._failure_to_start = version, None
         self._failures_to_connect.pop(link.group_id, None)
         try:
             observer.on_join(link)
             await link.run(self.config.watchdog_timeout, observer.on_message, observer.on_stall)
         except* (RayError, OSError):
-            if not link.standing.is_draining:
+            if not link.status.is_draining:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
-            del self.editions[link]
+            del self.versions[link]
             observer.on_loss(link)
 
-    async def _edition_of(self, link: GroupLink) -> Edition:
-        async with self._reading_edition:
-            known = filter(None, [self.last_edition, *self.editions.values()])
-            edition = next((each for each in known if each.describes(link.info)), None)
+    async def _version_of(self, link: GroupLink) -> ModelVersion:
+        async with self._reading_version:
+            known = filter(None, [self.last_version, *self.versions.values()])
+            version = next((each for each in known if each.describes(link.info)), None)
             try:
-                self.last_edition = edition or await asyncio.to_thread(Edition, link.info)
+                self.last_version = version or await asyncio.to_thread(ModelVersion, link.info)
             except LockstepError as error:
                 raise StartupError(f"a gateway cannot read the model's files: {error}") from error
-            return self.last_edition
+            return self.last_version

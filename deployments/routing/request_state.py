@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import GroupInfo
-from lockstep.deployments.routing.model_version import Edition
+from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.engine.request import Output, Request, fresh_id
 
 
 @dataclass(eq=False)
-class Ticket:
+class RequestState:
     """The router only fills `outputs`, so no caller's code ever runs inside it."""
 
     request: Request
-    edition: Edition
+    version: ModelVersion
     call_id: str
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
 
@@ -39,7 +39,7 @@ class Ticket:
         if self.has_begun:
             has_room = group.limits.max_model_len >= self._final_length
             return has_room and group.fingerprint == self._fingerprint
-        return self.edition.shares_tokens_with(group)
+        return self.version.shares_tokens_with(group)
 
     def send_to(self, link: GroupLink) -> None:
         """Each attempt has an id of its own, so that a late output of an old one is ignored."""

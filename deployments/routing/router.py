@@ -12,15 +12,15 @@ import time
 from typing import Literal
 
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import Mail, Scheduled
+from lockstep.cluster.rpc.messages import OutputBatch, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.metrics import Tally
-from lockstep.deployments.routing.model_version import Edition
+from lockstep.deployments.routing.directory import Directory
+from lockstep.deployments.routing.metrics import ModelMetrics
+from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.policy import choose
-from lockstep.deployments.routing.replica_set import Roster
-from lockstep.deployments.routing.request_state import Ticket
-from lockstep.deployments.serve.directory import Directory
+from lockstep.deployments.routing.replica_set import ReplicaSet
+from lockstep.deployments.routing.request_state import RequestState
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
@@ -36,27 +36,27 @@ _GOSSIP_S = 0.5
 class Router:
     def __init__(self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks) -> None:
         self.created = int(time.time())
-        self.tally = Tally(config.name)
-        self.roster = Roster(config, directory, tasks, self)
-        # A ticket is in one of the next three, each of which has the oldest first.
-        self._placed: dict[str, Ticket] = {}  # by attempt
-        self._unplaced: dict[Ticket, None] = {}
-        self._suspects: dict[Ticket, None] = {}
-        self._waiting_since: dict[Ticket, float] = {}  # for an attempt to be scheduled
-        self._on_trial: Ticket | None = None
-        self._last_placed: Ticket | None = None
-        self._callers_awaiting_edition = 0
+        self.metrics = ModelMetrics(config.name)
+        self.replicas = ReplicaSet(config, directory, tasks, self)
+        # A request is in one of the next three, each of which has the oldest first.
+        self._placed: dict[str, RequestState] = {}  # by attempt
+        self._unplaced: dict[RequestState, None] = {}
+        self._suspects: dict[RequestState, None] = {}
+        self._waiting_since: dict[RequestState, float] = {}  # for an attempt to be scheduled
+        self._on_trial: RequestState | None = None
+        self._last_placed: RequestState | None = None
+        self._callers_awaiting_version = 0
         self._is_retired = False
         self._gossip = tasks.start("metrics gossip", self._publish)
         tasks.start("queue timer", self._keep_time)
 
     @property
     def config(self) -> ModelConfig:
-        return self.roster.config
+        return self.replicas.config
 
     @property
     def is_ready(self) -> bool:
-        return bool(self.roster.ready)
+        return bool(self.replicas.ready)
 
     @property
     def is_healthy(self) -> bool:
@@ -67,92 +67,94 @@ class Router:
         """A model that may scale to zero is well with no group, unless something went wrong."""
         if self.is_ready:
             return "ready"
-        has_lost_work = self._suspects or any(ticket.was_lost for ticket in self._unplaced)
-        if self.config.fewest_replicas or self.roster.problem or has_lost_work:
+        has_lost_work = self._suspects or any(state.was_lost for state in self._unplaced)
+        if self.config.fewest_replicas or self.replicas.problem or has_lost_work:
             return "unavailable"
-        return "waking" if self.held or self.roster.starting else "asleep"
+        return "waking" if self.held or self.replicas.starting else "asleep"
 
     @property
     def held(self) -> int:
         """Requests that wait in this gateway, because no group can take them."""
-        return len(self._unplaced) + len(self._suspects) + self._callers_awaiting_edition
+        return len(self._unplaced) + len(self._suspects) + self._callers_awaiting_version
 
     @property
     def max_model_len(self) -> int | None:
         """The context that any of its groups can take, if one has been seen with these settings."""
-        last = self.roster.last_edition
-        lengths = (link.info.limits.max_model_len for link in self.roster.ready)
+        last = self.replicas.last_version
+        lengths = (link.info.limits.max_model_len for link in self.replicas.ready)
         return min(lengths, default=last.limits.max_model_len if last else None)
 
     def retire(self) -> None:
         """Close once the requests in hand have ended."""
         self._is_retired = True
 
-    async def edition(self) -> tuple[Edition, ModelLimits]:
+    async def version(self) -> tuple[ModelVersion, ModelLimits]:
         """With limits that suit any of its groups. Waits if no group has ever been seen."""
-        ready = self.roster.ready
-        edition = self.roster.editions[random.choice(ready)] if ready else await self._any_edition()
-        limits = [link.info.limits for link in ready if edition.shares_tokens_with(link.info)]
-        return edition, min(limits, key=lambda each: each.max_model_len, default=edition.limits)
+        ready = self.replicas.ready
+        version = (
+            self.replicas.versions[random.choice(ready)] if ready else await self._any_version()
+        )
+        limits = [link.info.limits for link in ready if version.shares_tokens_with(link.info)]
+        return version, min(limits, key=lambda each: each.max_model_len, default=version.limits)
 
     def admit(self) -> None:
-        """Refuse a call if the model cannot start, or all seats and the queue are full."""
+        """Refuse a call if the model cannot start, or all slots and the queue are full."""
         if refusal := self._refusal():
             raise refusal
-        ready = self.roster.ready
-        seats = sum(link.info.max_num_seqs for link in ready)
+        ready = self.replicas.ready
+        slots = sum(link.info.max_num_seqs for link in ready)
         if (
             self.held + sum(link.outstanding for link in ready)
-            >= seats + self.config.max_queued_requests
+            >= slots + self.config.max_queued_requests
         ):
-            self.tally.refusals.labels(reason="overloaded").inc()
+            self.metrics.refusals.labels(reason="overloaded").inc()
             raise OverloadedError(
                 f"{self.config.name} is busy, and {self.config.max_queued_requests} requests are "
                 "waiting already: try again shortly"
             )
 
-    def submit(self, ticket: Ticket) -> None:
-        self._waiting_since[ticket] = time.monotonic()
-        self._place(ticket)
+    def submit(self, state: RequestState) -> None:
+        self._waiting_since[state] = time.monotonic()
+        self._place(state)
 
-    def cancel(self, ticket: Ticket) -> None:
-        """Does nothing to a ticket that has ended."""
-        self._recall(ticket)
-        for tickets in (self._unplaced, self._suspects, self._waiting_since):
-            tickets.pop(ticket, None)
-        if ticket is self._last_placed:
+    def cancel(self, state: RequestState) -> None:
+        """Does nothing to a request that has ended."""
+        self._recall(state)
+        for states in (self._unplaced, self._suspects, self._waiting_since):
+            states.pop(state, None)
+        if state is self._last_placed:
             self._last_placed = None
-        if ticket is self._on_trial:
+        if state is self._on_trial:
             self._try_next_suspect()
 
-    # What the roster reports.
+    # What the replica set reports.
 
     def on_join(self, newcomer: GroupLink) -> None:
         """It takes the requests that are held, and a share of those queued in other groups."""
-        self.tally.brief(newcomer)
+        self.metrics.brief(newcomer)
         self._place_held()
-        for ticket in list(reversed(self._waiting_since)):
-            link = ticket.link
+        for state in list(reversed(self._waiting_since)):
+            link = state.link
             is_behind = link and link.is_full and link.outstanding > newcomer.outstanding + 1
-            if is_behind and not ticket.strikes and newcomer in self._links_for(ticket):
-                self._recall(ticket)
-                self._send(ticket, newcomer)
+            if is_behind and not state.strikes and newcomer in self._links_for(state):
+                self._recall(state)
+                self._send(state, newcomer)
         self.on_stall()
 
     def on_loss(self, link: GroupLink) -> None:
-        self._resume(link, [ticket for ticket in self._placed.values() if ticket.link is link])
+        self._resume(link, [state for state in self._placed.values() if state.link is link])
 
     def on_stall(self) -> None:
         """Requests leave a stalled group if another can take them.
 
         A stall may be innocent, so it gives no last strike: a suspect waits for the outcome.
         """
-        for link in [link for link in self.roster.editions if link.is_stalled]:
+        for link in [link for link in self.replicas.versions if link.is_stalled]:
             movable = [
-                ticket
-                for ticket in self._placed.values()
-                if ticket.link is link and ticket is not self._on_trial
-                if any(not other.is_stalled for other in self._links_for(ticket))
+                state
+                for state in self._placed.values()
+                if state.link is link and state is not self._on_trial
+                if any(not other.is_stalled for other in self._links_for(state))
             ]
             if movable:
                 logger.warning(
@@ -160,13 +162,13 @@ class Router:
                 )
                 self._resume(link, movable)
 
-    def on_message(self, message: Mail | Scheduled) -> None:
+    def on_message(self, message: OutputBatch | Scheduled) -> None:
         if isinstance(message, Scheduled):
-            for ticket in filter(None, map(self._placed.get, message.request_ids)):
-                ticket.is_scheduled = True
-                self._waiting_since.pop(ticket, None)
+            for state in filter(None, map(self._placed.get, message.request_ids)):
+                state.is_scheduled = True
+                self._waiting_since.pop(state, None)
             return
-        self.tally.gossip.merge(message.reports)
+        self.metrics.gossip.merge(message.reports)
         for output in message.outputs:
             if answered := self._placed.get(output.request_id):
                 answered.put(output)
@@ -177,119 +179,119 @@ class Router:
 
     # Placing.
 
-    def _links_for(self, ticket: Ticket) -> list[GroupLink]:
-        links = [link for link in self.roster.ready if ticket.suits(link.info)]
+    def _links_for(self, state: RequestState) -> list[GroupLink]:
+        links = [link for link in self.replicas.ready if state.suits(link.info)]
         return [link for link in links if not link.is_stalled] or links
 
-    def _place(self, ticket: Ticket) -> None:
-        if not (links := self._links_for(ticket)):
-            self._unplaced[ticket] = None
+    def _place(self, state: RequestState) -> None:
+        if not (links := self._links_for(state)):
+            self._unplaced[state] = None
             return
-        self._unplaced.pop(ticket, None)
+        self._unplaced.pop(state, None)
         # The choices of one prompt go together: they share its cache, or one beam search.
-        last, self._last_placed = self._last_placed, ticket
-        if last and last.link in links and last.request.prompt is ticket.request.prompt:
-            self._send(ticket, last.link)
+        last, self._last_placed = self._last_placed, state
+        if last and last.link in links and last.request.prompt is state.request.prompt:
+            self._send(state, last.link)
         else:
-            self._send(ticket, choose(links, ticket.request, self.config.routing))
+            self._send(state, choose(links, state.request, self.config.routing))
 
     def _place_held(self) -> None:
-        for ticket in list(self._unplaced):
-            self._place(ticket)
+        for state in list(self._unplaced):
+            self._place(state)
         if not self._on_trial:
             self._try_next_suspect()
 
     def _try_next_suspect(self) -> None:
-        self._on_trial = ticket = next(filter(self._links_for, self._suspects), None)
-        if ticket:
-            del self._suspects[ticket]
-            self._place(ticket)
+        self._on_trial = state = next(filter(self._links_for, self._suspects), None)
+        if state:
+            del self._suspects[state]
+            self._place(state)
 
-    def _send(self, ticket: Ticket, link: GroupLink) -> None:
-        self.tally.failovers.inc(ticket.was_lost)
+    def _send(self, state: RequestState, link: GroupLink) -> None:
+        self.metrics.failovers.inc(state.was_lost)
         try:
-            ticket.send_to(link)
+            state.send_to(link)
         except RequestError as error:
-            self._fail(ticket, error)
+            self._fail(state, error)
         else:
-            self._placed[ticket.attempt_id] = ticket
+            self._placed[state.attempt_id] = state
 
-    def _recall(self, ticket: Ticket) -> None:
-        self._placed.pop(ticket.attempt_id, None)
-        ticket.recall()
+    def _recall(self, state: RequestState) -> None:
+        self._placed.pop(state.attempt_id, None)
+        state.recall()
 
-    def _resume(self, link: GroupLink, stranded: list[Ticket]) -> None:
+    def _resume(self, link: GroupLink, stranded: list[RequestState]) -> None:
         if stranded:
-            self.tally.record_loss(link.group_id, len(stranded))
+            self.metrics.record_loss(link.group_id, len(stranded))
         if self._on_trial in stranded:
             self._on_trial = None
         # The choices of a prompt share the blame, or each would kill its own three groups.
-        blamed = {id(ticket.request.prompt) for ticket in stranded if ticket.is_scheduled}
-        for ticket in stranded:
-            ticket.was_lost = True
-            ticket.strikes += id(ticket.request.prompt) in blamed
-            self._recall(ticket)
-            self._waiting_since.setdefault(ticket, time.monotonic())
-            if ticket.strikes >= _FATAL_STRIKES:
-                self.tally.refusals.labels(reason="fatal").inc()
+        blamed = {id(state.request.prompt) for state in stranded if state.is_scheduled}
+        for state in stranded:
+            state.was_lost = True
+            state.strikes += id(state.request.prompt) in blamed
+            self._recall(state)
+            self._waiting_since.setdefault(state, time.monotonic())
+            if state.strikes >= _FATAL_STRIKES:
+                self.metrics.refusals.labels(reason="fatal").inc()
                 cause = f"{_FATAL_STRIKES} replica groups in a row died while running this request"
-                self._fail(ticket, GenerationError(f"{cause}, so it was not tried again"))
-            elif ticket.strikes >= _SUSPECT_STRIKES:
-                self._suspects[ticket] = None
+                self._fail(state, GenerationError(f"{cause}, so it was not tried again"))
+            elif state.strikes >= _SUSPECT_STRIKES:
+                self._suspects[state] = None
             else:
-                self._unplaced[ticket] = None
+                self._unplaced[state] = None
         self._place_held()
 
-    def _fail(self, ticket: Ticket, error: Exception) -> None:
-        self.cancel(ticket)
-        ticket.outputs.put_nowait(Output(ticket.request.id, error=error))
+    def _fail(self, state: RequestState, error: Exception) -> None:
+        self.cancel(state)
+        state.outputs.put_nowait(Output(state.request.id, error=error))
 
     # Waiting.
 
-    async def _any_edition(self) -> Edition:
-        if self.roster.last_edition is None:
+    async def _any_version(self) -> ModelVersion:
+        if self.replicas.last_version is None:
             self.admit()
-            self._callers_awaiting_edition += 1
+            self._callers_awaiting_version += 1
             try:
                 async with asyncio.timeout(self.config.queue_timeout):
-                    while self.roster.last_edition is None:
+                    while self.replicas.last_version is None:
                         if refusal := self._refusal():
                             raise refusal
                         await asyncio.sleep(_TICK_S)
             except TimeoutError:
                 raise self._timed_out() from None
             finally:
-                self._callers_awaiting_edition -= 1
-        return self.roster.last_edition
+                self._callers_awaiting_version -= 1
+        return self.replicas.last_version
 
     async def _keep_time(self) -> None:
         while self._placed or self.held or not self._is_retired:
             await asyncio.sleep(_TICK_S)
             deadline = time.monotonic() - self.config.queue_timeout
-            for ticket in [each for each, since in self._waiting_since.items() if since < deadline]:
-                self._fail(ticket, self._timed_out())
+            for state in [each for each, since in self._waiting_since.items() if since < deadline]:
+                self._fail(state, self._timed_out())
             # A reply that has begun waits on: a group that can finish it may yet come back.
-            for ticket in [each for each in self._unplaced if not each.has_begun]:
+            for state in [each for each in self._unplaced if not each.has_begun]:
                 if not (refusal := self._refusal()):
                     break
-                self._fail(ticket, refusal)
+                self._fail(state, refusal)
         self._gossip.cancel()
-        self.roster.close()
+        self.replicas.close()
 
     async def _publish(self) -> None:
         while True:
             await asyncio.sleep(_GOSSIP_S)
-            self.tally.publish(list(self.roster.editions))
+            self.metrics.publish(list(self.replicas.versions))
 
     def _refusal(self) -> UnavailableError | None:
-        if not ((problem := self.roster.problem) and problem.is_final):
+        if not ((problem := self.replicas.problem) and problem.is_final):
             return None
-        self.tally.refusals.labels(reason="unavailable").inc()
+        self.metrics.refusals.labels(reason="unavailable").inc()
         return UnavailableError(f"{self.config.name} cannot start: {problem.cause}")
 
     def _timed_out(self) -> UnavailableError:
-        self.tally.refusals.labels(reason="deadline").inc()
-        problem = self.roster.problem
+        self.metrics.refusals.labels(reason="deadline").inc()
+        problem = self.replicas.problem
         return UnavailableError(
             f"no replica of {self.config.name} took up this request within its queue_timeout of "
             f"{self.config.queue_timeout:g} s" + (f": {problem.cause}" if problem else "")

@@ -23,15 +23,16 @@ from lockstep.deployments.protocols.openapi import openapi_routes
 from lockstep.deployments.protocols.triton.grpc_server import GrpcPort
 from lockstep.deployments.protocols.triton.routes import triton_routes
 from lockstep.deployments.protocols.yuan import yuan_routes
+from lockstep.deployments.serve.directory import ServeDirectory
 from lockstep.deployments.serve.gateway_watchdog import GatewayWatchdog
 from lockstep.deployments.serve.readiness import until_able_to_serve
 from lockstep.engine.logs import log_to_stderr
 
-_ROUTES = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes, console_routes)
+_ROUTES = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes)
 
 
 def all_routes(catalog: Catalog) -> list[Route]:
-    return [route for routes in _ROUTES for route in routes(catalog)]
+    return [route for routes in _ROUTES for route in routes(catalog)] + console_routes()
 
 
 class Gateway:
@@ -47,7 +48,7 @@ class Gateway:
         self._port_lender = port_lender
         self._http: HttpPort | None = None
         self._watchdog: GatewayWatchdog | None = None
-        self._catalog = Catalog()
+        self._catalog = Catalog(ServeDirectory())
         self._grpc = GrpcPort(self._catalog)
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:

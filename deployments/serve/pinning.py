@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
 from lockstep.engine.errors import StartupError
@@ -58,12 +58,12 @@ def _with(config: ModelConfig, pinned: Mapping[str, str | None]) -> ModelConfig:
 
 
 def _check(config: ModelConfig) -> Checkpoint:
-    prompter = Prompter(config)
-    checkpoint, spec = prompter.checkpoint, prompter.checkpoint.spec
+    input_processor = InputProcessor(config)
+    checkpoint, spec = input_processor.checkpoint, input_processor.checkpoint.spec
     context_length(config, spec.context_length, spec.longest_context)
     Precision.of(config.quantization, checkpoint.quantisation)
-    if prompter.defaults:
-        settings = ", ".join(f"{name} {value}" for name, value in prompter.defaults.items())
+    if input_processor.defaults:
+        settings = ", ".join(f"{name} {value}" for name, value in input_processor.defaults.items())
         logger.info("%s samples with %s, unless a request says otherwise", config.name, settings)
     return checkpoint
 

@@ -29,7 +29,7 @@ def can_serve(routers: Collection[Router], with_replicas: Collection[str]) -> bo
     A model that is broken or short of nodes holds nothing up. One that is loading does so only
     while no other could be called.
     """
-    awaited = [each for each in routers if not (each.is_ready or each.roster.problem)]
+    awaited = [each for each in routers if not (each.is_ready or each.replicas.problem)]
     if any(each.config.application_name in with_replicas for each in awaited):
         return False
     return not awaited or any(each.is_ready or not each.config.fewest_replicas for each in routers)

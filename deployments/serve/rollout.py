@@ -11,14 +11,14 @@ from ray.serve.schema import ApplicationStatus
 
 from lockstep.cluster.ray_internals import serve_address, start_deleting
 from lockstep.cluster.replica.placement import shortage
-from lockstep.deployments.application import (
+from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.frontend.keys import KEY_VARIABLE
+from lockstep.deployments.serve.deployments import (
     QUIET,
     gateway_application,
     model_application,
     on_this_cluster,
 )
-from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.serve.pinning import pin_revision
 from lockstep.deployments.serve.state import (
     GATEWAY_APPLICATION,

@@ -1,4 +1,4 @@
-"""The chat templates in `formats/`, for checkpoints that have none of their own."""
+"""The chat templates in `templates/`, for checkpoints that have none of their own."""
 
 import re
 from importlib.resources import files
@@ -68,12 +68,12 @@ def _ends_turns(tokenizer: Tokenizer, model: Path) -> bool:
 
 
 def format_source(name: str) -> str:
-    return (files(__package__) / "formats" / f"{name}.jinja").read_text("utf-8")
+    return (files(__package__) / "templates" / f"{name}.jinja").read_text("utf-8")
 
 
 def format_names() -> list[str]:
     return sorted(
-        file.name.removesuffix(".jinja") for file in (files(__package__) / "formats").iterdir()
+        file.name.removesuffix(".jinja") for file in (files(__package__) / "templates").iterdir()
     )
 
 

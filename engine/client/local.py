@@ -11,7 +11,7 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Deliver, Engine
 from lockstep.engine.core.rank import start_rank
 from lockstep.engine.devices.discovery import count_gpus, with_device
-from lockstep.engine.distributed.channel import Invitation, Rendezvous, join
+from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import StartupError
 
 
@@ -23,7 +23,7 @@ def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) 
     with ExitStack() as stack:
         rendezvous = Rendezvous("127.0.0.1")
         is_alive = {
-            rank: stack.enter_context(_follower(config, rendezvous.invitation, rank, one_gpu))
+            rank: stack.enter_context(_follower(config, rendezvous.endpoint, rank, one_gpu))
             for rank in range(1, size)
         }
         channel = rendezvous.await_followers(size, lambda rank: is_alive[rank]())
@@ -37,7 +37,7 @@ def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) 
 
 @contextmanager
 def _follower(
-    config: EngineConfig, invitation: Invitation, rank: int, one_gpu: bool
+    config: EngineConfig, endpoint: Endpoint, rank: int, one_gpu: bool
 ) -> Iterator[Callable[[], bool]]:
     """Gives a function that tells whether it lives.
 
@@ -47,21 +47,21 @@ def _follower(
     with subprocess.Popen(command, stdin=subprocess.PIPE) as process:
         try:
             assert process.stdin is not None
-            pickle.dump((config, invitation, rank, one_gpu), process.stdin)
+            pickle.dump((config, endpoint, rank, one_gpu), process.stdin)
             process.stdin.close()
             yield lambda: process.poll() is None
         finally:
             process.kill()
 
 
-def _follow(config: EngineConfig, invitation: Invitation, rank: int, one_gpu: bool) -> None:
+def _follow(config: EngineConfig, endpoint: Endpoint, rank: int, one_gpu: bool) -> None:
     size = config.tensor_parallel_size
     if one_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts
         os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
     with suppress(StartupError):  # the leader raises it too
         start_rank(
             config,
-            join(invitation, rank, size),
+            join(endpoint, rank, size),
             ranks_on_host=size,
             gpu_index=0 if one_gpu else rank,
         ).follow()

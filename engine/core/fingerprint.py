@@ -34,7 +34,7 @@ _CHANGE_NO_BIT = {
 @cache
 def build_id() -> str:
     """A version number alone would not tell two commits apart."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parents[2]
     sources = (path for part in sorted(package.iterdir()) for path in sorted(part.rglob("*.py")))
     versions = f"{version('lockstep-serve')} {version('torch')} {SOURCE_DIGEST}".encode()
     return _digest([versions, *map(Path.read_bytes, sources)])

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.engine.scheduling.searches import Searches
+from lockstep.engine.scheduling.searches import BeamSearches
 from lockstep.engine.scheduling.step import BeamOutput, Step, tokens_in
 from lockstep.engine.speculation.planning import Speculation
 from lockstep.engine.speculation.proposers import Guesser
@@ -22,7 +22,7 @@ from lockstep.engine.worker.executor import Executor, StepInFlight
 logger = logging.getLogger(__name__)
 
 Deliver = Callable[[list[Output]], None]
-Announce = Callable[[list[str]], Future[None]]
+OnScheduled = Callable[[list[str]], Future[None]]
 """Tells of requests that have left the queue. Their step waits for the result."""
 
 # Planning ahead saves a fraction of a millisecond, but whoever arrives during a step then misses
@@ -63,7 +63,7 @@ class Engine:
         self.failure: Exception | None = None
         self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
         self._scheduler = scheduler
-        self._searches = Searches(scheduler, executor.sampler.tokenizer)
+        self._searches = BeamSearches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
         self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
@@ -73,8 +73,8 @@ class Engine:
         self._previous: _Launched | None = None
         self._closing = False
 
-    def start(self, deliver: Deliver, announce: Announce | None = None) -> None:
-        self._deliver, self._announce = deliver, announce
+    def start(self, deliver: Deliver, on_scheduled: OnScheduled | None = None) -> None:
+        self._deliver, self._on_scheduled = deliver, on_scheduled
         self._thread.start()
 
     def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
@@ -130,13 +130,13 @@ class Engine:
         for chunk in step:
             if chunk.request.params.beam_width > 1:
                 request_ids += self._searches.newly_scheduled(chunk.request.id)
-            elif chunk.tokens_to_seat is not None:
+            elif chunk.initial_tokens is not None:
                 request_ids.append(chunk.request.id)
-        announced = self._announce(request_ids) if self._announce and request_ids else None
+        notified = self._on_scheduled(request_ids) if self._on_scheduled and request_ids else None
 
         def launch() -> StepInFlight:
-            if announced:
-                announced.result()
+            if notified:
+                notified.result()
             return self.executor.launch(step)
 
         return _Launched(step, self._device.submit(launch))

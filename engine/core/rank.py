@@ -40,8 +40,8 @@ from lockstep.engine.worker.memory import (
     readable,
     require_fit_on_gpu,
 )
-from lockstep.engine.worker.model_runner import Runner
-from lockstep.engine.worker.warm_up import rehearse
+from lockstep.engine.worker.model_runner import ModelRunner
+from lockstep.engine.worker.warm_up import warm_up
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS
 
@@ -53,11 +53,11 @@ class Rank:
     config: EngineConfig
     checkpoint: Checkpoint
     channel: Channel
-    runner: Runner
+    runner: ModelRunner
     sampler: Sampler
     limits: ModelLimits
     cache_blocks: int
-    drafter: Runner | None  # only on the leader
+    draft_runner: ModelRunner | None  # only on the leader
 
     @property
     def description(self) -> str:
@@ -73,8 +73,8 @@ class Rank:
         scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
         return Engine(
             scheduler,
-            Executor(self.runner, self.sampler, self.channel, self.drafter),
-            choose_guessers(self.config, self.runner, self.drafter),
+            Executor(self.runner, self.sampler, self.channel, self.draft_runner),
+            choose_guessers(self.config, self.runner, self.draft_runner),
         )
 
     @torch.inference_mode()
@@ -83,7 +83,7 @@ class Rank:
         self.runner.device.activate()
         with suppress(EOFError):
             while True:
-                for _ in self.runner.run(self.channel.announce(), history=None):
+                for _ in self.runner.run(self.channel.broadcast_object(), history=None):
                     pass
         self.leave()
 
@@ -140,9 +140,9 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
     cache_type = choose_cache_type(config, decoder.kernels)
-    runner = Runner(decoder, device, config, context)
-    drafter = Runner(draft_decoder, device, config, context) if draft_decoder else None
-    runners = [runner, drafter] if drafter else [runner]
+    runner = ModelRunner(decoder, device, config, context)
+    draft_runner = ModelRunner(draft_decoder, device, config, context) if draft_decoder else None
+    runners = [runner, draft_runner] if draft_runner else [runner]
     sampler = Sampler(decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer)
     for each in runners:
         each.allocate_cache(0, cache_type)
@@ -151,16 +151,16 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     if isinstance(device, Gpu):
         # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
         for each in runners:
-            rehearse(each, sampler, config, context)
+            warm_up(each, sampler, config, context)
         loaded_bytes = untouched.free_bytes - memory.free_bytes
         step_bytes = memory.free_bytes - device.memory().free_bytes
 
     footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache_bytes for each in runners))
-    blocks = min(channel.collect(cache_blocks(config, footprint, memory, context)))
+    blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, context)))
     for each in runners:
         each.allocate_cache(blocks, cache_type)
     limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
-    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, drafter)
+    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, draft_runner)
 
 
 def _load_decoder(

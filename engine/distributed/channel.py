@@ -19,7 +19,7 @@ _POLL_S = 0.2
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Endpoint:
     host: str
     port: int
     key: bytes = field(repr=False)
@@ -34,7 +34,7 @@ class Channel:
     leader_host: str = "127.0.0.1"
     peers: tuple[Connection, ...] = ()  # the followers in order, or on a follower, the leader
 
-    def announce(self, message: Any = None) -> Any:
+    def broadcast_object(self, message: Any = None) -> Any:
         """Return the leader's `message` on every rank."""
         if self.rank > 0:
             return self.peers[0].recv()
@@ -44,21 +44,21 @@ class Channel:
                 peer.send_bytes(pickled)
         return message
 
-    def collect(self, message: Any) -> list[Any]:
+    def all_gather_object(self, message: Any) -> list[Any]:
         """Return every rank's `message` on every rank."""
         if self.rank > 0:
             self.peers[0].send(message)
-            return list(self.announce())
-        return list(self.announce([message, *(peer.recv() for peer in self.peers)]))
+            return list(self.broadcast_object())
+        return list(self.broadcast_object([message, *(peer.recv() for peer in self.peers)]))
 
     def duplicate(self) -> "Channel":
         """A second channel between the same ranks, which all ask for it while this one is idle."""
         if self.size == 1:
             return self
         if self.rank > 0:
-            return join(self.announce(), self.rank, self.size)
+            return join(self.broadcast_object(), self.rank, self.size)
         rendezvous = Rendezvous(self.leader_host)
-        self.announce(rendezvous.invitation)
+        self.broadcast_object(rendezvous.endpoint)
         return rendezvous.await_followers(self.size, lambda rank: not self.peers[rank - 1].poll())
 
     def interrupt(self) -> None:
@@ -79,7 +79,7 @@ class Rendezvous:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, 0), family=family)
         self._listener.settimeout(_POLL_S)
-        self.invitation = Invitation(host, self._listener.getsockname()[1], secrets.token_bytes(32))
+        self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
 
     def await_followers(
         self, size: int, is_alive: Callable[[int], bool] = lambda rank: True
@@ -97,20 +97,20 @@ class Rendezvous:
                         raise
                     continue
                 with suppress(AuthenticationError, EOFError, OSError):  # a stranger
-                    deliver_challenge(peer, self.invitation.key)
-                    answer_challenge(peer, self.invitation.key)
+                    deliver_challenge(peer, self.endpoint.key)
+                    answer_challenge(peer, self.endpoint.key)
                     followers[peer.recv()] = peer
         return Channel(
-            0, size, self.invitation.host, tuple(map(followers.__getitem__, range(1, size)))
+            0, size, self.endpoint.host, tuple(map(followers.__getitem__, range(1, size)))
         )
 
 
-def join(invitation: Invitation, rank: int, size: int) -> Channel:
-    leader = _connection(socket.create_connection((invitation.host, invitation.port)))
-    answer_challenge(leader, invitation.key)
-    deliver_challenge(leader, invitation.key)
+def join(endpoint: Endpoint, rank: int, size: int) -> Channel:
+    leader = _connection(socket.create_connection((endpoint.host, endpoint.port)))
+    answer_challenge(leader, endpoint.key)
+    deliver_challenge(leader, endpoint.key)
     leader.send(rank)
-    return Channel(rank, size, invitation.host, (leader,))
+    return Channel(rank, size, endpoint.host, (leader,))
 
 
 def died_while_starting(rank: int) -> StartupError:

@@ -11,16 +11,16 @@ class RankGroup:
 
     description = "none"
 
-    def can_be_recorded_by(self, kernels: Kernels) -> bool:
+    def can_be_captured_by(self, kernels: Kernels) -> bool:
         return True
 
-    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+    def all_gather(self, matrix: Sharded, to_leader: bool = False) -> None:
         """Fill in the other ranks' columns, given this rank's: on every rank, or on the leader."""
 
-    def add(self, buffer: Tensor) -> None:
+    def all_reduce(self, buffer: Tensor) -> None:
         """Sum `buffer` over the ranks, in place."""
 
-    def share(self, vector: Tensor) -> None:
+    def broadcast(self, vector: Tensor) -> None:
         """Copy the leader's `vector` to every rank."""
 
     def leave(self) -> None:

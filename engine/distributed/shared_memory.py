@@ -28,19 +28,21 @@ class SharedMemoryGroup(DistributedGroup):
         super().__init__(channel, kernels.device, timeout_s)  # past it, all ranks have the segment
         self.description = "Gloo and shared memory"
 
-    def can_be_recorded_by(self, kernels: Kernels) -> bool:
+    def can_be_captured_by(self, kernels: Kernels) -> bool:
         return kernels is self._kernels
 
-    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+    def all_gather(self, matrix: Sharded, to_leader: bool = False) -> None:
         edges = [0, *(share.stop for share in matrix.split.shares)]
-        self._kernels.gather(self._exchange, matrix.whole, edges, self.rank == 0 or not to_leader)
+        self._kernels.all_gather(
+            self._exchange, matrix.whole, edges, self.rank == 0 or not to_leader
+        )
 
-    def add(self, buffer: Tensor) -> None:
-        self._kernels.add_across(self._exchange, buffer)
+    def all_reduce(self, buffer: Tensor) -> None:
+        self._kernels.all_reduce(self._exchange, buffer)
 
-    def share(self, vector: Tensor) -> None:
+    def broadcast(self, vector: Tensor) -> None:
         bits = vector.view(torch.float32)[None]
-        self._kernels.gather(self._exchange, bits, [0] + [len(vector)] * self.size)
+        self._kernels.all_gather(self._exchange, bits, [0] + [len(vector)] * self.size)
 
 
 def open_segment(channel: Channel) -> int | None:
@@ -48,15 +50,15 @@ def open_segment(channel: Channel) -> int | None:
 
     It has no name that could clash or be left behind, and a small /dev/shm does not limit it.
     """
-    name, segment = channel.announce(f"lockstep-{secrets.token_hex(16)}"), None
+    name, segment = channel.broadcast_object(f"lockstep-{secrets.token_hex(16)}"), None
     if channel.rank == 0 and hasattr(os, "memfd_create"):
         segment = os.memfd_create(name)
-    link = Path(channel.announce(f"/proc/{os.getpid()}/fd/{segment}"))
+    link = Path(channel.broadcast_object(f"/proc/{os.getpid()}/fd/{segment}"))
     if channel.rank > 0:
         with suppress(OSError):
             if name in str(link.readlink()):  # on another host, the path means something else
                 segment = os.open(link, os.O_RDWR)
-    if all(channel.collect(segment is not None)):
+    if all(channel.all_gather_object(segment is not None)):
         return segment
     if segment is not None:
         os.close(segment)

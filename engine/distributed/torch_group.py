@@ -27,7 +27,7 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 class DistributedGroup(RankGroup):
     def __init__(self, channel: Channel, device: torch.device, timeout_s: float) -> None:
         on_gpu = device.type == "cuda"
-        if on_gpu and len(set(channel.collect(socket.gethostname()))) > 1:
+        if on_gpu and len(set(channel.all_gather_object(socket.gethostname()))) > 1:
             require_lockable_memory()
         self.description = "NCCL" if on_gpu else "Gloo"
         self.rank, self.size = channel.rank, channel.size
@@ -41,11 +41,11 @@ class DistributedGroup(RankGroup):
             device_id=device if on_gpu else None,
         )
 
-    def gather(self, matrix: Sharded, to_leader: bool = False) -> None:
+    def all_gather(self, matrix: Sharded, to_leader: bool = False) -> None:
         if not matrix.is_rank_major:  # for the C++ kernels, or for heads that divide irregularly
             parts = Sharded.rank_major(matrix.whole, matrix.split)
             parts.mine.copy_(matrix.mine)
-            self.gather(parts, to_leader)
+            self.all_gather(parts, to_leader)
             if self.rank == 0 or not to_leader:
                 parts.unpack(matrix.whole)
         elif to_leader:
@@ -53,13 +53,13 @@ class DistributedGroup(RankGroup):
         else:
             _all_gather(matrix.whole.flatten(0, 1), matrix.whole[self.rank])
 
-    def can_be_recorded_by(self, kernels: Kernels) -> bool:
-        return kernels.records_pytorch
+    def can_be_captured_by(self, kernels: Kernels) -> bool:
+        return kernels.captures_pytorch
 
-    def add(self, buffer: Tensor) -> None:
+    def all_reduce(self, buffer: Tensor) -> None:
         dist.all_reduce(buffer)
 
-    def share(self, vector: Tensor) -> None:
+    def broadcast(self, vector: Tensor) -> None:
         dist.broadcast(vector, src=0)
 
     def leave(self) -> None:
@@ -72,15 +72,17 @@ class DistributedGroup(RankGroup):
             # would listen on the host's outward address.
             os.environ.update(_interface_variables(socket.if_indextoname(1)))
             nameless = os.memfd_create("lockstep-store") if self.rank == 0 else None
-            return FileStore(channel.announce(f"/proc/{os.getpid()}/fd/{nameless}"), self.size)
+            return FileStore(
+                channel.broadcast_object(f"/proc/{os.getpid()}/fd/{nameless}"), self.size
+            )
         # Gloo would take the host name's address, which on Debian is a loopback one, and NCCL
         # the first interface that it likes, which the other ranks may have no route to.
         for variable, value in _interface_variables(_interface_towards(host)).items():
             os.environ.setdefault(variable, value)
         if self.rank > 0:
-            return TCPStore(host, channel.announce(), self.size, timeout=self._timeout)
+            return TCPStore(host, channel.broadcast_object(), self.size, timeout=self._timeout)
         store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)
-        channel.announce(store.port)
+        channel.broadcast_object(store.port)
         return store
 
 

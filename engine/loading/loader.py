@@ -168,7 +168,7 @@ class _Loader:
         weight = self.reader.matrix(stored, (hidden, inputs), rows, columns)
         packed = self.kernels.pack([self.reader.rounded(weight, self.reader.precision.layers)])
         bias = self._vector(stored, "bias", hidden, rows) if biased else None
-        # When ranks add their products together, only the first brings the bias.
+        # When ranks add their results together, only the first brings the bias.
         return packed if by_inputs and split.mine.start > 0 else replace(packed, bias=bias)
 
     def _side_by_side(self, parts: list[tuple[Stored, int, slice]]) -> list[Weight]:

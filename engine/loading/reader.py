@@ -72,7 +72,7 @@ class Reader:
         return quantise(weight, scheme, self.device)
 
     def of_one_kind(self, parts: list[Weight], modules: list[str]) -> list[Weight]:
-        """Ready to be fused into one product."""
+        """Ready to be fused into one matmul."""
         plain, quantised = _by_kind(parts)
         if not quantised:
             widest = reduce(torch.promote_types, (part.dtype for part in plain))

@@ -55,7 +55,7 @@ class Decoder:
             x.hidden.whole,
             weights.embedding_scale,
         )
-        self.group.add(x.hidden.whole)  # exact: for each token, all ranks but one add zeros
+        self.group.all_reduce(x.hidden.whole)  # exact: for each token, all ranks but one add zeros
         kernels.norm(x.hidden.whole, norms[0], x.normed)
 
         batch = kernels.plan_attention(self.shard.heads, batch)
@@ -67,7 +67,7 @@ class Decoder:
                 if not len(wanted):
                     return
                 x = x.narrowed_to(wanted)
-                batch = Batch(batch.seats[wanted], batch.positions[wanted], batch.block_tables)
+                batch = Batch(batch.slots[wanted], batch.positions[wanted], batch.block_tables)
                 batch = kernels.plan_attention(self.shard.heads, batch)
             branches = [self._attend(layer, batch, layer_cache, x)]
             if layer.mlp_norm and self.spec.is_parallel:
@@ -86,7 +86,7 @@ class Decoder:
         is_rank_major = split.size > 1 and self.kernels.reads_rank_major
         parts = Sharded.rank_major(logits, split) if is_rank_major else Sharded(logits, split)
         self.kernels.linear(states, self.weights.output_head, parts.mine)
-        self.group.gather(parts, to_leader=True)
+        self.group.all_gather(parts, to_leader=True)
         if is_rank_major and split.rank == 0:
             parts.unpack(logits)
 
@@ -138,7 +138,7 @@ class Decoder:
         kernels.route(x.expert_scores, routing)
         routing = kernels.group_by_expert(routing, self.spec.experts)
         kernels.expert_linear(x.normed, layer.up, routing, x.expanded.mine, self.spec.activation)
-        self.group.gather(x.expanded)
+        self.group.all_gather(x.expanded)
         kernels.expert_linear(x.expanded.whole, layer.down, routing, results, gate=None)
         kernels.add_experts(results, routing, x.hidden.mine)
 
@@ -148,11 +148,11 @@ class Decoder:
         if self.shard.splits_inputs:
             for number, (inputs, weights) in enumerate(branches):
                 (kernels.add_linear if number else kernels.linear)(inputs.mine, weights, x.normed)
-            group.add(x.normed)
+            group.all_reduce(x.normed)
             kernels.norm(x.hidden.whole, norm, x.normed, addend=x.normed)
         else:
             for inputs, weights in branches:
-                group.gather(inputs)
+                group.all_gather(inputs)
                 kernels.add_linear(inputs.whole, weights, x.hidden.mine)
-            group.gather(x.hidden)
+            group.all_gather(x.hidden)
             kernels.norm(x.hidden.whole, norm, x.normed)

@@ -16,7 +16,7 @@ from lockstep.kernels.interface import NO_TOKEN, Kernels
 
 
 @dataclass(frozen=True)
-class Readout:
+class SamplerOutput:
     """Read it only after the device's fence."""
 
     tokens: Tensor  # [rows]
@@ -33,7 +33,7 @@ class Readout:
         logits: Tensor,
         tokens: Tensor,
         wanted: list[int | None],
-    ) -> "Readout":
+    ) -> "SamplerOutput":
         fetched = device.download(tokens), device.download(logits[:, 0].clone())
         if not (rows := _rows_with_logprobs(wanted)):
             return cls(*fetched, wanted)
@@ -83,7 +83,7 @@ class Ranking:
     ids: Tensor  # [candidates]
     scores: Tensor  # as `ids`
     logprobs: Tensor  # as `ids`
-    best: Readout  # of the first, for the alternatives that they all share
+    best: SamplerOutput  # of the first, for the alternatives that they all share
     width: int
     stop_tokens: frozenset[int]
 

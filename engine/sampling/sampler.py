@@ -23,13 +23,13 @@ from lockstep.engine.devices import host
 from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams
-from lockstep.engine.sampling.output import Ranking, Readout
+from lockstep.engine.sampling.output import Ranking, SamplerOutput
 from lockstep.engine.sampling.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.kernels.interface import NO_TOKEN, Kernels, SamplingTable
 
-_Place = tuple[int, int]  # a seat, and the position of the token to draw
+_Place = tuple[int, int]  # a slot, and the position of the token to draw
 
 _MOST_MASK_THREADS = 8
 _COPIED_SETTINGS = (
@@ -79,19 +79,19 @@ class Sampler:
         kernels: Kernels,
         device: Device,
         limits: ModelLimits,
-        seats: int,
+        slots: int,
         tokenizer: Tokenizer,
     ) -> None:
         """Ids past the tokenizer's pad the model's vocabulary. They have no text to be drawn."""
-        self.table = SamplingTable.allocate(seats, limits.max_model_len, kernels.device)
+        self.table = SamplingTable.allocate(slots, limits.max_model_len, kernels.device)
         self.tokenizer = tokenizer
         self._kernels = kernels
         self._device = device
         self._limits = limits
         self._token_count = min(tokenizer.token_count, limits.vocabulary_size)
         self._prepared: dict[int, _Prepared] = {}  # by the identity of settings that are alive
-        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by seat: tokens, and what they gain
-        self._rules: dict[int, Rules] = {}  # by seat
+        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # by slot: tokens, and what they gain
+        self._rules: dict[int, Rules] = {}  # by slot
         # On a CPU, the forward pass has a use for every core.
         threads = 1 if device.torch.type == "cpu" else min(_MOST_MASK_THREADS, host.cores())
         self._masks = TokenMasks(tokenizer, limits, threads)
@@ -117,19 +117,19 @@ class Sampler:
             weakref.finalize(params, self._prepared.pop, id(params), None)
         return prepared
 
-    def configure(self, seat: int, request: Request, tokens: NDArray[np.int32]) -> None:
+    def configure(self, slot: int, request: Request, tokens: NDArray[np.int32]) -> None:
         """`tokens` begin with the request's prompt."""
         params, upload = request.params, self._device.upload
-        self._biases.pop(seat, None)
-        self._rules.pop(seat, None)
+        self._biases.pop(slot, None)
+        self._rules.pop(slot, None)
         for name in _COPIED_SETTINGS:
-            getattr(self.table, name)[seat].fill_(getattr(params, name))
-        self.table.prompt_length[seat].fill_(len(request.prompt))
-        self.table.noise_key[seat].fill_(_noise_key(request, tokens[: len(request.prompt)]))
+            getattr(self.table, name)[slot].fill_(getattr(params, name))
+        self.table.prompt_length[slot].fill_(len(request.prompt))
+        self.table.noise_key[slot].fill_(_noise_key(request, tokens[: len(request.prompt)]))
         rules, biased_tokens, biases = self.prepare(params)
         if params.logit_bias:
-            self._biases[seat] = upload(biased_tokens), upload(biases, torch.float32)
-        self._rules[seat] = Rules(rules, len(request.prompt))
+            self._biases[slot] = upload(biased_tokens), upload(biases, torch.float32)
+        self._rules[slot] = Rules(rules, len(request.prompt))
 
     def begin_masks(self, chunks: list[Chunk]) -> Masks:
         """Have another thread fill these draws' masks. Call it before the forward pass is launched.
@@ -147,7 +147,7 @@ class Sampler:
             began = time.perf_counter()
             for chunk, rules in masked:
                 reply = array("i", chunk.generated)
-                if (token := last.get(chunk.span.seat)) is not None:
+                if (token := last.get(chunk.span.slot)) is not None:
                     if token == NO_TOKEN or token in rules.stop_tokens:
                         continue  # the reply has ended, and nobody will read this draw
                     reply.append(token)
@@ -157,11 +157,11 @@ class Sampler:
 
         return Masks(self._mask_thread.submit(fill))
 
-    def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Readout:
-        """Draw each chunk's next token into its seat's history. `logits` is left as it is."""
+    def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> SamplerOutput:
+        """Draw each chunk's next token into its slot's history. `logits` is left as it is."""
         tokens = self._draw(logits, chunks, masks)
         wanted = [chunk.request.params.logprobs for chunk in chunks]
-        return Readout.begin(self._kernels, self._device, logits, tokens, wanted)
+        return SamplerOutput.begin(self._kernels, self._device, logits, tokens, wanted)
 
     def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
@@ -174,66 +174,66 @@ class Sampler:
         As in transformers, biases and penalties act on log-probabilities here.
         """
         params, download = chunk.request.params, self._device.download
-        seats, positions = self._places([chunk])
+        slots, positions = self._places([chunk])
         normaliser = logits.new_empty(1)
         self._kernels.log_sum_exp(logits, normaliser)
         logprobs = logits - normaliser
-        scores = self._adjust(logprobs, [chunk], masks, seats, positions)[0]
+        scores = self._adjust(logprobs, [chunk], masks, slots, positions)[0]
         # Enough to fill the search from this beam alone, though some of them would end a reply.
         width, stop_tokens = params.beam_width, self._limits.stop_tokens(params)
         enough = 2 * width + len(stop_tokens)
         scores, ids = scores.topk(min(enough, len(scores)))
-        best = Readout.begin(self._kernels, self._device, logits, ids[:1], [params.logprobs])
+        best = SamplerOutput.begin(self._kernels, self._device, logits, ids[:1], [params.logprobs])
         return Ranking(
             download(ids), download(scores), download(logprobs[0, ids]), best, width, stop_tokens
         )
 
-    def score(self, logits: Tensor, chunk: Chunk, positions: range) -> Readout:
+    def score(self, logits: Tensor, chunk: Chunk, positions: range) -> SamplerOutput:
         """The prompt tokens that follow `positions`, with their log-probabilities."""
-        tokens = self.table.history[chunk.span.seat, positions.start + 1 : positions.stop + 1]
+        tokens = self.table.history[chunk.span.slot, positions.start + 1 : positions.stop + 1]
         wanted = [chunk.request.params.prompt_logprobs] * len(tokens)
-        # A copy: by the time it is read, the seat may be another request's.
-        return Readout.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
+        # A copy: by the time it is read, the slot may be another request's.
+        return SamplerOutput.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
 
     def _places(self, chunks: list[Chunk]) -> Tensor:
-        """`[2, chunks]`: their seats, and their last positions."""
-        places = [[chunk.span.seat for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
+        """`[2, chunks]`: their slots, and their last positions."""
+        places = [[chunk.span.slot for chunk in chunks], [chunk.span.stop - 1 for chunk in chunks]]
         return self._device.upload(places)
 
     def _rules_for(self, chunk: Chunk) -> Rules | None:
         """None if its draw may take any token."""
-        rules = self._rules.get(chunk.span.seat)
+        rules = self._rules.get(chunk.span.slot)
         return rules if rules and rules.apply_at(chunk.span.stop) else None
 
     def _last_tokens(self, chunks: list[Chunk]) -> Callable[[], dict[int, int]]:
-        """A function that waits for the steps queued so far, and gives these tokens by seat."""
+        """A function that waits for the steps queued so far, and gives these tokens by slot."""
         if not chunks:
             return lambda: {}
-        seats, positions = self._places(chunks)
-        tokens = self._device.download(self.table.history[seats, positions])
+        slots, positions = self._places(chunks)
+        tokens = self._device.download(self.table.history[slots, positions])
         await_device = self._device.fence()
 
         def wait() -> dict[int, int]:
             await_device()
-            return dict(zip((chunk.span.seat for chunk in chunks), tokens.tolist(), strict=True))
+            return dict(zip((chunk.span.slot for chunk in chunks), tokens.tolist(), strict=True))
 
         return wait
 
     def _draw(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Tensor:
-        seats, positions = self._places(chunks)
-        tokens = torch.empty_like(seats)
-        scores = self._adjust(logits, chunks, masks, seats, positions)
-        self._kernels.sample(scores, seats, positions, self.table, tokens)
-        self.table.history[seats, positions + 1] = tokens
+        slots, positions = self._places(chunks)
+        tokens = torch.empty_like(slots)
+        scores = self._adjust(logits, chunks, masks, slots, positions)
+        self._kernels.sample(scores, slots, positions, self.table, tokens)
+        self.table.history[slots, positions + 1] = tokens
         return tokens
 
     def _adjust(
-        self, logits: Tensor, chunks: list[Chunk], masks: Masks, seats: Tensor, positions: Tensor
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, slots: Tensor, positions: Tensor
     ) -> Tensor:
         """The scores of the tokens that have text: biases, bans, then penalties, on a copy."""
         upload, biases, bitmasks = self._device.upload, {}, {}
         for row, chunk in enumerate(chunks):
-            if bias := self._biases.get(chunk.span.seat):
+            if bias := self._biases.get(chunk.span.slot):
                 biases[row] = bias
             if self._rules_for(chunk) and (mask := masks.of(chunk)) is not None:
                 bitmasks[row] = mask
@@ -247,12 +247,12 @@ class Sampler:
             stacked = np.stack(list(bitmasks.values()))
             self._kernels.apply_bitmask(drawable, upload(list(bitmasks)), upload(stacked))
         if penalised:
-            self._kernels.penalise(scores, seats, positions, self.table)
+            self._kernels.penalise(scores, slots, positions, self.table)
         return drawable
 
 
 def _place(chunk: Chunk) -> _Place:
-    return chunk.span.seat, chunk.span.stop
+    return chunk.span.slot, chunk.span.stop
 
 
 def _has_penalties(params: SamplingParams) -> bool:

@@ -1,7 +1,7 @@
 """Continuous batching by one rule: compute what each sequence owes, within a budget of tokens.
 
 Prefill, decode and recovery from preemption differ only in how much is owed. A step may be planned
-while the one before it runs. Steps run in order and always to their end, so a block or a seat
+while the one before it runs. Steps run in order and always to their end, so a block or a slot
 can be handed on, or a block shared, as soon as the step that settles it is planned.
 """
 
@@ -14,13 +14,13 @@ from lockstep.engine.kv_cache.block_pool import BlockPool
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.mask_budget import MaskBudget
-from lockstep.engine.scheduling.sequence import NO_SEAT, Sequence, are_siblings
+from lockstep.engine.scheduling.sequence import NO_SLOT, Sequence, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Span, Step, tokens_in
 from lockstep.engine.scheduling.waiting import WaitingQueue
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 # A cached token costs nothing of a step's budget, but seating it takes this thread's time.
-_MOST_TOKENS_SEATED_IN_A_STEP = 2**19
+_MOST_TOKENS_ADMITTED_IN_A_STEP = 2**19
 
 _BY_URGENCY = attrgetter("urgency")
 
@@ -49,11 +49,11 @@ class Scheduler:
         self.mask_budget = MaskBudget()
         self.config = config
         self.limits = limits
-        self._free_seats = list(reversed(range(config.max_num_seqs)))
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._short_tokens = max(1, config.step_tokens // 4)  # the most that a short job owes
         self._waiting_short = WaitingQueue()  # those of `waiting` that looked short on joining it
         self._last_added: Sequence | None = None  # the next may be another choice of its prompt
-        self._seated_tokens = self._seated_grammars = 0  # in the step being planned
+        self._admitted_tokens = self._admitted_grammars = 0  # in the step being planned
         self._preemptions = 0
         self._generated_tokens = 0
 
@@ -87,16 +87,16 @@ class Scheduler:
     def remove(self, request_id: str) -> None:
         self._dequeue(request_id)
         if sequence := self.running.pop(request_id, None):
-            self._unseat(sequence)
+            self._release(sequence)
 
     def plan(self) -> Step:
         """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
         budget, preemptions = self.config.step_tokens, self._preemptions
-        self._seated_tokens = self._seated_grammars = 0
+        self._admitted_tokens = self._admitted_grammars = 0
         # In this order, no sequence is preempted after it has been given a chunk of the step.
         running = sorted(self.running.values(), key=_BY_URGENCY)
-        short_ones = [each for each in running if 0 < each.owed_tokens <= self._short_tokens]
-        long_ones = [each for each in running if each.owed_tokens > self._short_tokens]
+        short_ones = [each for each in running if 0 < each.uncomputed_tokens <= self._short_tokens]
+        long_ones = [each for each in running if each.uncomputed_tokens > self._short_tokens]
 
         step = self._continue(self.mask_budget.take_turn(short_ones), budget)
         # After a preemption there is no room, and the victim's last token may still be pending.
@@ -128,9 +128,9 @@ class Scheduler:
     def _continue(self, sequences: list[Sequence], budget: int) -> Step:
         chunks = []
         for sequence in sequences:
-            if budget == 0 or sequence.seat == NO_SEAT:  # preempted, as is every less urgent one
+            if budget == 0 or sequence.slot == NO_SLOT:  # preempted, as is every less urgent one
                 break
-            count, known_blocks = min(sequence.owed_tokens, budget), len(sequence.blocks)
+            count, known_blocks = min(sequence.uncomputed_tokens, budget), len(sequence.blocks)
             if self._grow(sequence, sequence.computed_tokens + count):
                 chunks.append(self._advance(sequence, count, known_blocks))
                 budget -= count
@@ -139,35 +139,35 @@ class Scheduler:
     def _admit(self, budget: int, only_short: bool) -> Step:
         """Seat the head of the queue or, while that must wait, the short jobs behind it."""
         chunks, stuck = [], None
-        while self.waiting and budget > 0 and self._may_seat:
+        while self.waiting and budget > 0 and self._may_admit:
             sequence = self.waiting.first
-            if sequence is stuck or not self._seat(sequence, only_short):
+            if sequence is stuck or not self._slot(sequence, only_short):
                 stuck = sequence
-                if not (passer := self._seat_ahead_of(stuck)):
+                if not (passer := self._slot_ahead_of(stuck)):
                     break
                 sequence = passer
-            count = min(sequence.owed_tokens, budget)
+            count = min(sequence.uncomputed_tokens, budget)
             chunks.append(self._advance(sequence, count, known_blocks=0))
             budget -= count
         return chunks
 
     @property
-    def _may_seat(self) -> bool:
-        return bool(self._free_seats) and self._seated_tokens < _MOST_TOKENS_SEATED_IN_A_STEP
+    def _may_admit(self) -> bool:
+        return bool(self._free_slots) and self._admitted_tokens < _MOST_TOKENS_ADMITTED_IN_A_STEP
 
-    def _seat_ahead_of(self, head: Sequence) -> Sequence | None:
+    def _slot_ahead_of(self, head: Sequence) -> Sequence | None:
         """Seat the first short job, if only its later arrival puts it behind `head`."""
         if not self._waiting_short or self._is_crowded_out(head):
             return None
         short = self._waiting_short.first
         if short is head or short.place[:-1] != head.place[:-1]:
             return None
-        return short if self._seat(short, only_short=True) else None
+        return short if self._slot(short, only_short=True) else None
 
     def _is_crowded_out(self, head: Sequence) -> bool:
         """Whether it would fit but for later arrivals. No more pass it then, so none starves."""
         missing = blocks_for(head.length) - self.pool.available
-        later = (each for each in self.running.values() if each.ticket > head.ticket)
+        later = (each for each in self.running.values() if each.arrival_index > head.arrival_index)
         return 0 < missing <= sum(len(each.blocks) for each in later)
 
     def _looks_short(self, sequence: Sequence) -> bool:
@@ -182,10 +182,10 @@ class Scheduler:
         self.waiting.discard(request_id)
         self._waiting_short.discard(request_id)
 
-    def _seat(self, sequence: Sequence, only_short: bool) -> bool:
+    def _slot(self, sequence: Sequence, only_short: bool) -> bool:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
         has_grammar = bool(sequence.request.params.grammar)
-        if has_grammar and self._seated_grammars >= self.mask_budget.rows:
+        if has_grammar and self._admitted_grammars >= self.mask_budget.rows:
             return False
         found = self.pool.find(sequence.names_of_blocks())
         reused = found[: sequence.reusable_blocks]
@@ -197,7 +197,7 @@ class Scheduler:
         if blocks is None:
             return False
         sequence.stop_sharing()
-        sequence.seat = self._free_seats.pop()
+        sequence.slot = self._free_slots.pop()
         sequence.blocks = blocks
         sequence.published_blocks = len(reused)
         sequence.copied_block = found[-1] if len(found) > len(reused) else None
@@ -205,8 +205,8 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
-        self._seated_tokens += sequence.length
-        self._seated_grammars += has_grammar
+        self._admitted_tokens += sequence.length
+        self._admitted_grammars += has_grammar
         self._dequeue(sequence.request.id)
         self.running[sequence.request.id] = sequence
         return True
@@ -226,14 +226,14 @@ class Scheduler:
         return True
 
     def _advance(self, sequence: Sequence, count: int, known_blocks: int) -> Chunk:
-        """`known_blocks` are in the seat's block table already: none, if the seat is new."""
+        """`known_blocks` are in the slot's block table already: none, if the slot is new."""
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
         request, unscored = sequence.request, sequence.unscored
         new_blocks = sequence.blocks[known_blocks:]
         chunk = Chunk(
             request,
-            Span(sequence.seat, start, stop, known_blocks, new_blocks, sequence.copied_block),
-            tokens_to_seat=None if known_blocks else sequence.tokens[:],
+            Span(sequence.slot, start, stop, known_blocks, new_blocks, sequence.copied_block),
+            initial_tokens=None if known_blocks else sequence.tokens[:],
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
             generated=sequence.tokens[len(request.prompt) :] if request.params.reads_reply else (),
@@ -252,9 +252,9 @@ class Scheduler:
             self.pool.publish(sequence.blocks[index], sequence.digests.of(index))
         sequence.published_blocks = full_blocks
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
         self.pool.release(sequence.blocks)
-        self._free_seats.append(sequence.seat)
-        sequence.seat, sequence.blocks = NO_SEAT, []
+        self._free_slots.append(sequence.slot)
+        sequence.slot, sequence.blocks = NO_SLOT, []
         sequence.computed_tokens = sequence.drafted_tokens = 0

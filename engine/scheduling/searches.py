@@ -2,7 +2,7 @@
 
 Between rounds a search holds nothing. Its blocks idle in the cache, where the next round finds
 them: full ones to share, and each parent's last one to copy. So searches cannot deadlock over
-seats or blocks, and one that loses its blocks only computes them again.
+slots or blocks, and one that loses its blocks only computes them again.
 """
 
 import logging
@@ -40,7 +40,7 @@ class _Search:
     continuations: dict[str, list[Continuation]] = field(default_factory=dict)  # by beam
 
 
-class Searches:
+class BeamSearches:
     """Requests that ask the same question share a search. Iterates over their ids."""
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer) -> None:

@@ -11,8 +11,8 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
 from lockstep.kernels.layout import BLOCK_TOKENS
 
-NO_SEAT = -1
-_tickets = count()
+NO_SLOT = -1
+_arrivals = count()
 
 
 def are_siblings(one: Request, other: Request) -> bool:
@@ -53,12 +53,12 @@ class Sequence:
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.drafted_tokens = 0  # computed by the draft model, if there is one
-        self.cached_tokens: int | None = None  # found in the cache when first seated
+        self.cached_tokens: int | None = None  # found in the cache when first admitted
         self.arrival = time.monotonic()
-        self.ticket = next(_tickets)  # orders arrivals, as a clock that can tie would not
-        self.queued_s = 0.0  # until first seated
+        self.arrival_index = next(_arrivals)  # orders arrivals, as a clock that can tie would not
+        self.queued_s = 0.0  # until first admitted
         self.last_turn = 0  # among those whose grammars are too slow for all to run at once
-        self.seat = NO_SEAT
+        self.slot = NO_SLOT
         self.blocks: list[int] = []
         self.published_blocks = 0
         self.copied_block: int | None = None  # for its next chunk's span
@@ -82,19 +82,19 @@ class Sequence:
     @property
     def place(self) -> tuple[int, bool, int]:
         """In the queue, where the lowest goes first."""
-        return int(self.request.params.priority), self.is_new, self.ticket
+        return int(self.request.params.priority), self.is_new, self.arrival_index
 
     @property
     def urgency(self) -> tuple[int, int]:
         """Among those that run, where the highest is the first to be preempted."""
-        return int(self.request.params.priority), self.ticket
+        return int(self.request.params.priority), self.arrival_index
 
     @property
     def length(self) -> int:
         return len(self.tokens) + self.pending_tokens
 
     @property
-    def owed_tokens(self) -> int:
+    def uncomputed_tokens(self) -> int:
         """The final token is never fed back, so it is never computed."""
         return min(self.length, self.final_length - 1) - self.computed_tokens
 
@@ -125,7 +125,7 @@ class Beam(Sequence):
         self.final_length = len(self.tokens) + 1
         self._parent_id = parent.request.id if parent else None
         if parent:
-            self.ticket = parent.ticket
+            self.arrival_index = parent.arrival_index
             self.digests.adopt(parent.digests, self.reusable_blocks)
 
     def names_of_blocks(self) -> Iterator[Name]:

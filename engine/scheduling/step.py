@@ -9,9 +9,9 @@ from lockstep.engine.request import Output, Request, Token
 
 
 class Span(NamedTuple):
-    """Positions `start` to `stop` of a seat, whose block table gains `new_blocks`."""
+    """Positions `start` to `stop` of a slot, whose block table gains `new_blocks`."""
 
-    seat: int
+    slot: int
     start: int
     stop: int
     first_new_block: int
@@ -33,7 +33,7 @@ class Chunk:
 
     request: Request
     span: Span
-    tokens_to_seat: "array[int] | None"  # every token so far, when the seat is newly taken
+    initial_tokens: "array[int] | None"  # every token so far, when the slot is newly taken
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
     generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it

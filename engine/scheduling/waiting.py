@@ -1,4 +1,4 @@
-"""The order in which sequences get a seat."""
+"""The order in which sequences get a slot."""
 
 import heapq
 from collections.abc import Iterator

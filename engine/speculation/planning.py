@@ -101,7 +101,7 @@ class Speculation:
         sequence.blocks += blocks
         self._unsettled[chunk.request.id] = sequence, guesser
         if not guesses.tokens:
-            unread = Span(span.seat, sequence.drafted_tokens, span.stop, 0, sequence.blocks[:])
+            unread = Span(span.slot, sequence.drafted_tokens, span.stop, 0, sequence.blocks[:])
             guesses = guesses._replace(unread=unread)
         span = span._replace(stop=stop, new_blocks=span.new_blocks + blocks)
         return replace(chunk, span=span, guesses=guesses)

@@ -6,7 +6,7 @@ from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 from lockstep.engine.speculation.proposers import DraftModel, Guesser, PromptLookup
-from lockstep.engine.worker.model_runner import Runner
+from lockstep.engine.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +29,13 @@ def open_draft(config: EngineConfig, model: Checkpoint) -> Checkpoint | None:
     return draft
 
 
-def choose_guessers(config: EngineConfig, runner: Runner, drafter: Runner | None) -> list[Guesser]:
+def choose_guessers(
+    config: EngineConfig, runner: ModelRunner, draft_runner: ModelRunner | None
+) -> list[Guesser]:
     """The cheapest first. A step's time goes into reading its weights."""
     guessers: list[Guesser] = [PromptLookup()] if config.prompt_lookup else []
-    if drafter:
-        cost = drafter.decoder.weights.size_bytes / runner.decoder.weights.size_bytes
+    if draft_runner:
+        cost = draft_runner.decoder.weights.size_bytes / runner.decoder.weights.size_bytes
         if cost > _DEAREST_USEFUL_DRAFT:
             logger.warning(
                 "The draft model is %.0f%% of a rank's weights, too large to be used much",

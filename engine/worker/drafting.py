@@ -5,14 +5,14 @@ from itertools import accumulate
 
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.step import Span, Step
-from lockstep.engine.worker.model_runner import Runner, Work
+from lockstep.engine.worker.model_runner import ModelRunner, Work
 
 # After a step in which every guess was right: the last of them, and the token drawn after it.
 _USUALLY_UNREAD = 2
 
 
-def draft(runner: Runner, sampler: Sampler, step: Step) -> None:
-    """Leave the guesses in their seats' history, where the model reads its tokens."""
+def draft(runner: ModelRunner, sampler: Sampler, step: Step) -> None:
+    """Leave the guesses in their slots' history, where the model reads its tokens."""
     work = [
         (_catch_up(runner, sampler, chunk.guesses.unread), chunk.draws()[:-1])
         for chunk in step
@@ -25,13 +25,13 @@ def draft(runner: Runner, sampler: Sampler, step: Step) -> None:
             with suppress(Exception):  # any guess will do, and the real draw finds the culprit
                 sampler.guess(logits, [draws[0] for _, draws in work])
         work = [
-            (Span(span.seat, span.stop, span.stop + 1, 0, []), draws[1:])
+            (Span(span.slot, span.stop, span.stop + 1, 0, []), draws[1:])
             for span, draws in work
             if draws[1:]
         ]
 
 
-def _catch_up(runner: Runner, sampler: Sampler, unread: Span) -> Span:
+def _catch_up(runner: ModelRunner, sampler: Sampler, unread: Span) -> Span:
     """Read all but the last tokens, and return those."""
     while (backlog := unread.stop - unread.start - _USUALLY_UNREAD) > 0:
         stop = unread.start + min(backlog, runner.max_rows)

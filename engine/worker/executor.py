@@ -19,25 +19,27 @@ from torch import Tensor
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.errors import GenerationError, RequestError
 from lockstep.engine.request import Output
-from lockstep.engine.sampling.output import Ranking, Readout
+from lockstep.engine.sampling.output import Ranking, SamplerOutput
 from lockstep.engine.sampling.sampler import Masks, Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
 from lockstep.engine.worker.drafting import draft
-from lockstep.engine.worker.model_runner import Runner, Work
+from lockstep.engine.worker.model_runner import ModelRunner, Work
 
 logger = logging.getLogger(__name__)
 
 
 class _Delivery(NamedTuple):
     output: Output
-    readout: Readout
+    sampled_output: SamplerOutput
 
 
 @dataclass
 class StepInFlight:
     outputs: list[Output]  # one for each chunk
     scores: list[_Delivery] = field(default_factory=list)
-    draws: list[tuple[_Delivery, int]] = field(default_factory=list)  # with the readout's row
+    draws: list[tuple[_Delivery, int]] = field(
+        default_factory=list
+    )  # with the sampled_output's row
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
     guesses: dict[str, Tensor] = field(default_factory=dict)  # by request
     await_device: Callable[[], None] = lambda: None
@@ -45,13 +47,13 @@ class StepInFlight:
 
     def finish(self) -> list[Output]:
         self.await_device()
-        for output, readout in self.scores:
+        for output, sampled_output in self.scores:
             with _failing_alone(output):
-                output.prompt_tokens += map(readout.token, range(len(readout.wanted)))
-        for (output, readout), row in self.draws:
+                output.prompt_tokens += map(sampled_output.token, range(len(sampled_output.wanted)))
+        for (output, sampled_output), row in self.draws:
             if self._guessed_right_so_far(output):
                 with _failing_alone(output):
-                    output.tokens.append(readout.token(row))
+                    output.tokens.append(sampled_output.token(row))
         for beam, ranking in self.rankings:
             with _failing_alone(beam):
                 beam.continuations = ranking.continuations()
@@ -68,17 +70,17 @@ class StepInFlight:
 class Executor:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         sampler: Sampler,
         channel: Channel,
-        drafter: Runner | None = None,
+        draft_runner: ModelRunner | None = None,
         isolates_failures: bool = True,
     ) -> None:
         """Warm-up does not isolate failures: it has no requests, so any failure is the engine's."""
         self.runner = runner
         self.sampler = sampler
         self._channel = channel
-        self._drafter = drafter
+        self._draft_runner = draft_runner
         self._isolates_failures = isolates_failures
         self._failing_alone = _failing_alone if isolates_failures else nullcontext
 
@@ -92,8 +94,8 @@ class Executor:
         flight = StepInFlight([chunk.blank_output() for chunk in step])
         began = time.perf_counter()
         for chunk, output in zip(step, flight.outputs, strict=True):
-            self._seat(chunk, output)
-        seating_s = time.perf_counter() - began
+            self._slot(chunk, output)
+        setup_s = time.perf_counter() - began
         flight.guesses = self._guess(step)
 
         ends = accumulate(chunk.span.stop - chunk.span.start for chunk in step)
@@ -113,7 +115,7 @@ class Executor:
 
         draws = [draw for _, draw in sampled]
         masks = self.sampler.begin_masks(draws)
-        work = self._channel.announce(Work([chunk.span for chunk in step], projections))
+        work = self._channel.broadcast_object(Work([chunk.span for chunk in step], projections))
         for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
             if number < len(scored):
                 index, positions = scored[number]
@@ -125,27 +127,27 @@ class Executor:
                 outputs = [flight.outputs[index] for index, _ in sampled]
                 self._choose(logits, draws, masks, outputs, flight)
         flight.await_device = self.runner.device.fence()
-        flight.overhead_s = seating_s + masks.waited_s
+        flight.overhead_s = setup_s + masks.waited_s
         return flight
 
-    def _seat(self, chunk: Chunk, output: Output) -> None:
-        if chunk.tokens_to_seat is None:
+    def _slot(self, chunk: Chunk, output: Output) -> None:
+        if chunk.initial_tokens is None:
             return
         # Other requests may share the blocks computed from these, even if this one fails.
-        seat, tokens = chunk.span.seat, np.frombuffer(chunk.tokens_to_seat, np.int32)
-        self.sampler.table.history[seat, : len(tokens)] = self.runner.device.upload(tokens)
+        slot, tokens = chunk.span.slot, np.frombuffer(chunk.initial_tokens, np.int32)
+        self.sampler.table.history[slot, : len(tokens)] = self.runner.device.upload(tokens)
         with self._failing_alone(output):
-            self.sampler.configure(seat, chunk.request, tokens)
+            self.sampler.configure(slot, chunk.request, tokens)
 
     def _guess(self, step: Step) -> dict[str, Tensor]:
         """Put the guesses into the history, and return copies: the draws will replace them."""
-        if self._drafter:
-            draft(self._drafter, self.sampler, step)
+        if self._draft_runner:
+            draft(self._draft_runner, self.sampler, step)
         device, copies = self.runner.device, {}
         for chunk in step:
             if guesses := chunk.guesses:
-                seat, stop = chunk.span.seat, chunk.span.stop
-                place = self.sampler.table.history[seat, stop - guesses.length : stop]
+                slot, stop = chunk.span.slot, chunk.span.stop
+                place = self.sampler.table.history[slot, stop - guesses.length : stop]
                 if guesses.tokens:
                     place.copy_(device.upload(guesses.tokens))
                 copies[chunk.request.id] = device.download(place.clone())
@@ -173,16 +175,16 @@ class Executor:
     ) -> list[tuple[_Delivery, int]]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
         try:
-            readout = self.sampler.sample(logits, chunks, masks)
-            return [(_Delivery(output, readout), row) for row, output in enumerate(outputs)]
+            sampled_output = self.sampler.sample(logits, chunks, masks)
+            return [(_Delivery(output, sampled_output), row) for row, output in enumerate(outputs)]
         except Exception:
             if not self._isolates_failures:
                 raise
             draws = []
             for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
                 with _failing_alone(output):
-                    readout = self.sampler.sample(logits[row, None], [chunk], masks)
-                    draws.append((_Delivery(output, readout), 0))
+                    sampled_output = self.sampler.sample(logits[row, None], [chunk], masks)
+                    draws.append((_Delivery(output, sampled_output), 0))
             return draws
 
 

@@ -8,7 +8,7 @@ from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.step import Chunk, Span, Step
 from lockstep.engine.worker.executor import Executor
-from lockstep.engine.worker.model_runner import Runner
+from lockstep.engine.worker.model_runner import ModelRunner
 
 _EVERY_FEATURE = SamplingParams(
     top_k=2,
@@ -22,7 +22,7 @@ _EVERY_FEATURE = SamplingParams(
 _PLAIN = SamplingParams(repetition_penalty=1.1)
 
 
-def rehearse(runner: Runner, sampler: Sampler, config: EngineConfig, context: int) -> None:
+def warm_up(runner: ModelRunner, sampler: Sampler, config: EngineConfig, context: int) -> None:
     """Every rank runs this on its own, with all block tables on the spare block."""
     executor = Executor(runner, sampler, Channel(), isolates_failures=False)
     for step in _steps(config, context):
@@ -30,24 +30,24 @@ def rehearse(runner: Runner, sampler: Sampler, config: EngineConfig, context: in
 
 
 def _steps(config: EngineConfig, context: int) -> list[Step]:
-    budget, seats = config.step_tokens, config.max_num_seqs
+    budget, slots = config.step_tokens, config.max_num_seqs
     # Tiles and splits change with the size by factors of two or more, so these meet every kernel.
-    sizes = {*(2**power for power in range(budget.bit_length())), seats, budget}
+    sizes = {*(2**power for power in range(budget.bit_length())), slots, budget}
     steps = []
     for size in sorted({min(size, budget) for size in sizes}):
-        # One plain row among the rest makes the readout copy their logits, as its worst case does.
+        # One plain row among the rest has their logits copied, which is the worst case.
         steps.append(
             [
-                _chunk(seat, 1, _PLAIN if seat == 1 else _EVERY_FEATURE)
-                for seat in range(min(size, seats))
+                _chunk(slot, 1, _PLAIN if slot == 1 else _EVERY_FEATURE)
+                for slot in range(min(size, slots))
             ]
         )
-        lengths = [min(context - 1, size - start) for start in range(0, size, context - 1)][:seats]
-        steps.append([_chunk(seat, length, _EVERY_FEATURE) for seat, length in enumerate(lengths)])
+        lengths = [min(context - 1, size - start) for start in range(0, size, context - 1)][:slots]
+        steps.append([_chunk(slot, length, _EVERY_FEATURE) for slot, length in enumerate(lengths)])
     return steps
 
 
-def _chunk(seat: int, length: int, params: SamplingParams) -> Chunk:
+def _chunk(slot: int, length: int, params: SamplingParams) -> Chunk:
     prompt = [0] * length
-    span = Span(seat, start=0, stop=length, first_new_block=0, new_blocks=[])
+    span = Span(slot, start=0, stop=length, first_new_block=0, new_blocks=[])
     return Chunk(Request(prompt, params), span, array("i", prompt), range(length - 1), samples=True)

@@ -1,4 +1,4 @@
-"""Hands operations to the C++ module, one at a time or as a recorded program."""
+"""Hands operations to the C++ module, one at a time or as a captured program."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ _FLOATS_AS_WIDE = {torch.int16: torch.float16, torch.int32: torch.float32}
 class CpuKernels(Kernels):
     """For one calling thread at a time."""
 
-    recorded_sizes = range(1, 65)  # every size, since padding costs a CPU as much as real rows
+    capture_sizes = range(1, 65)  # every size, since padding costs a CPU as much as real rows
 
     def __init__(
         self, threads: int, instruction_set: str | None = None, rounds_inputs: bool = False
@@ -37,7 +37,7 @@ class CpuKernels(Kernels):
         instruction_set = instruction_set or instruction_sets()[0]
         self.description = f"C++ {instruction_set}, {threads} thread{'s' * (threads > 1)}"
         self._processor = Processor(instruction_set, threads, rounds_inputs)
-        self._recording: Program | None = None
+        self._capturing: Program | None = None
         self._memory = HugePages()
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
@@ -157,46 +157,46 @@ class CpuKernels(Kernels):
             program.apply_bitmask(logits, rows, masks)
 
     def penalise(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
         with self._program() as program:
-            program.penalise(logits, seats, positions, table)
+            program.penalise(logits, slots, positions, table)
 
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
         with self._program() as program:
-            program.sample(logits, seats, positions, table, out)
+            program.sample(logits, slots, positions, table, out)
 
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         with self._program() as program:
             program.log_sum_exp(logits, out)
 
-    def gather(
+    def all_gather(
         self, exchange: Exchange, buffer: Tensor, edges: list[int], receives: bool = True
     ) -> None:
         """Give each rank that `receives` the columns `edges[r]:edges[r + 1]` of each rank `r`."""
         with self._program() as program:
-            program.gather(exchange, buffer, edges, receives)
+            program.all_gather(exchange, buffer, edges, receives)
 
-    def add_across(self, exchange: Exchange, buffer: Tensor) -> None:
+    def all_reduce(self, exchange: Exchange, buffer: Tensor) -> None:
         with self._program() as program:
-            program.add_across(exchange, buffer)
+            program.all_reduce(exchange, buffer)
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        self._recording = program = self._processor.program()
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+        self._capturing = program = self._processor.program()
         try:
             operations()
         finally:
-            self._recording = None
+            self._capturing = None
         return program.run
 
     @contextmanager
     def _program(self) -> Iterator[Program]:
-        """The program being recorded, or else one that runs at once."""
-        program = self._recording or self._processor.program()
+        """The program being captured, or else one that runs at once."""
+        program = self._capturing or self._processor.program()
         yield program
-        if program is not self._recording:
+        if program is not self._capturing:
             program.run()
 
 

@@ -57,11 +57,17 @@ class Attention:
 
     def plan(self, heads: Heads, batch: Batch) -> tuple[AttentionPlan, Launch]:
         """The plan, and the launch that fills it in."""
-        sequences = len(batch.seats) if batch.starts is None else len(batch.starts) - 1
+        sequences = len(batch.slots) if batch.starts is None else len(batch.starts) - 1
         aligned = 4 * triton.cdiv(sequences + 1, 4)
-        rows = batch.seats.new_empty(len(AttentionPlan._fields), aligned)
+        rows = batch.slots.new_empty(len(AttentionPlan._fields), aligned)
         plan = AttentionPlan(*rows[:, : sequences + 1])
-        arguments = (batch.starts, batch.positions, *plan, sequences, self._slots(heads))
+        arguments = (
+            batch.starts,
+            batch.positions,
+            *plan,
+            sequences,
+            self._workspace_entries(heads),
+        )
         constants = {
             "TILE_TOKENS": _QUERIES_IN_TILE // _tile_heads(heads),
             "MOST_SPLIT_TOKENS": _MOST_SPLIT_TOKENS,
@@ -85,7 +91,7 @@ class Attention:
         head_tiles = heads.key_values * triton.cdiv(heads.group_size, tile_heads)
         tile = _tile(self._hardware, padded_size)
         resident = max(1, self._hardware.multiprocessors * tile.programs // max(1, head_tiles))
-        most_slots = tokens * triton.cdiv(tables.shape[1] * BLOCK_TOKENS, SPAN_KEYS)
+        most_entries = tokens * triton.cdiv(tables.shape[1] * BLOCK_TOKENS, SPAN_KEYS)
         shape = {"QUERIES": heads.queries, "SIZE": heads.size, "PADDED": padded_size}
         shape |= _spans(heads)
 
@@ -95,8 +101,8 @@ class Attention:
                 (head_tiles, min(programs, _MOST_PROGRAMS)),
                 (
                     *(qkv, qkv.stride(0), cache, slopes),
-                    *(batch.seats, batch.positions, tables, tables.stride(0)),
-                    *(sequences, plan.starts, items, plan.slots, partials, out, out.stride(0)),
+                    *(batch.slots, batch.positions, tables, tables.stride(0)),
+                    *(sequences, plan.starts, items, plan.entries, partials, out, out.stride(0)),
                 ),
                 shape
                 | {
@@ -115,21 +121,21 @@ class Attention:
 
         merged = (self._partials, batch.positions, sequences, plan.starts, plan.split_tokens)
         launches = [
-            launch(min(resident, most_slots), plan.split_items, self._partials),
+            launch(min(resident, most_entries), plan.split_items, self._partials),
             Launch(
                 merge_spans,
                 (heads.queries, min(tokens, _MOST_MERGING_PROGRAMS)),
-                (*merged, plan.slots, out, out.stride(0)),
+                (*merged, plan.entries, out, out.stride(0)),
                 shape | {"num_warps": 1},
             ),
         ]
-        if batch.starts is not None or most_slots > self._slots(heads):
+        if batch.starts is not None or most_entries > self._workspace_entries(heads):
             tiles = tokens // (_QUERIES_IN_TILE // tile_heads) + min(sequences, resident)
             launches.append(launch(tiles, plan.prefill_tiles, None))
         return launches
 
-    def _slots(self, heads: Heads) -> int:
-        """How many the workspace has. A slot holds what one token's heads made of one span."""
+    def _workspace_entries(self, heads: Heads) -> int:
+        """How many the workspace has. An entry holds what one token's heads made of one span."""
         return len(self._partials) // (max(1, heads.queries) * (_padded_size(heads) + 4))
 
 

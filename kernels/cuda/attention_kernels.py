@@ -24,7 +24,7 @@ def plan_attention(
     starts: tl.tensor,
     split_items: tl.tensor,
     split_tokens: tl.tensor,
-    slots: tl.tensor,
+    entries: tl.tensor,
     prefill_tiles: tl.tensor,
     sequences: tl.tensor,
     capacity: tl.tensor,
@@ -34,7 +34,7 @@ def plan_attention(
     SPAN: tl.constexpr,
 ) -> None:
     """Fills in an `AttentionPlan`. Short chunks are split for as long as the workspace has room."""
-    items_before, tokens_before, slots_before, tiles_before = 0, 0, 0, 0
+    items_before, tokens_before, entries_before, tiles_before = 0, 0, 0, 0
     for first in range(0, sequences + 1, _PLAN_TILE):
         sequence = first + tl.arange(0, _PLAN_TILE)
         is_entry, is_sequence = sequence <= sequences, sequence < sequences
@@ -48,7 +48,7 @@ def plan_attention(
         # A chunk with a very long past would leave no room for the decoding after it.
         is_short = (count <= MOST_SPLIT_TOKENS) & ((count == 1) | (count * spans <= capacity // 4))
         wanted = tl.where(is_short, count * spans, 0)
-        is_split = is_short & (slots_before + tl.cumsum(wanted, 0) <= capacity)
+        is_split = is_short & (entries_before + tl.cumsum(wanted, 0) <= capacity)
         tiles = tl.cdiv(count, TILE_TOKENS)
 
         tl.store(starts + sequence, start, is_entry)
@@ -56,7 +56,7 @@ def plan_attention(
             split_items + sequence, is_entry, items_before, is_split, tiles * spans
         )
         tokens_before = _sum_up(split_tokens + sequence, is_entry, tokens_before, is_split, count)
-        slots_before = _sum_up(slots + sequence, is_entry, slots_before, is_split, wanted)
+        entries_before = _sum_up(entries + sequence, is_entry, entries_before, is_split, wanted)
         tiles_before = _sum_up(prefill_tiles + sequence, is_entry, tiles_before, ~is_split, tiles)
 
 
@@ -83,21 +83,21 @@ def _spans_read(
     return first, tl.cdiv(position + count, SPAN) - first
 
 
-@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["slots", "positions"])
 def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     cache: tl.tensor,
     slopes: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
     starts: tl.tensor,
     items: tl.tensor,
-    slots: tl.tensor,
-    partials: tl.tensor,  # [slots, QUERIES, PADDED + 4]: a blend, its peak and its total
+    entries: tl.tensor,
+    partials: tl.tensor,  # [entries, QUERIES, PADDED + 4]: a blend, its peak and its total
     out: tl.tensor,
     out_stride: tl.tensor,
     QUERIES: tl.constexpr,
@@ -133,7 +133,7 @@ def attend(
         sequence, item = locate(items, sequences, item_count - 1 - countdown)
         start = tl.load(starts + sequence)
         count, start_position = tl.load(starts + sequence + 1) - start, tl.load(positions + start)
-        table = block_tables + tl.load(seats + start) * table_stride
+        table = block_tables + tl.load(slots + start) * table_stride
         first_span, spans = _spans_read(start_position, count, WINDOW, SPAN)
         skipped = (item if partials is None else item // spans) * TILE_TOKENS
         first_position, tokens = start_position + skipped, tl.minimum(count - skipped, TILE_TOKENS)
@@ -161,8 +161,8 @@ def attend(
                 first_span + item % spans,
                 SIZE, WINDOW, SPAN, KEY_VALUES, SCALE, TILE_KEYS, BLOCK_TOKENS,
             )  # fmt: skip
-            slot = tl.load(slots + sequence) + (skipped + nth_token) * spans + item % spans
-            targets = partials + (slot * QUERIES + head)[:, None] * (PADDED + 4)
+            entry = tl.load(entries + sequence) + (skipped + nth_token) * spans + item % spans
+            targets = partials + (entry * QUERIES + head)[:, None] * (PADDED + 4)
             tl.store(targets + element, blend, is_query[:, None])
             tl.store(targets + PADDED, peak, is_query[:, None])
             tl.store(targets + PADDED + 1, total, is_query[:, None])
@@ -245,7 +245,7 @@ def merge_spans(
     sequences: tl.tensor,
     starts: tl.tensor,
     split_tokens: tl.tensor,
-    slots: tl.tensor,
+    entries: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     QUERIES: tl.constexpr,
@@ -260,13 +260,13 @@ def merge_spans(
         start = tl.load(starts + sequence)
         count = tl.load(starts + sequence + 1) - start
         _, spans = _spans_read(tl.load(positions + start), count, WINDOW, SPAN)
-        first_slot = tl.load(slots + sequence) + nth_token * spans
+        first_entry = tl.load(entries + sequence) + nth_token * spans
 
         peak, total = tl.full((), _LOWEST, tl.float32), tl.full((), 0, tl.float32)
         blend = tl.zeros((PADDED,), tl.float32)
         # Unrolled, so that a long sequence's loads are in flight together.
-        for slot in tl.range(first_slot, first_slot + spans, loop_unroll_factor=8):
-            source = partials + (slot * QUERIES + head) * (PADDED + 4)
+        for entry in tl.range(first_entry, first_entry + spans, loop_unroll_factor=8):
+            source = partials + (entry * QUERIES + head) * (PADDED + 4)
             span_peak, span_total = tl.load(source + PADDED), tl.load(source + PADDED + 1)
             peak, total, blend = _merge(
                 peak, total, blend, span_peak, span_total, tl.load(source + element)

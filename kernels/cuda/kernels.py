@@ -22,9 +22,9 @@ class TritonKernels(Kernels):
 
     # From 256 on, padding only fills a matmul's last tile. A step of more than these keeps a GPU
     # busy for longer than Python takes to launch it.
-    recorded_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
-    recorded_mixed_sizes = recorded_sizes[2:]
-    records_pytorch = True
+    capture_sizes = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, *range(256, 2049, 128))
+    mixed_capture_sizes = capture_sizes[2:]
+    captures_pytorch = True
     reads_rank_major = True
     _matmuls_by = "Triton"
 
@@ -137,19 +137,19 @@ class TritonKernels(Kernels):
         self.launch(bitmask.apply_bitmask(logits, rows, masks))
 
     def penalise(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
-        self.launch(*penalties.penalise(logits, seats, positions, table))
+        self.launch(*penalties.penalise(logits, slots, positions, table))
 
     def sample(
-        self, logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+        self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
-        self.launch(*sampling.sample(logits, seats, positions, table, out))
+        self.launch(*sampling.sample(logits, slots, positions, table, out))
 
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.log_sum_exp(logits, out))
 
-    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":
             return operations
         operations()  # compiling and connecting cannot happen inside a capture

@@ -105,13 +105,13 @@ def matmul(
         AREA: tl.constexpr = TILE_ROWS * TILE_OUTPUTS
         segments = tl.num_programs(1)
         places = tl.arange(0, TILE_OUTPUTS)[:, None] + tl.arange(0, TILE_ROWS) * TILE_OUTPUTS
-        slots = partials + tile * segments * AREA + places
-        tl.store(slots + tl.program_id(1) * AREA, partial, is_row[None, :])
+        targets = partials + tile * segments * AREA + places
+        tl.store(targets + tl.program_id(1) * AREA, partial, is_row[None, :])
         if not is_last_to_arrive(arrivals + tile, segments):
             return
         for each in tl.static_range(_MOST_SEGMENTS):
             is_stored = tl.where(is_row, each, segments) < segments
-            sums += load_fresh(slots + each * AREA, is_stored[None, :], 0.0)
+            sums += load_fresh(targets + each * AREA, is_stored[None, :], 0.0)
     _store(sums, bias, out, out_stride, row, is_row, first_output, outputs, MODE, ACTIVATION)
 
 

@@ -12,7 +12,7 @@ _TILE = 1024
 
 
 def penalise(
-    logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable
+    logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
 ) -> list[Launch]:
     rows, vocabulary = logits.shape
     # Bit 0 says that the prompt holds a token, and the bits above count it in the reply.
@@ -21,19 +21,19 @@ def penalise(
     penalties = (table.repetition_penalty, table.presence_penalty, table.frequency_penalty)
     constants = {"VOCABULARY": vocabulary, "TILE": _TILE}
     return [
-        Launch(_tally, (rows,), (seats, positions, *history, tallies), constants),
+        Launch(_tally, (rows,), (slots, positions, *history, tallies), constants),
         Launch(
             _apply,
             (rows, triton.cdiv(vocabulary, _TILE)),
-            (logits, logits.stride(0), seats, *penalties, tallies),
+            (logits, logits.stride(0), slots, *penalties, tallies),
             constants,
         ),
     ]
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _tally(
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     history: tl.tensor,
     history_stride: tl.tensor,
@@ -43,22 +43,22 @@ def _tally(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat, length = tl.load(seats + row).to(tl.int64), tl.load(positions + row) + 1
-    prompt_length = tl.load(prompt_lengths + seat)
+    slot, length = tl.load(slots + row).to(tl.int64), tl.load(positions + row) + 1
+    prompt_length = tl.load(prompt_lengths + slot)
     for start in range(0, length, TILE):
         position = start + tl.arange(0, TILE)
-        token = tl.load(history + seat * history_stride + position, position < length, -1)
+        token = tl.load(history + slot * history_stride + position, position < length, -1)
         is_token = (token >= 0) & (token < VOCABULARY)
         entries, one = tallies + row * VOCABULARY + token, tl.full((TILE,), 1, tl.int32)
         tl.atomic_or(entries, one, is_token & (position < prompt_length), sem="relaxed")
         tl.atomic_add(entries, 2 * one, is_token & (position >= prompt_length), sem="relaxed")
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats"])
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _apply(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     repetition_penalties: tl.tensor,
     presence_penalties: tl.tensor,
     frequency_penalties: tl.tensor,
@@ -67,14 +67,14 @@ def _apply(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat = tl.load(seats + row)
+    slot = tl.load(slots + row)
     token = tl.program_id(1) * TILE + tl.arange(0, TILE)
     tally = tl.load(tallies + row * VOCABULARY + token, token < VOCABULARY, 0)
     entries = logits + row * logits_stride + token
     values = tl.load(entries, tally > 0, 0.0)
-    repetition = tl.load(repetition_penalties + seat)
+    repetition = tl.load(repetition_penalties + slot)
     # Correctly rounded, so that a penalty of 1 leaves alone the rows that asked for none.
     values = tl.where(values > 0, tl.div_rn(values, repetition), values * repetition)
     times = (tally >> 1).to(tl.float32)
-    penalty = tl.load(frequency_penalties + seat) * times + tl.load(presence_penalties + seat)
+    penalty = tl.load(frequency_penalties + slot) * times + tl.load(presence_penalties + slot)
     tl.store(entries, tl.where(times > 0, values - penalty, values), tally > 0)

@@ -17,7 +17,7 @@ def pair_with_previous(x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> l
     arguments = (
         x,
         tokens,
-        batch.seats,
+        batch.slots,
         batch.positions,
         tables,
         tables.stride(0),
@@ -32,11 +32,11 @@ def pair_with_previous(x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> l
     ]
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["slots", "positions"])
 def _pair(
     x: tl.tensor,
     tokens: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
@@ -51,22 +51,22 @@ def _pair(
     token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, rows = column < WIDTH, x + token * WIDTH + column
-    seat, position = tl.load(seats + token), tl.load(positions + token)
+    slot, position = tl.load(slots + token), tl.load(positions + token)
     kept = tl.maximum(position - 1, 0) if PHASE == "pair" else position
     fills_block = kept % BLOCK_TOKENS == BLOCK_TOKENS - 1
-    block = tl.load(block_tables + seat * table_stride + kept // BLOCK_TOKENS).to(tl.int64)
-    slot = state + block * state_stride + tl.where(fills_block, 0, WIDTH) + column
+    block = tl.load(block_tables + slot * table_stride + kept // BLOCK_TOKENS).to(tl.int64)
+    entry = state + block * state_stride + tl.where(fills_block, 0, WIDTH) + column
 
     if PHASE == "pair":
         if position == 0:
             previous = tl.zeros((TILE,), x.dtype.element_ty)
-        elif tl.load(seats + token - 1, token > 0, -1) == seat:
+        elif tl.load(slots + token - 1, token > 0, -1) == slot:
             previous = tl.load(rows - WIDTH, inside, 0.0)
         else:
-            previous = tl.load(slot, inside, 0.0)
+            previous = tl.load(entry, inside, 0.0)
         tl.store(out + token * 2 * WIDTH + column, previous, inside)
         tl.store(out + token * 2 * WIDTH + WIDTH + column, tl.load(rows, inside), inside)
     else:
-        is_latest = tl.load(seats + token + 1, token + 1 < tokens, -1) != seat
+        is_latest = tl.load(slots + token + 1, token + 1 < tokens, -1) != slot
         if fills_block if PHASE == "keep sixteenth" else is_latest & (fills_block == 0):
-            tl.store(slot, tl.load(rows, inside), inside)
+            tl.store(entry, tl.load(rows, inside), inside)

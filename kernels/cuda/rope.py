@@ -25,7 +25,7 @@ def rope_and_cache(
             rotations,
             norm and norm.gain,
             norm and norm.epsilon,
-            batch.seats,
+            batch.slots,
             batch.positions,
             tables,
             cache,
@@ -42,13 +42,13 @@ def rope_and_cache(
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _rope_and_cache(
     qkv: tl.tensor,
     rotations: tl.tensor,
     gains: tl.tensor,
     epsilon: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
     cache: tl.tensor,
@@ -85,7 +85,7 @@ def _rope_and_cache(
     tl.store(sources, new_first, inside & is_query)
     tl.store(sources + HALF, new_second, inside & is_query)
 
-    table = block_tables + tl.load(seats + token) * table_stride
+    table = block_tables + tl.load(slots + token) * table_stride
     block = tl.load(table + position // BLOCK_TOKENS).to(tl.int64)
     plane = tl.where(is_value, 2 * (head - QUERIES - KEY_VALUES) + 1, 2 * (head - QUERIES))
     plane = block * 2 * KEY_VALUES + plane

@@ -32,13 +32,13 @@ _CANDIDATE = tl.constexpr(3)  # the candidate's logit: -inf before the first, th
 
 
 def sample(
-    logits: Tensor, seats: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
+    logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
 ) -> list[Launch]:
     grid, reports, arrivals, tiling = _parts(logits)
     rows = len(logits)
     states = logits.new_empty(rows, _FIELDS.value)
     lists = logits.new_empty(rows, grid[0] * _MOST_LISTED)
-    common = (logits, logits.stride(0), seats, table.temperature, reports, arrivals, states, out)
+    common = (logits, logits.stride(0), slots, table.temperature, reports, arrivals, states, out)
     racing = (positions, table.top_p, table.min_p, table.noise_key)
     return [
         Launch(_scan, grid, (*common, table.top_k, lists), tiling | {"MOST_LISTED": _MOST_LISTED}),
@@ -72,11 +72,11 @@ def _parts(logits: Tensor) -> tuple[tuple[int, int], Tensor, Tensor, dict[str, i
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["seats"])
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _scan(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     temperatures: tl.tensor,
     reports: tl.tensor,
     arrivals: tl.tensor,
@@ -91,10 +91,10 @@ def _scan(
 ) -> None:
     """Finds each row's peak and top-k's floor. That settles greedy rows, and unusable ones."""
     part, parts, number = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)
-    row, seat = logits + number * logits_stride, tl.load(seats + number)
+    row, slot = logits + number * logits_stride, tl.load(slots + number)
     reports, lists = reports + number * parts * _FIELDS, lists + number * parts * MOST_LISTED
-    is_drawn = tl.load(temperatures + seat) > 1e-37  # a GPU may take anything smaller for zero
-    top_k = tl.load(top_ks + seat)
+    is_drawn = tl.load(temperatures + slot) > 1e-37  # a GPU may take anything smaller for zero
+    top_k = tl.load(top_ks + slot)
     has_top_k = is_drawn & (top_k > 0) & (top_k < VOCABULARY)
 
     token = part * PART + tl.arange(0, PART)
@@ -131,12 +131,12 @@ def _scan(
 
 
 @triton.jit(
-    do_not_specialize=["rounds_left"], do_not_specialize_on_alignment=["seats", "positions"]
+    do_not_specialize=["rounds_left"], do_not_specialize_on_alignment=["slots", "positions"]
 )
 def _race(
     logits: tl.tensor,
     logits_stride: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     temperatures: tl.tensor,
     reports: tl.tensor,
     arrivals: tl.tensor,
@@ -161,10 +161,10 @@ def _race(
     if candidate == peak:
         return
     floor, nucleus = tl.load(state + _FLOOR), tl.load(state + _NUCLEUS)
-    row, seat = logits + number * logits_stride, tl.load(seats + number)
+    row, slot = logits + number * logits_stride, tl.load(slots + number)
     reports += number * parts * _FIELDS
-    temperature, top_p = tl.load(temperatures + seat), tl.load(top_ps + seat)
-    min_p, key = tl.load(min_ps + seat), tl.load(noise_keys + seat).to(tl.uint64, bitcast=True)
+    temperature, top_p = tl.load(temperatures + slot), tl.load(top_ps + slot)
+    min_p, key = tl.load(min_ps + slot), tl.load(noise_keys + slot).to(tl.uint64, bitcast=True)
     position = tl.load(positions + number).to(tl.uint64)
 
     first, count = tl.program_id(0), 1  # the parts that this program takes

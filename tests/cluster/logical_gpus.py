@@ -17,9 +17,9 @@ def place(ray, size):
     from lockstep.engine.config import EngineConfig
     from lockstep.engine.distributed.channel import join
 
-    def meet_and_pool(actor, rank, invitation):
+    def meet_and_pool(actor, rank, endpoint):
         granted = os.environ["CUDA_VISIBLE_DEVICES"]
-        channel = join(invitation, rank, size) if rank else actor._rendezvous.await_followers(size)
+        channel = join(endpoint, rank, size) if rank else actor._rendezvous.await_followers(size)
         index = pool_gpus(channel)
         return {
             "node": ray.get_runtime_context().get_node_id(),
@@ -32,9 +32,9 @@ def place(ray, size):
     config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
     group = ray.util.placement_group(group_bundles(config), group_strategy(config, "auto"))
     actors = place_ranks(group.id.hex(), group)
-    invitation = ray.get(actors[0].invite.remote())
+    endpoint = ray.get(actors[0].invite.remote())
     calls = [
-        actor.__ray_call__.remote(meet_and_pool, n, invitation) for n, actor in enumerate(actors)
+        actor.__ray_call__.remote(meet_and_pool, n, endpoint) for n, actor in enumerate(actors)
     ]
     return group, actors, ray.get(calls, timeout=200)
 

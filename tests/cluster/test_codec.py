@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Struct
 
-from lockstep.cluster.rpc.codec import OrderBuilder, decode, encode, requests_in, version_of
-from lockstep.cluster.rpc.messages import Mail, Standing
+from lockstep.cluster.rpc.codec import RequestBatchBuilder, decode, encode, requests_in, version_of
+from lockstep.cluster.rpc.messages import OutputBatch, ReplicaStatus
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Candidate, Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Load
@@ -25,13 +25,13 @@ SETTINGS = st.builds(
 
 
 def through_the_wire(output):
-    return decode(encode(Mail(Standing(Load(0, 0, 16, 0, 0, 0)), [output]))).outputs[0]
+    return decode(encode(OutputBatch(ReplicaStatus(Load(0, 0, 16, 0, 0, 0)), [output]))).outputs[0]
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
 @given(SETTINGS, st.text())
 def test_the_choices_of_a_call_arrive_equal_and_still_share_their_parts(params, salt):
-    builder, prompt = OrderBuilder(), [1, 2, 3]
+    builder, prompt = RequestBatchBuilder(), [1, 2, 3]
     sent = [Request(prompt, params, choice, [4] * choice, salt) for choice in range(3)]
     for request in sent:
         builder.add(request)

@@ -40,7 +40,7 @@ def guarded(tiny, tmp_path_factory):
 def every_route():
     from lockstep.deployments.serve.gateway import all_routes
 
-    for route in all_routes(Catalog()):
+    for route in all_routes(Catalog(directory=None)):
         path = re.sub(r"\{version[^}]*\}", "1", route.path)
         yield min(route.methods), re.sub(r"\{[^}]*\}", "ensemble", path)
 

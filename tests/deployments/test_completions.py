@@ -148,7 +148,7 @@ def test_an_echo_keeps_characters_that_the_tokenizer_drops(server):
     assert server.text("a\x04\x06b", echo=True, max_tokens=0) == "a\x04\x06b"
 
 
-def test_one_call_leaves_seats_for_others(server):
+def test_one_call_leaves_slots_for_others(server):
     with hanging_request(server, prompt=["A", "B", "C"], n=128, max_tokens=500, ignore_eos=True):
         wait_until(lambda: server.gauge("running") >= 128)
         assert server.complete(TEA, max_tokens=1).usage.completion_tokens == 1

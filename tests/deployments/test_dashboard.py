@@ -7,14 +7,14 @@ from pathlib import Path
 import promql_parser
 from prometheus_client.parser import text_string_to_metric_families
 
-from lockstep.deployments.routing.metrics import Tally
+from lockstep.deployments.routing.metrics import ModelMetrics
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "configs" / "grafana.json").read_text())
 
 
 def test_every_query_parses_and_uses_real_names_and_labels(server):
     server.complete("Hi", max_tokens=2)
-    (refusals := Tally(server.model)).refusals.labels(
+    (refusals := ModelMetrics(server.model)).refusals.labels(
         reason="any"
     ).inc()  # this server has had none
     served = list(text_string_to_metric_families(server.http.get("/metrics").text))
@@ -27,7 +27,7 @@ def test_every_query_parses_and_uses_real_names_and_labels(server):
     for target in targets:
         names, used = set(), set(re.findall(r"\{\{(\w+)\}\}", target["legendFormat"]))
 
-        def visit(node, names=names, used=used):
+        def request_context(node, names=names, used=used):
             if isinstance(node, promql_parser.MatrixSelector):
                 node = node.vector_selector
             if isinstance(node, promql_parser.VectorSelector):
@@ -37,7 +37,7 @@ def test_every_query_parses_and_uses_real_names_and_labels(server):
                 used.update(node.modifier.labels)
 
         query = promql_parser.parse(target["expr"].replace("$__rate_interval", "1m"))
-        promql_parser.walk(query, pre_visit=visit)
+        promql_parser.walk(query, pre_visit=request_context)
         assert names and all(used <= labels[name] for name in names), target["expr"]
 
     variable = DASHBOARD["templating"]["list"][1]["query"]

@@ -24,7 +24,7 @@ def failing_calls_inside_the_router(monkeypatch, cause):
     """As a callback would: one choice's error cancels the others while the router is at work."""
     read = Generation._read
 
-    def read_with_a_callback(generation, index, ticket):
+    def read_with_a_callback(generation, index, state):
         def put(output):
             if cause in str(generation._error):
                 raise KeyError(index)  # as a callback finds, of a choice that has been cancelled
@@ -32,10 +32,10 @@ def failing_calls_inside_the_router(monkeypatch, cause):
                 generation._error = output.error
                 generation._cancel_all()
                 generation._has_news.set()
-            asyncio.Queue.put_nowait(ticket.outputs, output)
+            asyncio.Queue.put_nowait(state.outputs, output)
 
-        ticket.outputs.put_nowait = put
-        return read(generation, index, ticket)
+        state.outputs.put_nowait = put
+        return read(generation, index, state)
 
     monkeypatch.setattr(Generation, "_read", read_with_a_callback)
 
@@ -49,7 +49,7 @@ def losses_re_enter_the_router(monkeypatch):
     resume = Router._resume
 
     def most_struck_first(router, link, stranded):
-        resume(router, link, sorted(stranded, key=lambda ticket: -ticket.strikes))
+        resume(router, link, sorted(stranded, key=lambda state: -state.strikes))
 
     monkeypatch.setattr(Router, "_resume", most_struck_first)
 
@@ -58,8 +58,8 @@ def queued_requests_are_struck(monkeypatch):
     resume = Router._resume
 
     def strike_all(router, link, stranded):
-        for ticket in stranded:
-            ticket.is_scheduled = True
+        for state in stranded:
+            state.is_scheduled = True
         resume(router, link, stranded)
 
     monkeypatch.setattr(Router, "_resume", strike_all)

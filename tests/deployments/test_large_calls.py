@@ -10,7 +10,7 @@ import pytest
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend import replies
-from lockstep.deployments.frontend.context import Visit
+from lockstep.deployments.frontend.context import RequestContext
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http import bodies as http
 from lockstep.deployments.protocols.openai.chat import Chat
@@ -19,7 +19,7 @@ from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBod
 from lockstep.deployments.protocols.triton.ensemble import Inference
 from lockstep.deployments.protocols.triton.inputs import Inputs
 from lockstep.deployments.protocols.triton.tensors import padded
-from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.errors import RequestError
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Candidate, Output, Token
@@ -52,9 +52,12 @@ class ScriptedModel(ServedModel):
 @pytest.fixture(scope="module")
 def model(real_model):
     config = ModelConfig(model=str(real_model))
-    router, edition = SimpleNamespace(config=config), SimpleNamespace(prompter=Prompter(config))
+    router, version = (
+        SimpleNamespace(config=config),
+        SimpleNamespace(input_processor=InputProcessor(config)),
+    )
     limits = ModelLimits(49_152, CONTEXT, frozenset([2]))
-    return ScriptedModel(router, edition, limits, Visit("id", ""))
+    return ScriptedModel(router, version, limits, RequestContext("id", ""))
 
 
 async def chat(model, **fields):

@@ -28,7 +28,9 @@ def document(server):
 
 def test_the_document_is_valid_and_describes_every_route(document):
     schemathesis.openapi.from_dict(document).validate()
-    for route in (each for each in all_routes(Catalog()) if each.path not in CONSOLE_FILES):
+    for route in (
+        each for each in all_routes(Catalog(directory=None)) if each.path not in CONSOLE_FILES
+    ):
         for method, operation in document["paths"][route.path_format].items():
             assert operation["summary"] != route.name
             assert ("requestBody" in operation) == (method != "get" and route.name != "index")

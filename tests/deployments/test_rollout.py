@@ -40,7 +40,7 @@ def router(name, state):
     return SimpleNamespace(
         config=ModelConfig(model=name, **elastic),
         is_ready=state == "linked",
-        roster=SimpleNamespace(problem="a cause" if "broken" in state else None),
+        replicas=SimpleNamespace(problem="a cause" if "broken" in state else None),
     )
 
 

@@ -30,7 +30,7 @@ class Scene(Cluster):
 
     async def join(self):
         group = self.add_group()
-        await until(lambda: group.id in [link.group_id for link in self.router.roster.ready])
+        await until(lambda: group.id in [link.group_id for link in self.router.replicas.ready])
         return group
 
     def send(self, prompt=WORDS[:4], **settings):
@@ -43,7 +43,9 @@ class Scene(Cluster):
     async def require_whole(self, *calls):
         for call in calls:
             await call.ended()
-            assert call.replies == call.undisturbed("first", self.prompter.tokenizer), call.error
+            assert call.replies == call.undisturbed("first", self.input_processor.tokenizer), (
+                call.error
+            )
 
 
 def simulated(groups=1, **settings):
@@ -78,7 +80,7 @@ async def test_a_reply_resumes_only_where_the_bits_would_be_the_same(scene):
     scene.weights = "first"
     await scene.join()
     await scene.require_whole(call)
-    assert scene.router.tally.failovers_everywhere == 1
+    assert scene.router.metrics.failovers_everywhere == 1
 
 
 @simulated()
@@ -100,7 +102,7 @@ async def test_a_prompt_s_scores_are_not_repeated_after_a_loss(scene):
     await asyncio.sleep(0.2)
     group.kill()
     await scene.require_whole(call)
-    assert scene.router.tally.failovers_everywhere == 1
+    assert scene.router.metrics.failovers_everywhere == 1
 
 
 @pytest.mark.parametrize("guilty", range(4))
@@ -129,7 +131,7 @@ async def test_requests_that_were_only_queued_are_not_suspected(scene):
         scene.groups[0].kill()
         await scene.join()
     await asyncio.sleep(0.1)
-    assert scene.router.roster.ready[0].outstanding == len(calls)
+    assert scene.router.replicas.ready[0].outstanding == len(calls)
 
 
 @simulated()
@@ -190,9 +192,9 @@ async def test_a_stream_leaves_a_frozen_group_which_may_then_come_back(scene, is
     newcomers = [scene.send(**LONG) for _ in range(8)]
     await scene.require_whole(call, *newcomers)
     assert max(after - before for before, after in pairwise(call.arrivals)) < 3
-    assert scene.router.tally.failovers_everywhere == 1
+    assert scene.router.metrics.failovers_everywhere == 1
     group.thaw()
-    await until(lambda: group.engine.is_idle and not scene.router.roster.ready[0].is_stalled)
+    await until(lambda: group.engine.is_idle and not scene.router.replicas.ready[0].is_stalled)
     await asyncio.sleep(0.1)
     scene.send(**LONG), scene.send(WORDS[1:4], **LONG)
     await until(lambda: group.calls)
@@ -208,7 +210,7 @@ async def test_neither_a_slow_step_nor_the_gateway_s_own_pause_is_a_stall(scene)
     await asyncio.sleep(10)
     scene.gateway.process.is_frozen = False
     await scene.require_whole(call)
-    assert scene.router.tally.failovers_everywhere == 0
+    assert scene.router.metrics.failovers_everywhere == 0
 
 
 @simulated(groups=0, min_replicas=0, max_replicas=1)
@@ -267,14 +269,16 @@ async def test_a_new_group_takes_a_share_of_a_full_one_s_queue(scene):
     for _ in range(10):
         scene.send(**LONG)
     await scene.join()
-    assert [link.outstanding for link in scene.router.roster.ready] == [5, 5]
+    assert [link.outstanding for link in scene.router.replicas.ready] == [5, 5]
 
 
 @pytest.mark.parametrize("is_cut_off", [False, True])
 @simulated()
 async def test_gateways_that_have_gone_are_folded_into_one_total(scene, is_cut_off):
     def totals():
-        families = (each for gateway in scene.gateways for each in gateway.router.tally.families())
+        families = (
+            each for gateway in scene.gateways for each in gateway.router.metrics.families()
+        )
         return [each.samples[0].value for each in families if each.name == "vllm:generation_tokens"]
 
     async def skip(seconds):
@@ -295,7 +299,7 @@ async def test_gateways_that_have_gone_are_folded_into_one_total(scene, is_cut_o
     await scene.join()
     await skip(0)
     assert totals() == [60, 60]
-    for gossip in scene.router.tally.gossip, scene.groups[-1].dispatcher._gossip:
+    for gossip in scene.router.metrics.gossip, scene.groups[-1].dispatcher._gossip:
         assert len(gossip.reports) == 3
 
 

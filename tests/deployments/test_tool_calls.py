@@ -145,7 +145,7 @@ def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
     backend = sentencepiece_tokenizer()
     backend.add_special_tokens([MISTRAL.marker])
     tokenizer = Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
-    model = mock.Mock(tokenizer=tokenizer, **{"prompter.chat.tools.dialect": MISTRAL})
+    model = mock.Mock(tokenizer=tokenizer, **{"input_processor.chat.tools.dialect": MISTRAL})
     tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], parallel_tool_calls=False))
     said = tokenizer.encode("<s>Yes" + MISTRAL.write([{"name": "now", "arguments": {}}] * 2))
     reply = Reply(tokenizer, request([300], shown_control_ids=tools.shown_control_ids))
@@ -166,7 +166,7 @@ def test_a_free_reply_goes_on_with_the_thought_that_its_prompt_opens(
     tiny_model, ending, tool_choice, calls
 ):
     tokenizer = tokenizer_in(tiny_model)
-    model = mock.Mock(tokenizer=tokenizer, **{"prompter.chat.tools.dialect": HERMES})
+    model = mock.Mock(tokenizer=tokenizer, **{"input_processor.chat.tools.dialect": HERMES})
     tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], tool_choice=tool_choice))
     tools.follow(tokenizer.encode("Tea?" + ending))
     message = tools.message(0, Delta(HERMES.write([{"name": "now", "arguments": {}}])))

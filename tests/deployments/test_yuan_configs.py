@@ -8,7 +8,7 @@ import pytest
 
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.deployments.protocols.yuan import YuanBody
-from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.deployments.serve.pinning import pin_files
 from support.families import WRITERS
 from support.servers import serving
@@ -43,9 +43,13 @@ def test_each_finds_its_files_and_has_its_script_s_settings(
     add_settings(parser := argparse.ArgumentParser())
     config = read_settings(parser.parse_args(["--config", str(CONFIGS / f"{name}.yaml")]))
     model = pin_files(*config.models)
-    prompter = Prompter(model)
-    assert (config.port, model.tensor_parallel_size, prompter.defaults) == (8000, ranks, defaults)
-    assert "<sep>" in prompter.tokenizer.control_tokens
+    input_processor = InputProcessor(model)
+    assert (config.port, model.tensor_parallel_size, input_processor.defaults) == (
+        8000,
+        ranks,
+        defaults,
+    )
+    assert "<sep>" in input_processor.tokenizer.control_tokens
 
 
 def test_do_sample_samples_on_a_server_that_is_greedy_by_default():

@@ -11,18 +11,18 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Scheduler
 
-SEATS = 16
+SLOTS = 16
 
 
 def cost(waiting):
     """Each request that ends is replaced, so the queue keeps its length."""
-    config = EngineConfig(model="none", max_num_seqs=SEATS)
+    config = EngineConfig(model="none", max_num_seqs=SLOTS)
     scheduler = Scheduler(config, ModelLimits(1000, 4096, frozenset()), cache_blocks=4096)
     params, rng, steps = SamplingParams(max_tokens=128), random.Random(0), 5000
     arrivals = [Request(rng.choices(range(1000), k=128), params) for _ in range(waiting + steps)]
 
     began = time.perf_counter()
-    for _ in range(SEATS + waiting):
+    for _ in range(SLOTS + waiting):
         scheduler.add(arrivals.pop())
     queued = time.perf_counter()
     for _ in range(steps):
@@ -32,7 +32,7 @@ def cost(waiting):
             scheduler.settle(chunk, output)
             if output.is_last:
                 scheduler.add(arrivals.pop())
-    return (queued - began) / (SEATS + waiting), (time.perf_counter() - queued) / steps
+    return (queued - began) / (SLOTS + waiting), (time.perf_counter() - queued) / steps
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from tenacity import wait_none
 
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.input_processor import Prompter
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.deployments.serve.pinning import pin_files, pin_revision
 from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint
@@ -63,7 +63,7 @@ def test_the_head_and_gateways_fetch_no_weights(hub, small):
     hub.commit(hub.commits[hub.main] | {"trainer_state.json": b"{}", "onnx/config.json": b"{}"})
     pinned = pin_revision(ModelConfig(model=NAME, draft_model=NAME))
     assert pinned.revision == hub.main
-    assert Prompter(pinned).tokenizer.encode("tea")
+    assert InputProcessor(pinned).tokenizer.encode("tea")
     assert hub.downloaded == set(small)
 
 

@@ -70,20 +70,20 @@ class Simulation:
             assert len(self.steps) < 20_000
         assert self.scheduler.load.kv_cache_tokens_held == 0
 
-    def _slot(self, seat, position):
-        return self._tables[seat][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def _slot(self, slot, position):
+        return self._tables[slot][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def _write(self, chunk):
-        seat, start, stop, first_new_block, new_blocks, _ = chunk.span
-        if chunk.tokens_to_seat is not None:
-            self._history[seat] = list(chunk.tokens_to_seat)
-        self._tables.setdefault(seat, [])[first_new_block:] = new_blocks
+        slot, start, stop, first_new_block, new_blocks, _ = chunk.span
+        if chunk.initial_tokens is not None:
+            self._history[slot] = list(chunk.initial_tokens)
+        self._tables.setdefault(slot, [])[first_new_block:] = new_blocks
         for position in range(start, stop):
-            self._cache[self._slot(seat, position)] = self._history[seat][: position + 1]
+            self._cache[self._slot(slot, position)] = self._history[slot][: position + 1]
 
     def _read(self, chunk):
-        seat, stop, history = chunk.span.seat, chunk.span.stop, self._history[chunk.span.seat]
-        assert all(self._cache[self._slot(seat, at)] == history[: at + 1] for at in range(stop))
+        slot, stop, history = chunk.span.slot, chunk.span.stop, self._history[chunk.span.slot]
+        assert all(self._cache[self._slot(slot, at)] == history[: at + 1] for at in range(stop))
         assert all(chunk.span.start <= at < stop for at in chunk.scored)
         output = Output(
             chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
@@ -101,7 +101,7 @@ class Simulation:
         held = Counter(block for sequence in running for block in sequence.blocks)
         assert all(pool.holders(block) == held[block] for block in range(pool.size))
         assert pool.available == pool.size - len(held)
-        assert len({sequence.seat for sequence in running}) == len(running)
+        assert len({sequence.slot for sequence in running}) == len(running)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -255,10 +255,10 @@ def test_a_short_prompt_does_not_pass_a_more_urgent_one():
     assert began[short_one.id] >= began[urgent[-1].id]
 
 
-@pytest.mark.parametrize(("seats", "reply_tokens"), [(256, 20), (4, 20), (256, 3)])
+@pytest.mark.parametrize(("slots", "reply_tokens"), [(256, 20), (4, 20), (256, 3)])
 @pytest.mark.parametrize("blocks", [20, 200])
-def test_endless_short_prompts_do_not_starve_long_ones(blocks, seats, reply_tokens):
-    simulation = Simulation(blocks, max_num_seqs=seats, max_num_batched_tokens=32)
+def test_endless_short_prompts_do_not_starve_long_ones(blocks, slots, reply_tokens):
+    simulation = Simulation(blocks, max_num_seqs=slots, max_num_batched_tokens=32)
     long_ones = [simulation.add([n] * 290, max_tokens=1) for n in (1, 2, 3)]
     while not all(simulation.outputs[each.id].is_last for each in long_ones):
         for _ in range(3):
@@ -295,8 +295,8 @@ def test_the_choices_of_a_prompt_hash_and_check_it_once(monkeypatch):
     assert sum(call.args[0] is first.prompt for call in check_ids.call_args_list) == 1
 
 
-def test_a_step_seats_only_so_many_cached_tokens(monkeypatch):
-    monkeypatch.setattr(scheduler, "_MOST_TOKENS_SEATED_IN_A_STEP", 1000)
+def test_a_step_slots_only_so_many_cached_tokens(monkeypatch):
+    monkeypatch.setattr(scheduler, "_MOST_TOKENS_ADMITTED_IN_A_STEP", 1000)
     simulation = Simulation(blocks=200)
     for _ in range(10):
         simulation.add([7] * 401, max_tokens=1)

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.engine.chat.format import ChatFormat
-from lockstep.engine.chat.tools.formats import DIALECTS, HERMES, LLAMA_3, MISTRAL
+from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL, TOOL_CALL_FORMATS
 from lockstep.engine.chat.tools.grammar import CallGrammar
-from lockstep.engine.chat.tools.parser import CallReader
+from lockstep.engine.chat.tools.parser import ToolParser
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.rules import json_rule
@@ -54,7 +54,7 @@ def tokenizer():
 
 
 def read(dialect, *pieces, is_cut=False, **options):
-    reader, text, calls = CallReader(dialect, SCHEMAS, **options), "", []
+    reader, text, calls = ToolParser(dialect, SCHEMAS, **options), "", []
     for number, piece in enumerate(pieces, start=1):
         is_last = number == len(pieces)
         reading = reader.add(piece, is_last, is_cut and is_last)
@@ -146,7 +146,7 @@ def test_calls_are_told_from_text(dialect, reply, text, calls):
 
 SCRAPS = st.sampled_from(
     [
-        *(each.marker for each in DIALECTS),
+        *(each.marker for each in TOOL_CALL_FORMATS),
         *(each.head(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
         *["</tool_call>", '{"name": "now"}', '{"a": "}"}', ', "id": "a"', " " * 9, "tea"],
         *["<think>", "</think>"],
@@ -156,7 +156,9 @@ SCRAPS = st.sampled_from(
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(dialect=st.sampled_from(DIALECTS), scraps=st.lists(SCRAPS, max_size=12), data=st.data())
+@given(
+    dialect=st.sampled_from(TOOL_CALL_FORMATS), scraps=st.lists(SCRAPS, max_size=12), data=st.data()
+)
 def test_a_reply_reads_the_same_wherever_it_is_cut(dialect, scraps, data):
     call = dialect.write([{"name": "brew", "arguments": {"kind": "}"}}] * 2)
     place = data.draw(st.integers(0, len(call)))
@@ -168,7 +170,7 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(dialect, scraps, data):
     assert calls or text == reply
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.opening)
+@pytest.mark.parametrize("dialect", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
 def test_calls_that_are_cut_short_leave_no_markup_in_the_text(dialect):
     reply = dialect.write([{"name": "now", "arguments": {}}] * 2)
     announced = "Yes." + reply if dialect.opening else "Yes." + dialect.marker + reply
@@ -199,7 +201,7 @@ def test_a_call_that_is_drafted_in_a_thought_is_no_call(tokenizer, dialect, is_t
 
 
 def test_arguments_stream_before_the_call_ends():
-    reader = CallReader(HERMES, SCHEMAS)
+    reader = ToolParser(HERMES, SCHEMAS)
     assert (
         reader.add('<tool_call>\n{"name": "brew", "arguments": {"k', False).calls[0].name == "brew"
     )
@@ -207,7 +209,7 @@ def test_arguments_stream_before_the_call_ends():
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])
-@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda each: each.opening)
+@pytest.mark.parametrize("dialect", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
 def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, dialect, is_parallel):
     grammar = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel)
     announced = tokenizer.encode(dialect.marker, add_special_tokens=False)

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lockstep.engine.worker.warm_up import rehearse
+from lockstep.engine.worker.warm_up import warm_up
 from lockstep.kernels.cuda import matmul_kernels, rowwise
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.interface import Batch, Matrix, Norm, Routing
@@ -49,10 +49,10 @@ def empty(*shape, dtype=torch.bfloat16):
 integers, floats = partial(empty, dtype=torch.int32), partial(empty, dtype=torch.float32)
 
 
-def warm_up(kernels):
+def warmed_up(kernels):
     """What start-up launches under a limit of 131,072 tokens. Serving must launch no more."""
     engine = TracedEngine("8b", kernels, layers=1)
-    rehearse(engine.runner, engine.sampler, engine.config, engine.context)
+    warm_up(engine.runner, engine.sampler, engine.config, engine.context)
     warmed = kernels.trace
     known = {compiled(launch).hash for launch in warmed.launches}
     for number, length in enumerate([1, 2, 3, 16, 50, 100, 333, 1500, 5000] * 2 + [1] * 200):
@@ -146,7 +146,7 @@ def unfixed(kernels):
     launches[:] = [Launch(kernel, each.grid, each.arguments, each.constants) for each in launches]
 
 
-GROUPS = {each.__name__: each for each in (warm_up, ranks, quantised, experts, others, unfixed)}
+GROUPS = {each.__name__: each for each in (warmed_up, ranks, quantised, experts, others, unfixed)}
 
 
 def main_loop(ptx):

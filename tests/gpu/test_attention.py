@@ -55,7 +55,7 @@ def test_chunks_and_neighbours_change_no_bit(kernels, dtype):
 
 
 def attend_to_one_cache(path, heads, qkv, slopes, chunks, mixed=True, padding=0):
-    """Each chunk is a range of the positions of `qkv`, in a seat of its own. Sums stay float32."""
+    """Each chunk is a range of the positions of `qkv`, in a slot of its own. Sums stay float32."""
 
     def here(tensor):
         return tensor.to(path.device, copy=True)
@@ -67,13 +67,13 @@ def attend_to_one_cache(path, heads, qkv, slopes, chunks, mixed=True, padding=0)
     cache = entries.unflatten(0, (-1, 16))
     if not isinstance(path, ReferenceKernels):
         cache = cache.permute(0, 3, 2, 1, 4).contiguous()
-    places = [(seat, position) for seat, chunk in enumerate(chunks) for position in chunk]
-    seats, positions = torch.tensor(places + [(0, 0)] * padding, dtype=torch.int32).T.contiguous()
-    starts = seats.new_tensor([0, *accumulate(map(len, chunks))] + [len(places)] * padding)
+    places = [(slot, position) for slot, chunk in enumerate(chunks) for position in chunk]
+    slots, positions = torch.tensor(places + [(0, 0)] * padding, dtype=torch.int32).T.contiguous()
+    starts = slots.new_tensor([0, *accumulate(map(len, chunks))] + [len(places)] * padding)
     tables = torch.arange(blocks, dtype=torch.int32).repeat(len(chunks), 1)
-    batch = Batch(here(seats), here(positions), here(tables), here(starts) if mixed else None)
+    batch = Batch(here(slots), here(positions), here(tables), here(starts) if mixed else None)
     batch = path.plan_attention(heads, batch)
-    out = here(torch.empty(len(seats), heads.queries * heads.size))
+    out = here(torch.empty(len(slots), heads.queries * heads.size))
     path.attend(here(qkv[positions]), heads, batch, here(cache), out, here(slopes))
     return out[: len(places)], batch.plan
 

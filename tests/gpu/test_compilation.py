@@ -21,7 +21,7 @@ pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
 TRITONS = ["", *filter(None, os.environ.get("LOCKSTEP_TEST_TRITONS", "").split(os.pathsep))]
-GROUPS = "warm_up,ranks,quantised,experts,others"
+GROUPS = "warmed_up,ranks,quantised,experts,others"
 MATMULS = ("matmul", "persistent_matmul")
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_80's code also runs on sm_86

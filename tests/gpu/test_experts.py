@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.harness import expert_products, route
+from lockstep.kernels.harness import expert_matmuls, route
 from lockstep.kernels.interface import Routing
 
 
@@ -39,6 +39,6 @@ def test_products_match_the_reference_and_ignore_other_rows(
 ):
     x, weights = torch.randn(tokens, 640).to(dtype), (torch.randn(experts, 24, 640) / 26).to(dtype)
     chosen = torch.rand(tokens, experts).topk(2).indices
-    together = expert_products(kernels, x, weights, chosen)
-    assert_close(together, expert_products(reference, x, weights, chosen))
-    assert torch.equal(expert_products(kernels, x[3:4], weights, chosen[3:4]), together[6:8])
+    together = expert_matmuls(kernels, x, weights, chosen)
+    assert_close(together, expert_matmuls(reference, x, weights, chosen))
+    assert torch.equal(expert_matmuls(kernels, x[3:4], weights, chosen[3:4]), together[6:8])

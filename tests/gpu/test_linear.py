@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.harness import products, rank_major
+from lockstep.kernels.harness import matmuls, rank_major
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from lockstep.kernels.harness import products, rank_major
 def test_matches_the_reference(kernels, reference, dtype, assert_close, rows, outputs, inputs):
     x = torch.randn(rows, inputs).to(dtype)
     weights = (torch.randn(2, outputs, inputs) * inputs**-0.5).to(dtype)
-    assert_close(products(kernels, x, *weights), products(reference, x, *weights))
+    assert_close(matmuls(kernels, x, *weights), matmuls(reference, x, *weights))
 
 
 @pytest.mark.parametrize("inputs", [300, 1024, 1800])
@@ -43,9 +43,9 @@ def test_every_variant_gives_the_same_float32_sums(kernels_for, dtype, inputs):
 
 def test_every_variant_gives_the_same_epilogues(kernels_for, dtype):
     x, weights = torch.randn(70, 1024).to(dtype), (torch.randn(2, 64, 1024) / 32).to(dtype)
-    whole = products(kernels_for(1, tma=True), x, *weights)
+    whole = matmuls(kernels_for(1, tma=True), x, *weights)
     for rows in (1, 20, 70):
-        part = products(kernels_for(132, tma=False), x[:rows], *weights[:, 7:40])
+        part = matmuls(kernels_for(132, tma=False), x[:rows], *weights[:, 7:40])
         assert torch.equal(part, whole[:rows, :, 7:40])
 
 
@@ -65,6 +65,6 @@ def test_cublas_matches_the_reference(kernels, reference, dtype, assert_close):
 
     x, weights = torch.randn(5, 256).to(dtype), (torch.randn(2, 1100, 256) / 32).to(dtype)
     assert_close(
-        products(CublasKernels(kernels.device, dtype), x, *weights),
-        products(reference, x, *weights),
+        matmuls(CublasKernels(kernels.device, dtype), x, *weights),
+        matmuls(reference, x, *weights),
     )

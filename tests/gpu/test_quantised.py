@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.harness import attend_in_chunks, expert_products, products
+from lockstep.kernels.harness import attend_in_chunks, expert_matmuls, matmuls
 from lockstep.kernels.layout import Heads
 from support.engines import driving, random_prompt, request
 from support.quantised import SCHEMES, random_matrix, rows_of
@@ -20,7 +20,7 @@ def test_products_match_those_of_the_widened_weights(
         order = torch.randperm(inputs).int() if shuffled else None
         pairs = [random_matrix(scheme, outputs, inputs, order) for _ in range(2)]
         quantised, widened = zip(*pairs, strict=True)
-        assert_close(products(kernels, x, *quantised), products(reference, x, *widened))
+        assert_close(matmuls(kernels, x, *quantised), matmuls(reference, x, *widened))
 
 
 @each_scheme
@@ -52,7 +52,7 @@ def test_each_expert_has_its_own_codes_scales_and_order(kernels, reference, dtyp
     x = torch.randn(9, 200).to(dtype)
     pairs = [random_matrix(SCHEMES[1], 40, 200, torch.randperm(200).int()) for _ in range(3)]
     quantised, widened = zip(*pairs, strict=True)
-    assert_close(expert_products(kernels, x, quantised), expert_products(reference, x, widened))
+    assert_close(expert_matmuls(kernels, x, quantised), expert_matmuls(reference, x, widened))
 
 
 def test_cublas_leaves_quantised_weights_to_triton(kernels, dtype):
@@ -60,7 +60,7 @@ def test_cublas_leaves_quantised_weights_to_triton(kernels, dtype):
 
     x, (matrix, _) = torch.randn(2, 64).to(dtype), random_matrix(SCHEMES[0], 8, 64)
     inexact = CublasKernels(kernels.device, dtype)
-    assert torch.equal(products(inexact, x, matrix, matrix), products(kernels, x, matrix, matrix))
+    assert torch.equal(matmuls(inexact, x, matrix, matrix), matmuls(kernels, x, matrix, matrix))
 
 
 def test_an_int8_cache_is_accurate_and_exact(kernels, reference, dtype, assert_close):

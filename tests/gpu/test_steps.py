@@ -25,16 +25,16 @@ def engine():
     return TracedEngine("8b", layers=2, prompt_lookup=True)
 
 
-def chunk(seat, past, count=1, seated=False, **settings):
+def chunk(slot, past, count=1, admitted=False, **settings):
     """`count` tokens after `past`, of a request whose prompt ends with its first step."""
-    known = past + count if seated else past
+    known = past + count if admitted else past
     asked = request([A] * known, **settings)
-    tokens = array("i", asked.prompt) if seated else None
-    return Chunk(asked, Span(seat, past, past + count, 0, []), tokens, range(0), samples=True)
+    tokens = array("i", asked.prompt) if admitted else None
+    return Chunk(asked, Span(slot, past, past + count, 0, []), tokens, range(0), samples=True)
 
 
 def mixed(sequences, prompt=0):
-    decoding = [chunk(seat, 8000 if seat == 0 else 100) for seat in range(sequences)]
+    decoding = [chunk(slot, 8000 if slot == 0 else 100) for slot in range(sequences)]
     return decoding + [chunk(sequences, 0, prompt)] * bool(prompt)
 
 
@@ -73,7 +73,7 @@ def test_a_step_too_long_for_a_graph_still_splits_and_ends_with_only_the_rows_th
 
 
 def test_sampling_one_row_takes_many_programs(engine):
-    trace = engine.launch([chunk(0, 0, 3, seated=True, top_p=0.9, top_k=50, logprobs=1)])
+    trace = engine.launch([chunk(0, 0, 3, admitted=True, top_p=0.9, top_k=50, logprobs=1)])
     names = ("_scan", "_race", "_log_sum_exp")
     assert {each.grid for each in trace.launches if each.kernel.__name__ in names} == {(32, 1)}
 
@@ -97,11 +97,11 @@ def test_a_plain_step_moves_a_few_bytes_for_each_row(engine):
 
 def test_grammars_travel_as_bits_and_wait_only_for_the_step_before(engine):
     settings = {"grammar": regex_grammar("[a-z ]+"), "bad_words": ["abc"]}
-    first = [chunk(seat, 0, 5, seated=True, **settings) for seat in range(64)]
+    first = [chunk(slot, 0, 5, admitted=True, **settings) for slot in range(64)]
     assert engine.launch(first).waits == []
 
     ahead = [
-        replace(each, span=Span(each.span.seat, 5, 6, 0, []), tokens_to_seat=None) for each in first
+        replace(each, span=Span(each.span.slot, 5, 6, 0, []), initial_tokens=None) for each in first
     ]
     trace = engine.launch(ahead)
     assert trace.counts["_apply_bitmask"] == 1
@@ -110,8 +110,8 @@ def test_grammars_travel_as_bits_and_wait_only_for_the_step_before(engine):
 
 
 def test_beams_and_speculation_read_nothing_back_and_upload_little(engine):
-    beams = [chunk(seat, 0, 5, seated=True, beam_width=4, min_tokens=2) for seat in range(4)]
-    guessed = replace(chunk(4, 0, 9, seated=True), guesses=Guesses(4, [A] * 4))
+    beams = [chunk(slot, 0, 5, admitted=True, beam_width=4, min_tokens=2) for slot in range(4)]
+    guessed = replace(chunk(4, 0, 9, admitted=True), guesses=Guesses(4, [A] * 4))
     trace = engine.launch([*beams, guessed])
     assert (len(engine.flight.rankings), len(engine.flight.draws)) == (4, 5)
     assert (trace.graphs, trace.waits) == (1, [])
@@ -119,9 +119,13 @@ def test_beams_and_speculation_read_nothing_back_and_upload_little(engine):
 
 
 def test_a_draft_model_reads_nothing_back(engine):
-    drafter = TracedEngine("1b", engine.kernels, layers=1).runner
-    executor = Executor(engine.runner, engine.sampler, Channel(), drafter, isolates_failures=False)
-    guessed = replace(chunk(0, 0, 9, seated=True), guesses=Guesses(3, unread=Span(0, 0, 6, 0, [])))
+    draft_runner = TracedEngine("1b", engine.kernels, layers=1).runner
+    executor = Executor(
+        engine.runner, engine.sampler, Channel(), draft_runner, isolates_failures=False
+    )
+    guessed = replace(
+        chunk(0, 0, 9, admitted=True), guesses=Guesses(3, unread=Span(0, 0, 6, 0, []))
+    )
     engine.kernels.trace = trace = Trace()
     executor.launch([guessed])
     assert (trace.counts["_scan"], trace.waits) == (3 + 1, [])
@@ -162,7 +166,7 @@ def collectives(monkeypatch, rank, size, rows, shape="8b", **settings):
     monkeypatch.setattr(distributed, "dist", recorder)
     monkeypatch.setattr(distributed, "_all_gather", recorder.all_gather)
     engine = TracedEngine(shape, None, rank, group, layers=2, tensor_parallel_size=size, **settings)
-    work = Work([Span(seat, 9, 10, 0, []) for seat in range(rows)], [list(range(rows))])
+    work = Work([Span(slot, 9, 10, 0, []) for slot in range(rows)], [list(range(rows))])
     with recorder:
         list(engine.runner.run(work, history=None))
     return recorder

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.harness import expert_products, route
+from lockstep.kernels.harness import expert_matmuls, route
 
 
 @pytest.mark.parametrize(("experts", "choices"), [(1, 1), (8, 2), (60, 60), (512, 10)])
@@ -15,5 +15,5 @@ def test_routing_and_products_match_the_reference(kernels, reference, experts, c
     chosen, shares = route(kernels, scores, choices)
     torch.testing.assert_close((chosen, shares), route(reference, scores, choices))
     torch.testing.assert_close(
-        *(expert_products(path, x, weights, chosen) for path in (kernels, reference))
+        *(expert_matmuls(path, x, weights, chosen) for path in (kernels, reference))
     )

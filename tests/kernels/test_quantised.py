@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.harness import expert_products, products
+from lockstep.kernels.harness import expert_matmuls, matmuls
 from support.quantised import SCHEMES, random_matrix, rows_of
 
 SHAPES = [(1, 1, 1), (1, 64, 576), (5, 33, 7), (13, 47, 130), (29, 0, 8)]
@@ -20,9 +20,9 @@ def test_products_match_those_of_the_widened_weights(kernels, reference, scheme,
         x, order = torch.randn(rows, inputs), torch.randperm(inputs).int() if shuffled else None
         pairs = [random_matrix(scheme, outputs, inputs, order) for _ in range(2)]
         quantised, widened = zip(*pairs, strict=True)
-        expected = products(reference, x, *widened)
-        torch.testing.assert_close(products(reference, x, *quantised), expected)
-        assert_close(products(kernels, x, *quantised), expected)
+        expected = matmuls(reference, x, *widened)
+        torch.testing.assert_close(matmuls(reference, x, *quantised), expected)
+        assert_close(matmuls(kernels, x, *quantised), expected)
 
 
 @each_scheme
@@ -30,13 +30,13 @@ def test_an_output_depends_only_on_its_row_and_its_weights(every_native_path, sc
     x = torch.randn(110, 2100) * torch.logspace(-3, 3, 110)[:, None]
     x[4], x[7] = torch.nan, 0
     weights = [random_matrix(scheme, 70, 2100)[0] for _ in range(2)]
-    whole = products(every_native_path[0], x, *weights)
+    whole = matmuls(every_native_path[0], x, *weights)
     assert whole[4].isnan().all()
     for kernels in every_native_path:
-        assert torch.equal(products(kernels, x, *weights)[5:], whole[5:])
+        assert torch.equal(matmuls(kernels, x, *weights)[5:], whole[5:])
         for rows in (1, 2, 3, 7, 12, 13):
             columns = [rows_of(each, slice(9, 50)) for each in weights]
-            part = products(kernels, x[5 : 5 + rows], *columns)
+            part = matmuls(kernels, x[5 : 5 + rows], *columns)
             assert torch.equal(part, whole[5 : 5 + rows, :, 9:50])
 
 
@@ -63,4 +63,4 @@ def test_each_expert_has_its_own_codes_scales_and_order(kernels, reference, sche
     x = torch.randn(9, 200)
     pairs = [random_matrix(scheme, 40, 200, torch.randperm(200).int()) for _ in range(3)]
     quantised, widened = zip(*pairs, strict=True)
-    assert_close(expert_products(kernels, x, quantised), expert_products(reference, x, widened))
+    assert_close(expert_matmuls(kernels, x, quantised), expert_matmuls(reference, x, widened))

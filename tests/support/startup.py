@@ -12,10 +12,10 @@ from lockstep.engine.client import local
 from lockstep.engine.core import rank
 from lockstep.engine.devices.device import Device
 from lockstep.engine.devices.gpu import Gpu
-from lockstep.engine.worker.model_runner import Runner
+from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cpu.kernels import CpuKernels
 
-allocate_cache = Runner.allocate_cache
+allocate_cache = ModelRunner.allocate_cache
 
 
 class CpuAsGpu(Gpu):
@@ -33,9 +33,9 @@ def allocate_no_real_cache(runner, blocks, dtype):
 
 FAULTS = {
     "joining": (rank, "form_group", run_out_of_memory),
-    "warming up": (Runner, "run", run_out_of_memory),
-    "allocating the cache": (Runner, "allocate_cache", allocate_no_real_cache),
-    "dying": (Runner, "run", lambda *_: os.kill(os.getpid(), signal.SIGKILL)),
+    "warming up": (ModelRunner, "run", run_out_of_memory),
+    "allocating the cache": (ModelRunner, "allocate_cache", allocate_no_real_cache),
+    "dying": (ModelRunner, "run", lambda *_: os.kill(os.getpid(), signal.SIGKILL)),
 }
 
 
@@ -49,8 +49,8 @@ def as_gpu(fault=None):
         yield
 
 
-def follow(faults, config, invitation, number, *rest):
+def follow(faults, config, endpoint, number, *rest):
     """It outlives its failure, as a Ray actor does, so its exit tells its peers nothing."""
     with as_gpu(faults.get(number)):
-        local._follow(config, invitation, number, *rest)
+        local._follow(config, endpoint, number, *rest)
     time.sleep(600)

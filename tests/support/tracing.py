@@ -25,7 +25,7 @@ from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.worker.executor import Executor
-from lockstep.engine.worker.model_runner import Runner
+from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.kernels import TritonKernels
 
@@ -63,7 +63,7 @@ class TracingKernels(TritonKernels):
         self.trace.launches += launches
         self.trace.eager_launches += () if self._is_in_graph else launches
 
-    def record(self, operations):
+    def capture(self, operations):
         def replay():
             self.trace.graphs, self._is_in_graph = self.trace.graphs + 1, True
             operations()
@@ -127,7 +127,7 @@ class TracedEngine:
             Decoder(spec, shard, weights, kernels, group or RankGroup()),
             MetaDevice(kernels),
         )
-        self.runner = Runner(decoder, device, config, context)
+        self.runner = ModelRunner(decoder, device, config, context)
         self.runner.allocate_cache(CACHE_BLOCKS, kernels.activation_type)
         limits = ModelLimits(spec.vocabulary_size, context, frozenset({0}))
         self.sampler = Sampler(kernels, device, limits, config.max_num_seqs, tokenizer())

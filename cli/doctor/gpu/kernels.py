@@ -69,10 +69,10 @@ class _Suite:
     def matmul(self, encoding: str) -> float:
         x = self._random(70, 600)
         weights = [random_weights(encoding, 72, 600, x) for _ in range(2)]
-        whole = harness.products(self.kernels, x, *weights)
-        few = harness.products(self.kernels, x[:3], *weights)
+        whole = harness.matmuls(self.kernels, x, *weights)
+        few = harness.matmuls(self.kernels, x[:3], *weights)
         require(torch.equal(few, whole[:3]), "a row's bits depend on the other rows")
-        return self._require_close(whole, harness.products(_REFERENCE, x, *weights))
+        return self._require_close(whole, harness.matmuls(_REFERENCE, x, *weights))
 
     def rank_major(self) -> None:
         kernels = self.kernels
@@ -118,10 +118,10 @@ class _Suite:
             harness.route(path, scores, 4) for path in (self.kernels, _REFERENCE)
         ]
         torch.testing.assert_close(*routings)
-        together = harness.expert_products(self.kernels, x, weights, chosen)
-        alone = harness.expert_products(self.kernels, x[:1], weights, chosen[:1])
+        together = harness.expert_matmuls(self.kernels, x, weights, chosen)
+        alone = harness.expert_matmuls(self.kernels, x[:1], weights, chosen[:1])
         require(torch.equal(alone, together[:4]), "a row's bits depend on the other rows")
-        theirs = harness.expert_products(_REFERENCE, x, weights, expected)
+        theirs = harness.expert_matmuls(_REFERENCE, x, weights, expected)
         return self._require_close(together, theirs)
 
     def sampling(self) -> None:
@@ -141,8 +141,8 @@ class _Suite:
         logits, places = torch.randn(2, vocabulary), torch.tensor([[1, 0], [3, tokens - 1]]).int()
 
         def penalised(path: Kernels) -> tuple[Tensor, Tensor]:
-            scores, (seats, positions) = logits.to(path.device, copy=True), places.to(path.device)
-            path.penalise(scores, seats, positions, harness.moved(table, path.device))
+            scores, (slots, positions) = logits.to(path.device, copy=True), places.to(path.device)
+            path.penalise(scores, slots, positions, harness.moved(table, path.device))
             path.log_sum_exp(scores, sums := scores.new_empty(2))
             return scores.cpu(), sums.cpu()
 

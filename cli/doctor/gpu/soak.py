@@ -54,10 +54,10 @@ def _attention(sizes: Sizes, kernels: Kernels) -> None:
     device, dtype, blocks = kernels.device, kernels.activation_type, blocks_for(sizes.tokens)
     prompt = torch.arange(sizes.tokens, dtype=torch.int32, device=device)
     positions = torch.cat([prompt, prompt[::16]])
-    seats = torch.cat([prompt * 0, 1 + prompt[:blocks]])
+    slots = torch.cat([prompt * 0, 1 + prompt[:blocks]])
     starts = positions.new_tensor([0, *range(sizes.tokens, len(positions) + 1)])
     tables = torch.randperm(blocks, dtype=torch.int32, device=device).repeat(1 + blocks, 1)
-    batch = kernels.plan_attention(_HEADS, Batch(seats, positions, tables, starts))
+    batch = kernels.plan_attention(_HEADS, Batch(slots, positions, tables, starts))
     qkv = torch.randn(sizes.tokens, _HEADS.qkv_width, device=device).to(dtype)[positions]
     cache = torch.randn(blocks, *kernels.cache_block_shape(_HEADS), device=device).to(dtype)
     out = qkv.new_empty(len(qkv), _HEADS.queries * _HEADS.size)
@@ -69,9 +69,9 @@ def _attention(sizes: Sizes, kernels: Kernels) -> None:
 def _sampling(sizes: Sizes, kernels: Kernels) -> None:
     logits, table = harness.mixed_settings(sizes.crowds[0], sizes.vocabulary)
     logits, table = logits.to(kernels.device), harness.moved(table, kernels.device)
-    seats = torch.arange(len(logits), dtype=torch.int32, device=kernels.device)
-    out = torch.empty_like(seats)
-    _repeat(sizes, partial(kernels.sample, logits, seats, seats, table, out), out, "a batch")
+    slots = torch.arange(len(logits), dtype=torch.int32, device=kernels.device)
+    out = torch.empty_like(slots)
+    _repeat(sizes, partial(kernels.sample, logits, slots, slots, table, out), out, "a batch")
 
 
 def _repeat_by_rows(

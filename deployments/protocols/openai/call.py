@@ -8,10 +8,10 @@ from itertools import starmap
 
 from starlette.responses import Response
 
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.frontend.replies import whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.bodies import EventStream, event, events, json_response
-from lockstep.deployments.http.errors import Failure
 from lockstep.deployments.http.json_writing import LazyList
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.openai.body import Json
@@ -67,11 +67,11 @@ class Call(ABC):
                 "n" if body.n > 1 else "prompt",
             )
         session = None if body.session_id == -1 else str(body.session_id)
-        model.visit.id = body.request_id or session or model.visit.id
+        model.request_context.id = body.request_id or session or model.request_context.id
         self.generation = model.generate(requests)
         self._begun: set[int] = set()
         self._envelope = {
-            "id": f"{self.id_prefix}-{model.visit.id}",
+            "id": f"{self.id_prefix}-{model.request_context.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,

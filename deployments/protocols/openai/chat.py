@@ -1,7 +1,7 @@
 """POST /v1/chat/completions"""
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import naming_the_field
 from lockstep.deployments.protocols.openai.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
 from lockstep.deployments.protocols.openai.constraints import constrain
@@ -40,7 +40,7 @@ class Chat(Call):
         if tools:
             tools.follow(prompt)
         settings = body.settings(body.top_logprobs if body.logprobs else None)
-        settings["stop"] = [*body.stop, *model.prompter.chat.stop_strings]
+        settings["stop"] = [*body.stop, *model.input_processor.chat.stop_strings]
         if body.max_completion_tokens is not None:
             settings["max_tokens"] = body.max_completion_tokens
         with naming_the_field(body.spellings):

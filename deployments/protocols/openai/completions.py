@@ -1,7 +1,7 @@
 """POST /v1/completions"""
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import naming_the_field
 from lockstep.deployments.pacing import paced
 from lockstep.deployments.protocols.openai.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
@@ -49,7 +49,7 @@ class Completion(Call):
                 field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
                 if isinstance(prompt, str):
                     context = model.limits.max_model_len
-                    prompt = await model.prompter.from_text(
+                    prompt = await model.input_processor.from_text(
                         prompt, body.add_special_tokens, context, field, must_fit
                     )
                 elif body.add_special_tokens:

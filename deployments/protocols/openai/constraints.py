@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from urllib.parse import quote
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import naming_the_field
 from lockstep.deployments.protocols.openai.schema import GenerationBody
 from lockstep.deployments.protocols.openai.tools import ToolUse
 from lockstep.engine.request import SamplingParams

@@ -82,7 +82,7 @@ class Conversation(Body):
         is_long = len(self.messages) > _INLINE_MESSAGES or any(
             each.tool_calls for each in self.messages
         )
-        return await model.prompter.from_messages(
+        return await model.input_processor.from_messages(
             await offload(lambda: list(turns), is_long),
             model.limits.max_model_len,
             must_fit,

@@ -32,7 +32,7 @@ class TokenizeBody(Conversation):
         elif self.tools:
             raise RequestError("tools go with messages, not with a prompt", "tools")
         else:
-            tokens = await model.prompter.from_text(
+            tokens = await model.input_processor.from_text(
                 self.prompt, self.add_special_tokens, context, "prompt"
             )
         spellings = (model.tokenizer.bytes_of(token).decode(errors="replace") for token in tokens)
@@ -84,7 +84,9 @@ class EncodeBody(Body):
     async def _encode(self, model: ServedModel, text: str) -> list[int]:
         context = model.limits.max_model_len
         if self.do_preprocess:
-            return await model.prompter.from_messages([{"role": "user", "content": text}], context)
-        return await model.prompter.from_text(
+            return await model.input_processor.from_messages(
+                [{"role": "user", "content": text}], context
+            )
+        return await model.input_processor.from_text(
             text, None if self.add_bos else False, context, "input"
         )

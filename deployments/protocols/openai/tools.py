@@ -9,7 +9,7 @@ from lockstep.deployments.protocols.openai.conversation import Function
 from lockstep.deployments.protocols.openai.schema import ChatBody, NamedTool
 from lockstep.engine.chat.tools.formats import THOUGHT_START
 from lockstep.engine.chat.tools.grammar import CallGrammar
-from lockstep.engine.chat.tools.parser import CallPiece, CallReader
+from lockstep.engine.chat.tools.parser import ToolCallDelta, ToolParser
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.json_schema.rewriting import schema_rule
@@ -25,7 +25,7 @@ class ToolUse:
         self._body = body
         self._tokenizer = model.tokenizer
         self._controls = model.tokenizer.control_tokens
-        self._dialect = model.prompter.chat.tools.dialect
+        self._dialect = model.input_processor.chat.tools.dialect
         self._functions = {tool.function.name: tool.function for tool in body.tools}
         self._is_forced = body.tool_choice != "auto"
         self._is_named = isinstance(body.tool_choice, NamedTool)
@@ -38,8 +38,8 @@ class ToolUse:
         elif not self._functions:
             raise RequestError("tool_choice requires a call, but there are no tools", "tool_choice")
         self._is_thinking = False
-        self._readers: defaultdict[int, CallReader] = defaultdict(
-            lambda: CallReader(self._dialect, self._functions, self._is_forced, self._is_thinking)
+        self._readers: defaultdict[int, ToolParser] = defaultdict(
+            lambda: ToolParser(self._dialect, self._functions, self._is_forced, self._is_thinking)
         )
 
     @classmethod
@@ -95,7 +95,7 @@ class ToolUse:
         has_chosen = reader.call_count and not (self._is_named or reader.is_within_call)
         return "tool_calls" if has_chosen and delta.finish_reason == "stop" else delta.finish_reason
 
-    def _call(self, piece: CallPiece) -> Json:
+    def _call(self, piece: ToolCallDelta) -> Json:
         call: Json = {"index": piece.index} if self._body.stream else {}
         if piece.name is None:
             return call | {"function": {"arguments": piece.arguments}}

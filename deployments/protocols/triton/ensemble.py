@@ -6,9 +6,9 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.replies import require_text_within_limit, whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import naming_the_field
 from lockstep.deployments.pacing import offload, paced
 from lockstep.deployments.protocols.triton.inputs import Inputs
 from lockstep.engine.request import Request
@@ -33,7 +33,7 @@ class Inference:
         requests = []
         for row in batch:
             with naming_the_field(row.spellings):
-                prompt = await model.prompter.from_text(
+                prompt = await model.input_processor.from_text(
                     row.text_input, None, model.limits.max_model_len, "text_input", must_fit=True
                 )
                 is_slow = row.guided_decoding_guide or row.embedding_bias_words

@@ -11,9 +11,9 @@ from pydantic import RootModel
 from starlette.requests import Request
 from starlette.responses import Response
 
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.bodies import EventStream, event, events, json_response, read_body
-from lockstep.deployments.http.errors import Failure
 from lockstep.deployments.http.json_writing import LazyList
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.triton.ensemble import Inference, Outputs

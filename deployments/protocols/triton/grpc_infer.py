@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from lockstep.deployments.frontend.catalog import Caller
-from lockstep.deployments.http.errors import naming_the_field
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.triton.grpc_messages import MESSAGES, Message
 from lockstep.deployments.protocols.triton.model import Tensors, TritonModel, chosen

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.http.errors import naming_the_field
 from lockstep.engine.errors import RequestError
 from lockstep.engine.json_reading import parse_json
 from lockstep.engine.request import MAX_BIASES, BeamWidth, LengthPenalty, SamplingParams

@@ -25,7 +25,9 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
         raise RequestError("QUERY must hold one text in each row", "QUERY")
     beginning = model.tokenizer.named_tokens.get("bos_token", "")
     texts = [row["QUERY"][0].replace("<BOS>", beginning) for row in rows]
-    prompts = [await model.prompter.from_text(text, None, context, "QUERY") for text in texts]
+    prompts = [
+        await model.input_processor.from_text(text, None, context, "QUERY") for text in texts
+    ]
     if np.iinfo(integer).max < model.limits.vocabulary_size:
         raise RequestError("REQUEST_OUTPUT_LEN must be INT32 or UINT32", "REQUEST_OUTPUT_LEN")
     results = {
@@ -58,7 +60,7 @@ async def _word_list(
         raise RequestError(f"{field} must be at most {_MAX_WORDS} BYTES in a row", field)
     context = model.limits.max_model_len
     phrases = [
-        await model.prompter.from_text(word, False, context, field) for word in words if word
+        await model.input_processor.from_text(word, False, context, field) for word in words if word
     ]
     tokens = [token for phrase in phrases for token in phrase]
     return tokens or [0] * bool(words), list(accumulate(map(len, phrases)))

@@ -1,6 +1,6 @@
 """The models that KServe clients see."""
 
-from lockstep.deployments.http.errors import UnknownModelError
+from lockstep.deployments.frontend.errors import UnknownModelError
 from lockstep.deployments.protocols.triton.model import TritonModel
 from lockstep.deployments.protocols.triton.processing import POSTPROCESSING, PREPROCESSING
 from lockstep.deployments.protocols.triton.text_model import ENSEMBLE

@@ -8,7 +8,7 @@ THOUGHT_START, THOUGHT_END = "<think>", "</think>"  # a call that is drafted bet
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class ToolCallFormat:
     marker: str  # announces a call. It may be a control token
     opening: str
     separator: str
@@ -35,14 +35,14 @@ class Dialect:
         return self.opening + self.separator.join(objects) + self.closing
 
 
-HERMES = Dialect(
+HERMES = ToolCallFormat(
     marker="<tool_call>",
     opening="<tool_call>\n",
     separator="\n</tool_call>\n<tool_call>\n",
     closing="\n</tool_call>",
     glue="</?tool_call>",
 )
-MISTRAL = Dialect(
+MISTRAL = ToolCallFormat(
     marker="[TOOL_CALLS]",
     opening="[TOOL_CALLS] [",
     separator=", ",
@@ -50,7 +50,7 @@ MISTRAL = Dialect(
     glue=r"\[TOOL_CALLS\]|[],[]",
     has_short_ids=True,
 )
-LLAMA_3 = Dialect(
+LLAMA_3 = ToolCallFormat(
     marker="<|python_tag|>",
     opening="",
     separator="; ",
@@ -59,4 +59,4 @@ LLAMA_3 = Dialect(
     arguments_key="parameters",
     has_one_call_a_turn=True,
 )
-DIALECTS = (HERMES, MISTRAL, replace(MISTRAL, opening="[TOOL_CALLS]["), LLAMA_3)
+TOOL_CALL_FORMATS = (HERMES, MISTRAL, replace(MISTRAL, opening="[TOOL_CALLS]["), LLAMA_3)

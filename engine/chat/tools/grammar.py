@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from lockstep.engine.chat.tools.formats import THOUGHT_END, THOUGHT_START, Dialect
+from lockstep.engine.chat.tools.formats import THOUGHT_END, THOUGHT_START, ToolCallFormat
 from lockstep.engine.text.rules import text_rule
 from lockstep.engine.text.vocabularies.vocabulary import any_of
 
@@ -15,7 +15,7 @@ _THINKING = rf"/\s{{0,8}}{THOUGHT_START}(?s:.*)/"
 
 @dataclass(frozen=True)
 class CallGrammar:
-    dialect: Dialect
+    dialect: ToolCallFormat
     controls: Mapping[str, int]  # the tokenizer's control tokens, which no text can match
     arguments: Mapping[str, str]  # the rule for each tool's, by its name
     is_parallel: bool

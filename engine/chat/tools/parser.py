@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import regex
 from pydantic import AliasChoices, BaseModel, Field, Json, ValidationError
 
-from lockstep.engine.chat.tools.formats import THOUGHT_END, THOUGHT_START, Dialect
+from lockstep.engine.chat.tools.formats import THOUGHT_END, THOUGHT_START, ToolCallFormat
 
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, None, _Result]  # it yields whenever it needs more text
@@ -21,7 +21,7 @@ _END_OF_CALL = r', ?"id": ?"\w*"|[\s}]'
 
 
 @dataclass
-class CallPiece:
+class ToolCallDelta:
     index: int
     name: str | None  # only in a call's first piece
     arguments: str = ""
@@ -30,7 +30,7 @@ class CallPiece:
 @dataclass
 class Reading:
     text: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
+    calls: list[ToolCallDelta] = field(default_factory=list)
 
 
 class _WholeCall(BaseModel):
@@ -40,7 +40,7 @@ class _WholeCall(BaseModel):
     )
 
 
-class CallReader:
+class ToolParser:
     """A call that begins with a known name streams its arguments as the model writes them.
 
     Any other object is held until it ends. If it proves to be no call, it is text.
@@ -49,7 +49,7 @@ class CallReader:
 
     def __init__(
         self,
-        dialect: Dialect,
+        dialect: ToolCallFormat,
         names: Collection[str],
         is_forced: bool = False,
         is_thinking: bool = False,
@@ -157,14 +157,14 @@ class CallReader:
         return int(self._glue.match(self._unread).end())
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._news.calls.append(CallPiece(self.call_count, name, arguments))
+        self._news.calls.append(ToolCallDelta(self.call_count, name, arguments))
         self.call_count += 1
 
     def _add_arguments(self, text: str) -> None:
         if self._news.calls:
             self._news.calls[-1].arguments += text
         elif text:
-            self._news.calls.append(CallPiece(self.call_count - 1, None, text))
+            self._news.calls.append(ToolCallDelta(self.call_count - 1, None, text))
 
     def _hold(self, text: str) -> None:
         self._object += text

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from lockstep.engine.chat.tools.formats import DIALECTS, HERMES, Dialect
+from lockstep.engine.chat.tools.formats import HERMES, TOOL_CALL_FORMATS, ToolCallFormat
 
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json] | None], str]  # of messages and tools. Empty if refused
@@ -54,7 +54,7 @@ class ToolPrompting:
         sample = render(SAMPLE_TURNS, [_SAMPLE_TOOL])
         spoken = [
             dialect
-            for dialect in DIALECTS
+            for dialect in TOOL_CALL_FORMATS
             if _SAMPLE in sample and dialect.opening + dialect.head("sample") + '{"a": 1}' in sample
         ]
         self.is_native = bool(spoken) or (
@@ -105,7 +105,7 @@ def completed(tool: Json) -> Json:
     return tool | {"function": {"name": function["name"]} | function | {"parameters": parameters}}
 
 
-def _with_calls_as_text(message: Json, dialect: Dialect) -> Json:
+def _with_calls_as_text(message: Json, dialect: ToolCallFormat) -> Json:
     if not message.get("tool_calls"):
         return message
     calls = dialect.write([call["function"] for call in message["tool_calls"]])

@@ -27,7 +27,7 @@ class AttentionTask {
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
         count_(run.count * heads_), first_position_(batch.positions[run.first]),
         last_position_(first_position_ + run.count - 1),
-        blocks_(batch.block_tables[batch.seats[run.first]]),
+        blocks_(batch.block_tables[batch.slots[run.first]]),
         queries_(scratch_floats(count_ * (2 * padded_ + kStrands + 1))),
         blends_(queries_ + count_ * padded_), totals_(blends_ + count_ * padded_),
         peaks_(totals_ + count_ * kStrands) {}
@@ -69,7 +69,7 @@ class AttentionTask {
   std::array<const Stored*, kBlocksInTile> keys_after(int64_t start) const {
     const bool goes_on = start + kKeyTile <= last_position_;
     const int64_t token = goes_on ? run_.first + run_.count - 1 : next_token_, first = goes_on ? start + kKeyTile : 0;
-    const int32_t* blocks = batch_.block_tables[batch_.seats[token]];
+    const int32_t* blocks = batch_.block_tables[batch_.slots[token]];
     std::array<const Stored*, kBlocksInTile> keys;
     for (int i = 0; i < kBlocksInTile; ++i) {
       const int64_t position = std::min<int64_t>(first + i * kBlockTokens, batch_.positions[token]);
@@ -238,7 +238,7 @@ void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch
   const int64_t longest_run = ceil_div(kQueriesInTask, heads.group_size);
   std::vector<TokenRun> runs;
   for (int64_t token = 0; token < qkv.count; ++token) {
-    const bool continues = token > 0 && batch.seats[token] == batch.seats[token - 1] &&
+    const bool continues = token > 0 && batch.slots[token] == batch.slots[token - 1] &&
                            batch.positions[token] == batch.positions[token - 1] + 1;
     if (continues && runs.back().count < longest_run) {
       ++runs.back().count;

@@ -54,7 +54,7 @@ Exchange::~Exchange() {
   close(descriptor_);
 }
 
-void Exchange::gather(Output buffer, const std::vector<int64_t>& edges, bool receives) {
+void Exchange::all_gather(Output buffer, const std::vector<int64_t>& edges, bool receives) {
   int64_t widest = 0;
   for (int rank = 0; rank < size_; ++rank) widest = std::max(widest, edges[rank + 1] - edges[rank]);
   const auto share_of = [&](int rank, int64_t start, const auto& visit) {

@@ -21,7 +21,7 @@ class Exchange {
   int size() const { return size_; }
 
   // Rank r holds the columns from edges[r] to edges[r + 1]. Afterwards each rank that `receives` holds them all.
-  void gather(Output buffer, const std::vector<int64_t>& edges, bool receives);
+  void all_gather(Output buffer, const std::vector<int64_t>& edges, bool receives);
 
   // Sums in the order of the ranks.
   void add(Output buffer);

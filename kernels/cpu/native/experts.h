@@ -16,8 +16,8 @@ void route(ThreadPool& pool, Input scores, Rows<int32_t> experts, Output weights
   });
 }
 
-// Each expert's rows go through one product, so its weights are read once.
-template <class Weights, auto product>
+// Each expert's rows go through one matmul, so its weights are read once.
+template <class Weights, auto matmul>
 void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count, Rows<const int32_t> choices,
                    Epilogue epilogue, Output out) {
   const auto expert_of = [&](int32_t row) { return choices[row / choices.width][row % choices.width]; };
@@ -28,7 +28,7 @@ void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count
   for (int64_t first = 0, end = 0; first < out.count; first = end) {
     const int64_t expert = expert_of(targets[first]);
     while (end < out.count && expert_of(targets[end]) == expert) ++end;
-    product(pool, {in.data, end - first, in.width, in.stride, &sources[first]}, all.part(expert, expert_count), epilogue,
+    matmul(pool, {in.data, end - first, in.width, in.stride, &sources[first]}, all.part(expert, expert_count), epilogue,
             {out.data, end - first, out.width, out.stride, &targets[first]});
   }
 }

@@ -1,4 +1,4 @@
-// The matrix product. Every output is one chain of fused multiply-adds over the inputs, first to
+// The matmul. Every output is one chain of fused multiply-adds over the inputs, first to
 // last, so rows, tiles and threads decide only when it is computed.
 
 // Rounds rows to bfloat16. Twins take the place of one float.
@@ -28,10 +28,10 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
 template <class Reader>
 void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
 #ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // as every Zen with AVX-512 does
-  if (__builtin_cpu_is("amd")) return streamed_product<Reader, Core::zen>(pool, in, panels, epilogue, out);
+  if (__builtin_cpu_is("amd")) return streamed_matmul<Reader, Core::zen>(pool, in, panels, epilogue, out);
 #endif
-  if (in.count <= kStreamedRows) return streamed_product<Reader, Core::other>(pool, in, panels, epilogue, out);
-  staged_product<Reader>(pool, in, panels, epilogue, out);
+  if (in.count <= kStreamedRows) return streamed_matmul<Reader, Core::other>(pool, in, panels, epilogue, out);
+  staged_matmul<Reader>(pool, in, panels, epilogue, out);
 }
 
 void linear(ThreadPool& pool, Input in, Panels panels, Epilogue epilogue, Output out) {

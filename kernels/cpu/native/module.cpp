@@ -115,8 +115,8 @@ PYBIND11_MODULE(_native, module) {
       .def("penalise", &Program::penalise)
       .def("sample", &Program::sample)
       .def("log_sum_exp", &Program::log_sum_exp)
-      .def("gather", &Program::gather)
-      .def("add_across", &Program::add_across);
+      .def("all_gather", &Program::all_gather)
+      .def("all_reduce", &Program::all_reduce);
   py::class_<Exchange>(module, "Exchange").def(py::init<int, int, int, double>());
   py::class_<Processor>(module, "Processor")
       .def(py::init<const std::string&, int, bool>())

@@ -30,7 +30,7 @@ struct Rows {
   }
 };
 
-// How a product takes its inputs. Both kinds of rounding give the same bits.
+// How a matmul takes its inputs. Both kinds of rounding give the same bits.
 enum class Inputs {
   whole,
   rounded,  // to bfloat16
@@ -118,16 +118,16 @@ struct Heads {
   int64_t queries, size, group_size, group_offset, window;
 };
 
-// Token t stands at positions[t] of the sequence in seats[t]. A seat's tokens are consecutive.
+// Token t stands at positions[t] of the sequence in slots[t]. A slot's tokens are consecutive.
 struct Batch {
-  const int32_t* seats;
+  const int32_t* slots;
   const int32_t* positions;
   Rows<const int32_t> block_tables;
 };
 
-// Every array but `seats` and `positions` is indexed by seat.
+// Every array but `slots` and `positions` is indexed by slot.
 struct Draws {
-  const int32_t* seats;
+  const int32_t* slots;
   const int32_t* positions;
   const float *temperature, *top_p, *min_p;
   const int32_t* top_k;
@@ -135,7 +135,7 @@ struct Draws {
 };
 
 struct Penalties {
-  const int32_t* seats;
+  const int32_t* slots;
   const int32_t* positions;
   const float *repetition, *presence, *frequency;
   const int32_t* prompt_length;
@@ -150,7 +150,7 @@ struct Norm {
 enum class Activation { none, silu, gelu, gelu_tanh };
 enum class Mode { store, add, gate };
 
-// What happens to a product's sums on their way out.
+// What happens to a matmul's sums on their way out.
 struct Epilogue {
   Mode mode;
   Activation activation;
@@ -184,7 +184,7 @@ struct Operations {
                                   Epilogue, Output);
 };
 
-// How a processor multiplies. Packing and products must agree on it.
+// How a processor multiplies. Packing and matmuls must agree on it.
 struct Arithmetic {
   bool rounds_inputs = false;  // wherever they multiply bfloat16
   bool pairs_inputs = false;

@@ -11,14 +11,14 @@
 #include "readers.h"
 #include "tiles.h"
 
-#include "staged_product.h"
-#include "streamed_product.h"
+#include "staged_matmul.h"
+#include "streamed_matmul.h"
 
 #include "linear.h"
 #include "norm.h"
 #include "quantised_linear.h"
 
-#include "cache_products.h"
+#include "cache_matmuls.h"
 
 #include "attention.h"
 #include "embedding.h"

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// Shapes and types are checked here. Seats, positions and block numbers are trusted: the scheduler
+// Shapes and types are checked here. Slots, positions and block numbers are trusted: the scheduler
 // makes them, never a user.
 class Program {
   using Object = pybind11::object;
@@ -122,19 +122,19 @@ class Program {
     add(operations_.apply_bitmask, target, hold(rows).vector<const int32_t>(words.count), words);
   }
 
-  void penalise(Object logits, Object seats, Object positions, Object table) {
+  void penalise(Object logits, Object slots, Object positions, Object table) {
     const Output rows = hold(logits).rows<float>();
     add(operations_.penalise, rows,
-        Penalties{hold(seats).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
+        Penalties{hold(slots).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
                   column<float>(table, "repetition_penalty"), column<float>(table, "presence_penalty"),
                   column<float>(table, "frequency_penalty"), column<int32_t>(table, "prompt_length"),
                   hold(table.attr("history")).rows<const int32_t>()});
   }
 
-  void sample(Object logits, Object seats, Object positions, Object table, Object out) {
+  void sample(Object logits, Object slots, Object positions, Object table, Object out) {
     const Input rows = hold(logits).rows<const float>();
     add(operations_.sample, rows,
-        Draws{hold(seats).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
+        Draws{hold(slots).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
               column<float>(table, "temperature"), column<float>(table, "top_p"), column<float>(table, "min_p"),
               column<int32_t>(table, "top_k"), column<int64_t>(table, "noise_key")},
         hold(out).vector<int32_t>(rows.count));
@@ -145,16 +145,16 @@ class Program {
     add(operations_.log_sum_exp, rows, hold(out).vector<float>(rows.count));
   }
 
-  void gather(Object exchange, Object buffer, std::vector<int64_t> edges, bool receives) {
+  void all_gather(Object exchange, Object buffer, std::vector<int64_t> edges, bool receives) {
     Exchange& ranks = held_.emplace_back(exchange).cast<Exchange&>();
     const Output rows = hold(buffer).rows<float>();
     require(static_cast<int>(edges.size()) == ranks.size() + 1 && edges.front() == 0 &&
                 edges.back() == rows.width && std::is_sorted(edges.begin(), edges.end()),
-            "gather: the edges do not divide the columns among the ranks");
-    steps_.push_back([&ranks, rows, edges, receives] { ranks.gather(rows, edges, receives); });
+            "all_gather: the edges do not divide the columns among the ranks");
+    steps_.push_back([&ranks, rows, edges, receives] { ranks.all_gather(rows, edges, receives); });
   }
 
-  void add_across(Object exchange, Object buffer) {
+  void all_reduce(Object exchange, Object buffer) {
     Exchange& ranks = held_.emplace_back(exchange).cast<Exchange&>();
     steps_.push_back([&ranks, rows = hold(buffer).rows<float>()] { ranks.add(rows); });
   }
@@ -230,7 +230,7 @@ class Program {
   }
 
   Batch read_batch(const Object& batch, int64_t tokens) {
-    return {hold(batch.attr("seats")).vector<const int32_t>(tokens),
+    return {hold(batch.attr("slots")).vector<const int32_t>(tokens),
             hold(batch.attr("positions")).vector<const int32_t>(tokens),
             hold(batch.attr("block_tables")).rows<const int32_t>()};
   }

@@ -1,4 +1,4 @@
-// The product with quantised weights. Each output adds its groups from first to last, and each
+// The matmul with quantised weights. Each output adds its groups from first to last, and each
 // group is summed on its own and then scaled.
 //
 // Integer codes are never widened to floats. A group of inputs is rounded to 16-bit integers with a
@@ -113,7 +113,7 @@ struct Tile {
 };
 
 template <class Codes>
-class QuantisedProduct {
+class QuantisedMatmul {
   using Word = typename Codes::Word;
   using Sums = typename Codes::Sums;
   static constexpr int kRunLines = kRunInputs / Codes::kInputsInWord;
@@ -122,7 +122,7 @@ class QuantisedProduct {
   static constexpr int64_t kBandBytes = 384 << 10;  // of factors; they stay in L2 while the weights pass
 
  public:
-  QuantisedProduct(QuantisedPanels panels, int64_t rows)
+  QuantisedMatmul(QuantisedPanels panels, int64_t rows)
       : panels_(panels), tiles_(rows, kTileRows), group_runs_(panels.group_size / kRunInputs),
         runs_(panels.groups * group_runs_),
         factors_(scratch_floats(rows * (runs_ * kRunFactors + 2 * panels.groups))),
@@ -251,6 +251,6 @@ class QuantisedProduct {
 void quantised_linear(ThreadPool& pool, Input in, QuantisedPanels panels, Epilogue epilogue, Output out) {
   if (in.count == 0) return;
   with_codes(panels.encoding, [&](auto codes) {
-    QuantisedProduct<decltype(codes)>(panels, in.count).run(pool, in, epilogue, out);
+    QuantisedMatmul<decltype(codes)>(panels, in.count).run(pool, in, epilogue, out);
   });
 }

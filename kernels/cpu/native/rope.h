@@ -22,7 +22,7 @@ void rope_and_cache(ThreadPool& pool, Output qkv, Input rotations, Norm norm, He
     using Stored = decltype(stored);
     for_each_row(pool, qkv.count, 4 * qkv.width, [&](int64_t token) {
       const int64_t position = batch.positions[token], offset = position % kBlockTokens;
-      const int64_t block = batch.block_tables[batch.seats[token]][position / kBlockTokens];
+      const int64_t block = batch.block_tables[batch.slots[token]][position / kBlockTokens];
       for (int64_t head = 0; head < heads.queries + cache.heads; ++head) {
         float* const values = qkv[token] + head * heads.size;
         if (norm.gain) {

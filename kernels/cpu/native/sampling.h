@@ -13,21 +13,21 @@ void apply_bitmask(ThreadPool& pool, Output logits, const int32_t* rows, Rows<co
 
 void penalise(ThreadPool& pool, Output logits, Penalties penalties) {
   pool.for_each(logits.count, [&](int64_t row) {
-    const int64_t seat = penalties.seats[row], length = penalties.positions[row] + 1;
-    const float repetition = penalties.repetition[seat];
-    const float presence = penalties.presence[seat], frequency = penalties.frequency[seat];
+    const int64_t slot = penalties.slots[row], length = penalties.positions[row] + 1;
+    const float repetition = penalties.repetition[slot];
+    const float presence = penalties.presence[slot], frequency = penalties.frequency[slot];
     if (repetition == 1 && presence == 0 && frequency == 0) return;
 
     const auto each_token = [&](int64_t start, const auto& visit) {
       for (int64_t position = start; position < length; ++position) {
-        const int32_t token = penalties.history[seat][position];
+        const int32_t token = penalties.history[slot][position];
         if (token >= 0 && token < logits.width) visit(token);
       }
     };
     constexpr float kAlreadyPenalised = -1;
     float* const times_generated = scratch_floats(logits.width);
     each_token(0, [&](int32_t token) { times_generated[token] = 0; });
-    each_token(penalties.prompt_length[seat], [&](int32_t token) { ++times_generated[token]; });
+    each_token(penalties.prompt_length[slot], [&](int32_t token) { ++times_generated[token]; });
     each_token(0, [&](int32_t token) {
       const float times = times_generated[token];
       if (times == kAlreadyPenalised) return;
@@ -86,8 +86,8 @@ inline double noise(uint64_t key, uint64_t position, uint64_t token) {
 }
 
 // Gumbel-max, as a race: each token arrives after an exponential time divided by its weight.
-inline int32_t draw(Logits logits, const Draws& draws, int64_t seat, int64_t position) {
-  const float peak = logits.peak(), temperature = draws.temperature[seat];
+inline int32_t draw(Logits logits, const Draws& draws, int64_t slot, int64_t position) {
+  const float peak = logits.peak(), temperature = draws.temperature[slot];
   if (!std::isfinite(peak)) return -1;
   if (temperature == 0) return std::find(logits.values, logits.values + logits.count, peak) - logits.values;
 
@@ -98,11 +98,11 @@ inline int32_t draw(Logits logits, const Draws& draws, int64_t seat, int64_t pos
   const auto by_weight = [&](int64_t start) { return load(weights + start); };
   const auto by_count = [&](int64_t) { return splat(1); };
   float floor = -kInfinity;
-  if (draws.top_k[seat] > 0 && draws.top_k[seat] < logits.count) {
-    floor = logits.floor_keeping(draws.top_k[seat], by_count);
+  if (draws.top_k[slot] > 0 && draws.top_k[slot] < logits.count) {
+    floor = logits.floor_keeping(draws.top_k[slot], by_count);
   }
-  if (draws.top_p[seat] < 1) {
-    const float wanted = draws.top_p[seat] * logits.mass_from(floor, by_weight);
+  if (draws.top_p[slot] < 1) {
+    const float wanted = draws.top_p[slot] * logits.mass_from(floor, by_weight);
     floor = std::max(floor, std::min(peak, logits.floor_keeping(std::max(wanted, 1.0f), by_weight)));
   }
 
@@ -110,8 +110,8 @@ inline int32_t draw(Logits logits, const Draws& draws, int64_t seat, int64_t pos
   double earliest = kInfinity;
   for (int64_t token = 0; token < logits.count; ++token) {
     const float weight = weights[token];
-    if (logits.values[token] < floor || weight == 0 || weight < draws.min_p[seat]) continue;
-    const double uniform = noise(draws.noise_key[seat], position, token);
+    if (logits.values[token] < floor || weight == 0 || weight < draws.min_p[slot]) continue;
+    const double uniform = noise(draws.noise_key[slot], position, token);
     if (uniform >= earliest * weight) continue;  // -log(1 - u) >= u: most tokens need no logarithm
     const double arrival = -std::log1p(-uniform) / weight;
     if (arrival < earliest) earliest = arrival, winner = token;
@@ -121,7 +121,7 @@ inline int32_t draw(Logits logits, const Draws& draws, int64_t seat, int64_t pos
 
 void sample(ThreadPool& pool, Input logits, Draws draws, int32_t* tokens) {
   pool.for_each(logits.count, [&](int64_t row) {
-    tokens[row] = draw({logits[row], logits.width}, draws, draws.seats[row], draws.positions[row]);
+    tokens[row] = draw({logits[row], logits.width}, draws, draws.slots[row], draws.positions[row]);
   });
 }
 

@@ -6,7 +6,7 @@ namespace lockstep {
 namespace {
 
 // Longer than the gap between two operations of a step, far shorter than a step.
-constexpr auto kPatience = std::chrono::microseconds(200);
+constexpr auto kSpinTime = std::chrono::microseconds(200);
 
 }  // namespace
 
@@ -52,9 +52,9 @@ void ThreadPool::run(int64_t count, const void* closure, Call call) {
 // One that is late has probably lost its core, and the system gives it ours only if we leave it idle.
 void ThreadPool::await_others() {
   if (unfinished_ == 0) return;
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (Backoff backoff; unfinished_ > 0; backoff.wait()) {
-    if (std::chrono::steady_clock::now() > deadline) std::this_thread::sleep_for(kPatience / 4);
+    if (std::chrono::steady_clock::now() > deadline) std::this_thread::sleep_for(kSpinTime / 4);
   }
 }
 
@@ -79,7 +79,7 @@ void ThreadPool::work(int thread) {
 }
 
 void ThreadPool::await_job_after(int64_t job) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (Backoff backoff; job_ == job; backoff.wait()) {
     if (std::chrono::steady_clock::now() < deadline) continue;
     std::unique_lock lock(mutex_);

@@ -1,4 +1,4 @@
-// How a product is cut into tasks, and what becomes of its sums.
+// How a matmul is cut into tasks, and what becomes of its sums.
 
 // A core draws more from memory through several streams than through one. So few rows, which leave
 // registers to spare, meet a bundle of panels at once.

@@ -6,7 +6,7 @@ provider:
   - ours
 setup_commands:
 - test -x ~/.lockstep/env/bin/pip || python3 -m venv ~/.lockstep/env
-- printf 'export %s\n' RAY_USAGE_STATS_ENABLED=0 RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.http.slow_readers.middleware RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60 RAY_worker_niceness=0 RAY_gcs_rpc_server_reconnect_timeout_s=15 'LOCKSTEP_DRAIN_FILE=~/.lockstep/draining' 'PATH=~/.lockstep/env/bin:"$PATH"' > ~/.lockstep/profile
+- printf 'export %s\n' RAY_USAGE_STATS_ENABLED=0 RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0 RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.slow_readers.middleware RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60 RAY_worker_niceness=0 RAY_gcs_rpc_server_reconnect_timeout_s=15 'LOCKSTEP_DRAIN_FILE=~/.lockstep/draining' 'PATH=~/.lockstep/env/bin:"$PATH"' > ~/.lockstep/profile
 - grep -qsxF '. ~/.lockstep/profile' ~/.bashrc || printf '\n%s\n' '. ~/.lockstep/profile' >> ~/.bashrc
 - ~/.lockstep/env/bin/pip uninstall -q -y lockstep-serve
 - ~/.lockstep/env/bin/pip install -q ray==2.61.0 torch==2.13.0 git+https://git.example/lockstep@main

@@ -211,10 +211,10 @@ class Campaign:
             scheduler = group.engine.scheduler
             assert group.engine.is_idle and not group.engine.started, "an engine still has work"
             assert scheduler.pool.available == scheduler.pool.size, "blocks have leaked"
-            assert len(scheduler._free_seats) == cluster.config.max_num_seqs, "seats have leaked"
+            assert len(scheduler._free_slots) == cluster.config.max_num_seqs, "slots have leaked"
         for gateway in cluster.gateways:
             assert not gateway.router.held, "a gateway still holds requests"
-            assert not any(link.outstanding for link in gateway.router.roster.editions)
+            assert not any(link.outstanding for link in gateway.router.replicas.versions)
         for gateway in cluster.gateways:
             for attempt in range(8):  # loading may take longer than a queue_timeout
                 call = await Call.of(f"probe-{attempt}", WORDS[:5]).start(gateway).ended()
@@ -228,7 +228,10 @@ class Campaign:
         call.task.result()
         first = call.requests[0]
         if call.replies:
-            unmatched, tokenizer = dict(enumerate(call.replies)), self.cluster.prompter.tokenizer
+            unmatched, tokenizer = (
+                dict(enumerate(call.replies)),
+                self.cluster.input_processor.tokenizer,
+            )
             for weights in self.all_weights:
                 twins = call.undisturbed(weights, tokenizer) if unmatched else []
                 unmatched = {at: reply for at, reply in unmatched.items() if reply != twins[at]}

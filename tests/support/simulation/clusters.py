@@ -19,10 +19,10 @@ from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.cluster.rpc.watchdog import STALL_S
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend import catalog
-from lockstep.deployments.routing import model_version as edition
+from lockstep.deployments.routing import model_version as version
 from lockstep.deployments.routing import router
-from lockstep.deployments.routing.input_processor import Prompter
-from lockstep.deployments.serve.diagnosis import Problem
+from lockstep.deployments.routing.directory import Problem
+from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.limits import ModelLimits
 from support.simulation.engines import END, FakeModel, SteppedEngine
 from support.simulation.processes import Clock, Process, connect
@@ -31,8 +31,8 @@ LIMITS = ModelLimits(360, 192, frozenset([END]))
 
 
 @cache
-def prompter_for(folder):
-    return Prompter(ModelConfig(model=folder))
+def input_processor_for(folder):
+    return InputProcessor(ModelConfig(model=folder))
 
 
 class Group:
@@ -44,7 +44,7 @@ class Group:
         self.weights, self.config = cluster.weights, cluster.config
         self.is_draining, self.dispatcher, self.frozen_since = False, None, None
         self._cluster = cluster
-        model = FakeModel(self.weights, cluster.prompter.tokenizer, on_poison=self.kill)
+        model = FakeModel(self.weights, cluster.input_processor.tokenizer, on_poison=self.kill)
         self.engine = SteppedEngine(self.config, cluster.limits, cluster.blocks, model)
         self.process.create_task(self._run(loading_s))
 
@@ -106,7 +106,11 @@ class Cluster:
     """Serves one model. To its gateways it is a `Directory`."""
 
     def __init__(self, clock, folder, blocks=64, **settings):
-        self.clock, self.blocks, self.prompter = clock, blocks, prompter_for(str(folder))
+        self.clock, self.blocks, self.input_processor = (
+            clock,
+            blocks,
+            input_processor_for(str(folder)),
+        )
         self.config = ModelConfig(model=str(folder), served_model_name="m", **settings)
         self.weights, self.limits, self.numbers = "first", LIMITS, count()
         self.groups, self.gateways = [], []
@@ -163,7 +167,7 @@ class Cluster:
             if group.process.is_dead:
                 raise RayError
         near, far = connect(asyncio.get_running_loop(), group.process)
-        group.process.create_task(group.dispatcher.attend(far, config.watchdog_timeout))
+        group.process.create_task(group.dispatcher.serve(far, config.watchdog_timeout))
         try:
             async with asyncio.timeout(config.watchdog_timeout):
                 return GroupLink(group_id, await near.receive(), near, asyncio.Future)
@@ -200,8 +204,8 @@ def _seeded(clock):
         (time, "time", lambda: clock.unix_offset + clock.now),
         (random, "choice", clock.rng.choice),
         (secrets, "token_hex", lambda size: ids.randbytes(size).hex()),
-        (edition, "Prompter", lambda config: prompter_for(config.model)),
-        (edition, "Grammars", lambda *_: None),
+        (version, "InputProcessor", lambda config: input_processor_for(config.model)),
+        (version, "Grammars", lambda *_: None),
         (catalog, "_LAG_PROBE_S", 1.0),  # no time passes while a process runs
         (router, "_GOSSIP_S", 2.0),  # which would take half of a simulation's time
     ]

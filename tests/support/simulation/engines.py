@@ -39,10 +39,10 @@ class FakeModel:
             raise RequestError("the grammar is bad", "grammar")
 
     def _write(self, chunk):
-        seat, start, stop, first_new_block, new_blocks, copied_block = chunk.span
-        if chunk.tokens_to_seat is not None:
-            self._history[seat] = list(chunk.tokens_to_seat)
-        history, table = self._history[seat], self._tables.setdefault(seat, [])
+        slot, start, stop, first_new_block, new_blocks, copied_block = chunk.span
+        if chunk.initial_tokens is not None:
+            self._history[slot] = list(chunk.initial_tokens)
+        history, table = self._history[slot], self._tables.setdefault(slot, [])
         table[first_new_block:] = new_blocks
         if history[0] == POISON and self._on_poison:
             self._on_poison()
@@ -52,21 +52,21 @@ class FakeModel:
             block, offset = divmod(position, BLOCK_TOKENS)
             self._cache.setdefault(table[block], [0] * BLOCK_TOKENS)[offset] = history[position]
 
-    def _state(self, seat, stop):
-        blocks = self._tables[seat][: -(-stop // BLOCK_TOKENS)]
+    def _state(self, slot, stop):
+        blocks = self._tables[slot][: -(-stop // BLOCK_TOKENS)]
         tokens = [token for block in blocks for token in self._cache[block]][:stop]
         return hash((self._weights, *tokens))
 
     def _read(self, chunk):
-        request, seat, stop = chunk.request, chunk.span.seat, chunk.span.stop
-        output, history, params = chunk.blank_output(), self._history[seat], request.params
+        request, slot, stop = chunk.request, chunk.span.slot, chunk.span.stop
+        output, history, params = chunk.blank_output(), self._history[slot], request.params
         output.prompt_tokens = [
-            _token(history[at + 1], self._state(seat, at + 1), params.prompt_logprobs)
+            _token(history[at + 1], self._state(slot, at + 1), params.prompt_logprobs)
             for at in chunk.scored
         ]
         if not chunk.samples:
             return output
-        state = self._state(seat, stop)
+        state = self._state(slot, stop)
         if params.reads_reply:
             state += sum(chunk.generated) + history[stop - 1] * chunk.lacks_last_token
         if isinstance(output, BeamOutput):
@@ -126,16 +126,16 @@ class SteppedEngine(Engine):
         has_requests = self.scheduler.running or self.scheduler.waiting or self._compiling
         return self._inbox.empty() and not (has_requests or self._previous)
 
-    def start(self, deliver, announce=None):
+    def start(self, deliver, on_scheduled=None):
         def note_ends(outputs):
             self.started -= {output.request_id for output in outputs if output.is_last}
             deliver(outputs)
 
         def note_starts(request_ids):
             self.started.update(request_ids)
-            return announce and announce(request_ids)
+            return on_scheduled and on_scheduled(request_ids)
 
-        self._deliver, self._announce = note_ends, note_starts
+        self._deliver, self._on_scheduled = note_ends, note_starts
 
     def submit(self, requests):
         super().submit(requests)

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from itertools import count
 
-from lockstep.cluster.rpc.connection import Wire
+from lockstep.cluster.rpc.connection import Connection
 
 
 class Clock:
@@ -154,4 +154,4 @@ class Socket:
 def connect(*two_processes):
     near, far = map(Socket, two_processes)
     near.peer, far.peer = far, near
-    return Wire(near.reader, near), Wire(far.reader, far)
+    return Connection(near.reader, near), Connection(far.reader, far)

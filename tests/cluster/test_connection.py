@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep.cluster.rpc.connection import Door, Wire
+from lockstep.cluster.rpc.connection import Connection, Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import GroupInfo, Mail, Order, Scheduled
+from lockstep.cluster.rpc.messages import GroupInfo, OutputBatch, RequestBatch, Scheduled
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling.scheduler import Load
@@ -33,37 +33,47 @@ class Engine:
         self.deliver, self.announce = deliver, announce
 
 
-async def open_door(patience_s=30):
-    door = Door(patience_s)
-    await door.open("127.0.0.1")
-    return door
+async def open_listener(timeout_s=30):
+    listener = Listener(timeout_s)
+    await listener.open("127.0.0.1")
+    return listener
 
 
 @asynccontextmanager
-async def linked(patience_s=30):
+async def linked(timeout_s=30):
     """Gives an engine that holds one request, the link, its task, and what was heard."""
-    engine, door, heard = Engine(), await open_door(), []
-    wire = await Wire.dial(door.invitation)
-    visit = asyncio.create_task(Dispatcher(engine, INFO).attend(await door.guest(), patience_s))
+    engine, listener, heard = Engine(), await open_listener(), []
+    connection = await Connection.connect(listener.endpoint)
+    request_context = asyncio.create_task(
+        Dispatcher(engine, INFO).serve(await listener.accept(), timeout_s)
+    )
 
     def hear(message):
-        heard.extend(message.outputs if isinstance(message, Mail) else [message])
+        heard.extend(message.outputs if isinstance(message, OutputBatch) else [message])
 
-    with closing(GroupLink("id", await wire.receive(), wire, asyncio.Future)) as link:
+    with closing(GroupLink("id", await connection.receive(), connection, asyncio.Future)) as link:
         assert link.info == INFO
         running = asyncio.create_task(link.run(30, hear, on_stall=lambda: None))
         link.submit(Request([1], SamplingParams(), id="a"))
         await until(lambda: engine.submitted)
         yield engine, link, running, heard
         running.cancel()
-    await asyncio.wait_for(visit, 30)
+    await asyncio.wait_for(request_context, 30)
 
 
 @on_a_loop
 async def test_messages_of_any_size_arrive_whole_and_in_order():
-    door = await open_door()
-    messages = [Order(), Scheduled(["a" * 5 * 2**20]), Order(cancelled=["a"]), Scheduled([])]
-    with closing(await Wire.dial(door.invitation)) as near, closing(await door.guest()) as far:
+    listener = await open_listener()
+    messages = [
+        RequestBatch(),
+        Scheduled(["a" * 5 * 2**20]),
+        RequestBatch(cancelled=["a"]),
+        Scheduled([]),
+    ]
+    with (
+        closing(await Connection.connect(listener.endpoint)) as near,
+        closing(await listener.accept()) as far,
+    ):
         sending = asyncio.gather(*map(near.send, messages))
         assert [await far.receive() for _ in messages] == messages
         await sending
@@ -73,31 +83,33 @@ async def test_messages_of_any_size_arrive_whole_and_in_order():
 
 
 @on_a_loop
-async def test_a_door_admits_one_guest_who_has_the_key():
-    door = await open_door()
+async def test_a_listener_admits_one_peer_that_has_the_key():
+    listener = await open_listener()
     with pytest.raises(ConnectionError):
-        await Wire.dial(replace(door.invitation, key=bytes(64)))
-    (await Wire.dial(door.invitation)).close()
-    (await door.guest()).close()
+        await Connection.connect(replace(listener.endpoint, key=bytes(64)))
+    (await Connection.connect(listener.endpoint)).close()
+    (await listener.accept()).close()
     with pytest.raises(ConnectionError):
-        await Wire.dial(door.invitation)
+        await Connection.connect(listener.endpoint)
 
 
 @on_a_loop
-async def test_a_guest_trusts_only_a_door_that_has_the_key():
-    door = await open_door()
+async def test_a_peer_trusts_only_a_listener_that_has_the_key():
+    listener = await open_listener()
     with pytest.raises(ConnectionError, match="does not have the key"):
-        await Wire.dial(replace(door.invitation, key=door.invitation.key[:32] + bytes(32)))
-    (await door.guest()).close()
+        await Connection.connect(
+            replace(listener.endpoint, key=listener.endpoint.key[:32] + bytes(32))
+        )
+    (await listener.accept()).close()
 
 
 @on_a_loop
-async def test_a_door_that_nobody_comes_to_closes():
-    door = await open_door(patience_s=0.01)
+async def test_a_listener_that_nobody_comes_to_closes():
+    listener = await open_listener(timeout_s=0.01)
     with pytest.raises(TimeoutError):
-        await door.guest()
+        await listener.accept()
     with pytest.raises(ConnectionRefusedError):
-        await Wire.dial(door.invitation)
+        await Connection.connect(listener.endpoint)
 
 
 @on_a_loop
@@ -118,7 +130,7 @@ async def test_the_work_of_a_gateway_that_goes_is_cancelled():
 
 @on_a_loop
 async def test_an_idle_gateway_is_kept_and_a_frozen_one_is_not():
-    async with linked(patience_s=2) as (engine, _, running, _):
+    async with linked(timeout_s=2) as (engine, _, running, _):
         await asyncio.sleep(2.5)
         assert not engine.cancelled
         running.cancel()
@@ -139,7 +151,7 @@ async def test_a_broken_engine_ends_the_link_and_its_answers_are_dropped():
 @on_a_loop
 async def test_a_gateway_learns_that_a_request_was_scheduled_even_if_the_leader_then_dies():
     async with linked() as (engine, _, running, heard):
-        await asyncio.wrap_future(engine.announce(["a", "another gateway's"]))
+        await asyncio.wrap_future(engine.broadcast_object(["a", "another gateway's"]))
         engine.failure = MemoryError()
         await asyncio.wait([running])
         assert running.exception() and heard == [Scheduled(["a"])]

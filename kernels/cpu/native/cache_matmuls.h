@@ -1,4 +1,4 @@
-// Attention's two products, in which rows of factors meet lines of the cache.
+// Attention's two matmuls, in which rows of factors meet lines of the cache.
 
 // One line at a time, as floats.
 template <class Element>

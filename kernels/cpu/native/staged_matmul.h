@@ -1,4 +1,4 @@
-// The product for many rows, which is bound by arithmetic. Each weight is widened once, onto a stage
+// The matmul for many rows, which is bound by arithmetic. Each weight is widened once, onto a stage
 // in the cache, and then a band of rows passes by.
 
 constexpr int kStagedPanels = 2, kStagedColumns = kStagedPanels * kPanelColumns;
@@ -155,7 +155,7 @@ class StagedTask {
 };
 
 template <class Reader>
-void staged_product(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
+void staged_matmul(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
   const RowParts bands(in.count, kMostBandRows);
   for_each_bundle(pool, bands.count, panels.count, kStagedPanels, [&](int64_t band, Bundle bundle) {
     const int64_t first = bands.start(band), count = bands.height(band);

@@ -1,4 +1,4 @@
-// The product for few rows, or on Zen for any number. Weights go straight from memory into the sums,
+// The matmul for few rows, or on Zen for any number. Weights go straight from memory into the sums,
 // and are widened afresh for each tile of rows.
 
 constexpr int kStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);  // in a tile
@@ -72,7 +72,7 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
 }
 
 template <class Reader, Core kCore>
-void streamed_product(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
+void streamed_matmul(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
   const RowParts tiles(in.count, kStreamedRows), bands(tiles.count, kMostBandTiles);
   for_each_bundle(pool, bands.count, panels.count, members_for(kCore, in.count), [&](int64_t band, Bundle bundle) {
     for (int64_t tile = bands.start(band); tile < bands.start(band + 1); ++tile) {

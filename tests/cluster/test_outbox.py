@@ -1,16 +1,16 @@
 import asyncio
 import random
 
-from lockstep.cluster.rpc import outbox as mailbox
+from lockstep.cluster.rpc import outbox
 from lockstep.engine.request import Candidate, Output, Token
 
 
 def test_first_and_last_outputs_leave_at_once_and_the_rest_together(monkeypatch):
-    monkeypatch.setattr(mailbox, "_BRISKEST_PACE_S", 3600)
-    monkeypatch.setattr(mailbox, "_SLOWEST_PACE_S", 3600)
+    monkeypatch.setattr(outbox, "_BRISKEST_PACE_S", 3600)
+    monkeypatch.setattr(outbox, "_SLOWEST_PACE_S", 3600)
 
     async def scenario():
-        box = mailbox.Mailbox()
+        box = outbox.Outbox()
         box.put(Output("a", [Token(1)]))
         await box.due()
         assert box.take(None).outputs == [Output("a", [Token(1)])]
@@ -37,7 +37,7 @@ def test_large_outputs_leave_in_bounded_pieces_after_small_ones_and_arrive_whole
 
         return Output(name, run(), run(), finish_reason="stop")
 
-    box, received = mailbox.Mailbox(), {}
+    box, received = outbox.Outbox(), {}
     for seed in range(8):
         box.put(output(str(seed), random.Random(seed)))
     box.put(small := Output("small", [Token(1)]))
