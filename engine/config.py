@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 MAX_RANKS = 256
+MOST_SPECULATIVE_ROWS = 64  # in a step with drafts: each needs logits, and more are not replayed
 
 Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq"]
 
@@ -76,7 +77,7 @@ class EngineConfig(BaseModel):
         description="speculate with this smaller model, which has the same vocabulary",
     )
     num_speculative_tokens: int = Field(
-        8, ge=1, le=32, description="when speculating, most tokens guessed for a reply in one step"
+        8, ge=1, le=32, description="when speculating, most tokens drafted for a reply in one step"
     )
     shared_memory: bool = Field(
         True, description="let CPU ranks on one host exchange results without Gloo"

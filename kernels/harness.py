@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lockstep.kernels.interface import Batch, Kernels, Routing, SamplingTable
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads, blocks_for
+from lockstep.kernels.operands import Batch, Routing, SamplingTable
 from lockstep.kernels.quantised import Quantised
 
 Weights = Tensor | Quantised

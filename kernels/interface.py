@@ -1,8 +1,11 @@
-"""What every kernel path provides.
+"""The operations of a step, which every back end provides.
 
-Operations write into `out`, which may be a range of columns in a wider buffer. Outside the
-reference, a row's result depends on that row alone, bit for bit: not on its neighbours, the
-number of output columns or the number of threads.
+An operation that reads packed weights or cached keys is abstract, since each back end has its own
+layout. Any other is defined here in PyTorch, and a back end overrides it only to be faster.
+
+Operations write into `out`, which may be a range of columns in a wider buffer. Outside
+`ReferenceKernels`, a row's result depends on that row alone, bit for bit: not on its neighbours,
+the number of output columns or the number of threads.
 
 A matrix is `[rows, columns]`, unless it is rank-major: `[ranks, rows, share]`, with column `c` in
 the part of rank `c // share`. That is how an all-gather leaves it. The last parts may have columns
@@ -11,14 +14,18 @@ to spare, which hold anything.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm, rms_norm
 
-from lockstep.kernels.layout import SCALE_BYTES, Activation, Heads, Scheme
-from lockstep.kernels.quantised import Quantised, Scaling
+from lockstep.kernels.fallback import NotCapturableError, fallback
+from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES, Activation, Heads, Scheme
+from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.quantised import Quantised
 
 NO_TOKEN = -1
 """Drawn from a row that holds a NaN or an infinity, or in which every token is banned."""
@@ -28,119 +35,16 @@ class UnlikeExpertsError(ValueError):
     pass
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Weights in the layout of the path that packed them."""
-
-    data: Tensor
-    outputs: int
-    bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
-    scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
-    patches: Tensor | None = None  # if compact: the few weights that `data` has no room for
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        """Those that grow by a dimension when experts are stacked."""
-        scaling = [self.scaling.scales, self.scaling.order] if self.scaling else []
-        return [tensor for tensor in (self.data, *scaling) if tensor is not None]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
-        """With each of its `tensors` changed."""
-        if scaling := self.scaling:
-            order = None if scaling.order is None else change(scaling.order)
-            scaling = replace(scaling, scales=change(scaling.scales), order=order)
-        return replace(self, data=change(self.data), scaling=scaling)
-
-
-@dataclass(frozen=True)
-class Norm:
-    """RMSNorm, or with a `shift`, LayerNorm. Both tensors are float32."""
-
-    gain: Tensor
-    epsilon: float
-    shift: Tensor | None = None
-
-
-class ExpertGroups(NamedTuple):
-    """The rows of a `Routing`, sorted by expert. All three are int32."""
-
-    rows: Tensor  # [tokens * choices]
-    row_offsets: Tensor  # [experts + 1]: where each expert's rows begin
-    tile_offsets: Tensor  # [experts + 1]: the same, counted in a matmul's tiles
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Each token's experts, in order. Choice `j` of token `t` is row `t * choices + j`."""
-
-    experts: Tensor  # [tokens, choices] int32
-    weights: Tensor  # [tokens, choices] float32
-    groups: ExpertGroups | None = None  # from `Kernels.group_by_expert`
-
-
-class AttentionPlan(NamedTuple):
-    """How a GPU divides a step's attention. Each is `[sequences + 1]` int32: prefix sums from 0."""
-
-    starts: Tensor  # of tokens
-    split_items: Tensor  # of the pairs of a tile of queries and a span of keys, where split
-    split_tokens: Tensor
-    entries: Tensor  # of the workspace, one for each split token and span
-    prefill_tiles: Tensor  # of the tiles of queries, where not split
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Where a step's tokens belong. The tokens of one slot are adjacent and in order."""
-
-    slots: Tensor  # [tokens] int32
-    positions: Tensor  # [tokens] int32
-    block_tables: Tensor  # [slots, blocks] int32
-    # [sequences + 1] int32: where each one's tokens begin. A sequence may be empty, and the tokens
-    # past the last are padding, which need not be attended. Without it, each token stands alone.
-    starts: Tensor | None = None
-    plan: AttentionPlan | None = None  # from `Kernels.plan_attention`
-
-
-@dataclass(frozen=True)
-class SamplingTable:
-    """Each slot's settings and tokens. A column is float32 unless it says otherwise."""
-
-    temperature: Tensor
-    top_k: Tensor  # int32; 0 keeps every token
-    top_p: Tensor
-    min_p: Tensor
-    noise_key: Tensor  # int64
-    repetition_penalty: Tensor
-    presence_penalty: Tensor
-    frequency_penalty: Tensor
-    prompt_length: Tensor  # int32
-    history: Tensor  # [slots, positions] int32: the prompt, then the generated tokens
-
-    @classmethod
-    def allocate(cls, slots: int, positions: int, device: torch.device) -> "SamplingTable":
-        def column(dtype: torch.dtype = torch.float32) -> Tensor:
-            return torch.zeros(slots, dtype=dtype, device=device)
-
-        return cls(
-            temperature=column(),
-            top_k=column(torch.int32),
-            top_p=column(),
-            min_p=column(),
-            noise_key=column(torch.int64),
-            repetition_penalty=column(),
-            presence_penalty=column(),
-            frequency_penalty=column(),
-            prompt_length=column(torch.int32),
-            history=torch.empty(slots, positions, dtype=torch.int32, device=device),
-        )
-
-
 class Kernels(ABC):
+    """A back end: the operations, and the layout of the weights and the cache that they read."""
+
     description: str
     """Names the path in the start-up log."""
 
     device = torch.device("cpu")
     activation_type = torch.float32
+    is_batch_invariant = True
+    is_capturing = False
 
     capture_sizes: Sequence[int] = ()
     """The numbers of tokens for which a step is worth capturing. A step is padded to the next."""
@@ -228,9 +132,10 @@ class Kernels(ABC):
     ) -> None:
         """Look up a table that starts at `first_token`. A token outside it gives zeros."""
 
-    @abstractmethod
+    @fallback("x", "addend", "out")
     def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
         """First `x += addend`, if there is one. `out` may be `addend`."""
+        out.copy_(normed(x if addend is None else x.add_(addend), weights))
 
     @abstractmethod
     def linear(
@@ -248,9 +153,14 @@ class Kernels(ABC):
     ) -> None:
         """`out = activation(x Gᵀ) * (x Uᵀ)`"""
 
-    @abstractmethod
+    @fallback()
     def route(self, scores: Tensor, routing: Routing) -> None:
         """Choose each token's highest float32 scores, weighted by a softmax over those alone."""
+        best = scores.sort(dim=1, descending=True, stable=True).indices
+        chosen = best[:, : routing.experts.shape[1]].sort(dim=1).values
+        routing.experts.copy_(chosen)
+        for weights, row in zip(routing.weights, scores.gather(1, chosen), strict=True):
+            weights.copy_(row.softmax(0))
 
     def group_by_expert(self, routing: Routing, count: int) -> Routing:
         """What `expert_linear` takes: `routing`, with whatever its calls in one layer can share."""
@@ -262,17 +172,29 @@ class Kernels(ABC):
     ) -> None:
         """A matmul for each choice, with its expert. If gated, `x` has a row for each token."""
 
-    @abstractmethod
+    @fallback()
     def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
         """Add each token's weighted results to its row of `out`, in order."""
+        weighted = results.unflatten(0, routing.weights.shape) * routing.weights[:, :, None]
+        out.add_(reduce(torch.add, weighted.unbind(1)))
 
-    @abstractmethod
+    @fallback()
     def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
         """`out[t]` is the row of the token before `t`, or zeros at position 0, and then `x[t]`.
 
         state: `[blocks, 2 * width]`, each cache block's sixteenth row and its latest. It is all
         that a sequence needs to go on from the end of a chunk or of a shared prefix.
         """
+        for token, (slot, position) in enumerate(
+            zip(batch.slots, batch.positions.tolist(), strict=True)
+        ):
+            previous = (
+                _state_of(state, batch.block_tables[slot], position - 1)
+                if position
+                else torch.zeros_like(x[token])
+            )
+            out[token] = torch.cat([previous, x[token]])
+            _state_of(state, batch.block_tables[slot], position).copy_(x[token])
 
     @abstractmethod
     def rope_and_cache(
@@ -309,20 +231,37 @@ class Kernels(ABC):
         slopes: `[heads.queries]` float32, ALiBi's: what a score loses for each position back.
         """
 
-    @abstractmethod
+    @fallback()
     def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """In row `rows[i]`, ban each token `t` for which bit `t % 32` of `masks[i, t // 32]` is 0.
 
         Both are int32.
         """
+        tokens = torch.arange(logits.shape[1], device=logits.device)
+        is_banned = masks[:, tokens // 32] >> tokens % 32 & 1 == 0
+        logits[rows] = logits[rows].masked_fill(is_banned, -torch.inf)
 
-    @abstractmethod
+    @fallback()
     def penalise(
         self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable
     ) -> None:
         """Apply each row's penalties in place, for its history up to and including its position."""
 
-    @abstractmethod
+        def occurrences(tokens: Tensor) -> Tensor:
+            known = tokens[(tokens >= 0) & (tokens < logits.shape[1])]
+            return torch.bincount(known, minlength=logits.shape[1])
+
+        for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+            history = table.history[slot, : position + 1]
+            repetition = table.repetition_penalty[slot]
+            repeated = torch.where(row > 0, row / repetition, row * repetition)
+            row.copy_(torch.where(occurrences(history) > 0, repeated, row))
+            times = occurrences(history[int(table.prompt_length[slot]) :])
+            row -= table.frequency_penalty[slot] * times + table.presence_penalty[slot] * (
+                times > 0
+            )
+
+    @fallback()
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor
     ) -> None:
@@ -331,14 +270,65 @@ class Kernels(ABC):
         The noise is a function of the slot's key, the position and the token. Tokens that tie at
         a cut-off all stay. At temperature 0 the lowest id among the highest logits wins.
         """
+        for row, (slot, position) in enumerate(
+            zip(slots.tolist(), positions.tolist(), strict=True)
+        ):
+            out[row] = _draw(logits[row].cpu(), table, slot, position)
 
-    @abstractmethod
-    def log_sum_exp(self, logits: Tensor, out: Tensor) -> None: ...
+    @fallback("logits", "out")
+    def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
+        out.copy_(logits.logsumexp(-1))
 
-    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Return a quicker way to call `operations` again.
+    def capture(self, operations: Callable[[], None]) -> Callable[[], None] | None:
+        """A quicker way to call `operations` again, or None if one of them falls back to PyTorch.
 
         A replay reads and writes the same tensors, with whatever they hold by then.
         Capturing may run the operations, too.
         """
+        self.is_capturing = True
+        try:
+            return self._capture(operations)
+        except NotCapturableError:
+            return None
+        finally:
+            self.is_capturing = False
+
+    def _capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         return operations
+
+
+def normed(x: Tensor, norm: Norm) -> Tensor:
+    if norm.shift is None:
+        return rms_norm(x.float(), x.shape[-1:], norm.gain, norm.epsilon)
+    return layer_norm(x.float(), x.shape[-1:], norm.gain, norm.shift, norm.epsilon)
+
+
+def _state_of(state: Tensor, block_table: Tensor, position: int) -> Tensor:
+    sixteenth, latest = state[int(block_table[position // BLOCK_TOKENS])].chunk(2)
+    return latest if (position + 1) % BLOCK_TOKENS else sixteenth
+
+
+def _draw(logits: Tensor, table: SamplingTable, slot: int, position: int) -> int:
+    if not logits.max().isfinite():
+        return NO_TOKEN
+    if (temperature := float(table.temperature[slot])) == 0:
+        return int(logits.argmax())
+    weights = ((logits.double() - logits.max()) / temperature).exp()
+    descending, order = logits.sort(descending=True)
+    if 0 < (top_k := int(table.top_k[slot])) < len(logits):
+        weights[logits < descending[top_k - 1]] = 0
+    if (top_p := float(table.top_p[slot])) < 1:
+        mass = weights[order].cumsum(0)
+        weights[logits < descending[torch.searchsorted(mass, top_p * mass[-1])]] = 0
+    weights[weights < float(table.min_p[slot])] = 0
+    uniform = _noise(int(table.noise_key[slot]), position, len(logits))
+    return int((-torch.log1p(-uniform) / weights).argmin())
+
+
+def _noise(key: int, position: int, tokens: int) -> Tensor:
+    """Uniform on (0, 1) for each token: SplitMix64's output function, applied to a counter."""
+    counters = np.arange(tokens, dtype=np.uint64) + np.uint64(position << 32)
+    bits = counters * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key % 2**64)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return torch.from_numpy(((bits >> np.uint64(32)) + 0.5) * 2.0**-32)

@@ -12,7 +12,6 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.serve.pinning import pin_files
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.devices.discovery import count_gpus, with_device
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import LockstepError, first_problem
 
 _QUANTISED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
@@ -44,7 +43,7 @@ class Model:
 
     @property
     def cached_values_per_token(self) -> float:
-        return Shard.of(self.checkpoint.spec, 0, 1).cached_values_per_token(self.checkpoint.spec)
+        return self.checkpoint.spec.cached_bytes_per_token(float_bytes=1)
 
     @property
     def weight_bits(self) -> float:
@@ -56,7 +55,7 @@ class Model:
             return _COMPACT_BITS
         if config.load_format != "dummy":
             file_bytes = sum(path.stat().st_size for path in checkpoint.format.weight_files())
-            stored = 8 * file_bytes / Shard.of(checkpoint.spec, 0, 1).parameters(checkpoint.spec)
+            stored = 8 * file_bytes / checkpoint.spec.parameters()
         return min(stored, 16) if config.dtype in ("bfloat16", "float16") else stored
 
     @property
@@ -69,5 +68,5 @@ class Model:
         if config.dtype == "bfloat16" or config.load_format == "dummy":
             return True
         files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
-        embedding = f"{checkpoint.spec.layout.embedding.name}.weight"
+        embedding = f"{checkpoint.spec.embedding.name}.weight"
         return str(files.stored_type(embedding)) == "torch.bfloat16"

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     deliveries: SimpleQueue[list[Output]] = SimpleQueue()
     scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
     with local_engine(config, deliveries.put) as engine:
-        weight_bytes = engine.executor.runner.decoder.weights.size_bytes
+        weight_bytes = engine.executor.runner.decoder.weight_bytes
         logprobs: list[float] = []
         for window in windows:
             engine.submit([Request(window, scoring)])

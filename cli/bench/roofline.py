@@ -1,6 +1,7 @@
 """The most that this machine's CPU could do on a workload, given its bandwidth and arithmetic."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,6 @@ import torch
 
 from lockstep.cli.bench.workloads import Workload
 from lockstep.engine.devices.host import cores
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.spec import ModelSpec
 
 _READ_BYTES = 2**30  # far more than any cache holds
@@ -28,25 +28,27 @@ class Machine:
         torch.set_num_threads(cores())
         memory, square = torch.ones(_READ_BYTES // 4096, 1024), torch.ones(2 * [_MATRIX_SIZE])
         reads: list[Callable[[], torch.Tensor]] = [memory.sum, lambda: memory @ memory[0]]
-        products = [lambda: square @ square]
+        matmuls = [lambda: square @ square]
         if torch.backends.mkldnn.is_available():
             blocked = square.to_mkldnn()
-            products.append(lambda: torch.nn.functional.linear(blocked, blocked))
-        return cls(cores(), _READ_BYTES / _least_s(reads), 2 * _MATRIX_SIZE**3 / _least_s(products))
+            matmuls.append(lambda: torch.nn.functional.linear(blocked, blocked))
+        return cls(cores(), _READ_BYTES / _least_s(reads), 2 * _MATRIX_SIZE**3 / _least_s(matmuls))
 
     def ceiling(self, spec: ModelSpec, weight_bits: float, workload: Workload) -> float:
         """In tokens a second. Each step takes as long as its reading or its sums, not both."""
-        active = replace(
-            spec, experts=min(spec.experts, spec.experts_per_token), ties_embedding=True
-        )
-        whole = Shard.of(active, 0, 1)
-        weights, head = whole.parameters(active), spec.vocabulary_size * spec.hidden_size
-        products_per_key = 2 * spec.layers * spec.query_heads * spec.head_size
+        head, cached = spec.vocabulary_size * spec.hidden_size, spec.cached_bytes_per_token()
+        unused = sum(each.size - each.size * each.used // each.copies for each in spec.matrices())
+        weights = replace(spec, ties_embedding=True).parameters() - unused
+        widths = Counter[int | None]()  # of all the queries that have each window
+        for attention in spec.attention:
+            widths[attention.window] += attention.query_heads * attention.head_size
 
         def step_s(positions: range) -> float:
-            keys = [min(position + 1, spec.window or position + 1) for position in positions]
-            products = (weights - head) * len(positions) + head + products_per_key * sum(keys)
-            cache_bytes = 2 * whole.cached_values_per_token(spec) * keys[-1]
+            products, cache_bytes = (weights - head) * len(positions) + head, 0.0
+            for window, width in widths.items():
+                keys = [min(position + 1, window or position + 1) for position in positions]
+                products += 2 * width * sum(keys)
+                cache_bytes += cached * keys[-1] * width / widths.total()
             return max(
                 (weights * weight_bits / 8 + workload.clients * cache_bytes)
                 / self.read_bytes_per_s,

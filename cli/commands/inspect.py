@@ -37,7 +37,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from lockstep.engine.chat.format import ChatFormat
     from lockstep.engine.checkpoint.metadata import Checkpoint
-    from lockstep.engine.distributed.shard import Shard
     from lockstep.engine.loading.precision import Precision
     from lockstep.engine.worker.memory import readable
 
@@ -59,20 +58,20 @@ def run(options: argparse.Namespace) -> None:
         "weights": _weight_files(checkpoint.format)
         if Path(options.model).expanduser().is_dir()
         else "on the hub",
-        "parameters": f"{Shard.of(spec, 0, 1).parameters(spec):,}",
+        "parameters": f"{spec.parameters():,}",
         "context": f"{spec.context_length:,} tokens{stretched}",
         "tokenizer": f"{checkpoint.tokenizer_file.name}, {tokenizer.token_count:,} tokens",
         "chat format": chat.name if chat else "none",
         "end tokens": ", ".join(ends) or "none",
     }
     for rank in range(size):
-        shard = Shard.of(spec, rank, size)
+        shard = spec.shard(rank, size)
         narrow, wide, int8 = (
-            f"{shard.cached_bytes_per_token(spec, *kind) / 1024:.1f}"
+            f"{spec.cached_bytes_per_token(shard, *kind) / 1024:.1f}"
             for kind in ((2, False), (4, False), (2, True))
         )
         facts[f"rank {rank}"] = (
-            f"{shard.heads.queries} heads; "
+            f"{spec.attention[0].heads(shard).queries} heads; "
             f"{readable(precision.weight_bytes(spec, shard))} of {precision.name} weights; "
             f"{narrow} KiB a cached token, or {wide} in float32, or {int8} in int8"
         )

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.frontend.context import RequestContext, loggable_id
-from lockstep.deployments.frontend.errors import UnknownModelError
+from lockstep.deployments.frontend.errors import Failure, UnknownModelError
 from lockstep.deployments.frontend.keys import KeyRefusedError, digests_from_environment, tenant_of
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.routing.directory import Directory

@@ -7,9 +7,8 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.frontend.catalog import Catalog
-from lockstep.deployments.frontend.errors import naming_the_field
+from lockstep.deployments.frontend.errors import Failure, naming_the_field
 from lockstep.deployments.frontend.replies import whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.access import caller_of

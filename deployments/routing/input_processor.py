@@ -6,11 +6,10 @@ from functools import partial
 from itertools import accumulate, chain
 from typing import Any
 
-from lockstep.engine.chat.messages import Message
-
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pacing import offload
 from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.messages import Message
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError
 

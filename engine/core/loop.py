@@ -14,9 +14,9 @@ from lockstep.engine.errors import GenerationError, LockstepError, UnavailableEr
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.searches import BeamSearches
-from lockstep.engine.scheduling.step import BeamOutput, Step, tokens_in
+from lockstep.engine.scheduling.step import BeamOutput, Step
 from lockstep.engine.speculation.planning import Speculation
-from lockstep.engine.speculation.proposers import Guesser
+from lockstep.engine.speculation.proposers import Proposer
 from lockstep.engine.worker.executor import Executor, StepInFlight
 
 logger = logging.getLogger(__name__)
@@ -53,11 +53,11 @@ class _Launched(NamedTuple):
 
 
 class Engine:
-    """Its methods may be called from any thread. Outputs arrive on its own, one call a step."""
+    """The leader's loop, on a thread of its own, which delivers outputs. Call it from any."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, guessers: list[Guesser]) -> None:
+    def __init__(self, scheduler: Scheduler, executor: Executor, proposers: list[Proposer]) -> None:
         self.limits = scheduler.limits
-        self.speculation = Speculation(scheduler, guessers)
+        self.speculation = Speculation(scheduler, proposers)
         self.executor = executor
         self.load = scheduler.load
         self.failure: Exception | None = None
@@ -79,7 +79,7 @@ class Engine:
 
     def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
         """Tell, on the engine's thread, of each prefix digest that enters or leaves the cache."""
-        self._scheduler.pool.on_change = on_change
+        self._scheduler.cache.watch(on_change)
 
     def submit(self, requests: list[Request]) -> None:
         self._inbox.put(_Submit(requests))
@@ -120,7 +120,7 @@ class Engine:
             self._report(self._finish(previous))
             previous = None
         self._accept(wait=previous is None and not self.load.running + self.load.waiting)
-        step = self.speculation.add_guesses(self._scheduler.plan())
+        step = self.speculation.add_drafts(self._scheduler.plan())
         self._previous = self._launch(step) if step else None
         self._report(self._finish(previous) if previous else [])
         self._note_lag(time.thread_time() - began)
@@ -148,11 +148,11 @@ class Engine:
     def _awaits(self, step: Step) -> bool:
         """Whether to finish `step` before planning the next."""
         on_cpu = self.executor.runner.device.torch.type == "cpu"
-        is_slow = on_cpu and tokens_in(step) > _MOST_ROWS_IN_A_QUICK_CPU_STEP
+        is_slow = on_cpu and step.tokens > _MOST_ROWS_IN_A_QUICK_CPU_STEP
         return is_slow or self.speculation.awaits(step)
 
     def _report(self, outputs: list[Output]) -> None:
-        self.load = self.speculation.counted_in(self._scheduler.load)
+        self.load = self._scheduler.load
         if outputs:
             self._deliver(outputs)
 
@@ -206,7 +206,7 @@ class Engine:
         self._note_lag(flight.overhead_s)
         self._scheduler.mask_budget.learn(launched.step, flight.overhead_s)
         for chunk, output in zip(launched.step, flight.finish(), strict=True):
-            self.speculation.settle(chunk, output)
+            self.speculation.learn(chunk, output)
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)
             elif self._scheduler.settle(chunk, output) and not output.is_empty:

@@ -25,13 +25,16 @@ from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.formation import form_group
 from lockstep.engine.distributed.startup import start_together
 from lockstep.engine.distributed.torch_group import abort_collectives
+from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.loading.loader import load_weights
+from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.loading.precision import Precision
+from lockstep.engine.loading.reader import Reader
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.engine.speculation.startup import choose_guessers, open_draft
+from lockstep.engine.speculation.startup import choose_proposers, open_draft
+from lockstep.engine.worker.commands import ExecuteModel, Shutdown, receive_command, send_command
 from lockstep.engine.worker.executor import Executor
 from lockstep.engine.worker.memory import (
     Footprint,
@@ -48,7 +51,7 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 
 @dataclass(frozen=True)
 class Rank:
-    """Rank 0 calls `lead`, and the others `follow`."""
+    """A rank that has started. Rank 0 calls `lead`, and the others `follow`."""
 
     config: EngineConfig
     checkpoint: Checkpoint
@@ -63,32 +66,36 @@ class Rank:
     def description(self) -> str:
         decoder = self.runner.decoder
         return (
-            f"kernels: {decoder.kernels.description}; collectives: {decoder.group.description}; "
-            f"weights: {readable(decoder.weights.size_bytes)}; "
+            f"kernels: {decoder.kernels.description}{', eager' * self.runner.is_eager}; "
+            f"collectives: {decoder.group.description}; "
+            f"weights: {readable(decoder.weight_bytes)}; "
             f"KV cache: {self.cache_blocks * BLOCK_TOKENS:,} tokens in "
-            f"{readable(self.runner.cache_bytes)}; context: {self.limits.max_model_len:,} tokens"
+            f"{readable(self.runner.cache.size_bytes)}; "
+            f"context: {self.limits.max_model_len:,} tokens"
         )
 
     def lead(self) -> Engine:
-        scheduler = Scheduler(self.config, self.limits, self.cache_blocks)
+        cache = KVCacheManager(self.runner.cache_groups, self.cache_blocks)
         return Engine(
-            scheduler,
+            Scheduler(self.config, self.limits, cache),
             Executor(self.runner, self.sampler, self.channel, self.draft_runner),
-            choose_guessers(self.config, self.runner, self.draft_runner),
+            choose_proposers(self.config, self.runner, self.draft_runner),
         )
 
     @torch.inference_mode()
     def follow(self) -> None:
         """Do the leader's work for as long as there is a leader."""
         self.runner.device.activate()
-        with suppress(EOFError):
-            while True:
-                for _ in self.runner.run(self.channel.broadcast_object(), history=None):
-                    pass
+        while isinstance(command := receive_command(self.channel), ExecuteModel):
+            for _ in self.runner.run(command, history=None):
+                pass
         self.leave()
 
     def leave(self) -> None:
-        """Followers take the leader's closed channel as their dismissal."""
+        """Leave a working group. The leader first dismisses the others."""
+        if self.channel.rank == 0:
+            with suppress(OSError):
+                send_command(self.channel, Shutdown())
         self.channel.close()
         self.runner.leave_group()
 
@@ -136,7 +143,7 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     checkpoint, context, device, untouched, decoder, draft_decoder = loaded
     device.activate()
     memory = device.memory()
-    decoder = replace(decoder, group=form_group(config, channel, decoder.kernels))
+    decoder.group = form_group(config, channel, decoder.kernels)
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
     cache_type = choose_cache_type(config, decoder.kernels)
@@ -146,7 +153,7 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     sampler = Sampler(decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer)
     for each in runners:
         each.allocate_cache(0, cache_type)
-    loaded_bytes = sum(each.decoder.weights.size_bytes for each in runners)
+    loaded_bytes = sum(each.decoder.weight_bytes for each in runners)
     step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
     if isinstance(device, Gpu):
         # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
@@ -155,7 +162,7 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
         loaded_bytes = untouched.free_bytes - memory.free_bytes
         step_bytes = memory.free_bytes - device.memory().free_bytes
 
-    footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache_bytes for each in runners))
+    footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache.size_bytes for each in runners))
     blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, context)))
     for each in runners:
         each.allocate_cache(blocks, cache_type)
@@ -181,13 +188,12 @@ def _load_decoder(
         else TensorFiles(checkpoint.folder, checkpoint.format.tensors())
     )
     kernels = kernels or choose_kernels(
-        config, device, source.stored_type(f"{spec.layout.embedding.name}.weight")
+        config, device, source.stored_type(f"{spec.embedding.name}.weight")
     )
     shard = precision.shard(spec, channel.rank, channel.size, exact=config.exact)
     # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-    weights = load_weights(
-        source, spec, shard, kernels, NARROW_TYPES.get(config.dtype), context, precision
-    )
+    reader = Reader(source, precision, NARROW_TYPES.get(config.dtype), kernels.device)
+    decoder = Decoder(spec, WeightLoader(reader, kernels, shard, spec.hidden_size, context))
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()  # what loading used on the way
-    return Decoder(spec, shard, weights, kernels)
+    return decoder

@@ -1,1 +1,1 @@
-"""How the ranks of a tensor-parallel group find each other and exchange their results."""
+"""How the ranks of a tensor-parallel group divide a model, meet, and exchange results."""

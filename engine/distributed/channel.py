@@ -10,16 +10,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
-from typing import Any
+from typing import TypeVar, cast
 
 from lockstep.engine.errors import StartupError
 
 _JOIN_TIMEOUT_S = 600
 _POLL_S = 0.2
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Endpoint:
+    """Where to connect, and the key to show there."""
+
     host: str
     port: int
     key: bytes = field(repr=False)
@@ -27,36 +31,38 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Channel:
-    """A dead peer closes its socket, so a wait for it ends in an error, never in a hang."""
+    """One rank's sockets to its group. A dead peer's closes, so no wait for it hangs."""
 
     rank: int = 0
     size: int = 1
     leader_host: str = "127.0.0.1"
     peers: tuple[Connection, ...] = ()  # the followers in order, or on a follower, the leader
 
-    def broadcast_object(self, message: Any = None) -> Any:
-        """Return the leader's `message` on every rank."""
+    def broadcast_bytes(self, content: bytes = b"") -> bytes:
+        """Return the leader's `content` on every rank."""
         if self.rank > 0:
-            return self.peers[0].recv()
-        if self.peers:
-            pickled = pickle.dumps(message)
-            for peer in self.peers:
-                peer.send_bytes(pickled)
-        return message
+            return self.peers[0].recv_bytes()
+        for peer in self.peers:
+            peer.send_bytes(content)
+        return content
 
-    def all_gather_object(self, message: Any) -> list[Any]:
-        """Return every rank's `message` on every rank."""
+    def broadcast_object(self, value: Value) -> Value:
+        """Return the leader's `value` on every rank. The others' are ignored."""
+        return cast(Value, pickle.loads(self.broadcast_bytes(pickle.dumps(value))))
+
+    def all_gather_object(self, value: Value) -> list[Value]:
+        """Return every rank's `value` on every rank."""
         if self.rank > 0:
-            self.peers[0].send(message)
-            return list(self.broadcast_object())
-        return list(self.broadcast_object([message, *(peer.recv() for peer in self.peers)]))
+            self.peers[0].send(value)
+            return self.broadcast_object([])
+        return self.broadcast_object([value, *(peer.recv() for peer in self.peers)])
 
     def duplicate(self) -> "Channel":
         """A second channel between the same ranks, which all ask for it while this one is idle."""
         if self.size == 1:
             return self
         if self.rank > 0:
-            return join(self.broadcast_object(), self.rank, self.size)
+            return join(self.broadcast_object(Endpoint("", 0, b"")), self.rank, self.size)
         rendezvous = Rendezvous(self.leader_host)
         self.broadcast_object(rendezvous.endpoint)
         return rendezvous.await_followers(self.size, lambda rank: not self.peers[rank - 1].poll())
@@ -73,7 +79,7 @@ class Channel:
 
 
 class Rendezvous:
-    """The leader binds a free port before anyone is told of it, so groups never race for one."""
+    """Where followers meet their leader. Its port is bound first, so groups never race for one."""
 
     def __init__(self, host: str) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,6 +1,7 @@
 """Activations whose columns are divided among the ranks, laid out for the gather between them."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -44,5 +45,5 @@ class Sharded:
 
     def unpack(self, out: Tensor) -> None:
         """Copy a rank-major matrix to a row-major one."""
-        parts = zip(self.whole, self.split.shares, strict=True)
-        torch.cat([part[:, : share.stop - share.start] for part, share in parts], 1, out=out)
+        parts = zip(self.whole, pairwise(self.split.edges), strict=True)
+        torch.cat([part[:, : stop - start] for part, (start, stop) in parts], 1, out=out)

@@ -32,7 +32,7 @@ class SharedMemoryGroup(DistributedGroup):
         return kernels is self._kernels
 
     def all_gather(self, matrix: Sharded, to_leader: bool = False) -> None:
-        edges = [0, *(share.stop for share in matrix.split.shares)]
+        edges = list(matrix.split.edges)
         self._kernels.all_gather(
             self._exchange, matrix.whole, edges, self.rank == 0 or not to_leader
         )

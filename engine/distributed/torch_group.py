@@ -25,6 +25,8 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class DistributedGroup(RankGroup):
+    """A process group of `torch.distributed`."""
+
     def __init__(self, channel: Channel, device: torch.device, timeout_s: float) -> None:
         on_gpu = device.type == "cuda"
         if on_gpu and len(set(channel.all_gather_object(socket.gethostname()))) > 1:
@@ -80,7 +82,7 @@ class DistributedGroup(RankGroup):
         for variable, value in _interface_variables(_interface_towards(host)).items():
             os.environ.setdefault(variable, value)
         if self.rank > 0:
-            return TCPStore(host, channel.broadcast_object(), self.size, timeout=self._timeout)
+            return TCPStore(host, channel.broadcast_object(0), self.size, timeout=self._timeout)
         store = TCPStore(host, 0, self.size, True, self._timeout, wait_for_workers=False)
         channel.broadcast_object(store.port)
         return store

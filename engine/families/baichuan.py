@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
+from lockstep.engine.families.blocks import AttentionSpec
+from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.families.stored import stacked
 from lockstep.engine.files import read_optional_json
@@ -18,18 +19,21 @@ _ROLE_IDS = {"user_token": 195, "assistant_token": 196}
 class Baichuan(Llama):
     model_max_length: PositiveInt = 4096
 
+    @property
+    def is_13b(self) -> bool:
+        return "max_position_embeddings" not in self.model_fields_set or self.hidden_size == 5120
+
     def spec(self) -> ModelSpec:
-        query, key, value = stacked(f"{LAYER}.self_attn.W_pack", *[self.hidden_size] * 3)
-        spec = replace(
+        return replace(
             super().spec(),
-            layout=replace(LAYOUT, query=query, key=key, value=value),
+            context_length=self.model_max_length if self.is_13b else self.context_length,
             normalises_output_head=self.vocab_size >= _VERSION_2_VOCABULARY,
         )
-        if "max_position_embeddings" in self.model_fields_set and self.hidden_size != 5120:
-            return spec
-        return replace(
-            spec, rotated_share=0, has_alibi=True, context_length=self.model_max_length
-        )  # 13B
+
+    def attention(self, layer: int) -> AttentionSpec:
+        query, key, value = stacked(f"{LAYER}.self_attn.W_pack", *[self.hidden_size] * 3)
+        attention = replace(super().attention(layer), query=query, key=key, value=value)
+        return replace(attention, rotated_share=0, has_alibi=True) if self.is_13b else attention
 
     def conventions(self, folder: Path) -> Conventions:
         stated = read_optional_json(folder / "generation_config.json")

@@ -8,10 +8,11 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from lockstep.engine.errors import StartupError
-from lockstep.engine.families.family import Family
+from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, grouped, half_split, stacked
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored, grouped, half_split, stacked
 from lockstep.engine.text.conventions import Conventions
 
 _LAYER = "transformer.encoder.layers.{layer}"
@@ -25,7 +26,7 @@ class ChatGLM2(Family):
     padded_vocab_size: PositiveInt
     hidden_size: PositiveInt
     ffn_hidden_size: PositiveInt
-    num_layers: PositiveInt
+    num_layers: LayerCount
     num_attention_heads: PositiveInt
     kv_channels: PositiveInt = 128
     multi_query_attention: bool = False
@@ -69,36 +70,39 @@ class ChatGLM2(Family):
         gate, up = stacked(
             f"{_LAYER}.mlp.dense_h_to_4h", self.ffn_hidden_size, self.ffn_hidden_size
         )
-        layout = Layout(
-            embedding=Stored("transformer.embedding.word_embeddings"),
-            attention_norm=Stored(f"{_LAYER}.input_layernorm"),
+        attention = AttentionSpec(
+            norm=self._norm(f"{_LAYER}.input_layernorm"),
             query=query.reordered(half_split(heads, size, rotated=size // 2)),
             key=key.reordered(half_split(groups, size, rotated=size // 2)),
             value=value,
-            attention_output=Stored(f"{_LAYER}.self_attention.dense"),
-            mlp_norm=Stored(f"{_LAYER}.post_attention_layernorm"),
-            gate=gate,
-            up=up,
-            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
-            final_norm=Stored("transformer.encoder.final_layernorm"),
-            output_head=Stored("transformer.output_layer"),
-            unused=("lm_head.weight",),
-        )
-        return ModelSpec(
-            layout=layout,
-            vocabulary_size=self.padded_vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.ffn_hidden_size,
-            layers=self.num_layers,
+            output=Stored(f"{_LAYER}.self_attention.dense"),
             query_heads=heads,
             key_value_heads=groups,
             head_size=size,
-            context_length=self.seq_length,
-            norm_epsilon=self.layernorm_epsilon,
             rope=self.rope,
             rotated_share=0.5,
             has_qkv_bias=self.add_qkv_bias,
         )
+        mlp = MLPSpec(
+            norm=self._norm(f"{_LAYER}.post_attention_layernorm"),
+            gate=gate,
+            up=up,
+            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
+            size=self.ffn_hidden_size,
+        )
+        return ModelSpec(
+            vocabulary_size=self.padded_vocab_size,
+            hidden_size=self.hidden_size,
+            context_length=self.seq_length,
+            embedding=Stored("transformer.embedding.word_embeddings"),
+            layers=(LayerSpec((attention, mlp)),) * self.num_layers,
+            final_norm=self._norm("transformer.encoder.final_layernorm"),
+            output_head=Stored("transformer.output_layer"),
+            unused=("lm_head.weight",),
+        )
+
+    def _norm(self, name: str) -> NormSpec:
+        return NormSpec(Stored(name), self.layernorm_epsilon)
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(

@@ -5,21 +5,23 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
+from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.family import LayerCount
 from lockstep.engine.families.llama import RopeKeys
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, grouped
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored, grouped
 from lockstep.engine.text.conventions import Conventions
 
 _LAYER = "transformer.h.{layer}"
 
 
 class Falcon(RopeKeys):
-    """The second spellings are those of the first releases, whose type is `RefinedWeb...`."""
+    """Falcon's config. The second spellings are the first releases', of type `RefinedWeb...`."""
 
     model_type: str
     vocab_size: PositiveInt
     hidden_size: PositiveInt
-    num_hidden_layers: PositiveInt = Field(
+    num_hidden_layers: LayerCount = Field(
         validation_alias=AliasChoices("num_hidden_layers", "n_layer")
     )
     num_attention_heads: PositiveInt = Field(
@@ -47,37 +49,38 @@ class Falcon(RopeKeys):
         query, key, value = grouped(
             f"{_LAYER}.self_attention.query_key_value", groups, heads // groups * size, size, size
         )
-        layout = Layout(
-            embedding=Stored("transformer.word_embeddings"),
-            attention_norm=Stored(f"{_LAYER}.{'ln_attn' if has_two_norms else 'input_layernorm'}"),
+        attention = AttentionSpec(
+            norm=self._norm(f"{_LAYER}.{'ln_attn' if has_two_norms else 'input_layernorm'}"),
             query=query,
             key=key,
             value=value,
-            attention_output=Stored(f"{_LAYER}.self_attention.dense"),
-            mlp_norm=Stored(f"{_LAYER}.ln_mlp") if has_two_norms else None,
-            gate=None,
-            up=Stored(f"{_LAYER}.mlp.dense_h_to_4h"),
-            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
-            final_norm=Stored("transformer.ln_f"),
-            output_head=Stored("lm_head"),
-        )
-        return ModelSpec(
-            layout=layout,
-            vocabulary_size=self.vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.ffn_hidden_size or 4 * self.hidden_size,
-            layers=self.num_hidden_layers,
+            output=Stored(f"{_LAYER}.self_attention.dense"),
             query_heads=heads,
             key_value_heads=groups,
             head_size=size,
-            context_length=self.context_length,
-            norm_epsilon=self.layer_norm_epsilon,
-            ties_embedding=self.tie_word_embeddings,
             rope=self.rope,
-            activation="gelu",
-            is_parallel=True,
-            has_layer_norm=True,
         )
+        mlp = MLPSpec(
+            norm=self._norm(f"{_LAYER}.ln_mlp") if has_two_norms else None,
+            gate=None,
+            up=Stored(f"{_LAYER}.mlp.dense_h_to_4h"),
+            down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
+            size=self.ffn_hidden_size or 4 * self.hidden_size,
+            activation="gelu",
+        )
+        return ModelSpec(
+            vocabulary_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            context_length=self.context_length,
+            embedding=Stored("transformer.word_embeddings"),
+            layers=(LayerSpec((attention, mlp), is_parallel=True),) * self.num_hidden_layers,
+            final_norm=self._norm("transformer.ln_f"),
+            output_head=Stored("lm_head"),
+            ties_embedding=self.tie_word_embeddings,
+        )
+
+    def _norm(self, name: str) -> NormSpec:
+        return NormSpec(Stored(name), self.layer_norm_epsilon, has_bias=True)
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(chat_format="falcon", prefix=())

@@ -2,16 +2,18 @@
 
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.text.conventions import Conventions
 
+LayerCount = Annotated[int, Field(gt=0, le=4096)]
+
 
 class Family(BaseModel):
-    """Its fields are the config's keys that change the mathematics. A literal is all that works."""
+    """A config, as the keys that change the mathematics. A `Literal` lists all that works."""
 
     model_config = ConfigDict(allow_inf_nan=False)
 

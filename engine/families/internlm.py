@@ -6,10 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveFloat
 
+from lockstep.engine.families.blocks import AttentionSpec, MLPSpec
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, grouped
+from lockstep.engine.families.stored import Stored, grouped
 from lockstep.engine.text.conventions import Conventions
 
 
@@ -22,9 +23,11 @@ class InternLM(Llama):
     bias: bool = True
     rotary: _Rotary | None = None
 
-    def spec(self) -> ModelSpec:
+    def attention(self, layer: int) -> AttentionSpec:
         rope = Rope(rope_theta=self.rotary.base) if self.rotary else self.rope
-        return replace(super().spec(), rope=rope, has_qkv_bias=self.bias, has_output_bias=self.bias)
+        return replace(
+            super().attention(layer), rope=rope, has_qkv_bias=self.bias, has_output_bias=self.bias
+        )
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(chat_format="internlm")
@@ -34,23 +37,28 @@ class InternLM2(Llama):
     bias: bool = False
 
     def spec(self) -> ModelSpec:
-        spec = super().spec()
-        groups, size = spec.key_value_heads, spec.head_size
-        query, key, value = grouped(
-            f"{LAYER}.attention.wqkv", groups, spec.query_heads // groups * size, size, size
+        return replace(
+            super().spec(), embedding=Stored("model.tok_embeddings"), output_head=Stored("output")
         )
-        layout = Layout(
-            embedding=Stored("model.tok_embeddings"),
-            attention_norm=Stored(f"{LAYER}.attention_norm"),
+
+    def attention(self, layer: int) -> AttentionSpec:
+        llama = super().attention(layer)
+        groups, size = llama.key_value_heads, llama.head_size
+        query, key, value = grouped(
+            f"{LAYER}.attention.wqkv", groups, llama.query_heads // groups * size, size, size
+        )
+        return replace(
+            llama,
+            norm=self.norm(f"{LAYER}.attention_norm"),
             query=query,
             key=key,
             value=value,
-            attention_output=Stored(f"{LAYER}.attention.wo"),
-            mlp_norm=Stored(f"{LAYER}.ffn_norm"),
-            gate=Stored(f"{LAYER}.feed_forward.w1"),
-            up=Stored(f"{LAYER}.feed_forward.w3"),
-            down=Stored(f"{LAYER}.feed_forward.w2"),
-            final_norm=Stored("model.norm"),
-            output_head=Stored("output"),
+            output=Stored(f"{LAYER}.attention.wo"),
+            has_qkv_bias=self.bias,
+            has_output_bias=self.bias,
         )
-        return replace(spec, layout=layout, has_qkv_bias=self.bias, has_output_bias=self.bias)
+
+    def mlp(self) -> MLPSpec:
+        gate, down, up = (Stored(f"{LAYER}.feed_forward.w{n}") for n in (1, 2, 3))
+        norm = self.norm(f"{LAYER}.ffn_norm")
+        return replace(super().mlp(), norm=norm, gate=gate, up=up, down=down)

@@ -6,40 +6,16 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from lockstep.engine.families.family import Family
+from lockstep.engine.families.blocks import AttentionSpec, BlockSpec, MLPSpec, MoESpec, NormSpec
+from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored
 from lockstep.engine.text.conventions import Conventions
 
 LAYER = "model.layers.{layer}"
-LAYOUT = Layout(
-    embedding=Stored("model.embed_tokens"),
-    attention_norm=Stored(f"{LAYER}.input_layernorm"),
-    query=Stored(f"{LAYER}.self_attn.q_proj"),
-    key=Stored(f"{LAYER}.self_attn.k_proj"),
-    value=Stored(f"{LAYER}.self_attn.v_proj"),
-    attention_output=Stored(f"{LAYER}.self_attn.o_proj"),
-    mlp_norm=Stored(f"{LAYER}.post_attention_layernorm"),
-    gate=Stored(f"{LAYER}.mlp.gate_proj"),
-    up=Stored(f"{LAYER}.mlp.up_proj"),
-    down=Stored(f"{LAYER}.mlp.down_proj"),
-    final_norm=Stored("model.norm"),
-    output_head=Stored("lm_head"),
-)
-
 
 LayerType = Literal["full_attention", "sliding_attention"]
-
-
-def windowed(spec: ModelSpec, window: int | None, layer_types: list[LayerType] | None) -> ModelSpec:
-    """Gives every layer the sliding window, or none. Without `layer_types`, every layer slides."""
-    kinds = set(layer_types or ["sliding_attention"])
-    if kinds == {"sliding_attention"}:
-        return replace(spec, window=window)
-    if len(kinds) > 1 and window and window < spec.longest_context:
-        raise ValueError("a sliding_window in only some of the layers is not supported")
-    return spec
 
 
 class RopeKeys(Family):
@@ -74,10 +50,12 @@ class RopeKeys(Family):
 
 
 class Llama(RopeKeys):
+    """A family that differs from Llama overrides the part that differs."""
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
+    num_hidden_layers: LayerCount
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
@@ -88,31 +66,66 @@ class Llama(RopeKeys):
     mlp_bias: Literal[False] = False
 
     def spec(self) -> ModelSpec:
+        layers = range(self.num_hidden_layers)
         return ModelSpec(
-            layout=LAYOUT,
             vocabulary_size=self.vocab_size,
             hidden_size=self.hidden_size,
-            mlp_size=self.intermediate_size,
-            layers=self.num_hidden_layers,
+            context_length=self.context_length,
+            embedding=Stored("model.embed_tokens"),
+            layers=tuple(LayerSpec((self.attention(at), self.feed_forward(at))) for at in layers),
+            final_norm=self.norm("model.norm"),
+            output_head=Stored("lm_head"),
+            ties_embedding=self.tie_word_embeddings,
+        )
+
+    def norm(self, name: str) -> NormSpec:
+        return NormSpec(Stored(name), self.rms_norm_eps)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return AttentionSpec(
+            norm=self.norm(f"{LAYER}.input_layernorm"),
+            query=Stored(f"{LAYER}.self_attn.q_proj"),
+            key=Stored(f"{LAYER}.self_attn.k_proj"),
+            value=Stored(f"{LAYER}.self_attn.v_proj"),
+            output=Stored(f"{LAYER}.self_attn.o_proj"),
             query_heads=self.num_attention_heads,
             key_value_heads=self.num_key_value_heads or self.num_attention_heads,
             head_size=self.head_dim or self.hidden_size // self.num_attention_heads,
-            context_length=self.context_length,
-            norm_epsilon=self.rms_norm_eps,
-            ties_embedding=self.tie_word_embeddings,
             rope=self.rope,
             has_qkv_bias=self.attention_bias,
             has_output_bias=self.attention_bias,
         )
 
+    def feed_forward(self, layer: int) -> BlockSpec:
+        return self.mlp()
 
-class Mistral(Llama):
+    def mlp(self) -> MLPSpec:
+        return MLPSpec(
+            norm=self.norm(f"{LAYER}.post_attention_layernorm"),
+            gate=Stored(f"{LAYER}.mlp.gate_proj"),
+            up=Stored(f"{LAYER}.mlp.up_proj"),
+            down=Stored(f"{LAYER}.mlp.down_proj"),
+            size=self.intermediate_size,
+        )
+
+
+class WindowKeys(Llama):
+    """A sliding window, in the layers that `layer_types` names, or else in all."""
+
     sliding_window: PositiveInt | None = 4096
     layer_types: list[LayerType] | None = None
 
-    def spec(self) -> ModelSpec:
-        return windowed(super().spec(), self.sliding_window, self.layer_types)
+    def slides(self, layer: int) -> bool:
+        return not self.layer_types or self.layer_types[layer] == "sliding_attention"
 
+    def attention(self, layer: int) -> AttentionSpec:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have an entry for each layer")
+        window = self.sliding_window if self.slides(layer) else None
+        return replace(super().attention(layer), window=window or None)
+
+
+class Mistral(WindowKeys):
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(chat_format="mistral")
 
@@ -124,15 +137,13 @@ class Mixtral(Mistral):
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2
 
-    def spec(self) -> ModelSpec:
-        gate, down, up = (
-            Stored(f"{LAYER}.block_sparse_moe.experts.{{expert}}.w{n}") for n in (1, 2, 3)
-        )
-        return replace(
-            super().spec(),
-            layout=replace(
-                LAYOUT, router=Stored(f"{LAYER}.block_sparse_moe.gate"), gate=gate, up=up, down=down
-            ),
+    def feed_forward(self, layer: int) -> BlockSpec:
+        name, mlp = f"{LAYER}.block_sparse_moe", self.mlp()
+        gate, down, up = (Stored(f"{name}.experts.{{expert}}.w{n}") for n in (1, 2, 3))
+        return MoESpec(
+            norm=mlp.norm,
+            router=Stored(f"{name}.gate"),
+            expert=replace(mlp, norm=None, gate=gate, up=up, down=down),
             experts=self.num_local_experts,
             experts_per_token=self.num_experts_per_tok,
         )
@@ -146,12 +157,13 @@ class Gemma(Llama):
     use_bidirectional_attention: Literal[False] | None = None
 
     def spec(self) -> ModelSpec:
-        return replace(
-            super().spec(),
-            activation="gelu_tanh",
-            gain_offset=1.0,
-            embedding_scale=self.hidden_size**0.5,
-        )
+        return replace(super().spec(), embedding_scale=self.hidden_size**0.5)
+
+    def norm(self, name: str) -> NormSpec:
+        return replace(super().norm(name), gain_offset=1.0)
+
+    def mlp(self) -> MLPSpec:
+        return replace(super().mlp(), activation="gelu_tanh")
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions(chat_format="gemma")

@@ -2,10 +2,11 @@
 
 from pydantic import ConfigDict, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.family import Family
+from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, half_split
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored, half_split
 
 _LAYER = "layers.{layer}"
 _CONTEXT_BY_THETA = {1e6: 16_384, 5e5: 8192}  # CodeLlama and Llama 3; it is stored nowhere
@@ -17,7 +18,7 @@ class MetaLlama(Family):
 
     vocab_size: PositiveInt
     dim: PositiveInt
-    n_layers: PositiveInt
+    n_layers: LayerCount
     n_heads: PositiveInt
     n_kv_heads: PositiveInt | None = None
     multiple_of: PositiveInt = 256
@@ -28,50 +29,46 @@ class MetaLlama(Family):
     max_batch_size: int | None = None  # only sizes the cache of Meta's own code
     max_seq_len: PositiveInt | None = None
 
-    def spec(self) -> ModelSpec:
-        heads, groups, size = (
-            self.n_heads,
-            self.n_kv_heads or self.n_heads,
-            self.dim // self.n_heads,
+    @property
+    def rope(self) -> Rope:
+        if not self.use_scaled_rope:
+            return Rope(rope_theta=self.rope_theta)
+        return Rope(
+            rope_type="llama3",
+            rope_theta=self.rope_theta,
+            factor=32 if self.dim in _SMALL_LLAMA_3_2_SIZES else 8,
+            original_max_position_embeddings=8192,
         )
-        layout = Layout(
-            embedding=Stored("tok_embeddings"),
-            attention_norm=Stored(f"{_LAYER}.attention_norm"),
+
+    def spec(self) -> ModelSpec:
+        heads, size = self.n_heads, self.dim // self.n_heads
+        groups = self.n_kv_heads or heads
+        attention = AttentionSpec(
+            norm=NormSpec(Stored(f"{_LAYER}.attention_norm"), self.norm_eps),
             query=Stored(f"{_LAYER}.attention.wq").reordered(half_split(heads, size, size)),
             key=Stored(f"{_LAYER}.attention.wk").reordered(half_split(groups, size, size)),
             value=Stored(f"{_LAYER}.attention.wv"),
-            attention_output=Stored(f"{_LAYER}.attention.wo"),
-            mlp_norm=Stored(f"{_LAYER}.ffn_norm"),
-            gate=Stored(f"{_LAYER}.feed_forward.w1"),
-            up=Stored(f"{_LAYER}.feed_forward.w3"),
-            down=Stored(f"{_LAYER}.feed_forward.w2"),
-            final_norm=Stored("norm"),
-            output_head=Stored("output"),
-        )
-        rope, context = (
-            Rope(rope_theta=self.rope_theta),
-            _CONTEXT_BY_THETA.get(self.rope_theta, 4096),
-        )
-        if self.use_scaled_rope:
-            factor = 32 if self.dim in _SMALL_LLAMA_3_2_SIZES else 8
-            rope = Rope(
-                rope_type="llama3",
-                rope_theta=self.rope_theta,
-                factor=factor,
-                original_max_position_embeddings=8192,
-            )
-            context = 131_072
-        unrounded = int((self.ffn_dim_multiplier or 1) * (8 * self.dim // 3))
-        return ModelSpec(
-            layout=layout,
-            vocabulary_size=self.vocab_size,
-            hidden_size=self.dim,
-            mlp_size=unrounded + -unrounded % self.multiple_of,
-            layers=self.n_layers,
+            output=Stored(f"{_LAYER}.attention.wo"),
             query_heads=heads,
             key_value_heads=groups,
             head_size=size,
+            rope=self.rope,
+        )
+        unrounded = int((self.ffn_dim_multiplier or 1) * (8 * self.dim // 3))
+        mlp = MLPSpec(
+            norm=NormSpec(Stored(f"{_LAYER}.ffn_norm"), self.norm_eps),
+            gate=Stored(f"{_LAYER}.feed_forward.w1"),
+            up=Stored(f"{_LAYER}.feed_forward.w3"),
+            down=Stored(f"{_LAYER}.feed_forward.w2"),
+            size=unrounded + -unrounded % self.multiple_of,
+        )
+        context = 131_072 if self.use_scaled_rope else _CONTEXT_BY_THETA.get(self.rope_theta, 4096)
+        return ModelSpec(
+            vocabulary_size=self.vocab_size,
+            hidden_size=self.dim,
             context_length=self.max_seq_len or context,
-            norm_epsilon=self.norm_eps,
-            rope=rope,
+            embedding=Stored("tok_embeddings"),
+            layers=(LayerSpec((attention, mlp)),) * self.n_layers,
+            final_norm=NormSpec(Stored("norm"), self.norm_eps),
+            output_head=Stored("output"),
         )

@@ -6,23 +6,24 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.family import Family
-from lockstep.engine.families.llama import LAYER, LAYOUT, LayerType, Llama, windowed
+from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.family import Family, LayerCount
+from lockstep.engine.families.llama import LAYER, WindowKeys
 from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, stacked
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored, stacked
 from lockstep.engine.text.conventions import Conventions
 
 _CONVENTIONS = Conventions(chat_format="qwen", prefix=(), ends=("<|endoftext|>", "<|im_start|>"))
 
 
 class Qwen(Family):
-    """Its log-n and dynamic NTK switches act only past `seq_length`, where serving stops."""
+    """Qwen 1. Its log-n and dynamic NTK switches act only past `seq_length`, the limit here."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt  # the gate's and up's together
-    num_hidden_layers: PositiveInt
+    num_hidden_layers: LayerCount
     num_attention_heads: PositiveInt
     kv_channels: PositiveInt = 128
     seq_length: PositiveInt = 8192
@@ -36,70 +37,64 @@ class Qwen(Family):
     def spec(self) -> ModelSpec:
         layer, width = "transformer.h.{layer}", self.num_attention_heads * self.kv_channels
         query, key, value = stacked(f"{layer}.attn.c_attn", width, width, width)
-        layout = Layout(
-            embedding=Stored("transformer.wte"),
-            attention_norm=Stored(f"{layer}.ln_1"),
+        attention = AttentionSpec(
+            norm=NormSpec(Stored(f"{layer}.ln_1"), self.layer_norm_epsilon),
             query=query,
             key=key,
             value=value,
-            attention_output=Stored(f"{layer}.attn.c_proj"),
-            mlp_norm=Stored(f"{layer}.ln_2"),
-            gate=Stored(f"{layer}.mlp.w2"),
-            up=Stored(f"{layer}.mlp.w1"),
-            down=Stored(f"{layer}.mlp.c_proj"),
-            final_norm=Stored("transformer.ln_f"),
-            output_head=Stored("lm_head"),
-        )
-        return ModelSpec(
-            layout=layout,
-            vocabulary_size=self.vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.intermediate_size // 2,
-            layers=self.num_hidden_layers,
+            output=Stored(f"{layer}.attn.c_proj"),
             query_heads=self.num_attention_heads,
             key_value_heads=self.num_attention_heads,
             head_size=self.kv_channels,
-            context_length=self.seq_length,
-            norm_epsilon=self.layer_norm_epsilon,
-            ties_embedding=self.tie_word_embeddings,
             rope=Rope(rope_theta=self.rotary_emb_base),
             has_qkv_bias=True,
+        )
+        mlp = MLPSpec(
+            norm=NormSpec(Stored(f"{layer}.ln_2"), self.layer_norm_epsilon),
+            gate=Stored(f"{layer}.mlp.w2"),
+            up=Stored(f"{layer}.mlp.w1"),
+            down=Stored(f"{layer}.mlp.c_proj"),
+            size=self.intermediate_size // 2,
+        )
+        return ModelSpec(
+            vocabulary_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            context_length=self.seq_length,
+            embedding=Stored("transformer.wte"),
+            layers=(LayerSpec((attention, mlp)),) * self.num_hidden_layers,
+            final_norm=NormSpec(Stored("transformer.ln_f"), self.layer_norm_epsilon),
+            output_head=Stored("lm_head"),
+            ties_embedding=self.tie_word_embeddings,
         )
 
     def conventions(self, folder: Path) -> Conventions:
         return _CONVENTIONS
 
 
-class _WindowKeys(Llama):
+class _QwenWindowKeys(WindowKeys):
     use_sliding_window: bool = False
     sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28  # the layers before those that slide
-    layer_types: list[LayerType] | None = None
 
-    def spec(self) -> ModelSpec:
-        if not (self.use_sliding_window and self.sliding_window):
-            return super().spec()
-        layer_types = self.layer_types or [
-            "full_attention" if layer < self.max_window_layers else "sliding_attention"
-            for layer in range(self.num_hidden_layers)
-        ]
-        return windowed(super().spec(), self.sliding_window, layer_types)
+    def slides(self, layer: int) -> bool:
+        is_named = super().slides(layer) if self.layer_types else layer >= self.max_window_layers
+        return self.use_sliding_window and is_named
 
 
-class Qwen2(_WindowKeys):
-    def spec(self) -> ModelSpec:
-        return replace(super().spec(), has_qkv_bias=True, has_output_bias=False)
+class Qwen2(_QwenWindowKeys):
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), has_qkv_bias=True, has_output_bias=False)
 
     def conventions(self, folder: Path) -> Conventions:
         return _CONVENTIONS
 
 
-class Qwen3(_WindowKeys):
+class Qwen3(_QwenWindowKeys):
     head_dim: PositiveInt | None = 128
 
-    def spec(self) -> ModelSpec:
-        norms = (Stored(f"{LAYER}.self_attn.q_norm"), Stored(f"{LAYER}.self_attn.k_norm"))
-        return replace(super().spec(), layout=replace(LAYOUT, head_norms=norms))
+    def attention(self, layer: int) -> AttentionSpec:
+        norms = self.norm(f"{LAYER}.self_attn.q_norm"), self.norm(f"{LAYER}.self_attn.k_norm")
+        return replace(super().attention(layer), head_norms=norms)
 
     def conventions(self, folder: Path) -> Conventions:
         return replace(_CONVENTIONS, chat_format="chatml")

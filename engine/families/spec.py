@@ -1,52 +1,45 @@
-"""A model as data: all that the decoder needs to know about an architecture."""
+"""A model as data: a spec for each layer, and what stands before and after them."""
 
+from collections import Counter
 from dataclasses import dataclass
 
-from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.stored import Layout
-from lockstep.kernels.layout import Activation
+from lockstep.engine.distributed.shard import WHOLE, Shard
+from lockstep.engine.families.blocks import AttentionSpec, BlockSpec, MatrixShape, NormSpec
+from lockstep.engine.families.stored import Stored
+from lockstep.engine.kv_cache.spec import CacheGroups
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """Blocks, each of which reads what the one before it left, or if parallel, the same input."""
+
+    blocks: tuple[BlockSpec, ...]
+    is_parallel: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
-    """The defaults are Llama's."""
+    """All that the decoder needs to know of an architecture. The defaults are Llama's."""
 
-    layout: Layout
     vocabulary_size: int
     hidden_size: int
-    mlp_size: int
-    layers: int
-    query_heads: int
-    key_value_heads: int
-    head_size: int
     context_length: int  # what is served by default
-    norm_epsilon: float
+    embedding: Stored
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    output_head: Stored
     ties_embedding: bool = False
-
-    rope: Rope
-    rotated_share: float = 1.0  # of each head's channels
-    has_alibi: bool = False
-    window: int | None = None
-    has_qkv_bias: bool = False
-    has_output_bias: bool = False
-
-    activation: Activation = "silu"
-    experts: int = 0
-    experts_per_token: int = 1
-    is_parallel: bool = False  # attention and the MLP both read the layer's input
-
-    has_layer_norm: bool = False  # in place of RMSNorm
-    gain_offset: float = 0.0  # added to every stored gain
     embedding_scale: float = 1.0
     normalises_output_head: bool = False
+    unused: tuple[str, ...] = ()  # tensors that some releases store, and their code never reads
 
-    def __post_init__(self) -> None:
-        if self.query_heads % self.key_value_heads:
-            raise ValueError("num_key_value_heads must divide num_attention_heads")
-        if self.head_size == 0 or self.head_size * self.rotated_share % 2 or self.head_size % 2:
-            raise ValueError(f"rope cannot pair the channels of a head of size {self.head_size}")
-        if self.experts and self.experts_per_token > self.experts:
-            raise ValueError("num_experts_per_tok exceeds the number of experts")
+    @property
+    def blocks(self) -> list[BlockSpec]:
+        return [block for layer in self.layers for block in layer.blocks]
+
+    @property
+    def attention(self) -> list[AttentionSpec]:
+        return [block for block in self.blocks if isinstance(block, AttentionSpec)]
 
     @property
     def longest_context(self) -> int:
@@ -55,9 +48,31 @@ class ModelSpec:
         A config with linear scaling may give the length before it or after it, and does not say
         which. Only the operator can know that the longer one is safe.
         """
-        return max(self.context_length, self.rope.stretched_length)
+        return max([self.context_length, *(each.rope.stretched_length for each in self.attention)])
 
-    @property
-    def filter_widths(self) -> tuple[int, ...]:
-        """The inputs of Yuan's two convolutions. A cache block keeps two rows of each."""
-        return (self.hidden_size, self.hidden_size // 2) if self.layout.filter else ()
+    def shard(self, rank: int, size: int, exact: bool = True) -> Shard:
+        may_split = all(block.can_split_inputs for block in self.blocks)
+        return Shard(rank, size, splits_inputs=may_split and size > 1 and not exact)
+
+    def matrices(self, shard: Shard = WHOLE) -> list[MatrixShape]:
+        """Those of all layers."""
+        return [each for block in self.blocks for each in block.matrices(self.hidden_size, shard)]
+
+    def token_tables(self, shard: Shard = WHOLE) -> list[MatrixShape]:
+        """The embedding and the output head."""
+        table = MatrixShape(shard.columns(self.vocabulary_size).width, self.hidden_size)
+        return [table] * (1 if self.ties_embedding else 2)
+
+    def parameters(self, shard: Shard = WHOLE) -> int:
+        matrices = sum(each.size for each in self.matrices(shard) + self.token_tables(shard))
+        others = sum(block.other_parameters(self.hidden_size, shard) for block in self.blocks)
+        return matrices + others + self.final_norm.parameters(self.hidden_size)
+
+    def cache_groups(self, shard: Shard = WHOLE) -> CacheGroups:
+        return Counter(cache for block in self.blocks for cache in block.caches(shard))
+
+    def cached_bytes_per_token(
+        self, shard: Shard = WHOLE, float_bytes: int = 2, is_int8: bool = False
+    ) -> float:
+        groups = self.cache_groups(shard).items()
+        return sum(layers * each.bytes_per_token(float_bytes, is_int8) for each, layers in groups)

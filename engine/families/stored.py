@@ -23,26 +23,6 @@ class Stored:
         return replace(self, rows=self.rows[order])
 
 
-@dataclass(frozen=True)
-class Layout:
-    embedding: Stored
-    attention_norm: Stored
-    query: Stored
-    key: Stored
-    value: Stored
-    attention_output: Stored
-    mlp_norm: Stored | None  # None if the MLP reads what attention reads
-    gate: Stored | None  # None if the MLP is not gated
-    up: Stored
-    down: Stored
-    final_norm: Stored
-    output_head: Stored
-    head_norms: tuple[Stored, Stored] | None = None  # the queries' and the keys'
-    router: Stored | None = None
-    unused: tuple[str, ...] = ()  # tensors that some releases store, and their code never reads
-    filter: str | None = None  # the prefix of Yuan's `conv1`, `conv2` and `output_layernorm`
-
-
 def stacked(name: str, *heights: int) -> list[Stored]:
     """The parts of a tensor that holds one after another."""
     parts = np.split(np.arange(sum(heights)), np.cumsum(heights)[:-1])

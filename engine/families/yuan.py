@@ -6,13 +6,15 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from lockstep.engine.families.family import Family
-from lockstep.engine.families.llama import LAYER, LAYOUT, Llama
+from lockstep.engine.families.blocks import AttentionSpec, FilteredAttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.family import Family, LayerCount
+from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.rope import Rope
-from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.families.stored import Layout, Stored, grouped, stacked
+from lockstep.engine.families.spec import LayerSpec, ModelSpec
+from lockstep.engine.families.stored import Stored, grouped, stacked
 from lockstep.engine.text.conventions import Conventions
 
+_MEGATRON_EPSILON = 1e-6  # a run's `layernorm_epsilon` is not the one that was used
 _CONVENTIONS = Conventions(
     chat_format="yuan",
     prefix=(),  # whatever the tokenizer's own config says
@@ -27,34 +29,36 @@ class Yuan(Llama):
     tie_word_embeddings: bool = True
     use_shareqk: Literal[False] = False
 
-    def spec(self) -> ModelSpec:
-        spec = super().spec()
+    def attention(self, layer: int) -> AttentionSpec:
+        llama = super().attention(layer)
+        heads, size = llama.query_heads, llama.head_size
         # `q_proj` holds the query and the key of each of the first heads, and `k_proj` the rest.
         query, key = (
-            replace(part, height=spec.query_heads * spec.head_size, continued_in=LAYOUT.key.name)
-            for part in grouped(LAYOUT.query.name, spec.query_heads, spec.head_size, spec.head_size)
+            replace(part, height=heads * size, continued_in=llama.key.name)
+            for part in grouped(llama.query.name, heads, size, size)
         )
-        layout = replace(
-            LAYOUT,
-            query=query,
-            key=key,
-            gate=LAYOUT.up,  # the activation is on the one called `up_proj`
-            up=Stored(f"{LAYER}.mlp.gate_proj"),
+        return FilteredAttentionSpec(
+            **vars(replace(llama, query=query, key=key)),
             filter=f"{LAYER}.self_attn.lf_gate",
+            filter_width=self.hidden_size,
         )
-        return replace(spec, layout=layout)
+
+    def mlp(self) -> MLPSpec:
+        """The activation is on the matrix that is called `up_proj`."""
+        llama = super().mlp()
+        return replace(llama, gate=llama.up, up=Stored(f"{LAYER}.mlp.gate_proj"))
 
     def conventions(self, folder: Path) -> Conventions:
         return _CONVENTIONS
 
 
 class MegatronYuan(Family):
-    """The `args` of a training run. Its `layernorm_epsilon` is not the one that was used."""
+    """The `args` of a training run."""
 
     padded_vocab_size: PositiveInt
     hidden_size: PositiveInt
     ffn_hidden_size: PositiveInt
-    num_layers: PositiveInt
+    num_layers: LayerCount
     num_attention_heads: PositiveInt
     kv_channels: PositiveInt
     max_position_embeddings: PositiveInt
@@ -70,34 +74,35 @@ class MegatronYuan(Family):
         layer, heads, size = "layers.{layer}", self.num_attention_heads, self.kv_channels
         query, key = grouped(f"{layer}.self_attention.get_query_key", heads, size, size)
         gate, up = stacked(f"{layer}.mlp.dense_h_to_4h", self.ffn_hidden_size, self.ffn_hidden_size)
-        layout = Layout(
-            embedding=Stored("word_embeddings"),
-            attention_norm=Stored(f"{layer}.input_layernorm"),
+        attention = FilteredAttentionSpec(
+            norm=NormSpec(Stored(f"{layer}.input_layernorm"), _MEGATRON_EPSILON),
             query=query,
             key=key,
             value=Stored(f"{layer}.self_attention.get_value"),
-            attention_output=Stored(f"{layer}.self_attention.dense"),
-            mlp_norm=Stored(f"{layer}.post_attention_layernorm"),
-            gate=gate,
-            up=up,
-            down=Stored(f"{layer}.mlp.dense_4h_to_h"),
-            final_norm=Stored("final_layernorm"),
-            output_head=Stored("output_layer"),
-            filter=f"{layer}.self_attention.lf_gate",
-        )
-        return ModelSpec(
-            layout=layout,
-            vocabulary_size=self.padded_vocab_size,
-            hidden_size=self.hidden_size,
-            mlp_size=self.ffn_hidden_size,
-            layers=self.num_layers,
+            output=Stored(f"{layer}.self_attention.dense"),
             query_heads=heads,
             key_value_heads=heads,
             head_size=size,
-            context_length=self.max_position_embeddings,
-            norm_epsilon=1e-6,
-            ties_embedding=True,
             rope=Rope(rope_theta=self.rotary_base),
+            filter=f"{layer}.self_attention.lf_gate",
+            filter_width=self.hidden_size,
+        )
+        mlp = MLPSpec(
+            norm=NormSpec(Stored(f"{layer}.post_attention_layernorm"), _MEGATRON_EPSILON),
+            gate=gate,
+            up=up,
+            down=Stored(f"{layer}.mlp.dense_4h_to_h"),
+            size=self.ffn_hidden_size,
+        )
+        return ModelSpec(
+            vocabulary_size=self.padded_vocab_size,
+            hidden_size=self.hidden_size,
+            context_length=self.max_position_embeddings,
+            embedding=Stored("word_embeddings"),
+            layers=(LayerSpec((attention, mlp)),) * self.num_layers,
+            final_norm=NormSpec(Stored("final_layernorm"), _MEGATRON_EPSILON),
+            output_head=Stored("output_layer"),
+            ties_embedding=True,
         )
 
     def conventions(self, folder: Path) -> Conventions:

@@ -33,7 +33,7 @@ class PrefixDigests:
 
 
 class BlockPool:
-    """A block is blank, held by one or more sequences, or idle: unheld but worth keeping."""
+    """The cache's blocks. Each is blank, held by sequences, or idle: unheld but worth keeping."""
 
     def __init__(self, size: int) -> None:
         self.size = size

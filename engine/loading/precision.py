@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
+from lockstep.engine.families.blocks import MatrixShape
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.layout import Scheme
 
@@ -13,7 +14,7 @@ _AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Schem
 
 @dataclass(frozen=True)
 class Precision:
-    """Norms, biases, routers and Yuan's filter are small or delicate, and are never rounded."""
+    """A model's quantisation. Norms, biases, routers and Yuan's filter are never rounded."""
 
     name: str = "16-bit"
     layers: Scheme | None = None
@@ -40,20 +41,22 @@ class Precision:
 
     def shard(self, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> Shard:
         """Groups run along the inputs, so quantised matrices are only ever cut by their outputs."""
-        return Shard.of(spec, rank, size, exact=exact or self.layers is not None)
+        return spec.shard(rank, size, exact=exact or self.layers is not None)
 
     def weight_bytes(self, spec: ModelSpec, shard: Shard) -> int:
         """Whatever is not quantised is taken to have 16 bits."""
 
-        def saved(scheme: Scheme | None, matrices: list[tuple[int, int]]) -> int:
-            if scheme is None:
-                return 0
-            return sum(rows * (2 * inputs - scheme.row_bytes(inputs)) for rows, inputs in matrices)
+        def saved(scheme: Scheme | None, matrices: list[MatrixShape]) -> int:
+            return sum(
+                2 * each.size - each.copies * each.outputs * scheme.row_bytes(each.inputs)
+                for each in matrices
+                if scheme
+            )
 
         return (
-            2 * shard.parameters(spec)
-            - saved(self.layers, shard.layer_matrices(spec))
-            - saved(self.tables, shard.token_tables(spec))
+            2 * spec.parameters(shard)
+            - saved(self.layers, spec.matrices(shard))
+            - saved(self.tables, spec.token_tables(shard))
         )
 
 

@@ -1,4 +1,4 @@
-"""Fetches the rows that a layout names, quantised if they are stored so or are wanted so."""
+"""Fetches the rows that a spec names, quantised if they are stored so or are wanted so."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _DERIVED_SUFFIXES = ("inv_freq", "rope.freqs")  # old checkpoints store what the
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads the tensors of one layer or expert."""
+
     source: TensorSource
     precision: Precision
     dtype: torch.dtype | None  # of matrices that are not quantised; None keeps the stored type

@@ -1,85 +1,65 @@
-"""The decoder's working memory: rows for each token, shared by all layers."""
+"""The decoder's working memory. Layers that ask for the same buffer share it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep.engine.distributed.shard import Shard, Split
 from lockstep.engine.distributed.sharded import Sharded
-from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.interface import Kernels
 
 
 @dataclass(frozen=True)
+class Buffer:
+    """Describes a matrix with rows for each token. Its columns may be divided among the ranks."""
+
+    name: str
+    columns: int | Split
+    dtype: torch.dtype | None = None  # None is the kernels' own
+    rows_per_token: int = 1
+
+
 class Activations:
-    """Every buffer starts with `[tokens]`. Those that a model does not use have no width."""
+    """The buffers of a step. `x[buffer]` is one's tensor, and `x.sharded(buffer)` its shares."""
 
-    hidden: Sharded  # [hidden_size], the residual stream
-    normed: Tensor  # [hidden_size]
-    qkv: Tensor  # [this rank's heads]
-    attended: Sharded  # [query_heads * head_size]
-    expanded: Sharded  # [mlp_size], with a row for each of a token's experts
-
-    expert_scores: Tensor  # [experts]
-    chosen_experts: Tensor  # [experts_per_token]
-    expert_weights: Tensor  # [experts_per_token]
-    expert_results: Tensor  # [experts_per_token, this rank's hidden columns]
-
-    paired_inputs: Tensor  # [2 * hidden_size]
-    half_filtered: Tensor  # [hidden_size / 2]
-    paired_halves: Tensor  # [hidden_size]
-    filtered: Tensor  # [hidden_size]
+    def __init__(self, matrices: dict[Buffer, Sharded]) -> None:
+        self._matrices = matrices
 
     @classmethod
     def allocate(
-        cls, spec: ModelSpec, shard: Shard, kernels: Kernels, tokens: int
+        cls, buffers: Iterable[Buffer], shard: Shard, kernels: Kernels, tokens: int
     ) -> "Activations":
-        def buffer(*shape: int, dtype: torch.dtype = kernels.activation_type) -> Tensor:
-            return torch.zeros(tokens, *shape, dtype=dtype, device=kernels.device)
-
-        def sharded(split: Split, rows: int = tokens) -> Sharded:
-            is_rank_major = shard.is_gathered and kernels.reads_rank_major and split.is_regular
+        def zeros(buffer: Buffer) -> Sharded:
+            columns, rows = buffer.columns, tokens * buffer.rows_per_token
+            split = columns if isinstance(columns, Split) else Split((0, columns), rank=0)
+            is_gathered = shard.is_gathered and split.size > 1
+            is_rank_major = is_gathered and kernels.reads_rank_major and split.is_regular
             shape = (split.size, rows, split.widest) if is_rank_major else (rows, split.total)
-            whole = torch.zeros(shape, dtype=kernels.activation_type, device=kernels.device)
-            return Sharded(whole, split)
+            dtype = buffer.dtype or kernels.activation_type
+            return Sharded(torch.zeros(shape, dtype=dtype, device=kernels.device), split)
 
-        choices = spec.experts_per_token if spec.experts else 0
-        whole, half = spec.filter_widths or (0, 0)
-        return cls(
-            hidden=sharded(shard.hidden),
-            normed=buffer(spec.hidden_size),
-            qkv=buffer(shard.heads.qkv_width),
-            attended=sharded(shard.queries),
-            expanded=sharded(shard.mlp, tokens * spec.experts_per_token),
-            expert_scores=buffer(spec.experts, dtype=torch.float32),
-            chosen_experts=buffer(choices, dtype=torch.int32),
-            expert_weights=buffer(choices, dtype=torch.float32),
-            expert_results=buffer(choices, shard.hidden.width),
-            paired_inputs=buffer(2 * whole),
-            half_filtered=buffer(half),
-            paired_halves=buffer(2 * half),
-            filtered=buffer(whole),
-        )
+        return cls({buffer: zeros(buffer) for buffer in dict.fromkeys(buffers)})
 
     @property
     def size_bytes(self) -> int:
-        buffers = vars(self).values()
-        return sum((each.whole if isinstance(each, Sharded) else each).nbytes for each in buffers)
+        return sum(matrix.whole.nbytes for matrix in self._matrices.values())
+
+    def __getitem__(self, buffer: Buffer) -> Tensor:
+        return self._matrices[buffer].whole
+
+    def sharded(self, buffer: Buffer) -> Sharded:
+        return self._matrices[buffer]
 
     def first(self, tokens: int) -> "Activations":
-        def cut(buffer: Tensor | Sharded) -> Any:
-            if isinstance(buffer, Tensor):
-                return buffer[:tokens]
-            return buffer.first(tokens * buffer.whole.shape[-2] // len(self.normed))
+        """The same memory, for a step of fewer tokens."""
+        matrices = self._matrices.items()
+        return Activations({key: it.first(tokens * key.rows_per_token) for key, it in matrices})
 
-        return Activations(*map(cut, vars(self).values()))
-
-    def narrowed_to(self, rows: Tensor) -> "Activations":
-        """Move `rows` to the front, with what a layer still needs of them before it attends."""
-        narrowed = self.first(len(rows))
-        narrowed.hidden.whole.copy_(self.hidden.whole.index_select(-2, rows))
-        narrowed.normed.copy_(self.normed.index_select(0, rows))
-        narrowed.qkv.copy_(self.qkv.index_select(0, rows))
+    def narrowed_to(self, tokens: Tensor, kept: Iterable[Buffer]) -> "Activations":
+        """A step of just these `tokens`, whose rows move to the front of the `kept` buffers."""
+        narrowed = self.first(len(tokens))
+        for buffer in kept:
+            narrowed[buffer].copy_(self[buffer].index_select(-2, tokens))
         return narrowed

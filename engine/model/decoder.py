@@ -1,158 +1,163 @@
 """The decoder of every family. Each rank computes its own columns, and gathers the rest."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import is_dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lockstep.engine.distributed.group import RankGroup
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.families.blocks import (
+    AttentionSpec,
+    BlockSpec,
+    FilteredAttentionSpec,
+    MLPSpec,
+    MoESpec,
+)
 from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.model.activations import Activations
-from lockstep.engine.model.weights import FilterWeights, LayerWeights, Weights
-from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing
+from lockstep.engine.loading.loader import WeightLoader
+from lockstep.engine.model.activations import Activations, Buffer
+from lockstep.engine.model.layers.attention import Attention
+from lockstep.engine.model.layers.block import Block, Branch, ForwardPass
+from lockstep.engine.model.layers.filtered_attention import FilteredAttention
+from lockstep.engine.model.layers.mlp import MLP
+from lockstep.engine.model.layers.moe import MoE
+from lockstep.kernels.operands import Batch, Matrix, Norm
+
+BLOCKS: dict[type[BlockSpec], Callable[[Any, WeightLoader], Block]] = {
+    AttentionSpec: Attention,
+    FilteredAttentionSpec: FilteredAttention,
+    MLPSpec: MLP,
+    MoESpec: MoE,
+}
 
 
-class Cache(NamedTuple):
-    """Both are `[layers, blocks, ...]`, so whatever shares or frees a block does so for both."""
+class _Sublayer(NamedTuple):
+    """A block, in its place on the residual stream."""
 
-    keys_and_values: Tensor
-    filter_state: Tensor
-
-
-class _Branch(NamedTuple):
-    """What a sublayer adds to the residual stream: `inputs Wᵀ`. We hold our part of `inputs`."""
-
-    inputs: Sharded
-    weights: Matrix
+    norm: Norm | None
+    block: Block
+    is_parallel: bool  # with the one before it, so that both read the same stream
 
 
-@dataclass(frozen=True)
 class Decoder:
-    spec: ModelSpec
-    shard: Shard
-    weights: Weights
-    kernels: Kernels
-    group: RankGroup = field(default_factory=RankGroup)
+    """One rank's shard of a model: the embedding, the blocks of each layer, and the output head."""
+
+    def __init__(self, spec: ModelSpec, loader: WeightLoader) -> None:
+        self.spec, self.shard, self.kernels = spec, loader.shard, loader.kernels
+        self.group = RankGroup()  # until the ranks have met
+        self.hidden = Buffer("hidden", self.shard.columns(spec.hidden_size))
+        self.normed = Buffer("normed", spec.hidden_size)
+        self.vocabulary = self.shard.columns(spec.vocabulary_size)
+        self.embedding = loader.token_table(spec.embedding, self.vocabulary)
+        # Rounded to the working type first, as the model's own code does.
+        scale_type = loader.reader.dtype or self.kernels.activation_type
+        self.embedding_scale = torch.tensor(spec.embedding_scale, dtype=scale_type).item()
+        self.output_head = (  # before the layers, while there is most room for a passing copy of it
+            self.embedding
+            if spec.ties_embedding and not loader.reader.finds(spec.output_head)
+            else loader.token_table(spec.output_head, self.vocabulary, spec.normalises_output_head)
+        )
+        self.sublayers = [
+            _load_sublayer(block, loader.at(layer=number), layer.is_parallel and place > 0)
+            for number, layer in enumerate(spec.layers)
+            for place, block in enumerate(layer.blocks)
+        ]
+        self.final_norm = loader.norm(spec.final_norm)
+        loader.reader.refuse_leftovers(spec.unused)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [each for each in self._attributes() if isinstance(each, Buffer)]
+
+    @property
+    def weight_bytes(self) -> int:
+        weights = [each for each in self._attributes() if isinstance(each, Matrix | Norm)]
+        return sum({id(tensor): tensor.nbytes for tensor in _tensors_in(weights)}.values())
 
     def forward(
         self,
         tokens: Tensor,
         batch: Batch,
-        cache: Cache,
+        caches: list[list[Tensor]],
         x: Activations,
         wanted: Tensor | None = None,
     ) -> None:
-        """Leave each token's final state in `x.normed`, or only the `wanted` rows', end to end."""
-        kernels, weights = self.kernels, self.weights
-        norms = [*(layer.attention_norm for layer in weights.layers), weights.final_norm]
+        """Leave each token's final state in `x[normed]`, or only the `wanted` ones', end to end.
 
-        kernels.embed(
-            tokens,
-            weights.embedding,
-            self.shard.vocabulary.mine.start,
-            x.hidden.whole,
-            weights.embedding_scale,
-        )
-        self.group.all_reduce(x.hidden.whole)  # exact: for each token, all ranks but one add zeros
-        kernels.norm(x.hidden.whole, norms[0], x.normed)
-
-        batch = kernels.plan_attention(self.shard.heads, batch)
-        for layer, next_norm, *parts in zip(weights.layers, norms[1:], *cache, strict=True):
-            layer_cache = Cache(*parts)
-            self._fill_cache(layer, batch, layer_cache, x)
-            # Past the last layer's keys and values, the other rows are of no use.
-            if wanted is not None and layer is weights.layers[-1]:
+        `caches` has the tensors of each block.
+        """
+        step, branches = self._begin_pass(batch, x), list[Branch]()
+        hidden, first_token = step.hidden.whole, self.vocabulary.mine.start
+        self.kernels.embed(tokens, self.embedding, first_token, hidden, self.embedding_scale)
+        self.group.all_reduce(hidden)  # exact: for each token, all ranks but one add zeros
+        for index, (norm, block, is_parallel) in enumerate(self.sublayers):
+            if norm and (index == 0 or is_parallel):
+                self.kernels.norm(step.hidden.whole, norm, step.normed)
+            elif norm:
+                self._add_and_norm(step, branches, norm)
+                branches = []
+            block.write_cache(step, caches[index])
+            # Once every cache is written, the other tokens are of no use.
+            if wanted is not None and not branches and not any(caches[index + 1 :]):
                 if not len(wanted):
                     return
-                x = x.narrowed_to(wanted)
-                batch = Batch(batch.slots[wanted], batch.positions[wanted], batch.block_tables)
-                batch = kernels.plan_attention(self.shard.heads, batch)
-            branches = [self._attend(layer, batch, layer_cache, x)]
-            if layer.mlp_norm and self.spec.is_parallel:
-                kernels.norm(x.hidden.whole, layer.mlp_norm, x.normed)
-            elif layer.mlp_norm:
-                self._add_and_norm([branches.pop()], layer.mlp_norm, x)
-            if layer.router:
-                self._add_experts(layer, layer.router, x)
-            else:
-                branches.append(self._mlp(layer, x))
-            self._add_and_norm(branches, next_norm, x)
+                step, wanted = self._narrowed(step, wanted, block.carried), None
+            if branch := block.forward(step, caches[index]):
+                branches.append(branch)
+        self._add_and_norm(step, branches, self.final_norm)
 
-    def project(self, states: Tensor, logits: Tensor) -> None:
+    def compute_logits(self, states: Tensor, logits: Tensor) -> None:
         """Only the leader samples, so only its `logits` are filled."""
-        split = self.shard.vocabulary
+        split = self.vocabulary
         is_rank_major = split.size > 1 and self.kernels.reads_rank_major
         parts = Sharded.rank_major(logits, split) if is_rank_major else Sharded(logits, split)
-        self.kernels.linear(states, self.weights.output_head, parts.mine)
+        self.kernels.linear(states, self.output_head, parts.mine)
         self.group.all_gather(parts, to_leader=True)
         if is_rank_major and split.rank == 0:
             parts.unpack(logits)
 
-    def _fill_cache(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> None:
-        kernels, heads = self.kernels, self.shard.heads
-        if layer.filter:
-            self._filter(layer.filter, batch, cache.filter_state, x)
-            kernels.linear(x.filtered, layer.qkv, x.qkv[:, : layer.qkv.outputs])
-            kernels.linear(x.normed, layer.filter.value, x.qkv[:, layer.qkv.outputs :])
-        else:
-            kernels.linear(x.normed, layer.qkv, x.qkv)
-        kernels.rope_and_cache(
-            x.qkv, self.weights.rotations, heads, batch, cache.keys_and_values, layer.head_norm
-        )
+    def _begin_pass(self, batch: Batch, x: Activations) -> ForwardPass:
+        hidden, normed = x.sharded(self.hidden), x[self.normed]
+        return ForwardPass(self.kernels, self.group, batch, x, hidden, normed)
 
-    def _attend(self, layer: LayerWeights, batch: Batch, cache: Cache, x: Activations) -> _Branch:
-        self.kernels.attend(
-            x.qkv,
-            self.shard.heads,
-            batch,
-            cache.keys_and_values,
-            x.attended.mine,
-            self.weights.alibi_slopes,
-        )
-        return _Branch(x.attended, layer.attention_output)
+    def _narrowed(self, step: ForwardPass, rows: Tensor, kept: tuple[Buffer, ...]) -> ForwardPass:
+        x = step.x.narrowed_to(rows, (self.hidden, self.normed, *kept))
+        slots, positions = step.batch.slots[rows], step.batch.positions[rows]
+        return self._begin_pass(Batch(slots, positions, step.batch.block_tables), x)
 
-    def _filter(self, weights: FilterWeights, batch: Batch, state: Tensor, x: Activations) -> None:
-        """It mixes all channels, so every rank computes all of it."""
-        kernels, (first, second), edge = (
-            self.kernels,
-            weights.convolutions,
-            2 * self.spec.hidden_size,
-        )
-        kernels.pair_with_previous(x.normed, batch, state[:, :edge], x.paired_inputs)
-        kernels.linear(x.paired_inputs, first, x.half_filtered)
-        kernels.pair_with_previous(x.half_filtered, batch, state[:, edge:], x.paired_halves)
-        kernels.linear(x.paired_halves, second, x.filtered)
-        kernels.norm(x.filtered, weights.norm, x.filtered, addend=x.normed)
-
-    def _mlp(self, layer: LayerWeights, x: Activations) -> _Branch:
-        expand = self.kernels.gated_linear if self.spec.layout.gate else self.kernels.linear
-        expand(x.normed, layer.up, x.expanded.mine, self.spec.activation)
-        return _Branch(x.expanded, layer.down)
-
-    def _add_experts(self, layer: LayerWeights, router: Matrix, x: Activations) -> None:
-        kernels, results = self.kernels, x.expert_results.flatten(0, 1)
-        routing = Routing(x.chosen_experts, x.expert_weights)
-        kernels.linear(x.normed, router, x.expert_scores)
-        kernels.route(x.expert_scores, routing)
-        routing = kernels.group_by_expert(routing, self.spec.experts)
-        kernels.expert_linear(x.normed, layer.up, routing, x.expanded.mine, self.spec.activation)
-        self.group.all_gather(x.expanded)
-        kernels.expert_linear(x.expanded.whole, layer.down, routing, results, gate=None)
-        kernels.add_experts(results, routing, x.hidden.mine)
-
-    def _add_and_norm(self, branches: list[_Branch], norm: Norm, x: Activations) -> None:
-        """Add the branches to `hidden`, complete it on every rank, and normalise it."""
-        kernels, group = self.kernels, self.group
+    def _add_and_norm(self, step: ForwardPass, branches: list[Branch], norm: Norm) -> None:
+        """Add the branches to the residual stream, complete it on every rank, and normalise it."""
+        kernels, group, hidden, normed = self.kernels, self.group, step.hidden, step.normed
         if self.shard.splits_inputs:
             for number, (inputs, weights) in enumerate(branches):
-                (kernels.add_linear if number else kernels.linear)(inputs.mine, weights, x.normed)
-            group.all_reduce(x.normed)
-            kernels.norm(x.hidden.whole, norm, x.normed, addend=x.normed)
+                (kernels.add_linear if number else kernels.linear)(inputs.mine, weights, normed)
+            group.all_reduce(normed)
+            kernels.norm(hidden.whole, norm, normed, addend=normed)
         else:
             for inputs, weights in branches:
                 group.all_gather(inputs)
-                kernels.add_linear(inputs.whole, weights, x.hidden.mine)
-            group.all_gather(x.hidden)
-            kernels.norm(x.hidden.whole, norm, x.normed)
+                kernels.add_linear(inputs.whole, weights, hidden.mine)
+            group.all_gather(hidden)
+            kernels.norm(hidden.whole, norm, normed)
+
+    def _attributes(self) -> Iterator[object]:
+        yield from vars(self).values()
+        for norm, block, _ in self.sublayers:
+            yield from (norm, *vars(block).values())
+
+
+def _load_sublayer(spec: BlockSpec, loader: WeightLoader, is_parallel: bool) -> _Sublayer:
+    assert spec.norm or is_parallel
+    norm = loader.norm(spec.norm) if spec.norm else None
+    return _Sublayer(norm, BLOCKS[type(spec)](spec, loader), is_parallel)
+
+
+def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif is_dataclass(value):
+            yield from _tensors_in(vars(value).values())

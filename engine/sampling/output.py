@@ -17,7 +17,7 @@ from lockstep.kernels.interface import NO_TOKEN, Kernels
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """Read it only after the device's fence."""
+    """A step's sampled tokens and log-probabilities. Valid once the device has synchronised."""
 
     tokens: Tensor  # [rows]
     first_logits: Tensor  # [rows]: a NaN in the model reaches all of a row, and so these
@@ -78,7 +78,7 @@ class SamplerOutput:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The best tokens to follow one beam. Read it only after the device's fence."""
+    """The best tokens to follow one beam. Valid once the device has synchronised."""
 
     ids: Tensor  # [candidates]
     scores: Tensor  # as `ids`

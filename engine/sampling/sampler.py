@@ -27,7 +27,8 @@ from lockstep.engine.sampling.output import Ranking, SamplerOutput
 from lockstep.engine.sampling.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.tokenizer import Tokenizer
-from lockstep.kernels.interface import NO_TOKEN, Kernels, SamplingTable
+from lockstep.kernels.interface import NO_TOKEN, Kernels
+from lockstep.kernels.operands import SamplingTable
 
 _Place = tuple[int, int]  # a slot, and the position of the token to draw
 
@@ -74,6 +75,8 @@ class Masks:
 
 
 class Sampler:
+    """Holds each slot's settings and tokens on the device, and draws from logits."""
+
     def __init__(
         self,
         kernels: Kernels,
@@ -163,7 +166,7 @@ class Sampler:
         wanted = [chunk.request.params.logprobs for chunk in chunks]
         return SamplerOutput.begin(self._kernels, self._device, logits, tokens, wanted)
 
-    def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
+    def sample_draft(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
         padded = pad(logits, (0, self._limits.vocabulary_size - logits.shape[1]))  # or cut
         self._draw(padded, chunks, self.begin_masks(chunks))

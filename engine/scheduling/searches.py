@@ -22,61 +22,59 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
-_Question = tuple[tuple[int, ...], str, str]  # the prompt, the salt and the settings
+_Key = tuple[tuple[int, ...], str, str]  # the prompt, the salt and the settings
 
 
 @dataclass
 class _Search:
-    question: _Question
+    key: _Key
     request: Request  # the pattern of its beams' requests
     state: BeamSearch
     common: Output  # what every answer says about the prompt
-    askers: dict[str, Request] = field(default_factory=dict)
-    queued: dict[str, None] = field(
-        default_factory=dict
-    )  # askers who have yet to hear that it runs
+    requests: dict[str, Request] = field(default_factory=dict)
+    queued: dict[str, None] = field(default_factory=dict)  # those not yet reported as scheduled
     beams: list[Beam] = field(default_factory=list)  # one for each open hypothesis
     parents: list[Beam] = field(default_factory=list)
     continuations: dict[str, list[Continuation]] = field(default_factory=dict)  # by beam
 
 
 class BeamSearches:
-    """Requests that ask the same question share a search. Iterates over their ids."""
+    """The running searches, each shared by equal requests. Iterates over the requests' ids."""
 
     def __init__(self, scheduler: Scheduler, tokenizer: Tokenizer) -> None:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
-        self._by_question: dict[_Question, _Search] = {}
-        self._by_asker: dict[str, _Search] = {}
+        self._by_key: dict[_Key, _Search] = {}
+        self._by_request: dict[str, _Search] = {}
         self._by_beam: dict[str, _Search] = {}
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._by_asker)
+        return iter(self._by_request)
 
     def add(self, request: Request) -> Output | None:
         """Join or begin a search, or answer at once if the request needs no computing."""
-        search = self._sibling_s_search(request)
+        search = self._search_of_sibling(request)
         self._scheduler.limits.check(request, sibling_passed=search is not None)
         if request.params.max_tokens == 0:
             params = request.params.model_copy(update={"beam_width": 1})
             return self._scheduler.add(replace(request, params=params))
         if search is None:
             settings = request.params.model_dump_json(exclude={"seed"})
-            question = (tuple(request.prompt), request.cache_salt, settings)
-            search = self._by_question.get(question) or self._begin(question, request)
-        search.askers[request.id] = request
+            key = (tuple(request.prompt), request.cache_salt, settings)
+            search = self._by_key.get(key) or self._begin(key, request)
+        search.requests[request.id] = request
         search.queued[request.id] = None
-        self._by_asker[request.id] = search
+        self._by_request[request.id] = search
         return None
 
     def remove(self, request_id: str) -> None:
-        if search := self._by_asker.pop(request_id, None):
-            del search.askers[request_id]
+        if search := self._by_request.pop(request_id, None):
+            del search.requests[request_id]
             search.queued.pop(request_id, None)
-            if not search.askers:
+            if not search.requests:
                 self._begin_round(search, [])
                 self._discard_last_blocks(search.parents)
-                del self._by_question[search.question]
+                del self._by_key[search.key]
 
     def newly_scheduled(self, beam_id: str) -> list[str]:
         """The requests that a beam is about to run for, and that no beam has run for before."""
@@ -90,7 +88,7 @@ class BeamSearches:
             return []
         beam = self._scheduler.running.get(output.request_id)
         if beam and chunk.samples and chunk.span.stop % BLOCK_TOKENS:
-            self._scheduler.pool.set_aside(beam.blocks[-1], output.request_id)
+            self._scheduler.cache.keep_last_block(beam.table, output.request_id)
         self._scheduler.settle(chunk, output)
         error = output.error
         try:
@@ -100,28 +98,28 @@ class BeamSearches:
             logger.exception("A beam search failed")
             error = GenerationError(f"beam search failed for this request: {cause}")
         answers = [
-            Output(asker.id, error=error) if error else _answer(search, asker)
-            for asker in search.askers.values()
+            Output(member.id, error=error) if error else _answer(search, member)
+            for member in search.requests.values()
         ]
         for answer in answers:
             self.remove(answer.request_id)
         return answers
 
-    def _sibling_s_search(self, request: Request) -> _Search | None:
+    def _search_of_sibling(self, request: Request) -> _Search | None:
         """The choices of a prompt arrive one after another."""
-        for asker, search in islice(reversed(self._by_asker.items()), 1):
-            if are_siblings(request, search.askers[asker]):
+        for member, search in islice(reversed(self._by_request.items()), 1):
+            if are_siblings(request, search.requests[member]):
                 return search
         return None
 
-    def _begin(self, question: _Question, request: Request) -> _Search:
+    def _begin(self, key: _Key, request: Request) -> _Search:
         scheduler = self._scheduler
         salt = request.cache_salt if scheduler.config.enable_prefix_caching else fresh_id()
         request = replace(request, generated=[], cache_salt=salt, id=fresh_id())
         state = BeamSearch(request, scheduler.limits, self._empty_text(request.params))
-        search = _Search(question, request, state, Output(request.id))
+        search = _Search(key, request, state, Output(request.id))
         self._begin_round(search, [Beam(request, scheduler.limits, parent=None)])
-        self._by_question[question] = search
+        self._by_key[key] = search
         return search
 
     def _goes_on(self, search: _Search, chunk: Chunk, output: BeamOutput) -> bool:
@@ -133,12 +131,14 @@ class BeamSearches:
             search.continuations[output.request_id] = output.continuations
         if len(search.continuations) == len(search.beams):
             search.state.advance([search.continuations[each.request.id] for each in search.beams])
-            heirs = []
+            children = []
             for hypothesis in search.state.open:
                 generated = [token.id for token in hypothesis.tokens]
                 request = replace(search.request, generated=generated, id=fresh_id())
-                heirs.append(Beam(request, self._scheduler.limits, search.beams[hypothesis.parent]))
-            self._begin_round(search, heirs)
+                children.append(
+                    Beam(request, self._scheduler.limits, search.beams[hypothesis.parent])
+                )
+            self._begin_round(search, children)
         return bool(search.beams)
 
     def _begin_round(self, search: _Search, beams: list[Beam]) -> None:
@@ -153,7 +153,7 @@ class BeamSearches:
 
     def _discard_last_blocks(self, beams: list[Beam]) -> None:
         for beam in beams:
-            self._scheduler.pool.discard(beam.request.id)
+            self._scheduler.cache.discard(beam.request.id)
 
     def _empty_text(self, params: SamplingParams) -> StopTail:
         tokenizer = self._tokenizer
@@ -164,17 +164,16 @@ class BeamSearches:
         )
 
 
-def _answer(search: _Search, asker: Request) -> Output:
+def _answer(search: _Search, member: Request) -> Output:
     found = search.state.finished
-    if asker.choice >= len(found):
-        problem = (
-            f"{asker.choice + 1} replies were asked for, but these settings allow only {len(found)}"
-        )
-        return Output(asker.id, error=RequestError(problem, "beam_width"))
+    if member.choice >= len(found):
+        asked = member.choice + 1
+        problem = f"{asked} replies were asked for, but these settings allow only {len(found)}"
+        return Output(member.id, error=RequestError(problem, "beam_width"))
     return replace(
         search.common,
-        request_id=asker.id,
-        tokens=list(found[asker.choice].tokens[len(asker.generated) :]),
-        prompt_tokens=[] if asker.generated else list(search.common.prompt_tokens),
-        finish_reason=found[asker.choice].finish_reason,
+        request_id=member.id,
+        tokens=list(found[member.choice].tokens[len(member.generated) :]),
+        prompt_tokens=[] if member.generated else list(search.common.prompt_tokens),
+        finish_reason=found[member.choice].finish_reason,
     )

@@ -7,6 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from lockstep.engine.kv_cache.block_pool import Name, PrefixDigests
+from lockstep.engine.kv_cache.manager import BlockTable
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
 from lockstep.kernels.layout import BLOCK_TOKENS
@@ -34,9 +35,9 @@ class _Prompt(NamedTuple):
 
 
 class Sequence:
-    """Its counts include the steps that are planned but have not finished."""
+    """A request in the scheduler. Its counts include steps that are planned and not finished."""
 
-    has_heirs = False  # which need its blocks, even if prefixes are not cached
+    is_forked = False  # whether others go on from its blocks, even if prefixes are not cached
 
     def __init__(
         self, request: Request, limits: ModelLimits, sibling: "Sequence | None" = None
@@ -59,10 +60,7 @@ class Sequence:
         self.queued_s = 0.0  # until first admitted
         self.last_turn = 0  # among those whose grammars are too slow for all to run at once
         self.slot = NO_SLOT
-        self.blocks: list[int] = []
-        self.published_blocks = 0
-        self.copied_block: int | None = None  # for its next chunk's span
-
+        self.table = BlockTable()
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
@@ -118,7 +116,7 @@ class Sequence:
 class Beam(Sequence):
     """One hypothesis of a search, for one token. It takes up the cache where its parent left it."""
 
-    has_heirs = True
+    is_forked = True
 
     def __init__(self, request: Request, limits: ModelLimits, parent: "Beam | None") -> None:
         super().__init__(request, limits, parent)

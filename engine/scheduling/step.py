@@ -1,7 +1,7 @@
 """What the scheduler asks of the model for one step."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -18,9 +18,13 @@ class Span(NamedTuple):
     new_blocks: list[int]
     copied_block: int | None = None  # what the block that holds `start` must first be filled from
 
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
 
-class Guesses(NamedTuple):
-    """The last `length` tokens of a span: either these `tokens`, or the draft model's."""
+
+class Draft(NamedTuple):
+    """The proposed tokens that end a span: `length` of them, these or else the draft model's."""
 
     length: int
     tokens: Sequence[int] = ()
@@ -37,7 +41,7 @@ class Chunk:
     scored: range  # positions whose logits score the next prompt token
     samples: bool  # whether the last position's logits yield a new token
     generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it
-    guesses: Guesses | None = None
+    draft: Draft | None = None
 
     @property
     def lacks_last_token(self) -> bool:
@@ -47,23 +51,35 @@ class Chunk:
 
     def draws(self) -> list["Chunk"]:
         """For each token that it may yield, the chunk as it would be if it ended there."""
-        if not self.guesses:
+        if not self.draft:
             return [self] * self.samples
-        stops = range(self.span.stop - self.guesses.length, self.span.stop + 1)
-        return [replace(self, span=self.span._replace(stop=stop), guesses=None) for stop in stops]
+        stops = range(self.span.stop - self.draft.length, self.span.stop + 1)
+        return [replace(self, span=self.span._replace(stop=stop), draft=None) for stop in stops]
 
     def blank_output(self) -> Output:
         return (BeamOutput if self.request.params.beam_width > 1 else Output)(self.request.id)
 
 
-Step = list[Chunk]
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The scheduler's output: one forward pass, and the sampling that follows it."""
 
+    chunks: list[Chunk]
 
-def tokens_in(step: Step) -> int:
-    return sum(chunk.span.stop - chunk.span.start for chunk in step)
+    def __iter__(self) -> Iterator[Chunk]:
+        return iter(self.chunks)
+
+    def __len__(self) -> int:
+        return len(self.chunks)
+
+    @property
+    def tokens(self) -> int:
+        return sum(chunk.span.length for chunk in self.chunks)
 
 
 class Continuation(NamedTuple):
+    """A token that may follow a beam."""
+
     score: float  # the log-probability, after biases and penalties
     token: Token
 

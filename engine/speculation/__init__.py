@@ -1,1 +1,1 @@
-"""Speculative decoding: guess several tokens, and check them all in one step."""
+"""Speculative decoding: propose several tokens, and verify them all in one step."""

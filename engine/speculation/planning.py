@@ -1,20 +1,15 @@
-"""Adds guessed tokens to a step that has rows to spare, and keeps those that prove right.
+"""Decides which chunks of a step with rows to spare get draft tokens.
 
-The sampler draws at every guessed position just as it would have without the guess, and a guess is
-right only if it equals the draw. So guesses change when tokens are known, and never what they are.
+The sampler draws at every drafted position just as it would have without the draft, and a token is
+accepted only if it equals the draw. So drafts change when tokens are known, never what they are.
 """
 
-from dataclasses import replace
-
+from lockstep.engine.config import MOST_SPECULATIVE_ROWS
 from lockstep.engine.request import Output
-from lockstep.engine.scheduling.scheduler import Load, Scheduler
+from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.sequence import Sequence
-from lockstep.engine.scheduling.step import Chunk, Guesses, Span, Step, tokens_in
-from lockstep.engine.speculation.proposers import Guesser, Terms
-from lockstep.kernels.layout import blocks_for
-
-MOST_ROWS = 64
-"""In a step with guesses. Each row needs logits, and a larger step is not replayed."""
+from lockstep.engine.scheduling.step import Chunk, Draft, Step
+from lockstep.engine.speculation.proposers import DraftBudget, Proposer
 
 # Reading the weights takes about as long as computing this many rows.
 _FULL_CPU_ROWS = 8
@@ -22,86 +17,57 @@ _FULL_GPU_ROWS = 64
 
 
 class Speculation:
-    """With no guessers, it leaves every step as it is."""
+    """Asks the proposers for drafts, and the scheduler for room. With none, it changes no step."""
 
-    def __init__(self, scheduler: Scheduler, guessers: list[Guesser]) -> None:
-        self.guessed_tokens = 0
-        self.accepted_tokens = 0
+    def __init__(self, scheduler: Scheduler, proposers: list[Proposer]) -> None:
         self._scheduler = scheduler
-        self._guessers = guessers
+        self._proposers = proposers
         self._full_rows = _FULL_GPU_ROWS if scheduler.config.device == "cuda" else _FULL_CPU_ROWS
         self._steps = 0
-        self._unsettled: dict[str, tuple[Sequence, Guesser]] = {}
-
-    def counted_in(self, load: Load) -> Load:
-        if not self.guessed_tokens:
-            return load
-        return replace(
-            load, guessed_tokens=self.guessed_tokens, accepted_tokens=self.accepted_tokens
-        )
+        self._unverified: dict[str, tuple[Sequence, Proposer]] = {}  # by request
 
     def awaits(self, step: Step) -> bool:
-        """Whether to settle `step` before planning the next: it has guesses, or the next may."""
-        if self._unsettled:
+        """Whether to settle `step` before planning the next: it has drafts, or the next may."""
+        if self._unverified:
             return True
-        terms = self._terms(step)
-        return bool(terms and any(self._propose(chunk, terms) for chunk in step))
+        budget = self._budget(step)
+        return bool(budget and any(self._propose(chunk, budget) for chunk in step))
 
-    def add_guesses(self, step: Step) -> Step:
+    def add_drafts(self, step: Step) -> Step:
         self._steps += bool(step)
-        terms = self._terms(step)
-        return [self._with_guesses(chunk, terms) for chunk in step] if terms else step
+        budget = self._budget(step)
+        return Step([self._with_draft(chunk, budget) for chunk in step]) if budget else step
 
-    def settle(self, chunk: Chunk, output: Output) -> None:
-        """Call before the scheduler's. It counts on one new token, so tell it of the others."""
-        if not chunk.guesses:
-            return
-        sequence, guesser = self._unsettled.pop(output.request_id)
-        ends = [at for at, token in enumerate(output.tokens) if token.id in sequence.stop_tokens]
-        hits = max(0, len(output.tokens) - 1)
-        guesser.learn(sequence, hits, chunk.guesses.length, self._steps)
-        if ends:
-            del output.tokens[ends[0] + 1 :]
-            hits = ends[0]
-        sequence.computed_tokens += hits
-        if chunk.guesses.unread:  # the draft model never reads its own last guess
-            sequence.drafted_tokens = min(sequence.computed_tokens, chunk.span.stop - 1)
-        self.guessed_tokens += chunk.guesses.length
-        self.accepted_tokens += hits
+    def learn(self, chunk: Chunk, output: Output) -> None:
+        """Tell a draft's proposer how many of its tokens were right."""
+        if chunk.draft:
+            sequence, proposer = self._unverified.pop(output.request_id)
+            hits = max(0, len(output.tokens) - 1)
+            proposer.learn(sequence, hits, chunk.draft.length, self._steps)
 
-    def _terms(self, step: Step) -> Terms | None:
-        if not (self._guessers and step) or (rows := tokens_in(step)) >= self._full_rows:
+    def _budget(self, step: Step) -> DraftBudget | None:
+        if not (self._proposers and step) or (rows := step.tokens) >= self._full_rows:
             return None
         config = self._scheduler.config
-        spare_rows = min(MOST_ROWS, config.step_tokens) - rows
+        spare_rows = min(MOST_SPECULATIVE_ROWS, config.step_tokens) - rows
         most = min(config.num_speculative_tokens, spare_rows // len(step))
-        return Terms(most, 1 / self._full_rows, rows, self._steps)
+        return DraftBudget(most, 1 / self._full_rows, rows, self._steps)
 
-    def _propose(self, chunk: Chunk, terms: Terms) -> tuple[Sequence, Guesser, Guesses] | None:
+    def _propose(
+        self, chunk: Chunk, budget: DraftBudget
+    ) -> tuple[Sequence, Proposer, Draft] | None:
         sequence, params = self._scheduler.running.get(chunk.request.id), chunk.request.params
         if not (sequence and chunk.samples) or params.reads_reply or params.beam_width > 1:
             return None
-        most = min(terms.most_guesses, sequence.final_length - sequence.length)
-        for guesser in self._guessers:
-            if guesses := guesser.propose(sequence, terms._replace(most_guesses=most)):
-                return sequence, guesser, guesses
+        most = min(budget.most_tokens, sequence.final_length - sequence.length)
+        for proposer in self._proposers:
+            if draft := proposer.propose(sequence, budget._replace(most_tokens=most)):
+                return sequence, proposer, draft
         return None
 
-    def _with_guesses(self, chunk: Chunk, terms: Terms) -> Chunk:
-        """Guesses take only blocks that are to spare: they preempt nobody."""
-        if not (proposal := self._propose(chunk, terms)):
-            return chunk
-        (sequence, guesser, guesses), span = proposal, chunk.span
-        if len(sequence.tokens) < span.stop:  # the token to guess from has not come back yet
-            return chunk
-        stop = span.stop + guesses.length
-        blocks = self._scheduler.pool.take(max(0, blocks_for(stop) - len(sequence.blocks)), [])
-        if blocks is None:
-            return chunk
-        sequence.blocks += blocks
-        self._unsettled[chunk.request.id] = sequence, guesser
-        if not guesses.tokens:
-            unread = Span(span.slot, sequence.drafted_tokens, span.stop, 0, sequence.blocks[:])
-            guesses = guesses._replace(unread=unread)
-        span = span._replace(stop=stop, new_blocks=span.new_blocks + blocks)
-        return replace(chunk, span=span, guesses=guesses)
+    def _with_draft(self, chunk: Chunk, budget: DraftBudget) -> Chunk:
+        if proposal := self._propose(chunk, budget):
+            sequence, proposer, draft = proposal
+            if (chunk := self._scheduler.add_draft(chunk, draft)).draft:
+                self._unverified[chunk.request.id] = sequence, proposer
+        return chunk

@@ -1,11 +1,11 @@
-"""Checks the settings of speculative decoding against the models, and picks the guessers."""
+"""Checks the settings of speculative decoding against the models, and picks the proposers."""
 
 import logging
 
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
-from lockstep.engine.speculation.proposers import DraftModel, Guesser, PromptLookup
+from lockstep.engine.speculation.proposers import DraftModel, PromptLookup, Proposer
 from lockstep.engine.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -16,39 +16,39 @@ _DEAREST_USEFUL_DRAFT = 0.5  # of a step
 def open_draft(config: EngineConfig, model: Checkpoint) -> Checkpoint | None:
     """The draft model, if there is one, once it is known that `model` can speculate."""
     if config.speculates:
-        _require_no_filter(model)
+        _require_roll_back(model)
     if config.draft_model is None:
         return None
     try:
         weights = config.load_format != "dummy"
         draft = Checkpoint.fetch(config.draft_model, None, config.tokenizer, weights=weights)
-        _require_no_filter(draft)
+        _require_roll_back(draft)
         _require_same_tokens(model, draft)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error}") from error
     return draft
 
 
-def choose_guessers(
+def choose_proposers(
     config: EngineConfig, runner: ModelRunner, draft_runner: ModelRunner | None
-) -> list[Guesser]:
+) -> list[Proposer]:
     """The cheapest first. A step's time goes into reading its weights."""
-    guessers: list[Guesser] = [PromptLookup()] if config.prompt_lookup else []
+    proposers: list[Proposer] = [PromptLookup()] if config.prompt_lookup else []
     if draft_runner:
-        cost = draft_runner.decoder.weights.size_bytes / runner.decoder.weights.size_bytes
+        cost = draft_runner.decoder.weight_bytes / runner.decoder.weight_bytes
         if cost > _DEAREST_USEFUL_DRAFT:
             logger.warning(
                 "The draft model is %.0f%% of a rank's weights, too large to be used much",
                 100 * cost,
             )
-        guessers.append(DraftModel(cost))
-    return guessers
+        proposers.append(DraftModel(cost))
+    return proposers
 
 
-def _require_no_filter(checkpoint: Checkpoint) -> None:
-    if checkpoint.spec.filter_widths:
+def _require_roll_back(checkpoint: Checkpoint) -> None:
+    if not all(group.can_roll_back for group in checkpoint.spec.cache_groups()):
         raise StartupError(
-            "this model cannot speculate: its filter's state would keep the wrong guesses"
+            "this model cannot speculate: its recurrent state would keep the rejected tokens"
         )
 
 

@@ -5,25 +5,26 @@ from itertools import accumulate
 
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.step import Span, Step
-from lockstep.engine.worker.model_runner import ModelRunner, Work
+from lockstep.engine.worker.commands import ExecuteModel
+from lockstep.engine.worker.model_runner import ModelRunner
 
-# After a step in which every guess was right: the last of them, and the token drawn after it.
+# After a draft that was accepted whole: its last token, and the token drawn after it.
 _USUALLY_UNREAD = 2
 
 
-def draft(runner: ModelRunner, sampler: Sampler, step: Step) -> None:
-    """Leave the guesses in their slots' history, where the model reads its tokens."""
+def run_draft_model(runner: ModelRunner, sampler: Sampler, step: Step) -> None:
+    """Leave the draft tokens in their slots' history, where the model reads its tokens."""
     work = [
-        (_catch_up(runner, sampler, chunk.guesses.unread), chunk.draws()[:-1])
+        (_catch_up(runner, sampler, chunk.draft.unread), chunk.draws()[:-1])
         for chunk in step
-        if chunk.guesses and chunk.guesses.unread
+        if chunk.draft and chunk.draft.unread
     ]
     while work:
         spans = [span for span, _ in work]
-        last_rows = [end - 1 for end in accumulate(span.stop - span.start for span in spans)]
-        for logits in runner.run(Work(spans, [last_rows]), sampler.table.history):
-            with suppress(Exception):  # any guess will do, and the real draw finds the culprit
-                sampler.guess(logits, [draws[0] for _, draws in work])
+        last_rows = [end - 1 for end in accumulate(span.length for span in spans)]
+        for logits in runner.run(ExecuteModel(spans, [last_rows]), sampler.table.history):
+            with suppress(Exception):  # any token will do, and the real draw finds the culprit
+                sampler.sample_draft(logits, [draws[0] for _, draws in work])
         work = [
             (Span(span.slot, span.stop, span.stop + 1, 0, []), draws[1:])
             for span, draws in work
@@ -35,6 +36,6 @@ def _catch_up(runner: ModelRunner, sampler: Sampler, unread: Span) -> Span:
     """Read all but the last tokens, and return those."""
     while (backlog := unread.stop - unread.start - _USUALLY_UNREAD) > 0:
         stop = unread.start + min(backlog, runner.max_rows)
-        list(runner.run(Work([unread._replace(stop=stop)], []), sampler.table.history))
+        list(runner.run(ExecuteModel([unread._replace(stop=stop)], []), sampler.table.history))
         unread = unread._replace(start=stop, new_blocks=[])
     return unread

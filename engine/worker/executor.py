@@ -22,52 +22,55 @@ from lockstep.engine.request import Output
 from lockstep.engine.sampling.output import Ranking, SamplerOutput
 from lockstep.engine.sampling.sampler import Masks, Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
-from lockstep.engine.worker.drafting import draft
-from lockstep.engine.worker.model_runner import ModelRunner, Work
+from lockstep.engine.worker.commands import ExecuteModel, send_command
+from lockstep.engine.worker.drafting import run_draft_model
+from lockstep.engine.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
 
-class _Delivery(NamedTuple):
+class _Pending(NamedTuple):
     output: Output
-    sampled_output: SamplerOutput
+    result: SamplerOutput
 
 
 @dataclass
 class StepInFlight:
+    """A step that has been launched. `finish` waits for the device, and reads its results."""
+
     outputs: list[Output]  # one for each chunk
-    scores: list[_Delivery] = field(default_factory=list)
-    draws: list[tuple[_Delivery, int]] = field(
-        default_factory=list
-    )  # with the sampled_output's row
+    scores: list[_Pending] = field(default_factory=list)
+    draws: list[tuple[_Pending, int]] = field(default_factory=list)  # with the result's row
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
-    guesses: dict[str, Tensor] = field(default_factory=dict)  # by request
+    drafts: dict[str, Tensor] = field(default_factory=dict)  # by request
     await_device: Callable[[], None] = lambda: None
-    overhead_s: float = 0.0  # that its launch spent on seating requests and on waiting for masks
+    overhead_s: float = 0.0  # that its launch spent on filling slots and on waiting for masks
 
     def finish(self) -> list[Output]:
         self.await_device()
-        for output, sampled_output in self.scores:
-            with _failing_alone(output):
-                output.prompt_tokens += map(sampled_output.token, range(len(sampled_output.wanted)))
-        for (output, sampled_output), row in self.draws:
-            if self._guessed_right_so_far(output):
-                with _failing_alone(output):
-                    output.tokens.append(sampled_output.token(row))
+        for output, result in self.scores:
+            with _isolated(output):
+                output.prompt_tokens += map(result.token, range(len(result.wanted)))
+        for (output, result), row in self.draws:
+            if self._is_draft_accepted_so_far(output):
+                with _isolated(output):
+                    output.tokens.append(result.token(row))
         for beam, ranking in self.rankings:
-            with _failing_alone(beam):
+            with _isolated(beam):
                 beam.continuations = ranking.continuations()
                 beam.tokens.append(beam.continuations[0].token)
         return self.outputs
 
-    def _guessed_right_so_far(self, output: Output) -> bool:
+    def _is_draft_accepted_so_far(self, output: Output) -> bool:
         if not output.tokens:
             return output.error is None
-        guess = self.guesses[output.request_id][len(output.tokens) - 1]
-        return output.error is None and output.tokens[-1].id == int(guess)
+        proposed = self.drafts[output.request_id][len(output.tokens) - 1]
+        return output.error is None and output.tokens[-1].id == int(proposed)
 
 
 class Executor:
+    """Runs steps on the leader, and has the other ranks run them too."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -82,11 +85,11 @@ class Executor:
         self._channel = channel
         self._draft_runner = draft_runner
         self._isolates_failures = isolates_failures
-        self._failing_alone = _failing_alone if isolates_failures else nullcontext
+        self._isolated = _isolated if isolates_failures else nullcontext
 
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
-        """An exception means that the group itself is broken.
+        """Queue a step on the device. An exception means that the group itself is broken.
 
         It waits for a GPU only to learn the last token of a reply that a grammar or a ban reads,
         and then with this step's forward pass queued behind that token.
@@ -94,11 +97,11 @@ class Executor:
         flight = StepInFlight([chunk.blank_output() for chunk in step])
         began = time.perf_counter()
         for chunk, output in zip(step, flight.outputs, strict=True):
-            self._slot(chunk, output)
+            self._fill_slot(chunk, output)
         setup_s = time.perf_counter() - began
-        flight.guesses = self._guess(step)
+        flight.drafts = self._place_drafts(step)
 
-        ends = accumulate(chunk.span.stop - chunk.span.start for chunk in step)
+        ends = accumulate(chunk.span.length for chunk in step)
         offsets = [end - chunk.span.stop for end, chunk in zip(ends, step, strict=True)]
         sampled = [(index, draw) for index, chunk in enumerate(step) for draw in chunk.draws()]
         sampled.sort(key=lambda pair: isinstance(flight.outputs[pair[0]], BeamOutput))
@@ -107,21 +110,23 @@ class Executor:
             for index, chunk in enumerate(step)
             for offset in range(0, len(chunk.scored), self.runner.max_logit_rows)
         ]
-        projections = [
+        logit_rows = [
             [offsets[index] + position for position in positions] for index, positions in scored
         ]
         if sampled:
-            projections.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
+            logit_rows.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
 
         draws = [draw for _, draw in sampled]
         masks = self.sampler.begin_masks(draws)
-        work = self._channel.broadcast_object(Work([chunk.span for chunk in step], projections))
-        for number, logits in enumerate(self.runner.run(work, self.sampler.table.history)):
+        command = ExecuteModel([chunk.span for chunk in step], logit_rows)
+        send_command(self._channel, command)
+
+        for number, logits in enumerate(self.runner.run(command, self.sampler.table.history)):
             if number < len(scored):
                 index, positions = scored[number]
-                with self._failing_alone(output := flight.outputs[index]):
+                with self._isolated(output := flight.outputs[index]):
                     flight.scores.append(
-                        _Delivery(output, self.sampler.score(logits, step[index], positions))
+                        _Pending(output, self.sampler.score(logits, step.chunks[index], positions))
                     )
             else:
                 outputs = [flight.outputs[index] for index, _ in sampled]
@@ -130,26 +135,26 @@ class Executor:
         flight.overhead_s = setup_s + masks.waited_s
         return flight
 
-    def _slot(self, chunk: Chunk, output: Output) -> None:
+    def _fill_slot(self, chunk: Chunk, output: Output) -> None:
         if chunk.initial_tokens is None:
             return
         # Other requests may share the blocks computed from these, even if this one fails.
         slot, tokens = chunk.span.slot, np.frombuffer(chunk.initial_tokens, np.int32)
         self.sampler.table.history[slot, : len(tokens)] = self.runner.device.upload(tokens)
-        with self._failing_alone(output):
+        with self._isolated(output):
             self.sampler.configure(slot, chunk.request, tokens)
 
-    def _guess(self, step: Step) -> dict[str, Tensor]:
-        """Put the guesses into the history, and return copies: the draws will replace them."""
+    def _place_drafts(self, step: Step) -> dict[str, Tensor]:
+        """Put the drafts into the history, and return copies: the draws will replace them."""
         if self._draft_runner:
-            draft(self._draft_runner, self.sampler, step)
+            run_draft_model(self._draft_runner, self.sampler, step)
         device, copies = self.runner.device, {}
         for chunk in step:
-            if guesses := chunk.guesses:
+            if draft := chunk.draft:
                 slot, stop = chunk.span.slot, chunk.span.stop
-                place = self.sampler.table.history[slot, stop - guesses.length : stop]
-                if guesses.tokens:
-                    place.copy_(device.upload(guesses.tokens))
+                place = self.sampler.table.history[slot, stop - draft.length : stop]
+                if draft.tokens:
+                    place.copy_(device.upload(draft.tokens))
                 copies[chunk.request.id] = device.download(place.clone())
         return copies
 
@@ -166,30 +171,31 @@ class Executor:
         if drawn := len(outputs) - len(beams):
             flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
         for row, beam in enumerate(beams, start=drawn):
-            with self._failing_alone(beam):
+            with self._isolated(beam):
                 ranking = self.sampler.rank(logits[row, None], chunks[row], masks)
                 flight.rankings.append((beam, ranking))
 
     def _sample(
         self, logits: Tensor, chunks: list[Chunk], masks: Masks, outputs: list[Output]
-    ) -> list[tuple[_Delivery, int]]:
+    ) -> list[tuple[_Pending, int]]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
         try:
-            sampled_output = self.sampler.sample(logits, chunks, masks)
-            return [(_Delivery(output, sampled_output), row) for row, output in enumerate(outputs)]
+            result = self.sampler.sample(logits, chunks, masks)
+            return [(_Pending(output, result), row) for row, output in enumerate(outputs)]
         except Exception:
             if not self._isolates_failures:
                 raise
             draws = []
             for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
-                with _failing_alone(output):
-                    sampled_output = self.sampler.sample(logits[row, None], [chunk], masks)
-                    draws.append((_Delivery(output, sampled_output), 0))
+                with _isolated(output):
+                    result = self.sampler.sample(logits[row, None], [chunk], masks)
+                    draws.append((_Pending(output, result), 0))
             return draws
 
 
 @contextmanager
-def _failing_alone(output: Output) -> Iterator[None]:
+def _isolated(output: Output) -> Iterator[None]:
+    """Makes an exception the error of one request."""
     try:
         yield
     except RequestError as error:

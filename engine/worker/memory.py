@@ -25,6 +25,8 @@ def readable(size_bytes: float) -> str:
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a rank needs beside its cache, and for each block of it."""
+
     weights_bytes: int
     step_bytes: int
     block_bytes: int  # one block in every layer
@@ -65,25 +67,23 @@ def require_fit_on_gpu(
     allowance = _allowance(config, memory, weights_bytes=0)
     tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
 
-    row_bytes = 2 * (4 * spec.hidden_size + spec.experts_per_token * spec.mlp_size)
+    widest = max(each.used * each.inputs for each in spec.matrices())
+    row_bytes = 2 * (4 * spec.hidden_size + widest)
     logit_bytes = 3 * 4 * config.max_num_seqs * spec.vocabulary_size
     step_bytes = _GPU_OVERHEAD_BYTES + config.step_tokens * row_bytes + logit_bytes
 
-    def needs(size: int) -> tuple[int, int, int]:
-        shards = [precision.shard(spec, rank, size) for rank in range(size)]
-        int8 = config.kv_cache_dtype == "int8"
-        cached = max(shard.cached_bytes_per_token(spec, 2, int8) for shard in shards)
-        weights = max(precision.weight_bytes(spec, shard) for shard in shards)
-        return weights, int(cached * tokens), step_bytes
+    def needs(rank: int, size: int) -> tuple[int, int, int]:
+        shard = precision.shard(spec, rank, size)
+        cached = spec.cached_bytes_per_token(shard, is_int8=config.kv_cache_dtype == "int8")
+        return precision.weight_bytes(spec, shard), int(cached * tokens), step_bytes
 
-    size = config.tensor_parallel_size
-    if sum(needs(size)) <= allowance:
+    def fits(size: int) -> bool:
+        return all(sum(needs(rank, size)) <= allowance for rank in range(size))
+
+    if fits(size := config.tensor_parallel_size):
         return
-    weights, cache, step = map(readable, needs(size))
-    enough = next(
-        (n for n in range(size + 1, _LARGEST_SUGGESTED_SIZE + 1) if sum(needs(n)) <= allowance),
-        None,
-    )
+    weights, cache, step = map(readable, max((needs(rank, size) for rank in range(size)), key=sum))
+    enough = next(filter(fits, range(size + 1, _LARGEST_SUGGESTED_SIZE + 1)), None)
     is_busy = memory.free_bytes < 0.8 * memory.total_bytes
     note = f" (other programs leave only {readable(memory.free_bytes)} free)" if is_busy else ""
     raise StartupError(

@@ -25,11 +25,11 @@ _PLAIN = SamplingParams(repetition_penalty=1.1)
 def warm_up(runner: ModelRunner, sampler: Sampler, config: EngineConfig, context: int) -> None:
     """Every rank runs this on its own, with all block tables on the spare block."""
     executor = Executor(runner, sampler, Channel(), isolates_failures=False)
-    for step in _steps(config, context):
-        executor.launch(step).await_device()
+    for chunks in _steps(config, context):
+        executor.launch(Step(chunks)).await_device()
 
 
-def _steps(config: EngineConfig, context: int) -> list[Step]:
+def _steps(config: EngineConfig, context: int) -> list[list[Chunk]]:
     budget, slots = config.step_tokens, config.max_num_seqs
     # Tiles and splits change with the size by factors of two or more, so these meet every kernel.
     sizes = {*(2**power for power in range(budget.bit_length())), slots, budget}

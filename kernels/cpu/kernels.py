@@ -17,8 +17,9 @@ from lockstep.kernels.cpu._native import (
     instruction_sets,
 )
 from lockstep.kernels.cpu.huge_pages import HugePages
-from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads, Scheme
+from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
 
 _HALF_PANEL = PANEL_COLUMNS // 2
 _WIDEST_REGISTER_FLOATS = 16
@@ -26,7 +27,7 @@ _FLOATS_AS_WIDE = {torch.int16: torch.float16, torch.int32: torch.float32}
 
 
 class CpuKernels(Kernels):
-    """For one calling thread at a time."""
+    """The C++ back end. For one calling thread at a time."""
 
     capture_sizes = range(1, 65)  # every size, since padding costs a CPU as much as real rows
 
@@ -183,7 +184,7 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.all_reduce(exchange, buffer)
 
-    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def _capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         self._capturing = program = self._processor.program()
         try:
             operations()

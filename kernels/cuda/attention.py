@@ -19,8 +19,8 @@ from torch import Tensor
 from lockstep.kernels.cuda.attention_kernels import attend, merge_spans, plan_attention
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import AttentionPlan, Batch
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.operands import AttentionPlan, Batch
 
 SPAN_KEYS = 512
 _QUERIES_IN_TILE = 64  # pairs of a token and a head, all reading one KV head

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.primitives import load_fresh
-from lockstep.kernels.interface import ExpertGroups, Routing
+from lockstep.kernels.operands import ExpertGroups, Routing
 
 _TILE = 1024
 

@@ -13,12 +13,13 @@ from lockstep.kernels.cuda.attention import Attention
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.matmul import Epilogue, Matmuls
-from lockstep.kernels.interface import Batch, Kernels, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
+from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
 
 
 class TritonKernels(Kernels):
-    """On a CPU device they need Triton's interpreter, which is for tests."""
+    """The Triton back end. On a CPU device it needs Triton's interpreter, which is for tests."""
 
     # From 256 on, padding only fills a matmul's last tile. A step of more than these keeps a GPU
     # busy for longer than Python takes to launch it.
@@ -149,7 +150,7 @@ class TritonKernels(Kernels):
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.log_sum_exp(logits, out))
 
-    def capture(self, operations: Callable[[], None]) -> Callable[[], None]:
+    def _capture(self, operations: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":
             return operations
         operations()  # compiling and connecting cannot happen inside a capture

@@ -23,8 +23,8 @@ from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.matmul_kernels import MOST_SEGMENTS, matmul, persistent_matmul
 from lockstep.kernels.cuda.primitives import share_of, strides_of
 from lockstep.kernels.cuda.quantised import inputs_of, scales_of, scheme_of
-from lockstep.kernels.interface import ExpertGroups, Matrix
 from lockstep.kernels.layout import Activation
+from lockstep.kernels.operands import ExpertGroups, Matrix
 
 _SEGMENT_UNIT = 256  # a multiple of every tile's depth
 _MOST_SPLIT_TILES = 1024

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import SamplingTable
+from lockstep.kernels.operands import SamplingTable
 
 _TILE = 1024
 

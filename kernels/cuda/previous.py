@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import BLOCK_TOKENS
+from lockstep.kernels.operands import Batch
 
 _TILE = 1024
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.interface import Matrix
+from lockstep.kernels.operands import Matrix
 from lockstep.kernels.quantised import ZERO_MASK, ZERO_STEP
 
 _ZERO_MASK = tl.constexpr(ZERO_MASK)

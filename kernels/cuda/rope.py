@@ -6,8 +6,8 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.cache import write_heads
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Batch, Norm
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
+from lockstep.kernels.operands import Batch, Norm
 
 _HEADS_IN_TILE = 16
 

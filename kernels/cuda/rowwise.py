@@ -10,8 +10,8 @@ from lockstep.kernels.cuda.activation import activate
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.primitives import column_offset, share_of, strides_of
 from lockstep.kernels.cuda.quantised import dequantised, inputs_of, scales_of, scheme_of
-from lockstep.kernels.interface import Matrix, Norm
 from lockstep.kernels.layout import Activation
+from lockstep.kernels.operands import Matrix, Norm
 
 _TILE = 1024
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.primitives import is_last_to_arrive, load_fresh
-from lockstep.kernels.interface import NO_TOKEN, SamplingTable
+from lockstep.kernels.interface import NO_TOKEN
+from lockstep.kernels.operands import SamplingTable
 
 _PART_TOKENS = 4096
 _SPLIT_ROUNDS = 3  # at a top-p of 0.9, one row in 200 needs more, which one program then runs

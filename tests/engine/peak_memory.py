@@ -9,8 +9,10 @@ import torch
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.tensors import TensorFiles
 from lockstep.engine.distributed.shard import Shard
-from lockstep.engine.loading.loader import load_weights
+from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.loading.precision import Precision
+from lockstep.engine.loading.reader import Reader
+from lockstep.engine.model.decoder import Decoder
 from lockstep.kernels.cpu.kernels import CpuKernels
 
 
@@ -39,5 +41,6 @@ if __name__ == "__main__":
     before, spec = private_bytes(), checkpoint.spec
     files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
     precision = Precision.of(sys.argv[3], None)
-    weights = load_weights(files, spec, Shard.of(spec, 1, 3), kernels, None, 128, precision)
-    print(kernels.peak - before, weights.size_bytes)
+    reader = Reader(files, precision, None, kernels.device)
+    decoder = Decoder(spec, WeightLoader(reader, kernels, Shard(1, 3), spec.hidden_size, 128))
+    print(kernels.peak - before, decoder.weight_bytes)

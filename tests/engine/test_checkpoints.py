@@ -153,8 +153,8 @@ def test_weights_may_have_the_name_that_the_config_gives_them(folder):
 
 def test_weights_take_three_quarters_of_their_file(real_model):
     decoder = start_rank(EngineConfig(model=str(real_model)), Channel()).runner.decoder
-    assert decoder.weights.size_bytes <= 0.76 * (real_model / "model.safetensors").stat().st_size
+    assert decoder.weight_bytes <= 0.76 * (real_model / "model.safetensors").stat().st_size
     for size in range(1, 12):
-        shards = [Shard.of(decoder.spec, rank, size) for rank in range(size)]
-        assert sum(shard.heads.queries for shard in shards) == 9
-        assert max(shard.heads.queries for shard in shards) == -(-9 // size)
+        shares = [decoder.spec.attention[0].heads(Shard(rank, size)) for rank in range(size)]
+        assert sum(heads.queries for heads in shares) == 9
+        assert max(heads.queries for heads in shares) == -(-9 // size)

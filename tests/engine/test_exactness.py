@@ -76,8 +76,7 @@ def test_whatever_the_engine_settings(real_model, probes, alone, settings):
 def test_with_prompt_lookup(real_model, probes, alone):
     with driving(real_model, prompt_lookup=True) as driver:
         assert bits([driver.run(probe)[0] for probe in probes()]) == alone
-        speculation = driver.engine.speculation
-        assert 0 < speculation.accepted_tokens < speculation.guessed_tokens
+        assert 0 < driver.engine.load.accepted_tokens < driver.engine.load.guessed_tokens
 
 
 def test_after_preemption(real_model, probes, alone):
@@ -139,7 +138,7 @@ def test_with_narrower_weights_products_and_cache(tiny_model, narrowing, ranks):
         with driving(tiny_model, **narrowing, **settings) as driver:
             outputs = driver.run(*crowd, *probes)[len(crowd) :]
             assert driver.engine.load.preemptions > 0 or "kv_cache_tokens" not in settings
-            assert driver.engine.speculation.accepted_tokens > 0 or "prompt_lookup" not in settings
+            assert driver.engine.load.accepted_tokens > 0 or "prompt_lookup" not in settings
             return bits(outputs)
 
     alone = replies(max_num_seqs=1, enable_prefix_caching=False)

@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM
 
 from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
 from support.engines import driving, ids, random_prompt, request
 from support.families import WRITERS, native, write_as_meta
@@ -76,7 +75,7 @@ def test_can_chat_and_counts_the_parameters_that_it_loads(family, tmp_path):
     stored = checkpoint.format.tensors()
     learnt = [pieces for name, pieces in stored.items() if "freq" not in name]
     count = sum(piece.numel() for pieces in learnt for piece in pieces.map())
-    assert Shard.of(spec, 0, 1).parameters(spec) == count
+    assert spec.parameters() == count
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
@@ -221,20 +220,18 @@ def test_chatglm_s_version_is_found_or_asked_for(tmp_path, name, files, tokenize
     ("name", "keys"),
     [
         ("Qwen2", {"use_sliding_window": True, "max_window_layers": 0}),
+        ("Qwen2", {"use_sliding_window": True, "max_window_layers": 1}),
         ("Qwen3", {"use_sliding_window": True, "max_window_layers": 2}),
+        ("Ministral", {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}),
     ],
 )
-def test_qwen_s_window_may_cover_all_layers_or_none(tmp_path, name, keys):
+def test_a_window_may_cover_any_of_the_layers(tmp_path, name, keys):
     oracle = native(name, sliding_window=20, num_key_value_heads=2, **keys)(tmp_path)
-    assert error_against(oracle, run(tmp_path)) < TOLERANCE
-
-
-@pytest.mark.parametrize("model_type", ["mistral", "qwen2"])
-def test_a_window_in_only_some_layers_is_refused(tmp_path, model_type):
-    WRITERS["mistral"](tmp_path)
-    keys = {"layer_types": ["full_attention", "sliding_attention"], "use_sliding_window": True}
-    edit_json(tmp_path / "config.json", model_type=model_type, **keys)
-    assert "only some of the layers" in refusal(tmp_path)
+    if name == "Ministral":  # whose releases say that they are Mistrals
+        edit_json(tmp_path / "config.json", model_type="mistral")
+    alone = run(tmp_path)
+    assert error_against(oracle, alone) < TOLERANCE
+    assert run(tmp_path, max_num_batched_tokens=7) == alone
 
 
 def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_named(tmp_path):

@@ -63,7 +63,10 @@ def test_masks_are_filled_while_the_forward_pass_runs(tiny_model, monkeypatch):
 
     with driving(tiny_model) as driver:
         executor = driver.engine.executor
-        for owner, name in (executor.runner, "_project"), (executor.sampler.grammars, "fill"):
+        for owner, name in (
+            (executor.runner, "_compute_logits"),
+            (executor.sampler.grammars, "fill"),
+        ):
             monkeypatch.setattr(owner, name, once_both_are_under_way(getattr(owner, name)))
         assert len(driver.tokens([5], max_tokens=4, grammar=regex_grammar("[a-z]{99}"))) == 4
 

@@ -103,4 +103,4 @@ def test_the_device_follows_the_gpus_and_the_other_settings():
 def test_ranks_that_outnumber_the_kv_heads_cache_one_each(heads, kv_heads, size):
     shape = SHAPES["8b"] | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     spec = Llama(**shape, head_dim=128).spec()
-    assert {Shard.of(spec, rank, size).heads.key_values for rank in range(size)} == {1}
+    assert {spec.attention[0].heads(Shard(rank, size)).key_values for rank in range(size)} == {1}

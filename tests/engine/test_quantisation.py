@@ -105,7 +105,7 @@ def test_the_predicted_size_is_the_loaded_size(real_shape, asked):
     with driving(real_shape, quantization=asked, max_model_len=16) as driver:
         decoder = driver.engine.executor.runner.decoder
     predicted = Precision.of(asked, None).weight_bytes(decoder.spec, decoder.shard)
-    assert predicted == pytest.approx(decoder.weights.size_bytes, rel=0.01)  # norms are float32
+    assert predicted == pytest.approx(decoder.weight_bytes, rel=0.01)  # norms are float32
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +185,7 @@ def test_blocks_have_transformers_default_size_and_may_have_scales_that_are_expo
 def test_dummy_weights_take_the_published_format(published):
     folder, _ = published("awq")
     with driving(folder, load_format="dummy") as driver:
-        layer = driver.engine.executor.runner.decoder.weights.layers[0]
+        layer = driver.engine.executor.runner.decoder.sublayers[1].block
     assert layer.down.scaling.scheme.encoding == "int4"
 
 

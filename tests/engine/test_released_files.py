@@ -9,7 +9,6 @@ from sentencepiece import SentencePieceProcessor
 
 from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
 from lockstep.engine.text.detokenizer import Detokenizer
 
@@ -80,8 +79,8 @@ def test_every_file_is_covered():
 @pytest.mark.parametrize("config", PARAMETERS)
 def test_a_config_gives_the_released_parameter_count(config, tmp_path):
     spec = detect_format(folder_with(config, "llama2", tmp_path / "model")).family(None).spec()
-    assert Shard.of(spec, 0, 1).parameters(spec) == PARAMETERS[config]
-    assert spec.has_alibi == (config == "baichuan2-13b-chat")
+    assert spec.parameters() == PARAMETERS[config]
+    assert spec.attention[0].has_alibi == (config == "baichuan2-13b-chat")
 
 
 def test_llama_2_s_tokenizer_is_refused_on_llama_3(tmp_path):

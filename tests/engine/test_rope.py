@@ -41,7 +41,10 @@ def assert_matches_transformers(**keys):
     spec = spec_of(**keys)
     angles = np.outer(np.arange(256), theirs.inv_freq.double())
     expected = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * theirs.attention_scaling
-    assert np.abs(spec.rope.rotations(spec.head_size, 256) - expected).max() < 1e-4, keys
+    assert (
+        np.abs(spec.attention[0].rope.rotations(spec.attention[0].head_size, 256) - expected).max()
+        < 1e-4
+    ), keys
 
 
 def test_any_mixture_of_yarn_s_keys_matches_transformers():

@@ -10,6 +10,7 @@ import pytest
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.kv_cache import block_pool
+from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling import scheduler
@@ -39,7 +40,7 @@ class Simulation:
     def __init__(self, blocks=64, **settings):
         self.config = EngineConfig(model="toy", **settings)
         limits = ModelLimits(VOCABULARY, blocks * BLOCK_TOKENS, frozenset([END]))
-        self.scheduler = Scheduler(self.config, limits, blocks)
+        self.scheduler = Scheduler(self.config, limits, KVCacheManager({}, blocks))
         self.outputs, self.steps = {}, []
         self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
 
@@ -52,8 +53,8 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.plan()
-        assert sum(c.span.stop - c.span.start for c in step) <= self.config.step_tokens
-        self.steps.append(step)
+        assert step.tokens <= self.config.step_tokens
+        self.steps.append(step.chunks)
         for chunk, output in self._unsettled:
             if self.scheduler.settle(chunk, output):
                 assert not self.outputs[output.request_id].is_last
@@ -70,7 +71,7 @@ class Simulation:
             assert len(self.steps) < 20_000
         assert self.scheduler.load.kv_cache_tokens_held == 0
 
-    def _slot(self, slot, position):
+    def _place(self, slot, position):
         return self._tables[slot][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def _write(self, chunk):
@@ -79,11 +80,11 @@ class Simulation:
             self._history[slot] = list(chunk.initial_tokens)
         self._tables.setdefault(slot, [])[first_new_block:] = new_blocks
         for position in range(start, stop):
-            self._cache[self._slot(slot, position)] = self._history[slot][: position + 1]
+            self._cache[self._place(slot, position)] = self._history[slot][: position + 1]
 
     def _read(self, chunk):
         slot, stop, history = chunk.span.slot, chunk.span.stop, self._history[chunk.span.slot]
-        assert all(self._cache[self._slot(slot, at)] == history[: at + 1] for at in range(stop))
+        assert all(self._cache[self._place(slot, at)] == history[: at + 1] for at in range(stop))
         assert all(chunk.span.start <= at < stop for at in chunk.scored)
         output = Output(
             chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
@@ -97,8 +98,8 @@ class Simulation:
         return output
 
     def _audit(self):
-        pool, running = self.scheduler.pool, self.scheduler.running.values()
-        held = Counter(block for sequence in running for block in sequence.blocks)
+        pool, running = self.scheduler.cache.pool, self.scheduler.running.values()
+        held = Counter(block for sequence in running for block in sequence.table.blocks)
         assert all(pool.holders(block) == held[block] for block in range(pool.size))
         assert pool.available == pool.size - len(held)
         assert len({sequence.slot for sequence in running}) == len(running)
@@ -295,7 +296,7 @@ def test_the_choices_of_a_prompt_hash_and_check_it_once(monkeypatch):
     assert sum(call.args[0] is first.prompt for call in check_ids.call_args_list) == 1
 
 
-def test_a_step_slots_only_so_many_cached_tokens(monkeypatch):
+def test_a_step_admits_only_so_many_cached_tokens(monkeypatch):
     monkeypatch.setattr(scheduler, "_MOST_TOKENS_ADMITTED_IN_A_STEP", 1000)
     simulation = Simulation(blocks=200)
     for _ in range(10):

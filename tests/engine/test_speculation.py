@@ -1,4 +1,4 @@
-"""Guesses change no bit, save steps when they are right, and stop when they cannot pay."""
+"""Drafts change no bit, save steps when they are right, and stop when they cannot pay."""
 
 import random
 from contextlib import contextmanager
@@ -110,14 +110,11 @@ def watching(model, **settings):
     ids=str,
 )
 def test_changes_no_bit(model, draft, plain, sources, settings):
-    guessers = {"prompt_lookup": "lookup" in sources}
-    guessers |= {"draft_model": draft} if "draft" in sources else {}
-    with driving(model, **guessers, **settings) as driver:
+    proposers = {"prompt_lookup": "lookup" in sources}
+    proposers |= {"draft_model": draft} if "draft" in sources else {}
+    with driving(model, **proposers, **settings) as driver:
         assert bits(driver) == plain
-        speculation = driver.engine.speculation
-        assert 20 < speculation.accepted_tokens < speculation.guessed_tokens
-        assert driver.engine.load.accepted_tokens == speculation.accepted_tokens
-        assert driver.engine.load.guessed_tokens == speculation.guessed_tokens
+        assert 20 < driver.engine.load.accepted_tokens < driver.engine.load.guessed_tokens
 
 
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"seed": 1, "frequency_penalty": 1}])
@@ -126,12 +123,11 @@ def test_a_draft_that_equals_the_model_is_always_right(model, settings, monkeypa
     with driving(
         model, draft_model=str(model), max_num_batched_tokens=16, kv_cache_tokens=192
     ) as driver:
-        speculation = driver.engine.speculation
-        monkeypatch.setattr(speculation._guessers[0], "_step_cost", 0.01)
+        monkeypatch.setattr(driver.engine.speculation._proposers[0], "_step_cost", 0.01)
         prompts = [random_prompt(50, seed) for seed in range(2)]
         driver.run(*(request(each, max_tokens=90, ignore_eos=True, **settings) for each in prompts))
         assert driver.engine.load.preemptions > 0
-        assert speculation.accepted_tokens == speculation.guessed_tokens > 100
+        assert driver.engine.load.accepted_tokens == driver.engine.load.guessed_tokens > 100
 
 
 def test_a_reply_that_repeats_itself_takes_few_steps_and_ends_with_the_context(tiny_model):
@@ -140,22 +136,20 @@ def test_a_reply_that_repeats_itself_takes_few_steps_and_ends_with_the_context(t
         assert len(steps) < 35
 
 
-def test_a_full_batch_makes_no_guesses(model, draft):
+def test_a_full_batch_makes_no_drafts(model, draft):
     with driving(model, prompt_lookup=True, draft_model=draft) as driver:
         driver.run(*(request([n], max_tokens=40, allowed_token_ids=[7]) for n in range(8)))
-        assert driver.engine.speculation.guessed_tokens == 0
+        assert driver.engine.load.guessed_tokens == 0
 
 
 @pytest.mark.parametrize("source", ["lookup", "draft"])
-def test_guesses_that_miss_grow_rare_and_come_back_when_they_would_hit(
-    tiny_model, tmp_path, source
-):
+def test_drafts_that_miss_grow_rare_and_come_back_when_they_would_hit(tiny_model, tmp_path, source):
     small = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1}
     stranger = str(write_tiny_llama(tmp_path, **small))
     # Whichever three the reply ends in, the prompt has them, followed by a token that is banned.
     allowed = [7, 8, 9, 10, 11]
     misleading = [token for three in product(allowed, repeat=3) for token in (*three, 50)] + [51]
-    guesser, prompt, misses = {
+    proposer, prompt, misses = {
         "lookup": (
             {"prompt_lookup": True},
             misleading,
@@ -163,14 +157,14 @@ def test_guesses_that_miss_grow_rare_and_come_back_when_they_would_hit(
         ),
         "draft": ({"draft_model": stranger}, [5], {"top_k": 3, "ignore_eos": True}),
     }[source]
-    with watching(tiny_model, **guesser) as (driver, steps):
+    with watching(tiny_model, **proposer) as (driver, steps):
         for seed in range(50):
             driver.tokens(prompt, max_tokens=10, seed=seed, **misses)
-        assert sum(bool(chunk.guesses) for (chunk,) in steps) < 0.1 * len(steps)
+        assert sum(bool(chunk.draft) for (chunk,) in steps) < 0.1 * len(steps)
 
-        accepted = driver.engine.speculation.accepted_tokens
+        accepted = driver.engine.load.accepted_tokens
         driver.tokens([5], max_tokens=400, allowed_token_ids=[7])
-        assert driver.engine.speculation.accepted_tokens - accepted > 250
+        assert driver.engine.load.accepted_tokens - accepted > 250
 
 
 def test_a_cancelled_or_failed_request_leaves_the_others_their_tokens(model, draft):

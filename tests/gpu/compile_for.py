@@ -20,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 from lockstep.engine.worker.warm_up import warm_up
 from lockstep.kernels.cuda import matmul_kernels, rowwise
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.interface import Batch, Matrix, Norm, Routing
 from lockstep.kernels.layout import Heads, Scheme
+from lockstep.kernels.operands import Batch, Matrix, Norm, Routing
 from lockstep.kernels.quantised import Quantised
 from support import sass
 from support.engines import request

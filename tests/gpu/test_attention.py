@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lockstep.kernels.harness import attend_in_chunks
-from lockstep.kernels.interface import Batch
 from lockstep.kernels.layout import Heads, blocks_for
+from lockstep.kernels.operands import Batch
 from lockstep.kernels.reference import ReferenceKernels
 
 GROUPED = Heads(queries=4, key_values=2, size=64, group_size=3, group_offset=2)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lockstep.kernels.harness import expert_matmuls, route
-from lockstep.kernels.interface import Routing
+from lockstep.kernels.operands import Routing
 
 
 @pytest.mark.parametrize(("experts", "choices"), [(1, 1), (8, 2), (60, 60), (512, 10)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lockstep.kernels.harness import rank_major
-from lockstep.kernels.interface import Norm
+from lockstep.kernels.operands import Norm
 
 
 def test_an_embedding_is_the_stored_row_or_zeros(kernels, dtype):

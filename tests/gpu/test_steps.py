@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.engine.distributed import torch_group as distributed
 from lockstep.engine.distributed.channel import Channel
-from lockstep.engine.scheduling.step import Chunk, Guesses, Span
+from lockstep.engine.scheduling.step import Chunk, Draft, Span, Step
 from lockstep.engine.text.grammars import regex_grammar
+from lockstep.engine.worker.commands import ExecuteModel
 from lockstep.engine.worker.executor import Executor
-from lockstep.engine.worker.model_runner import Work
 from support.engines import request
 from support.tracing import A, Trace, TracedEngine
 
@@ -111,8 +111,8 @@ def test_grammars_travel_as_bits_and_wait_only_for_the_step_before(engine):
 
 def test_beams_and_speculation_read_nothing_back_and_upload_little(engine):
     beams = [chunk(slot, 0, 5, admitted=True, beam_width=4, min_tokens=2) for slot in range(4)]
-    guessed = replace(chunk(4, 0, 9, admitted=True), guesses=Guesses(4, [A] * 4))
-    trace = engine.launch([*beams, guessed])
+    drafted = replace(chunk(4, 0, 9, admitted=True), draft=Draft(4, [A] * 4))
+    trace = engine.launch([*beams, drafted])
     assert (len(engine.flight.rankings), len(engine.flight.draws)) == (4, 5)
     assert (trace.graphs, trace.waits) == (1, [])
     assert trace.uploaded_bytes <= 4 * VOCABULARY // 8 + 1024
@@ -123,11 +123,9 @@ def test_a_draft_model_reads_nothing_back(engine):
     executor = Executor(
         engine.runner, engine.sampler, Channel(), draft_runner, isolates_failures=False
     )
-    guessed = replace(
-        chunk(0, 0, 9, admitted=True), guesses=Guesses(3, unread=Span(0, 0, 6, 0, []))
-    )
+    drafted = replace(chunk(0, 0, 9, admitted=True), draft=Draft(3, unread=Span(0, 0, 6, 0, [])))
     engine.kernels.trace = trace = Trace()
-    executor.launch([guessed])
+    executor.launch(Step([drafted]))
     assert (trace.counts["_scan"], trace.waits) == (3 + 1, [])
 
 
@@ -166,7 +164,7 @@ def collectives(monkeypatch, rank, size, rows, shape="8b", **settings):
     monkeypatch.setattr(distributed, "dist", recorder)
     monkeypatch.setattr(distributed, "_all_gather", recorder.all_gather)
     engine = TracedEngine(shape, None, rank, group, layers=2, tensor_parallel_size=size, **settings)
-    work = Work([Span(slot, 9, 10, 0, []) for slot in range(rows)], [list(range(rows))])
+    work = ExecuteModel([Span(slot, 9, 10, 0, []) for slot in range(rows)], [list(range(rows))])
     with recorder:
         list(engine.runner.run(work, history=None))
     return recorder

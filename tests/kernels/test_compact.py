@@ -7,7 +7,7 @@ import torch
 
 from lockstep.kernels.cpu._native import instruction_sets
 from lockstep.kernels.cpu.kernels import CpuKernels
-from lockstep.kernels.interface import Routing
+from lockstep.kernels.operands import Routing
 
 
 @pytest.fixture(params=list(product(instruction_sets(), (False, True))), ids=str)

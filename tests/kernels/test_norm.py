@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lockstep.kernels.interface import Norm
+from lockstep.kernels.operands import Norm
 
 
 def normed(kernels, x, gain):

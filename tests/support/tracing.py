@@ -17,13 +17,16 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.device import Device
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.group import RankGroup
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.llama import Llama, Mixtral
+from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.loading.loader import load_weights
+from lockstep.engine.loading.loader import WeightLoader
+from lockstep.engine.loading.precision import AS_STORED
+from lockstep.engine.loading.reader import Reader
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.step import Step
 from lockstep.engine.worker.executor import Executor
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cuda.hardware import Hardware
@@ -63,7 +66,7 @@ class TracingKernels(TritonKernels):
         self.trace.launches += launches
         self.trace.eager_launches += () if self._is_in_graph else launches
 
-    def capture(self, operations):
+    def _capture(self, operations):
         def replay():
             self.trace.graphs, self._is_in_graph = self.trace.graphs + 1, True
             operations()
@@ -119,22 +122,21 @@ class TracedEngine:
         self.kernels = kernels = kernels or TracingKernels()
         self.config = config = EngineConfig(model=shape, device="cuda", **settings)
         spec = (Mixtral if "moe" in shape else Llama)(**SHAPES[shape]).spec()
-        spec = replace(spec, layers=layers or spec.layers)
+        spec = replace(spec, layers=spec.layers[:layers])
         self.context = context = config.max_model_len or spec.context_length
-        shard = Shard.of(spec, rank, config.tensor_parallel_size, config.exact)
-        weights = load_weights(MetaTensors(), spec, shard, kernels, None, 16)
-        decoder, device = (
-            Decoder(spec, shard, weights, kernels, group or RankGroup()),
-            MetaDevice(kernels),
-        )
+        shard = spec.shard(rank, config.tensor_parallel_size, config.exact)
+        reader, device = Reader(MetaTensors(), AS_STORED, None, META), MetaDevice(kernels)
+        decoder = Decoder(spec, WeightLoader(reader, kernels, shard, spec.hidden_size, 16))
+        decoder.group = group or RankGroup()
         self.runner = ModelRunner(decoder, device, config, context)
         self.runner.allocate_cache(CACHE_BLOCKS, kernels.activation_type)
         limits = ModelLimits(spec.vocabulary_size, context, frozenset({0}))
         self.sampler = Sampler(kernels, device, limits, config.max_num_seqs, tokenizer())
-        self.scheduler = Scheduler(config, limits, CACHE_BLOCKS)
+        cache = KVCacheManager(self.runner.cache_groups, CACHE_BLOCKS)
+        self.scheduler = Scheduler(config, limits, cache)
         self.executor = Executor(self.runner, self.sampler, Channel(), isolates_failures=False)
 
-    def launch(self, step):
+    def launch(self, chunks):
         self.kernels.trace = Trace()
-        self.flight = self.executor.launch(step)
+        self.flight = self.executor.launch(Step(list(chunks)))
         return self.kernels.trace

@@ -19,7 +19,7 @@ from lockstep.cli.bench.gpu.workloads import Workload
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.choice import choose_kernels, open_device
-from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.distributed.shard import WHOLE
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.families.spec import ModelSpec
 
@@ -43,10 +43,10 @@ class Benchmark:
         for name, shape in self.shapes.items():
             with tempfile.TemporaryDirectory() as folder:
                 spec = Checkpoint.open(write_shape(shape, Path(folder))).spec
-                if not spec.experts:
+                if all(each.copies == 1 for each in spec.matrices()):
                     yield from (bench.matmuls(name, spec, rows) for rows in self.kernel_rows)
                 for tokens in self.kernel_rows[-1:]:
-                    yield from bench.prefill_attention(name, Shard.of(spec, 0, 1).heads, tokens)
+                    yield from bench.prefill_attention(name, spec.attention[0].heads(WHOLE), tokens)
                 torch.cuda.empty_cache()
                 config = self.config.model_copy(update={"model": folder})
                 for contender in contenders:

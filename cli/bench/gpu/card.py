@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 
@@ -14,10 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from lockstep.cli.bench.gpu.figures import Card, KernelFigure
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.spec import ModelSpec
-from lockstep.kernels.interface import Batch, Kernels, Matrix
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads, blocks_for
+from lockstep.kernels.operands import Batch, Matrix
 
 _BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 _BURST_S = 0.05
@@ -39,10 +39,10 @@ class Bench:
 
     def matmuls(self, shape: str, spec: ModelSpec, rows: int) -> KernelFigure:
         """One layer's four, in turn, so that none finds its weights in L2."""
-        sizes = Shard.of(spec, 0, 1).layer_matrices(spec)
+        sizes = replace(spec, layers=spec.layers[:1]).matrices()
         calls = [
             (self._random(rows, inputs), self._random(size, inputs), self._random(rows, size))
-            for size, inputs in ((outputs // spec.layers, inputs) for outputs, inputs in sizes)
+            for size, inputs, _, _ in sizes
         ]
 
         def ours() -> None:

@@ -2,12 +2,11 @@
 
 import random
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
 from lockstep.cli.bench.gpu.driver import Job, Times
-from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.families.spec import ModelSpec
 
@@ -97,17 +96,15 @@ WORKLOADS = {
 
 def _cost(spec: ModelSpec, chunks: list[tuple[int, int]]) -> tuple[float, float]:
     """The bytes and FLOPs of a step, in which each chunk is a count of tokens after a past."""
-    whole, rows = Shard.of(spec, 0, 1), sum(count for _, count in chunks)
-    qkv, output, *mlp = (a * b for a, b in whole.layer_matrices(replace(spec, experts=0)))
+    rows, matrices = sum(count for _, count in chunks), spec.matrices()
     head = spec.vocabulary_size * spec.hidden_size
-    # How many experts some row chooses, if all are as likely.
-    experts = max(spec.experts, 1)
-    chosen = experts * (1 - (1 - spec.experts_per_token / experts) ** rows)
-    cached = whole.cached_values_per_token(spec) * sum(past + count for past, count in chunks)
+    # Of a stack of experts, those that some row chooses, if all are as likely.
+    weights = sum(each.size * (1 - (1 - each.used / each.copies) ** rows) for each in matrices)
+    cached = spec.cached_bytes_per_token(float_bytes=1) * sum(map(sum, chunks))
     pairs = sum(count * past + count * (count + 1) / 2 for past, count in chunks)
     products = (
-        rows * (qkv + output + spec.experts_per_token * sum(mlp))
+        rows * sum(each.used * each.outputs * each.inputs for each in matrices)
         + len(chunks) * head
-        + pairs * 2 * spec.layers * spec.query_heads * spec.head_size
+        + pairs * 2 * sum(each.query_heads * each.head_size for each in spec.attention)
     )
-    return _VALUE_BYTES * (qkv + output + chosen * sum(mlp) + head + cached), 2 * products
+    return _VALUE_BYTES * (weights + head + cached), 2 * products

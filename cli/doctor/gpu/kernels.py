@@ -12,8 +12,9 @@ from lockstep.engine.loading.precision import Precision
 from lockstep.engine.loading.quantise import quantise
 from lockstep.kernels import harness
 from lockstep.kernels.harness import Weights
-from lockstep.kernels.interface import Kernels, Norm
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads
+from lockstep.kernels.operands import Norm
 from lockstep.kernels.reference import ReferenceKernels
 
 ENCODINGS = ("16-bit", "int8", "int4", "fp8")

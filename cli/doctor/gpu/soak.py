@@ -9,8 +9,9 @@ from torch import Tensor
 from lockstep.cli.doctor.gpu.kernels import ENCODINGS, kernels_of, random_weights, require_close
 from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.kernels import harness
-from lockstep.kernels.interface import Batch, Kernels, Routing
+from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads, blocks_for
+from lockstep.kernels.operands import Batch, Routing
 
 _HEADS = Heads(queries=32, key_values=8, size=128, group_size=4)
 

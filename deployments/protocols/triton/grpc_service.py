@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 import grpc
 from google.protobuf.message import DecodeError
 
-from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.frontend.catalog import Caller, Catalog
-from lockstep.deployments.frontend.errors import UnknownModelError
+from lockstep.deployments.frontend.errors import Failure, UnknownModelError
 from lockstep.deployments.http.draining import is_draining
 from lockstep.deployments.protocols.triton import descriptions
 from lockstep.deployments.protocols.triton.grpc_infer import closing_piece, infer, infer_in_pieces

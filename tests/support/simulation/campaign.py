@@ -210,7 +210,7 @@ class Campaign:
         for group in cluster.groups:
             scheduler = group.engine.scheduler
             assert group.engine.is_idle and not group.engine.started, "an engine still has work"
-            assert scheduler.pool.available == scheduler.pool.size, "blocks have leaked"
+            assert not scheduler.cache.held_tokens, "blocks have leaked"
             assert len(scheduler._free_slots) == cluster.config.max_num_seqs, "slots have leaked"
         for gateway in cluster.gateways:
             assert not gateway.router.held, "a gateway still holds requests"

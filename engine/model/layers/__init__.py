@@ -1,0 +1,1 @@
+"""A module for each kind of block. It loads the block's weights, and runs it."""

@@ -1,0 +1,36 @@
+"""What a leader tells the other ranks of its group, once they have all started."""
+
+from msgspec import Struct, msgpack
+
+from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.scheduling.step import Span
+
+
+class ExecuteModel(Struct, tag=True, array_like=True):
+    """A step as every rank sees it. Its rows are the spans' positions, end to end."""
+
+    spans: list[Span]
+    logit_rows: list[list[int]]  # groups of rows whose logits are wanted
+
+
+class Shutdown(Struct, tag=True, array_like=True):
+    """Leave the group."""
+
+
+Command = ExecuteModel | Shutdown
+
+_DECODER = msgpack.Decoder(Command)
+
+
+def send_command(channel: Channel, command: Command) -> None:
+    if channel.size > 1:
+        channel.broadcast_bytes(msgpack.encode(command))
+
+
+def receive_command(channel: Channel) -> Command:
+    """A leader that has gone counts as having said `Shutdown`."""
+    try:
+        command: Command = _DECODER.decode(channel.broadcast_bytes())
+    except EOFError:
+        return Shutdown()
+    return command

@@ -1,0 +1,117 @@
+"""What the operations take: packed weights, and a step's batch, routing and sampling table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels.quantised import Scaling
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights in the layout of the path that packed them."""
+
+    data: Tensor
+    outputs: int
+    bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
+    scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
+    patches: Tensor | None = None  # if compact: the few weights that `data` has no room for
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those that grow by a dimension when experts are stacked."""
+        scaling = [self.scaling.scales, self.scaling.order] if self.scaling else []
+        return [tensor for tensor in (self.data, *scaling) if tensor is not None]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """With each of its `tensors` changed."""
+        if scaling := self.scaling:
+            order = None if scaling.order is None else change(scaling.order)
+            scaling = replace(scaling, scales=change(scaling.scales), order=order)
+        return replace(self, data=change(self.data), scaling=scaling)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or with a `shift`, LayerNorm. Both tensors are float32."""
+
+    gain: Tensor
+    epsilon: float
+    shift: Tensor | None = None
+
+
+class ExpertGroups(NamedTuple):
+    """The rows of a `Routing`, sorted by expert. All three are int32."""
+
+    rows: Tensor  # [tokens * choices]
+    row_offsets: Tensor  # [experts + 1]: where each expert's rows begin
+    tile_offsets: Tensor  # [experts + 1]: the same, counted in a matmul's tiles
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's experts, in order. Choice `j` of token `t` is row `t * choices + j`."""
+
+    experts: Tensor  # [tokens, choices] int32
+    weights: Tensor  # [tokens, choices] float32
+    groups: ExpertGroups | None = None  # from `Kernels.group_by_expert`
+
+
+class AttentionPlan(NamedTuple):
+    """How a GPU divides a step's attention. Each is `[sequences + 1]` int32: prefix sums from 0."""
+
+    starts: Tensor  # of tokens
+    split_items: Tensor  # of the pairs of a tile of queries and a span of keys, where split
+    split_tokens: Tensor
+    entries: Tensor  # of the workspace, one for each split token and span
+    prefill_tiles: Tensor  # of the tiles of queries, where not split
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens belong. The tokens of one slot are adjacent and in order."""
+
+    slots: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32
+    block_tables: Tensor  # [slots, blocks] int32
+    # [sequences + 1] int32: where each one's tokens begin. A sequence may be empty, and the tokens
+    # past the last are padding, which need not be attended. Without it, each token stands alone.
+    starts: Tensor | None = None
+    plan: AttentionPlan | None = None  # from `Kernels.plan_attention`
+
+
+@dataclass(frozen=True)
+class SamplingTable:
+    """Each slot's settings and tokens. A column is float32 unless it says otherwise."""
+
+    temperature: Tensor
+    top_k: Tensor  # int32; 0 keeps every token
+    top_p: Tensor
+    min_p: Tensor
+    noise_key: Tensor  # int64
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    prompt_length: Tensor  # int32
+    history: Tensor  # [slots, positions] int32: the prompt, then the generated tokens
+
+    @classmethod
+    def allocate(cls, slots: int, positions: int, device: torch.device) -> "SamplingTable":
+        def column(dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(slots, dtype=dtype, device=device)
+
+        return cls(
+            temperature=column(),
+            top_k=column(torch.int32),
+            top_p=column(),
+            min_p=column(),
+            noise_key=column(torch.int64),
+            repetition_penalty=column(),
+            presence_penalty=column(),
+            frequency_penalty=column(),
+            prompt_length=column(torch.int32),
+            history=torch.empty(slots, positions, dtype=torch.int32, device=device),
+        )
