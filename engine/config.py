@@ -13,7 +13,7 @@ Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq"]
 
 
 class EngineConfig(BaseModel):
-    """Each description is also the help of the flag with the same name."""
+    """An engine's settings. Each description is also the help of the flag with the same name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 

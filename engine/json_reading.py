@@ -18,7 +18,7 @@ _SPACE = re.compile(rb"\s*")
 
 
 def parse_json(content: bytes) -> Any:
-    """Raises `ValueError`. Call it on a thread if `content` is longer than `PIECE_BYTES`."""
+    """Parse, or raise `ValueError`. Past `PIECE_BYTES`, call it on a thread."""
     if len(content) <= PIECE_BYTES:
         return from_json(content)
     try:

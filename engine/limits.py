@@ -17,6 +17,8 @@ _ASKING_FOR_NO_SAMPLING = {
 
 @dataclass(frozen=True)
 class ModelLimits:
+    """A model's vocabulary, context and end tokens."""
+
     vocabulary_size: int
     max_model_len: int
     end_tokens: frozenset[int]
@@ -33,7 +35,7 @@ class ModelLimits:
     def check(
         self, request: Request, prompt_field: str = "prompt", sibling_passed: bool = False
     ) -> None:
-        """If a request with the same prompt and settings has passed, their ids are not read."""
+        """Refuse what the model cannot take. The ids of a sibling that has passed are not read."""
         params, length, limit = request.params, len(request.prompt), self.max_model_len
         if length == 0:
             raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)

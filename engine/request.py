@@ -22,7 +22,7 @@ LengthPenalty = Annotated[float, Field(ge=-10, le=10)]
 
 
 def fresh_seed() -> int:
-    """Short enough to survive a JavaScript client, which reads JSON numbers as doubles."""
+    """A seed short enough for a JavaScript client, which reads JSON numbers as doubles."""
     return secrets.randbits(53)
 
 
@@ -75,6 +75,8 @@ class SamplingSettings(BaseModel):
 
 
 class SamplingParams(SamplingSettings):
+    """All that decides a request's tokens, but for its prompt."""
+
     logprobs: Alternatives | None = None
     prompt_logprobs: Alternatives | None = None
     grammar: str | None = None  # in llguidance's notation
@@ -124,7 +126,7 @@ class Candidate(NamedTuple):
 
 
 class Token(NamedTuple):
-    """Log-probabilities are the model's own, before penalties, biases and temperature."""
+    """A token. Log-probabilities are the model's own, before penalties, biases and temperature."""
 
     id: int
     logprob: float | None = None

@@ -38,6 +38,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class Quantised:
+    """A quantised matrix, before any back end has packed it."""
+
     codes: Tensor  # [outputs, bytes] uint8. Of two 4-bit codes, the low one comes first
     scaling: Scaling
 

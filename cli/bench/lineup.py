@@ -31,7 +31,7 @@ _PATIENT = {"watchdog_timeout": 86_400}  # a server that is suspended has not hu
 
 @contextmanager
 def started(entries: list[Entry]) -> Iterator[list[Contender]]:
-    """One at a time, so that each has the machine to itself."""
+    """Start the contenders one at a time, so that each has the machine to itself."""
     with ExitStack() as stack:
         contenders = []
         for entry in entries:
@@ -59,7 +59,7 @@ def server_entries(options: argparse.Namespace, settings: dict[str, Any]) -> lis
 def peer_entries(
     options: argparse.Namespace, workloads: list[Workload], model: Model | None
 ) -> list[Entry]:
-    """Faults in the flags are found now, before anything slow is started."""
+    """The peers that the flags ask for. Mistakes are found now, before anything slow starts."""
     if bool(options.llama_cpp) != bool(options.gguf):
         raise LockstepError("--llama-cpp and --gguf go together")
     if options.vllm_mode and not options.vllm:

@@ -47,7 +47,7 @@ class Model:
 
     @property
     def weight_bits(self) -> float:
-        """As the files have them, unless a flag narrows them or the C++ kernels compact them."""
+        """A weight's bits: as stored, unless a flag narrows it or the kernels compact it."""
         config, checkpoint, stored = self.config, self.checkpoint, 16.0
         if config.quantization in _QUANTISED_BITS:
             return _QUANTISED_BITS[config.quantization]

@@ -24,7 +24,7 @@ class Machine:
 
     @classmethod
     def measure(cls) -> "Machine":
-        """Each figure is the best of two ways, since PyTorch's libraries favour some processors."""
+        """Measure this machine two ways, since PyTorch's libraries favour some processors."""
         torch.set_num_threads(cores())
         memory, square = torch.ones(_READ_BYTES // 4096, 1024), torch.ones(2 * [_MATRIX_SIZE])
         reads: list[Callable[[], torch.Tensor]] = [memory.sum, lambda: memory @ memory[0]]
@@ -35,7 +35,7 @@ class Machine:
         return cls(cores(), _READ_BYTES / _least_s(reads), 2 * _MATRIX_SIZE**3 / _least_s(matmuls))
 
     def ceiling(self, spec: ModelSpec, weight_bits: float, workload: Workload) -> float:
-        """In tokens a second. Each step takes as long as its reading or its sums, not both."""
+        """The most tokens a second, if a step takes the longer of its reading and its sums."""
         head, cached = spec.vocabulary_size * spec.hidden_size, spec.cached_bytes_per_token()
         unused = sum(each.size - each.size * each.used // each.copies for each in spec.matrices())
         weights = replace(spec, ties_embedding=True).parameters() - unused

@@ -26,7 +26,7 @@ class Workload:
         return replace(self, name=f"{self.name} beside {neighbour}", neighbour=neighbour)
 
     def prompts(self) -> list[list[int]]:
-        """Fresh each time, so that no prefix cache flatters a server."""
+        """Random prompts: fresh each time, so that no prefix cache flatters a server."""
         length = self.period or self.prompt_tokens
         passages = (random.choices(_PROMPT_IDS, k=length) for _ in range(self.clients))
         return [list(islice(cycle(passage), self.prompt_tokens)) for passage in passages]

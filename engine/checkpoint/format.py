@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Format(ABC):
+    """One way of storing a model in a folder."""
+
     name: ClassVar[str]
     folder: Path
 
@@ -25,7 +27,7 @@ class Format(ABC):
 
     @abstractmethod
     def weight_files(self) -> list[Path]:
-        """Refuses a file that is missing, or is only a pointer."""
+        """The files that hold the weights. Refuses one that is missing, or is only a pointer."""
 
     @abstractmethod
     def tensors(self) -> "dict[str, Pieces]": ...

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def read_only_snapshot(name: str, revision: str | None) -> Path | None:
-    """The hub is not asked, since a newer commit could not be stored."""
+    """A model's folder in a read-only cache. The hub is not asked: no new commit would fit."""
     from huggingface_hub import snapshot_download
 
     if not _is_read_only():

@@ -40,7 +40,7 @@ _SMALL_FILES = (
 def locate(
     model: str, revision: str | None = None, weights: bool = True, cache: str | None = None
 ) -> Path:
-    """A folder is used in place. A hub name is downloaded, unless the hub's cache has it."""
+    """A model's folder. A hub name is downloaded, unless the hub's cache has it."""
     folder = _small_files(model, revision, cache)
     if _is_folder(model):
         refuse_other_contents(model, [path.name for path in folder.iterdir()])
@@ -66,7 +66,7 @@ def with_weights(model: str, folder: Path, cache: str | None = None) -> Path:
 
 
 def tokenizer_folder(named: str) -> Path:
-    """`named` is a file, a folder, or a hub name with an optional `@revision`."""
+    """The folder of a file, a folder, or a hub name with an optional `@revision`."""
     if (path := Path(named).expanduser()).is_file():
         return path.absolute().parent
     name, _, revision = (named, "", "") if path.exists() else named.partition("@")

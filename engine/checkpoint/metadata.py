@@ -30,6 +30,8 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder, and all that can be known of it without its weights."""
+
     format: Format
     family: Family
     spec: ModelSpec
@@ -94,7 +96,7 @@ class Checkpoint:
 
 
 def detect_format(folder: Path) -> Format:
-    """A folder with both a config.json and a params.json is judged by its weights."""
+    """A folder's format. One with a config.json and a params.json is judged by its weights."""
     if (folder / TRACKER).exists() or any(folder.glob("mp_rank_*")):
         return Megatron(folder)
     if not (folder / "params.json").exists():

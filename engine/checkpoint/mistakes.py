@@ -13,7 +13,7 @@ _NO_GGUF = (
 
 
 def refuse_file(model: str) -> None:
-    """`model` is no folder. Refuses it unless it can be a name on the hub."""
+    """Refuse a `model` that is no folder, unless it can be a name on the hub."""
     path = Path(model).expanduser()
     if path.suffix.lower() == ".gguf" or "gguf:" in model.lower() or _starts_as_gguf(path):
         raise StartupError(f"{model} is a GGUF file, and {_NO_GGUF}")
@@ -26,7 +26,7 @@ def refuse_file(model: str) -> None:
 
 
 def refuse_other_contents(model: str, names: Collection[str]) -> None:
-    """`names` are the files of the folder or repository that `model` names."""
+    """Refuse a folder or repository whose file `names` show that it is no model of ours."""
     paths = (PurePosixPath(name.lower()) for name in names)
     suffixes = {path.suffix for path in paths}
     if ".gguf" in suffixes and not suffixes & _WEIGHT_SUFFIXES:

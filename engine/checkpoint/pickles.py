@@ -21,7 +21,7 @@ class _StandIn:
 
 
 def load_pickle(path: Path, with_stand_ins: bool = False) -> dict[str, Any]:
-    """A training checkpoint also holds arguments, enums and random states: those need stand-ins."""
+    """Unpickle tensors, with stand-ins for a training run's arguments, enums and states."""
     try:
         names = get_unsafe_globals_in_checkpoint(path)
         if names and not with_stand_ins:

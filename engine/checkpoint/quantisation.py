@@ -42,7 +42,7 @@ _ANY_CASE = BeforeValidator(lambda word: str(word).lower())
 
 
 class Quantisation(BaseModel):
-    """Its fields are the keys that say what the stored numbers mean."""
+    """A `quantization_config`: the keys that say what the stored numbers mean."""
 
     name: ClassVar[str]
 
@@ -79,7 +79,7 @@ class _Integers(Quantisation):
 
 
 class Awq(_Integers):
-    """Zeros are stored whatever `zero_point` says: a symmetric checkpoint's are all 8."""
+    """AWQ. Zeros are stored whatever `zero_point` says: a symmetric checkpoint's are all 8."""
 
     name = "awq"
 

@@ -9,7 +9,7 @@ from lockstep.engine.families.stored import Rows
 
 
 class RandomTensors:
-    """A tensor's name is its seed, so every rank of every group holds parts of the same model."""
+    """Random weights. A tensor's name is its seed, so all ranks hold parts of the same model."""
 
     def __init__(self, device: torch.device) -> None:
         self.unread: set[str] = set()

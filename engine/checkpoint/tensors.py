@@ -17,6 +17,8 @@ FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class TensorSource(Protocol):
+    """Where a loader reads tensors from, by name."""
+
     unread: set[str]
 
     def __contains__(self, name: str) -> bool: ...

@@ -17,7 +17,7 @@ from lockstep.engine.errors import StartupError
 
 @contextmanager
 def local_engine(config: EngineConfig, deliver: Deliver, one_gpu: bool = False) -> Iterator[Engine]:
-    """With `one_gpu` all ranks share the first, which is good only for testing NCCL."""
+    """A running engine. With `one_gpu` all ranks share the first, which only tests NCCL."""
     size = config.tensor_parallel_size
     config = with_device(config, 1 if one_gpu else size, count_gpus())
     with ExitStack() as stack:

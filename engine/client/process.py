@@ -21,7 +21,7 @@ Listener = Callable[[Output], None]
 
 
 class EngineProcess:
-    """Usable from any thread. The child ends when it is closed or collected, or its parent dies."""
+    """An engine in a child, which ends when it is closed or collected. Usable from any thread."""
 
     def __init__(self, config: EngineConfig) -> None:
         ours, theirs = socket.socketpair()

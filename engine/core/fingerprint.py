@@ -33,7 +33,7 @@ _CHANGE_NO_BIT = {
 
 @cache
 def build_id() -> str:
-    """A version number alone would not tell two commits apart."""
+    """A digest of Lockstep's source: a version number would not tell two commits apart."""
     package = Path(__file__).parents[2]
     sources = (path for part in sorted(package.iterdir()) for path in sorted(part.rglob("*.py")))
     versions = f"{version('lockstep-serve')} {version('torch')} {SOURCE_DIGEST}".encode()
@@ -41,7 +41,10 @@ def build_id() -> str:
 
 
 def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) -> str:
-    """It leaves out how far free memory shortened the context: routing compares that by reply."""
+    """A digest of all that decides an engine's bits.
+
+    It leaves out how far free memory shortened the context: routing compares that by reply.
+    """
     telling = EngineConfig.model_fields.keys() - _SEEN_IN_THE_FILES - _CHANGE_NO_BIT
     tokenizer = checkpoint.tokenizer
     weights = [] if config.load_format == "dummy" else checkpoint.format.weight_files()

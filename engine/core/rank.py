@@ -109,7 +109,10 @@ class Rank:
 def start_rank(
     config: EngineConfig, channel: Channel, ranks_on_host: int = 1, gpu_index: int = 0
 ) -> Rank:
-    """All ranks call this together. The CPU ranks on a host, of any group, divide it among them."""
+    """Load a shard, join the group and allocate the cache.
+
+    All ranks call this together. The CPU ranks on a host, of any group, divide it among them.
+    """
     load = partial(_load, config, channel, ranks_on_host, gpu_index)
     return start_together(channel, load, partial(_join, config, channel))
 

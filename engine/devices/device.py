@@ -12,7 +12,7 @@ from lockstep.engine.devices import host
 
 
 class Device:
-    """No method but a fence waits for the device, so a whole step can be queued ahead of it."""
+    """Moves data to and from a device. Only a fence waits, so a whole step can be queued."""
 
     def __init__(self, ranks_on_host: int = 1) -> None:
         self.torch = torch.device("cpu")
@@ -31,7 +31,7 @@ class Device:
         return torch.tensor(values, dtype=dtype)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """The result may be read once a later fence has passed."""
+        """Copy to the host. The result may be read once a later fence has passed."""
         return tensor
 
     def fence(self) -> Callable[[], None]:
@@ -39,5 +39,5 @@ class Device:
         return lambda: None
 
     def memory(self) -> host.Memory:
-        """This rank's share."""
+        """This rank's share of the device's memory."""
         return host.Memory(*(size_bytes // self.ranks_on_host for size_bytes in host.memory()))

@@ -10,7 +10,7 @@ Config = TypeVar("Config", bound=EngineConfig)
 
 
 def with_device(config: Config, ranks: int, gpus: int) -> Config:
-    """`ranks` are to run on a machine that has `gpus`."""
+    """`config` with its device settled, for `ranks` on a machine that has `gpus`."""
     wants_cpu = config.kernels not in ("auto", "triton") or config.threads is not None
     device = (
         config.device if config.device != "auto" else "cuda" if gpus and not wants_cpu else "cpu"

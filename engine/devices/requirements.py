@@ -69,7 +69,7 @@ def compiler_problem() -> Problem | None:
 
 
 def locked_memory_problem() -> Problem | None:
-    """NCCL takes RDMA between machines wherever it finds it, and must lock its buffers for that."""
+    """Whether RDMA, which NCCL takes wherever it finds it, could not lock its buffers."""
     _, limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     is_ample = limit_bytes == resource.RLIM_INFINITY or limit_bytes >= _LEAST_LOCKABLE_BYTES
     if is_ample or not _uses_rdma() or _may_lock_beyond_limit():
@@ -82,7 +82,7 @@ def locked_memory_problem() -> Problem | None:
 
 
 def require_lockable_memory() -> None:
-    """For a group that spans machines. Raises this process's soft limit to its hard one."""
+    """Ready a group that spans machines for RDMA: raise the soft limit to the hard one."""
     if problem := locked_memory_problem():
         raise StartupError(f"{problem.fact}: {problem.fix}")
     _, limit_bytes = resource.getrlimit(resource.RLIMIT_MEMLOCK)

@@ -21,7 +21,7 @@ class Split:
 
     @classmethod
     def regular(cls, total: int, unit: int, rank: int, size: int) -> "Split":
-        """Each rank takes the widest share, until no columns are left."""
+        """Divide `total` in whole units. Each rank takes the widest share, until none is left."""
         share = -(-total // (unit * size)) * unit
         return cls(tuple(min(total, part * share) for part in range(size + 1)), rank)
 
@@ -68,7 +68,7 @@ class Shard:
         return Split.regular(total, _ALIGNMENT, self.rank, self.size)
 
     def heads(self, count: int, head_size: int) -> Split:
-        """Shares differ by at most one head, so query heads tend to stay within their KV group."""
+        """Divide heads as evenly as can be, so that they tend to stay within their KV group."""
         edges = (-(-count * part // self.size) * head_size for part in range(self.size + 1))
         return Split(tuple(edges), self.rank)
 

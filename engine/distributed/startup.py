@@ -29,7 +29,7 @@ _UNWINDING_S = 3
 def start_together(
     channel: Channel, load: Callable[[], Loaded], join: Callable[[Loaded], Result]
 ) -> Result:
-    """Every rank calls this. If either part fails on one, all raise its error.
+    """Run `load` and then `join`, on every rank. If either fails on one, all raise its error.
 
     `load` needs no other rank. It runs on this thread, where Ctrl-C can end it, and all ranks have
     finished it before any begins to `join`.

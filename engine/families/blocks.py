@@ -50,7 +50,7 @@ class BlockSpec(ABC):
 
     @abstractmethod
     def matrices(self, hidden_size: int, shard: Shard) -> list[MatrixShape]:
-        """Those that may be quantised."""
+        """Its weight matrices that may be quantised."""
 
     def other_parameters(self, hidden_size: int, shard: Shard) -> int:
         return self.norm.parameters(hidden_size) if self.norm else 0
@@ -88,7 +88,7 @@ class AttentionSpec(BlockSpec):
         return shard.heads(self.query_heads, self.head_size)
 
     def key_value_columns(self, shard: Shard) -> slice:
-        """Ranks whose queries share a KV head each keep a copy of it."""
+        """This rank's keys. Ranks whose queries share a KV head each keep a copy of it."""
         queries, size = self.query_columns(shard), self.head_size
         group_width = self.query_heads // self.key_value_heads * size
         first = queries.mine.start // group_width

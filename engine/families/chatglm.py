@@ -44,7 +44,7 @@ class ChatGLM2(Family):
 
     @classmethod
     def version(cls, config: dict[str, Any], folders: list[Path]) -> type[Family]:
-        """The two have the same keys and tensors, but differ in rope, chat and end tokens."""
+        """ChatGLM2 or 3, which have the same keys and tensors, but other rope and tokens."""
         signs = _versions_stated(config, folders) or _versions_named(folders)
         if len(versions := set(signs.values())) == 1:
             return ChatGLM3 if versions == {"3"} else ChatGLM2

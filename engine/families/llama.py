@@ -30,7 +30,7 @@ class RopeKeys(Family):
 
     @property
     def rope(self) -> Rope:
-        """Scaling that is added to a config by hand keeps the theta that was there."""
+        """The rope. Scaling that is added to a config by hand keeps the theta that was there."""
         stated = [
             rope.model_dump(exclude_unset=True)
             for rope in (self.rope_scaling, self.rope_parameters)
@@ -44,13 +44,13 @@ class RopeKeys(Family):
 
     @property
     def context_length(self) -> int:
-        """YaRN is added to a config to lengthen its context, often with no other change."""
+        """The default context. YaRN is added to lengthen it, often with no other change."""
         stretched = self.rope.stretched_length if self.rope.rope_type == "yarn" else 0
         return max(self.max_position_embeddings, stretched)
 
 
 class Llama(RopeKeys):
-    """A family that differs from Llama overrides the part that differs."""
+    """Llama's config. A family that differs from it overrides the part that differs."""
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

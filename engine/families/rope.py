@@ -16,7 +16,7 @@ from pydantic import (
 
 
 class Rope(BaseModel):
-    """Spelled as in transformers' `rope_parameters`.
+    """Rope's settings, spelled as in transformers' `rope_parameters`.
 
     Dynamic scaling changes nothing within the trained length, which is all that is served:
     past it, old keys would depend on the current length, and no cache could stay exact.

@@ -43,7 +43,7 @@ class ModelSpec:
 
     @property
     def longest_context(self) -> int:
-        """What may be asked for.
+        """The longest context that may be asked for.
 
         A config with linear scaling may give the length before it or after it, and does not say
         which. Only the operator can know that the longer one is safe.
@@ -55,7 +55,7 @@ class ModelSpec:
         return Shard(rank, size, splits_inputs=may_split and size > 1 and not exact)
 
     def matrices(self, shard: Shard = WHOLE) -> list[MatrixShape]:
-        """Those of all layers."""
+        """The weight matrices of all layers."""
         return [each for block in self.blocks for each in block.matrices(self.hidden_size, shard)]
 
     def token_tables(self, shard: Shard = WHOLE) -> list[MatrixShape]:

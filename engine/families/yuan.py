@@ -44,7 +44,7 @@ class Yuan(Llama):
         )
 
     def mlp(self) -> MLPSpec:
-        """The activation is on the matrix that is called `up_proj`."""
+        """Llama's MLP, but the activation is on the matrix that is called `up_proj`."""
         llama = super().mlp()
         return replace(llama, gate=llama.up, up=Stored(f"{LAYER}.mlp.gate_proj"))
 

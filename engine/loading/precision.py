@@ -40,11 +40,11 @@ class Precision:
         return cls(asked, _AT_LOAD[asked], tables=_AT_LOAD["int8"])
 
     def shard(self, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> Shard:
-        """Groups run along the inputs, so quantised matrices are only ever cut by their outputs."""
+        """A rank's shard. Groups run along the inputs, so quantised matrices are cut by outputs."""
         return spec.shard(rank, size, exact=exact or self.layers is not None)
 
     def weight_bytes(self, spec: ModelSpec, shard: Shard) -> int:
-        """Whatever is not quantised is taken to have 16 bits."""
+        """The size of a shard's weights. Whatever is not quantised is taken to have 16 bits."""
 
         def saved(scheme: Scheme | None, matrices: list[MatrixShape]) -> int:
             return sum(

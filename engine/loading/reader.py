@@ -53,7 +53,7 @@ class Reader:
     def matrix(
         self, stored: Stored, shape: tuple[int, int], mine: slice = ALL, columns: slice = ALL
     ) -> Weight:
-        """As it is stored. Only an unquantised matrix can be cut by `columns`."""
+        """Part of a matrix, as it is stored. Only an unquantised one can be cut by `columns`."""
         (outputs, inputs), published = shape, self._published
         places = list(self._places(stored, outputs, mine))
         parts = [
@@ -68,13 +68,13 @@ class Reader:
         return torch.cat(plain) if plain else Quantised.joined(quantised)
 
     def rounded(self, weight: Weight, scheme: Scheme | None) -> Weight:
-        """What a publisher left unquantised stays so."""
+        """`weight` quantised by `scheme`. What a publisher left unquantised stays so."""
         if scheme is None or isinstance(weight, Quantised) or self._published:
             return weight
         return quantise(weight, scheme, self.device)
 
     def of_one_kind(self, parts: list[Weight], modules: list[str]) -> list[Weight]:
-        """Ready to be fused into one matmul."""
+        """`parts` in one type or scheme, ready to be fused into one matmul."""
         plain, quantised = _by_kind(parts)
         if not quantised:
             widest = reduce(torch.promote_types, (part.dtype for part in plain))

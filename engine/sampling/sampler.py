@@ -63,7 +63,7 @@ class Masks:
         self._filling = filling
 
     def of(self, chunk: Chunk) -> Bitmask | None:
-        """Waits for it. A draw that may take any token has none."""
+        """A draw's mask, once it is filled. A draw that may take any token has none."""
         if self._filling is None:
             return None
         asked = time.perf_counter()
@@ -121,7 +121,7 @@ class Sampler:
         return prepared
 
     def configure(self, slot: int, request: Request, tokens: NDArray[np.int32]) -> None:
-        """`tokens` begin with the request's prompt."""
+        """Give a slot its request's settings. `tokens` begin with the prompt."""
         params, upload = request.params, self._device.upload
         self._biases.pop(slot, None)
         self._rules.pop(slot, None)

@@ -64,14 +64,14 @@ class Rules:
         self.begin_grammar()
 
     def begin_grammar(self) -> None:
-        """Called again, it gives up a full lexer. The constraint then reads the reply anew."""
+        """Start the grammar, or start again on a fresh lexer and read the reply anew."""
         if grammar := self._compiled.grammar:
             if self._origin:
                 grammar.replace(self._origin)
             self._origin, self.constraint = grammar.start, Constraint(grammar.start.deep_copy())
 
     def fixed_mask(self, position: int) -> Bitmask | None:
-        """For the token at `position`, whatever the reply has said."""
+        """The mask for the token at `position`, whatever the reply has said."""
         return self._compiled.early if position < self._early_until else self._compiled.always
 
     def apply_at(self, position: int) -> bool:

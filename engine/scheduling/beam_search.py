@@ -19,7 +19,7 @@ class Hypothesis(NamedTuple):
 
 
 class BeamSearch:
-    """Each round extends every open hypothesis by one token. It is over when none is open."""
+    """A search's hypotheses. Each round extends the open ones, and it ends when none is open."""
 
     def __init__(self, request: Request, limits: ModelLimits, text: StopTail) -> None:
         self.open = [Hypothesis((), 0.0, text)]
@@ -29,7 +29,7 @@ class BeamSearch:
         self._max_tokens = limits.final_length(request) - len(request.prompt)
 
     def advance(self, continuations: list[list[Continuation]]) -> None:
-        """`continuations` has a list for each open hypothesis, best first."""
+        """Take a round. `continuations` has a list for each open hypothesis, best first."""
         width, parents, self.open = self._params.beam_width, self.open, []
         ranked = heapq.merge(
             *(

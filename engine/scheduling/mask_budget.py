@@ -18,7 +18,7 @@ class MaskBudget:
         self._turns = 0
 
     def learn(self, step: Step, waited_s: float) -> None:
-        """`waited_s` is how long the step was held up. The budget at most doubles each time."""
+        """Adjust to a step that was held up for `waited_s`. The budget at most doubles."""
         if not (rows := sum(bool(chunk.request.params.grammar) for chunk in step)):
             self.rows = _UNTRIED_ROWS
         elif 2 * waited_s > _MOST_WAIT_S:

@@ -95,7 +95,7 @@ class Scheduler:
             self._release(sequence)
 
     def plan(self) -> Step:
-        """Short jobs go first, so a long prompt stalls neither a stream nor a short question."""
+        """The next step. Short jobs go first, so that a long prompt stalls none of them."""
         budget, preemptions = self.config.step_tokens, self._preemptions
         self._admitted_tokens = self._admitted_grammars = 0
         # In this order, no sequence is preempted after it has been given a chunk of the step.

@@ -74,17 +74,17 @@ class Sequence:
 
     @property
     def is_new(self) -> bool:
-        """Neither preempted here nor resumed from elsewhere."""
+        """Whether it was neither preempted here nor resumed from elsewhere."""
         return self.cached_tokens is None and not self.request.generated
 
     @property
     def place(self) -> tuple[int, bool, int]:
-        """In the queue, where the lowest goes first."""
+        """Its place in the queue, where the lowest goes first."""
         return int(self.request.params.priority), self.is_new, self.arrival_index
 
     @property
     def urgency(self) -> tuple[int, int]:
-        """Among those that run, where the highest is the first to be preempted."""
+        """Its place among those that run, where the highest is the first to be preempted."""
         return int(self.request.params.priority), self.arrival_index
 
     @property
@@ -93,12 +93,12 @@ class Sequence:
 
     @property
     def uncomputed_tokens(self) -> int:
-        """The final token is never fed back, so it is never computed."""
+        """Tokens that are not in the cache yet, but for the final one, which is never fed back."""
         return min(self.length, self.final_length - 1) - self.computed_tokens
 
     @property
     def reusable_blocks(self) -> int:
-        """Cached blocks may stand in for every position whose logits nobody needs."""
+        """How many blocks may come from the cache: those whose logits nobody needs."""
         first_needed = self.unscored.start if self.unscored else len(self.tokens) - 1
         return first_needed // BLOCK_TOKENS
 

@@ -7,7 +7,7 @@ from lockstep.engine.scheduling.sequence import Sequence
 
 
 class WaitingQueue:
-    """Lowest priority first; then those that have begun; then by arrival. Iterates over ids."""
+    """Sequences by priority; then those that have begun; then by arrival. Iterates over ids."""
 
     def __init__(self) -> None:
         self._sequences: dict[str, Sequence] = {}

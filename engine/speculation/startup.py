@@ -32,7 +32,7 @@ def open_draft(config: EngineConfig, model: Checkpoint) -> Checkpoint | None:
 def choose_proposers(
     config: EngineConfig, runner: ModelRunner, draft_runner: ModelRunner | None
 ) -> list[Proposer]:
-    """The cheapest first. A step's time goes into reading its weights."""
+    """The proposers, cheapest first. A step's time goes into reading its weights."""
     proposers: list[Proposer] = [PromptLookup()] if config.prompt_lookup else []
     if draft_runner:
         cost = draft_runner.decoder.weight_bytes / runner.decoder.weight_bytes

@@ -28,7 +28,7 @@ def send_command(channel: Channel, command: Command) -> None:
 
 
 def receive_command(channel: Channel) -> Command:
-    """A leader that has gone counts as having said `Shutdown`."""
+    """The leader's next command. One that has gone counts as having said `Shutdown`."""
     try:
         command: Command = _DECODER.decode(channel.broadcast_bytes())
     except EOFError:

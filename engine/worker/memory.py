@@ -33,7 +33,7 @@ class Footprint:
 
 
 def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, context: int) -> int:
-    """`memory` is this rank's share, as it would be with only the weights loaded."""
+    """The cache's size. `memory` is this rank's share, with only the weights loaded."""
     room = max(0, _allowance(config, memory, footprint.weights_bytes) - footprint.step_bytes)
     if config.kv_cache_share is not None:
         room *= config.kv_cache_share

@@ -58,7 +58,7 @@ class ModelRunner:
 
     @property
     def size_bytes(self) -> int:
-        """Without the weights and the cache."""
+        """Its working memory, without the weights and the cache."""
         return self._block_tables.nbytes + self._logits.nbytes + self._activations.size_bytes
 
     @property

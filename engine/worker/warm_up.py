@@ -23,7 +23,7 @@ _PLAIN = SamplingParams(repetition_penalty=1.1)
 
 
 def warm_up(runner: ModelRunner, sampler: Sampler, config: EngineConfig, context: int) -> None:
-    """Every rank runs this on its own, with all block tables on the spare block."""
+    """Run steps of every size. Each rank does so on its own, in the spare block."""
     executor = Executor(runner, sampler, Channel(), isolates_failures=False)
     for chunks in _steps(config, context):
         executor.launch(Step(chunks)).await_device()

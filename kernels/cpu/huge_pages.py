@@ -13,7 +13,7 @@ _SLAB_BYTES = 64 * 2**20
 
 
 class HugePages:
-    """Tensors lie end to end in slabs, since most matrices are smaller than one huge page."""
+    """An allocator. Tensors lie end to end in slabs, since most are smaller than one huge page."""
 
     def __init__(self) -> None:
         self._slab = _map(_SLAB_BYTES)
@@ -30,7 +30,7 @@ class HugePages:
         return torch.frombuffer(self._cut(size), dtype=dtype, count=count).view(shape)
 
     def apart(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        """On pages of its own."""
+        """A tensor on pages of its own."""
         _release_heap()
         return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 

@@ -114,7 +114,10 @@ def attend(
     TILE_KEYS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
-    """An item is a tile of queries with all its spans, or if there are `partials`, with one."""
+    """Attention.
+
+    An item is a tile of queries with all its spans, or if there are `partials`, with one.
+    """
     TILE_TOKENS: tl.constexpr = TILE_QUERIES // TILE_HEADS
     HEAD_TILES: tl.constexpr = (GROUP_SIZE + TILE_HEADS - 1) // TILE_HEADS
     kv_head = tl.program_id(0) // HEAD_TILES

@@ -42,7 +42,7 @@ def write_heads(
     second: tl.tensor,
     SIZE: tl.constexpr,
 ) -> None:
-    """Each head comes as two halves, padded with zeros."""
+    """Store keys or values. Each head comes as two halves, padded with zeros."""
     if cache.dtype.element_ty == tl.int8:
         peak = tl.max(tl.maximum(_magnitude_bits(first), _magnitude_bits(second)), 1)[:, None]
         peak = peak.to(tl.float32, bitcast=True)

@@ -167,7 +167,7 @@ class TritonKernels(Kernels):
 
 
 class CublasKernels(TritonKernels):
-    """For `--no-exact`: cuBLAS picks a summation order by the shape of the batch.
+    """The back end for `--no-exact`: cuBLAS picks a summation order by the shape of the batch.
 
     It can read neither quantised weights nor rank-major inputs, so those stay with Triton.
     """

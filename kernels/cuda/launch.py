@@ -6,6 +6,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Launch:
+    """A Triton kernel, with its grid and arguments."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]

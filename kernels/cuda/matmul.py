@@ -74,7 +74,7 @@ class Matmuls:
         self._arrivals = torch.zeros(_MOST_SPLIT_TILES, dtype=torch.int32, device=device)
 
     def tile_for(self, rows: int, experts: int = 1) -> Tile:
-        """The least that is tall enough for an average expert's part of `rows`."""
+        """The least tile that is tall enough for an average expert's part of `rows`."""
         return next((tile for tile in self._tiles if rows <= tile.rows * experts), self._tiles[-1])
 
     def launch(
@@ -85,7 +85,7 @@ class Matmuls:
         out: Tensor,
         groups: ExpertGroups | None = None,
     ) -> Launch:
-        """With `groups`, one launch serves every expert, and only the tiles that hold a row."""
+        """A matmul's launch. With `groups`, one serves every expert, and only tiles with a row."""
         rows, outputs, depth = len(out), weights.data.shape[-2], inputs_of(weights)
         experts = len(weights.data) if groups else 1
         tile = self.tile_for(rows, experts)

@@ -12,7 +12,10 @@ _TILE = 1024
 
 
 def pair_with_previous(x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> list[Launch]:
-    """A sixteenth row may be read in the step that writes it; a latest, before it is replaced."""
+    """The launches that pair each row with the one before it.
+
+    A sixteenth row may be read in the step that writes it; a latest, before it is replaced.
+    """
     (tokens, width), tables = x.shape, batch.block_tables
     arguments = (
         x,

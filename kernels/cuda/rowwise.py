@@ -28,7 +28,7 @@ def embed(tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: f
 
 
 def norm(x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None) -> Launch:
-    """The width alone picks the warps and what each thread loads, and so the order of the sum."""
+    """The launch of a norm. The width alone picks the warps, and so the order of the sum."""
     rows, width = out.shape
     padded, unit = triton.next_power_of_2(width), math.gcd(width, 16)
     stride, rank_stride = strides_of(x)
@@ -51,7 +51,7 @@ def norm(x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None) -> Launch
 
 
 def gate(pairs: Tensor, out: Tensor, activation: Activation) -> Launch:
-    """`pairs` alternates gate and up columns."""
+    """The launch of a gated activation. `pairs` alternates gate and up columns."""
     rows, width = out.shape
     return Launch(
         _gate,

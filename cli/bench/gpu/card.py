@@ -28,7 +28,7 @@ class Bench:
     kernels: Kernels
 
     def card(self, side: int) -> Card:
-        """Bandwidth is the better of a copy's, counted both ways, and a sum's."""
+        """Measure the card. Bandwidth is the better of a copy's, counted both ways, and a sum's."""
         source, target = self._random(2, 8 * side, side)
         copy_s = self._seconds(partial(target.copy_, source))
         sum_s = self._seconds(source.view(torch.float32).sum)
@@ -38,7 +38,7 @@ class Bench:
         return Card(self.kernels.description, bytes_per_s, 2 * side**3 / matmul_s)
 
     def matmuls(self, shape: str, spec: ModelSpec, rows: int) -> KernelFigure:
-        """One layer's four, in turn, so that none finds its weights in L2."""
+        """Time one layer's four matmuls in turn, so that none finds its weights in L2."""
         sizes = replace(spec, layers=spec.layers[:1]).matrices()
         calls = [
             (self._random(rows, inputs), self._random(size, inputs), self._random(rows, size))
@@ -57,7 +57,7 @@ class Bench:
         return KernelFigure(shape, name, self._seconds(ours), "cuBLAS", self._seconds(theirs))
 
     def prefill_attention(self, shape: str, heads: Heads, tokens: int) -> Iterator[KernelFigure]:
-        """Beside each PyTorch backend that takes the job."""
+        """Time prefill attention beside each PyTorch backend that takes the job."""
         kernels, blocks = self.kernels, blocks_for(tokens)
         qkv = self._random(tokens, heads.qkv_width)
         out = self._random(tokens, heads.queries * heads.size)

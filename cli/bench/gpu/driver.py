@@ -24,7 +24,10 @@ Progress = Iterable[tuple[int, int, bool]]
 
 
 def drive(job: Job, submit: Callable[[list[int]], None], wait: Callable[[], Progress]) -> Times:
-    """`submit` takes requests by their numbers, and `wait` returns what a step has brought."""
+    """Run a job, and time its tokens.
+
+    `submit` takes requests by their numbers, and `wait` returns what a step has brought.
+    """
     times: Times = [[] for _ in job]
     streams = [times[number] for number, request in enumerate(job) if not request["after"]]
     unsent, unfinished, start = list(range(len(job))), len(job), time.perf_counter()

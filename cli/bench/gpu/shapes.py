@@ -55,7 +55,10 @@ SHAPES = {
 
 
 def write_shape(shape: Shape, folder: Path) -> Path:
-    """Its tokens are the bytes and short words, so that a grammar has a real tree to search."""
+    """Write a checkpoint with no weights.
+
+    Its tokens are the bytes and short words, so that a grammar has a real tree to search.
+    """
     letters = (
         "".join(each) for size in (2, 3, 4) for each in product(ascii_lowercase, repeat=size)
     )

@@ -35,7 +35,7 @@ class Workload:
     has_grammar: bool = False
 
     def job(self, vocabulary_size: int) -> Job:
-        """Fresh each time, so that no prefix cache flatters an engine."""
+        """Its requests: fresh each time, so that no prefix cache flatters an engine."""
         settings = {
             "temperature": 0.0 if self.top_p is None else 1.0,
             "top_p": self.top_p or 1.0,

@@ -15,7 +15,7 @@ class Environment:
 
     @classmethod
     def holding(cls, folder: Path, *packages: str) -> "Environment":
-        """`packages` are the names under which the peer may be installed."""
+        """The environment in a folder, which must hold one of `packages`."""
         folder = folder.expanduser().absolute()
         sites = list(map(str, folder.glob("lib/python*/site-packages")))
         if (folder / "bin" / "python").exists():
@@ -30,7 +30,7 @@ class Environment:
 
     @property
     def vllm_variables(self) -> dict[str, str]:
-        """They let vLLM find its tools, and keep it from contacting other hosts."""
+        """Variables that let vLLM find its tools, and keep it from contacting other hosts."""
         return {
             "PATH": f"{self.folder / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
             "VLLM_HOST_IP": "127.0.0.1",

@@ -14,7 +14,7 @@ _STEP_TOKENS = 512
 def generate(
     model: Any, threads: int, prompts: list[list[int]], output_tokens: int
 ) -> list[tuple[float, float, float]]:
-    """Greedy. The prompts are read one by one, and then each step has a token of every reply."""
+    """Decode greedily: read the prompts one by one, and then a token of every reply a step."""
     context = _context(model, threads, len(prompts), len(prompts[0]) + output_tokens)
     batch = llama.llama_batch_init(max(len(prompts), len(prompts[0])), 0, 1)
     vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))

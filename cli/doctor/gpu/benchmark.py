@@ -18,7 +18,10 @@ _ROOM_FOR_8B_BYTES = 36 * 2**30  # with a cache for every workload
 
 
 def run(sizes: Sizes) -> Checks:
-    """A check is named once it has run. The log says which workload a hang or a crash was in."""
+    """Run the benchmark as checks.
+
+    A check is named once it has run. The log says which workload a hang or a crash was in.
+    """
     is_roomy = sizes.engine.device == "cuda" and torch.cuda.mem_get_info(0)[0] > _ROOM_FOR_8B_BYTES
     shape = "8b" if is_roomy else "1b"
     usual: dict[str, Any] = {"shapes": {shape: SHAPES[shape]}, "workloads": WORKLOADS}

@@ -60,7 +60,7 @@ def real_shapes(sizes: Sizes) -> Checks:
 
 
 def ranks(sizes: Sizes, size: int) -> Checks:
-    """If there are too few GPUs, all ranks share one, and NCCL joins them through sockets."""
+    """Compare several ranks with one. With too few GPUs, they share one, joined by sockets."""
     one_gpu = count_gpus() < size
     if one_gpu:
         os.environ["NCCL_IB_DISABLE"] = "1"

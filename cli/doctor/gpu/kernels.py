@@ -43,20 +43,23 @@ def run(sizes: Sizes) -> Checks:
 
 
 def kernels_of(sizes: Sizes) -> Kernels:
-    """It also seeds the inputs, so that every machine checks the same ones."""
+    """The back end to check. It also seeds the inputs, so that every machine has the same."""
     torch.manual_seed(0)
     return choose_kernels(sizes.engine, open_device(sizes.engine, 0, 1), torch.bfloat16)
 
 
 def random_weights(encoding: str, outputs: int, inputs: int, like: Tensor) -> Weights:
-    """On the device of `like`, and if not quantised, of its type."""
+    """Random weights on the device of `like`, and if not quantised, of its type."""
     weights = (torch.randn(outputs, inputs, device=like.device) * inputs**-0.5).to(like.dtype)
     scheme = None if encoding == "16-bit" else Precision.of(encoding, None).layers
     return quantise(weights, scheme, like.device) if scheme else weights
 
 
 def require_close(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> float:
-    """To within four roundings of `dtype`, on values of about 1. Returns the largest error."""
+    """Compare with the reference.
+
+    To within four roundings of `dtype`, on values of about 1. Returns the largest error.
+    """
     rounding = 4 * torch.finfo(dtype).eps
     torch.testing.assert_close(ours.float(), theirs.float(), rtol=rounding, atol=rounding)
     return float((ours.float() - theirs.float()).abs().max())

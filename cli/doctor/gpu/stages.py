@@ -41,7 +41,7 @@ ENVIRONMENT = Stage("environment", 45, f"{__package__}.environment:run")
 
 
 def later_stages(gpus: int) -> list[Stage]:
-    """Ranks come last, since they are the likeliest to hang."""
+    """The stages after the first. Ranks come last, since they are the likeliest to hang."""
     return [
         Stage("kernels", 110, f"{__package__}.kernels:run"),
         Stage("soak", 35, f"{__package__}.soak:run"),
