@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from lockstep.cli.bench.largest_requests import LARGEST_REQUESTS
-from lockstep.cli.bench.neighbours import NEIGHBOURS
-from lockstep.cli.bench.workloads import USUAL_WORKLOADS, WORKLOADS, Workload, streams
+from lockstep.cli.bench.workloads import NEIGHBOURS, USUAL_WORKLOADS, WORKLOADS, Workload, streams
 from lockstep.cli.client.targets import (
     DEFAULT_URL,
     TARGET_HELP,

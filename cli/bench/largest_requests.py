@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from lockstep.cli.bench.neighbours import neighbour_body
+from lockstep.cli.bench.workloads import neighbour_body
 
 _BODY_BYTES = 8 * 2**20 - 2**16  # with room for the other fields
 _IDS = range(1000, 10_000)  # ordinary tokens in any vocabulary

@@ -6,8 +6,7 @@ from typing import Any
 
 import aiohttp
 
-from lockstep.cli.bench.neighbours import neighbour_body
-from lockstep.cli.bench.workloads import Timing, Workload
+from lockstep.cli.bench.workloads import Timing, Workload, neighbour_body
 from lockstep.cli.client.endpoint import Endpoint
 from lockstep.engine.errors import LockstepError
 

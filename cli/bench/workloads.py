@@ -1,9 +1,11 @@
 """The fixed workloads, and what a run of one measures."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from statistics import median
+from typing import Any
 
 # Ordinary tokens in any vocabulary of at least this size: past the control and byte tokens.
 _PROMPT_IDS = range(1000, 10_000)
@@ -90,3 +92,23 @@ class Measurement:
             inter_token_ms=median(gaps) if gaps else None,
             tokens_per_s=median(each.tokens_per_s for each in rounds),
         )
+
+
+def _slow_grammar() -> dict[str, Any]:
+    """Each `e` may be the one that counts, so no state recurs and every mask is found afresh."""
+    distance = random.randrange(300, 500)  # nor is the grammar itself remembered
+    return {"structured_outputs": {"regex": rf"[\w ]*e[\w ]{{{distance}}}\."}}
+
+
+def _wide_search() -> dict[str, Any]:
+    return {"use_beam_search": True, "n": 16, "ignore_eos": True}
+
+
+NEIGHBOURS: dict[str, Callable[[], dict[str, Any]]] = {
+    "grammar": _slow_grammar,
+    "beams": _wide_search,
+}
+
+
+def neighbour_body(name: str, max_tokens: int) -> dict[str, Any]:
+    return {"prompt": "Once upon a time", "max_tokens": max_tokens, **NEIGHBOURS[name]()}

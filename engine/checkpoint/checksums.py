@@ -14,7 +14,7 @@ from functools import partial
 from hashlib import blake2b
 from pathlib import Path
 
-from lockstep.engine.checkpoint.hub_cache import download_cache
+from lockstep.engine.checkpoint.hub import download_cache
 
 _PIECE_BYTES = 4 * 2**20
 _MOST_THREADS = 32  # more would only wait for memory

@@ -4,6 +4,7 @@ The hub's client is slow to import, and most processes never need it, so it is i
 """
 
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,6 @@ from tenacity import (
     wait_random,
 )
 
-from lockstep.engine.checkpoint.hub_cache import download_cache
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -118,3 +118,31 @@ def _status(error: BaseException) -> int | None:
 
 def _one_line(error: object) -> str:
     return " ".join(str(error).split())
+
+
+def read_only_snapshot(name: str, revision: str | None) -> Path | None:
+    """A model's folder in a read-only cache. The hub is not asked: no new commit would fit."""
+    from huggingface_hub import snapshot_download
+
+    if not _is_read_only():
+        return None
+    try:
+        # With no file allowed, a cache that holds only one format of weights counts as whole.
+        return Path(
+            snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
+        )
+    except (FileNotFoundError, ValueError):  # a name that is invalid is reported by the download
+        return None
+
+
+def download_cache() -> str | None:
+    """Where downloads go. None is the hub's own choice."""
+    return str(Path.home() / ".cache" / "huggingface" / "hub") if _is_read_only() else None
+
+
+def _is_read_only() -> bool:
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    nearest = next(folder for folder in (cache, *cache.parents) if os.access(folder, os.F_OK))
+    return not os.access(nearest, os.W_OK)

@@ -18,8 +18,7 @@ from lockstep.engine.devices.choice import (
     choose_kernels,
     open_device,
 )
-from lockstep.engine.devices.device import Device
-from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.formation import form_group

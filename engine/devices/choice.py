@@ -6,8 +6,7 @@ import torch
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices import host
-from lockstep.engine.devices.device import Device
-from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.errors import StartupError
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.reference import ReferenceKernels

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.distributed.channel import Channel
-from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.distributed.group import Sharded
 from lockstep.engine.distributed.torch_group import DistributedGroup
 from lockstep.kernels.cpu._native import Exchange
 from lockstep.kernels.cpu.kernels import CpuKernels

@@ -14,8 +14,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 
 from lockstep.engine.devices.requirements import require_lockable_memory
 from lockstep.engine.distributed.channel import Channel
-from lockstep.engine.distributed.group import RankGroup
-from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.distributed.group import RankGroup, Sharded
 from lockstep.kernels.interface import Kernels
 
 _ABORTING_S = 3

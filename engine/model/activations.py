@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lockstep.engine.distributed.group import Sharded
 from lockstep.engine.distributed.shard import Shard, Split
-from lockstep.engine.distributed.sharded import Sharded
 from lockstep.kernels.interface import Kernels
 
 

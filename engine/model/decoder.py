@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep.engine.distributed.group import RankGroup
-from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.distributed.group import RankGroup, Sharded
 from lockstep.engine.families.blocks import (
     AttentionSpec,
     BlockSpec,

@@ -14,9 +14,8 @@ from lockstep.engine.kv_cache.manager import BlockTable, KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.mask_budget import MaskBudget
-from lockstep.engine.scheduling.sequence import NO_SLOT, Sequence, are_siblings
+from lockstep.engine.scheduling.sequence import NO_SLOT, Sequence, WaitingQueue, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Draft, Span, Step
-from lockstep.engine.scheduling.waiting import WaitingQueue
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 # A cached token costs nothing of a step's budget, but admitting it takes this thread's time.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lockstep.cli.bench.neighbours import NEIGHBOURS, neighbour_body
+from lockstep.cli.bench.workloads import NEIGHBOURS, neighbour_body
 from lockstep.cli.main import main
 from support.servers import hanging_request, wait_until
 

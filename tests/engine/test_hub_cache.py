@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from lockstep.engine.checkpoint.hub_cache import download_cache, read_only_snapshot
+from lockstep.engine.checkpoint.hub import download_cache, read_only_snapshot
 
 COMMIT = "a" * 40
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.device import Gpu
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.grammars import Constraint, regex_grammar

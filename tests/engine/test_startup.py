@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lockstep.engine.devices import requirements
-from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.device import Gpu
 from lockstep.engine.distributed import torch_group as distributed
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.errors import StartupError

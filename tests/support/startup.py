@@ -10,8 +10,7 @@ import torch
 
 from lockstep.engine.client import local
 from lockstep.engine.core import rank
-from lockstep.engine.devices.device import Device
-from lockstep.engine.devices.gpu import Gpu
+from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cpu.kernels import CpuKernels
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lockstep.engine.distributed.group import RankGroup
-from lockstep.engine.distributed.sharded import Sharded
+from lockstep.engine.distributed.group import RankGroup, Sharded
 from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads
