@@ -137,6 +137,9 @@ class Scheduler:
         if sequence is None or sequence.request is not chunk.request:
             return False
         output.cached_tokens, output.queued_s = sequence.cached_tokens or 0, sequence.queued_s
+        ends_mid_block = chunk.samples and chunk.span.stop % BLOCK_TOKENS
+        if sequence.is_forked and ends_mid_block and sequence.slot != NO_SLOT:
+            self.cache.keep_last_block(sequence.table, request_id)  # for its children to copy
         if chunk.draft:
             self._accept_draft(sequence, chunk.draft, output)
         if output.error is None:

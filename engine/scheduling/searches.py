@@ -18,7 +18,6 @@ from lockstep.engine.scheduling.sequence import Beam, are_siblings
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Continuation
 from lockstep.engine.text.stops import StopTail
 from lockstep.engine.text.tokenizer import Tokenizer
-from lockstep.kernels.layout import BLOCK_TOKENS
 
 logger = logging.getLogger(__name__)
 
@@ -86,9 +85,6 @@ class BeamSearches:
         """Take in a beam's output, and return the answers if that ends its search."""
         if (search := self._by_beam.get(output.request_id)) is None:
             return []
-        beam = self._scheduler.running.get(output.request_id)
-        if beam and chunk.samples and chunk.span.stop % BLOCK_TOKENS:
-            self._scheduler.cache.keep_last_block(beam.table, output.request_id)
         self._scheduler.settle(chunk, output)
         error = output.error
         try:
@@ -106,7 +102,7 @@ class BeamSearches:
         return answers
 
     def _search_of_sibling(self, request: Request) -> _Search | None:
-        """The choices of a prompt arrive one after another."""
+        """The search of another choice of this prompt. Choices arrive one after another."""
         for member, search in islice(reversed(self._by_request.items()), 1):
             if are_siblings(request, search.requests[member]):
                 return search

@@ -166,7 +166,7 @@ class Executor:
         outputs: list[Output],
         flight: StepInFlight,
     ) -> None:
-        """The rows of beams come last."""
+        """Sample each row, or rank it if it is a beam's. The rows of beams come last."""
         beams = [output for output in outputs if isinstance(output, BeamOutput)]
         if drawn := len(outputs) - len(beams):
             flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
