@@ -17,7 +17,7 @@ from lockstep.engine.logs import log_to_stderr
 from lockstep.engine.request import Output, Request, SamplingParams
 from lockstep.engine.text.grammars import Grammars
 from lockstep.engine.text.reply import Delta, Reply, with_control_stops
-from lockstep.prompting import Prompt, Prompting, is_single
+from lockstep.prompting import InputProcessor, Prompt, is_single
 from lockstep.responses import Response
 from lockstep.translation import engine_config, in_their_spelling, sampling_params
 
@@ -79,7 +79,7 @@ def pipeline(
 
 
 class Pipeline:
-    """Made by `pipeline()`. It may be called from several threads at once."""
+    """A loaded model, made by `pipeline()`. It may be called from several threads at once."""
 
     def __init__(
         self, model: str, backend: PytorchEngineConfig, chat: ChatTemplateConfig, tokenizer: Any
@@ -90,7 +90,7 @@ class Pipeline:
         )
         self._tokenizer = checkpoint.tokenizer
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
-        self._prompting = Prompting(checkpoint, chat)
+        self._inputs = InputProcessor(checkpoint, chat, self._grammars)
         logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
         if config.draft_model:
@@ -153,11 +153,9 @@ class Pipeline:
         if "request_output_len" in options:
             options["max_new_tokens"] = options.pop("request_output_len")
         if not isinstance(gen_config, list | tuple):
-            params = [
-                self._params(gen_config, options, do_preprocess) for _ in batch
-            ]  # a seed each
+            params = [self._params(gen_config, options) for _ in batch]  # a seed each
         elif len(gen_config) == len(batch):
-            params = [self._params(each, options, do_preprocess) for each in gen_config]
+            params = [self._params(each, options) for each in gen_config]
         else:
             raise RequestError(
                 f"there are {len(batch)} prompts but {len(gen_config)} configs", "gen_config"
@@ -166,7 +164,7 @@ class Pipeline:
         requests = []
         for number, (prompt, settings) in enumerate(zip(batch, params, strict=True)):
             try:
-                tokens = self._prompting.encode(prompt, do_preprocess)
+                tokens, settings = self._inputs.process(prompt, settings, do_preprocess)
             except RequestError as error:
                 raise RequestError(f"prompt {number}: {error}", "prompts") from error
             requests.append(Request(tokens, self._fitted(settings, len(tokens))))
@@ -181,7 +179,7 @@ class Pipeline:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _params(self, config: Any, options: dict[str, Any], do_preprocess: bool) -> SamplingParams:
+    def _params(self, config: Any, options: dict[str, Any]) -> SamplingParams:
         config = GenerationConfig() if config is None else copy(config)
         if isinstance(config, GenerationConfig):
             vars(config).update(options)
@@ -192,17 +190,13 @@ class Pipeline:
                 self._grammars.compile(params.grammar)
         except RequestError as error:
             raise in_their_spelling(error) from error
-        stops = params.stop + self._prompting.stop_strings(do_preprocess)
-        return with_control_stops(params.model_copy(update={"stop": stops}), self._tokenizer)
+        return with_control_stops(params, self._tokenizer)
 
     def _fitted(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
-        """`max_new_tokens` is only a ceiling: a reply also ends with the context."""
+        """`params`, with `max_tokens` cut to the room that the context leaves."""
         room = max(1, self._engine.limits.max_model_len - prompt_tokens)
-        return (
-            params
-            if (params.max_tokens or 0) <= room
-            else params.model_copy(update={"max_tokens": room})
-        )
+        fits = (params.max_tokens or 0) <= room
+        return params if fits else params.model_copy(update={"max_tokens": room})
 
     def _stream(self, requests: list[Request]) -> Iterator[Response]:
         outputs: SimpleQueue[Output] = SimpleQueue()

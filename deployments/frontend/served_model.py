@@ -6,16 +6,18 @@ from functools import partial
 from typing import Any
 
 from lockstep.deployments.frontend.context import RequestContext
-from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.generation import Generation
 from lockstep.deployments.frontend.replies import require_text_within_limit
 from lockstep.deployments.pacing import offload, paced
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.router import Router
+from lockstep.engine.chat.prompt import ChatPrompt, encode_chat, prepare_chat
+from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams, number_repeats
 from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.reply import with_control_stops
+from lockstep.engine.text.rules import grammar_from
 
 # As many tokens as take about a millisecond.
 _DECODED_AT_ONCE = 2**11
@@ -23,25 +25,36 @@ _COMPARED_AT_ONCE = 2**16
 
 
 class ServedModel:
+    """One version of a model, with the limits that all its groups share, for the span of a call."""
+
     def __init__(
-        self,
-        router: Router,
-        version: ModelVersion,
-        limits: ModelLimits,
-        request_context: RequestContext,
+        self, router: Router, version: ModelVersion, limits: ModelLimits, context: RequestContext
     ) -> None:
         self.name = router.config.name
         self.limits = limits
-        self.input_processor = version.input_processor
         self.tokenizer = version.input_processor.tokenizer
-        self.request_context = request_context
+        self.context = context
+        self._inputs = version.input_processor
         self._router = router
         self._version = version
 
     def params(self, settings: dict[str, Any]) -> SamplingParams:
-        """A beam search does not sample, so it takes none of the server's sampling defaults."""
-        defaults = self.input_processor.defaults if settings.get("beam_width", 1) == 1 else {}
+        """`settings` over the server's sampling defaults, of which a beam search takes none."""
+        defaults = self._inputs.defaults if settings.get("beam_width", 1) == 1 else {}
         return with_control_stops(SamplingParams(**defaults | settings), self.tokenizer)
+
+    async def encode(
+        self, text: str, field: str, add_special_tokens: bool | None = None, must_fit: bool = False
+    ) -> list[int]:
+        length = self.limits.max_model_len
+        return await self._inputs.from_text(text, add_special_tokens, length, field, must_fit)
+
+    async def encode_chat(self, request: ChatRequest) -> list[int]:
+        return await self._inputs.from_chat(encode_chat, request, self.limits.max_model_len)
+
+    async def prepare_chat(self, request: ChatRequest, must_fit: bool = True) -> ChatPrompt:
+        prepare = partial(prepare_chat, compile_grammar=self._compile)
+        return await self._inputs.from_chat(prepare, request, self.limits.max_model_len, must_fit)
 
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse here, before any stream opens, whatever the engine would refuse."""
@@ -49,15 +62,15 @@ class ServedModel:
 
     async def check_grammar(self, params: SamplingParams, field: str) -> None:
         if params.grammar:
-            with naming_the_field({"grammar": field}):
-                await asyncio.to_thread(self._version.grammars.compile, params.grammar)
+            with grammar_from(field):
+                await asyncio.to_thread(self._compile, params.grammar)
 
     async def decode(self, tokens: list[int], field: str, skip_special_tokens: bool) -> str:
         skipped = self.tokenizer.control_ids if skip_special_tokens else frozenset()
         detokenizer, pieces, characters = Detokenizer(self.tokenizer, skipped), [], 0
         async for start in paced(range(0, len(tokens), _DECODED_AT_ONCE)):
-            self.limits.check_ids(batch := tokens[start : start + _DECODED_AT_ONCE], field)
-            pieces.append("".join(map(detokenizer.add, batch)))
+            self.limits.check_ids(piece := tokens[start : start + _DECODED_AT_ONCE], field)
+            pieces.append("".join(map(detokenizer.add, piece)))
             require_text_within_limit(characters := characters + len(pieces[-1]), field)
         return "".join([*pieces, detokenizer.finish()])
 
@@ -69,8 +82,11 @@ class ServedModel:
         """Starts the work, or refuses it if the queue is full. It ends with the call at latest."""
         self._router.admit()
         # A tenant has a fixed length, so no salt can pass for another tenant's.
-        tenant = self.request_context.tenant
+        tenant = self.context.tenant
         salted = [replace(each, cache_salt=tenant + each.cache_salt) for each in requests]
-        generation = Generation(self._router, self._version, salted, self.request_context)
-        self.request_context.on_leaving.callback(generation.close)
+        generation = Generation(self._router, self._version, salted, self.context)
+        self.context.on_leaving.callback(generation.close)
         return generation
+
+    def _compile(self, grammar: str) -> None:
+        self._version.grammars.compile(grammar)

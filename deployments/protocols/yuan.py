@@ -139,9 +139,7 @@ async def _answer(model: ServedModel, body: YuanBody) -> dict[str, Any]:
         params = model.params(body.settings())
         for number, question in enumerate(body.ques_list):
             field = f"ques_list[{number}].ques"
-            prompt = await model.input_processor.from_text(
-                beginning + question.ques, None, context, field, must_fit=True
-            )
+            prompt = await model.encode(beginning + question.ques, field, must_fit=True)
             max_tokens = body.tokens_to_generate or max(
                 1, min(_DEFAULT_TOKENS, context - len(prompt))
             )

@@ -1,25 +1,30 @@
 """Turns a caller's text or messages into token ids, without stalling other callers' streams."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pacing import offload
-from lockstep.engine.chat.format import ChatFormat
-from lockstep.engine.chat.messages import Message
+from lockstep.engine.chat.format import ChatFormat, TextCheck
+from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError
+
+_Prompt = TypeVar("_Prompt")
 
 _INLINE_CHARACTERS = 8192  # shorter texts take less time to tokenise than to hand to a thread
 _PIECE_CHARACTERS = 2**16
 
 
 class InputProcessor:
+    """All that a gateway needs of a checkpoint: tokenizer, chat format and sampling defaults."""
+
     def __init__(self, config: ModelConfig) -> None:
-        """Reads all that a gateway needs of a checkpoint, so it also serves to check one early."""
         checkpoint = Checkpoint.fetch(
             config.model, config.revision, config.tokenizer, weights=False
         )
@@ -31,17 +36,6 @@ class InputProcessor:
             self.defaults |= config.override_generation_config.model_dump(exclude_none=True)
         self._chat = ChatFormat.load(checkpoint.folder, self.tokenizer, config.chat_template)
 
-    @property
-    def chat(self) -> ChatFormat:
-        if self._chat is None:
-            raise RequestError(
-                "this model has no chat template: use /v1/completions, "
-                "or start the server with --chat-template, "
-                "which takes a file or a built-in format's name",
-                "messages",
-            )
-        return self._chat
-
     async def from_text(
         self,
         text: str,
@@ -50,7 +44,7 @@ class InputProcessor:
         field: str,
         must_fit: bool = False,
     ) -> list[int]:
-        """If it `must_fit`, a text far over the `context` is refused without being read through."""
+        """A text's ids. If it `must_fit`, one far over the `context` is not read through."""
 
         def encode() -> list[int]:
             self._check_length(text, context, field, must_fit)
@@ -59,15 +53,28 @@ class InputProcessor:
         await asyncio.sleep(0)  # one call may hold a thousand prompts
         return await offload(encode, len(text) > _INLINE_CHARACTERS)
 
-    async def from_messages(
-        self, messages: list[Message], context: int, must_fit: bool = False, **options: Any
-    ) -> list[int]:
+    async def from_chat(
+        self,
+        process: Callable[[ChatRequest, ChatFormat, TextCheck], _Prompt],
+        request: ChatRequest,
+        context: int,
+        must_fit: bool = False,
+    ) -> _Prompt:
+        """Runs `encode_chat` or `prepare_chat`: on a thread, unless the chat is short and plain."""
+        if self._chat is None:
+            raise RequestError(
+                "this model has no chat template: use /v1/completions, "
+                "or start the server with --chat-template, "
+                "which takes a file or a built-in format's name",
+                "messages",
+            )
         check = partial(self._check_length, context=context, field="messages", must_fit=must_fit)
-        sizes = accumulate(_sizes([messages, options]))
+        sizes = accumulate(_sizes([request.chat_template_kwargs, *request.messages]))
+        has_schemas = bool(request.listed_tools or request.structured_output)
         await asyncio.sleep(0)
         return await offload(
-            partial(self.chat.encode, messages, check=check, **options),
-            any(size > _INLINE_CHARACTERS for size in sizes),
+            partial(process, request, self._chat, check),
+            has_schemas or any(size > _INLINE_CHARACTERS for size in sizes),
         )
 
     def _check_length(self, text: str, context: int, field: str, must_fit: bool) -> None:
@@ -81,7 +88,7 @@ class InputProcessor:
             )
 
     def _is_far_over(self, text: str, context: int) -> bool:
-        """Counts a piece at a time. A cut changes the count by far less than the margin here."""
+        """Whether, counted in pieces, it has 1.5 contexts of tokens. Cuts add far fewer."""
         if len(text) <= _PIECE_CHARACTERS + 4 * context:  # quick enough to count exactly
             return False
         starts = range(0, len(text), _PIECE_CHARACTERS)
@@ -91,7 +98,8 @@ class InputProcessor:
 
 
 def _sizes(value: Any) -> Iterator[int]:
-    """Of each part of a JSON value, about the characters that a template would make of it."""
+    """For each part of a message or JSON value, about the characters that it renders to."""
+    value = vars(value) if isinstance(value, BaseModel) else value
     yield len(value) + 4 if isinstance(value, str) else 8
     if isinstance(value, dict | list):
         for item in chain.from_iterable(value.items()) if isinstance(value, dict) else value:

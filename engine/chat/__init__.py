@@ -1,1 +1,5 @@
-"""Conversations in, and content, reasoning and tool calls out. It knows no protocol."""
+"""The chat layer, which knows no protocol: content, reasoning and tool calls in, the same out.
+
+An adapter builds a `ChatRequest` (request.py). `prepare_chat` (prompt.py) turns that into token
+ids, a grammar and stop settings. An `OutputParser` (output.py) turns each reply into `ChatDelta`s.
+"""

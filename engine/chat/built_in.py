@@ -49,7 +49,7 @@ def format_name(tokenizer: Tokenizer, model: Path) -> str | None:
 
 
 def _names_of(model: Path) -> list[str]:
-    """In lower case: its folder's or repository's name, then the one that it was saved under."""
+    """The model's names, in lower case: its folder's or repository's, then its config's."""
     folder = model.parent if model.name == "original" else model  # Meta's layout, on the hub
     folder = folder.parents[1] if folder.parent.name == "snapshots" else folder
     saved = str(read_optional_json(model / "config.json").get("_name_or_path"))

@@ -24,14 +24,14 @@ from lockstep.engine.chat.built_in import (
     missing_token,
 )
 from lockstep.engine.chat.messages import Message
+from lockstep.engine.chat.reasoning import THINK
 from lockstep.engine.chat.template import ChatTemplate
 from lockstep.engine.errors import StartupError
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.vocabularies.vocabulary import Part, any_of
 
-__all__ = ["ChatFormat", "Message"]
+TextCheck = Callable[[str], None]  # sees a rendered prompt before it is tokenised, and may raise
 
-_REASONING_TAGS = ("<think>", "</think>")  # part of a reply's text, which templates take apart
 _TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
@@ -39,6 +39,8 @@ _TEMPLATE_FILES = {
 
 
 class ChatFormat:
+    """How one model chats: its templates, and its formats for tool calls and for reasoning."""
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -49,7 +51,8 @@ class ChatFormat:
         """`tool_use` is the source of a template for conversations that have tools."""
         self.name = built_in or "the checkpoint's template"
         self.stop_strings = STOP_STRINGS.get(self.name, [])
-        self._tokenizer = tokenizer
+        self.reasoning = THINK
+        self.tokenizer = tokenizer
         self._secret = secrets.token_hex(16)
         self._mark = re.compile(rf"{self._secret}m([0-9a-f]{{6}})")
         self._break = f"{self._secret}b"  # where a template wants two texts encoded apart
@@ -99,9 +102,9 @@ class ChatFormat:
         add_special_tokens: bool = False,
         variables: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
-        check: Callable[[str], None] | None = None,
+        check: TextCheck | None = None,
     ) -> list[int]:
-        """`check` sees the rendered text before it is tokenised, and may raise."""
+        """The token ids of messages and tools that are already in a template's form."""
         text = (self._for_tools if tools else self._default).render(
             messages,
             tools or [],
@@ -118,7 +121,7 @@ class ChatFormat:
                 parts.append(self._unmarked(piece))
             elif piece != self._break:
                 parts.append(self._controls[piece])
-        vocabulary = self._tokenizer.vocabulary
+        vocabulary = self.tokenizer.vocabulary
         takes_prefix = add_special_tokens or self.name in TAKE_PREFIX
         return vocabulary.prefix * takes_prefix + vocabulary.encode_parts(parts, self._controls)
 
@@ -131,10 +134,11 @@ class ChatFormat:
         )
         return {
             spelling: token
-            for spelling, token in self._tokenizer.vocabulary.added.items()
+            for spelling, token in self.tokenizer.vocabulary.added.items()
             if spelling.startswith(("<", "["))
             and spelling in written
-            and spelling not in _REASONING_TAGS
+            # These are part of a reply's text, which templates take apart.
+            and spelling not in (self.reasoning.start, self.reasoning.end)
         }
 
     def _marked(self, value: Any) -> Any:

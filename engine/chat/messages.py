@@ -41,7 +41,7 @@ class TextPart(BaseModel):
 
 
 class CalledFunction(BaseModel):
-    """A model may have written anything here, and then it is shown that again."""
+    """What an earlier call asked for. It is shown to the model again, even if malformed."""
 
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
@@ -59,6 +59,8 @@ class CalledFunction(BaseModel):
 
 
 class ToolCall(BaseModel):
+    """A call that the assistant made in an earlier turn."""
+
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
@@ -68,6 +70,8 @@ class ToolCall(BaseModel):
 
 
 class ChatMessage(BaseModel):
+    """One turn: its content, and an assistant's reasoning and tool calls."""
+
     role: str
     content: str
     name: str | None = None
@@ -101,7 +105,7 @@ class ChatMessage(BaseModel):
         return "\n".join(text for text in map(_text_of, content) if text is not None)
 
     def for_template(self) -> Message:
-        """Templates ask whether a message has a key, not whether it is empty."""
+        """The message as a dictionary, with no empty keys: templates ask only if a key is there."""
         message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
         message["role"] = _ROLE_ALIASES.get(self.role, self.role)
         if self.tool_calls:
@@ -110,7 +114,7 @@ class ChatMessage(BaseModel):
 
 
 def _may_be_empty(sent: dict[str, Any]) -> bool:
-    """A turn of the assistant's or a tool's may, unless its text could be under another key."""
+    """Whether it is an assistant's or a tool's turn whose text cannot be under an unknown key."""
     if sent.get("role") not in ("assistant", "tool", "function"):
         return False
     if "content" in sent or any(map(sent.get, _STAND_INS_FOR_CONTENT)):
@@ -123,7 +127,7 @@ def _may_be_empty(sent: dict[str, Any]) -> bool:
 
 
 def _text_of(part: Any) -> str | None:
-    """None for earlier reasoning, which other providers' replies hold among their parts."""
+    """A part's text. None for reasoning, which other providers' replies hold among their parts."""
     if isinstance(part, str):
         return part
     if isinstance(part, dict) and isinstance(kind := part.get("type"), str):

@@ -32,6 +32,8 @@ _SAMPLE_BY_ROLE: dict[str, list[Message]] = {
 
 
 class ChatTemplate:
+    """One template, probed with samples to learn which roles it reads as lists of parts."""
+
     def __init__(self, source: str, constants: Json, is_for_tools: bool = False) -> None:
         """`constants` are variables that no caller may set, such as `bos_token`."""
         self.source = source
@@ -120,6 +122,7 @@ class ChatTemplate:
 
 
 def _first_lost(messages: list[Message], render: Callable[[list[Message]], str]) -> Message | None:
+    """The first message whose text or call the rendered prompt would not show."""
     owners: dict[str, Message] = {}
 
     def tagged(text: str, owner: Message) -> str:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -44,6 +46,15 @@ def choice_rule(choices: list[str]) -> str:
 
 def grammar_of(rule: str) -> str:
     return f"start: {rule}"
+
+
+@contextmanager
+def grammar_from(field: str) -> Iterator[None]:
+    """Makes an error in a grammar name the `field` that the grammar was made from."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(str(error).replace("grammar", field, 1), field) from error
 
 
 def require_within_limit(characters: int) -> None:

@@ -7,9 +7,15 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from lockstep.engine.errors import RequestError
 from lockstep.engine.text.json_schema.rewriting import schema_rule
-from lockstep.engine.text.rules import Rule, choice_rule, grammar_of, json_rule, regex_rule
+from lockstep.engine.text.rules import (
+    Rule,
+    choice_rule,
+    grammar_from,
+    grammar_of,
+    json_rule,
+    regex_rule,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +34,15 @@ class NamedSchema(_Strict):
 
 
 class Structure(_Strict):
+    """A request for structured output, in either spelling."""
+
     @abstractmethod
     def rule(self) -> Rule | None:
-        """None for free text. A large schema takes a while."""
+        """What the reply must match, or None for free text. A large schema takes a while."""
 
 
 class ResponseFormat(Structure):
-    """OpenAI's, with LMDeploy's `regex_schema`."""
+    """OpenAI's `response_format`, with LMDeploy's `regex_schema`."""
 
     type: Literal["text", "json_object", "json_schema", "regex_schema"]
     json_schema: NamedSchema | None = None
@@ -56,19 +64,16 @@ class ResponseFormat(Structure):
 
     @property
     def grammar(self) -> str | None:
-        """For a caller with no response header in which to learn what is not enforced."""
-        try:
+        """The whole grammar. It logs what is not enforced, for callers who get no header."""
+        with grammar_from("response_format"):
             rule = self.rule()
-        except RequestError as error:
-            message = str(error).replace("grammar", "response_format", 1)
-            raise RequestError(message, "response_format") from error
         if rule and rule.unenforced:
             logger.warning("response_format: not enforced: %s", ", ".join(rule.unenforced))
         return grammar_of(rule.text) if rule else None
 
 
 class StructuredOutputs(Structure):
-    """vLLM's."""
+    """vLLM's `structured_outputs`."""
 
     json_schema: dict[str, Any] | None = Field(None, alias="json")
     json_object: Literal[True] | None = None

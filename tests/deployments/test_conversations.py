@@ -77,4 +77,4 @@ def test_a_message_that_would_lose_its_meaning_is_refused(sent, cause):
 def test_a_tool_s_label_does_not_reach_the_template():
     tool = {"type": "function", "function": {"name": "brew"}}
     body = Conversation(messages="Hi", tools=[tool | {"cache_control": {"type": "ephemeral"}}])
-    assert body.tools[0].model_dump(exclude_none=True) == tool
+    assert body.chat_request().tools[0].for_template() == tool

@@ -2,24 +2,11 @@
 
 import json
 from typing import Literal
-from unittest import mock
 from urllib.parse import unquote
 
 import openai
 import pydantic
 import pytest
-
-from lockstep.deployments.protocols.openai.schema import ChatBody
-from lockstep.deployments.protocols.openai.tools import ToolUse
-from lockstep.engine.chat.tools.formats import HERMES, MISTRAL
-from lockstep.engine.request import Output, Token
-from lockstep.engine.text.conventions import Conventions
-from lockstep.engine.text.reply import Delta, Reply
-from lockstep.engine.text.tokenizer import Tokenizer
-from lockstep.engine.text.tokenizer_config import TokenizerConfig
-from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
-from support.engines import request
-from support.models import sentencepiece_tokenizer, tokenizer_in
 
 
 class Brew(pydantic.BaseModel):
@@ -139,38 +126,6 @@ def test_a_forced_call_names_the_tool_and_the_keyword_that_it_cannot_enforce(ser
     refused = ask(strict=True)
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "tools")
     assert refused.json()["error"]["message"].startswith(f"tools: at {path}: ")
-
-
-def test_a_marker_that_is_a_control_token_is_read_but_others_stay_hidden():
-    backend = sentencepiece_tokenizer()
-    backend.add_special_tokens([MISTRAL.marker])
-    tokenizer = Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
-    model = mock.Mock(tokenizer=tokenizer, **{"input_processor.chat.tools.dialect": MISTRAL})
-    tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], parallel_tool_calls=False))
-    said = tokenizer.encode("<s>Yes" + MISTRAL.write([{"name": "now", "arguments": {}}] * 2))
-    reply = Reply(tokenizer, request([300], shown_control_ids=tools.shown_control_ids))
-    message = tools.message(
-        0, reply.add(Output("", list(map(Token, said)), finish_reason="length"))
-    )
-    assert message["content"].strip() == "Yes"
-    assert [call["function"] for call in message["tool_calls"]] == [
-        {"name": "now", "arguments": "{}"}
-    ]
-
-
-@pytest.mark.parametrize(
-    ("ending", "tool_choice", "calls"),
-    [("<think>\n", "auto", 0), ("<think>\n</think>\n", "auto", 1), ("<think>\n", "required", 1)],
-)
-def test_a_free_reply_goes_on_with_the_thought_that_its_prompt_opens(
-    tiny_model, ending, tool_choice, calls
-):
-    tokenizer = tokenizer_in(tiny_model)
-    model = mock.Mock(tokenizer=tokenizer, **{"input_processor.chat.tools.dialect": HERMES})
-    tools = ToolUse(model, ChatBody(messages=ASK, tools=[NOW], tool_choice=tool_choice))
-    tools.follow(tokenizer.encode("Tea?" + ending))
-    message = tools.message(0, Delta(HERMES.write([{"name": "now", "arguments": {}}])))
-    assert len(message.get("tool_calls", [])) == calls
 
 
 def taking(parameters):

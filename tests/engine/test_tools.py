@@ -1,4 +1,4 @@
-"""Tools in prompts, grammars and replies, in each dialect, with no model."""
+"""Tools in prompts, grammars and replies, in each tool-call format, with no model."""
 
 import json
 
@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.reasoning import THINK
 from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL, TOOL_CALL_FORMATS
 from lockstep.engine.chat.tools.grammar import CallGrammar
-from lockstep.engine.chat.tools.parser import ToolParser
+from lockstep.engine.chat.tools.parser import ToolCallDelta, ToolParser
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.rules import json_rule
@@ -53,13 +54,13 @@ def tokenizer():
     return Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
 
 
-def read(dialect, *pieces, is_cut=False, **options):
-    reader, text, calls = ToolParser(dialect, SCHEMAS, **options), "", []
+def read(call_format, *pieces, is_cut=False, **options):
+    parser, text, calls = ToolParser(call_format, SCHEMAS, **options), "", []
     for number, piece in enumerate(pieces, start=1):
         is_last = number == len(pieces)
-        reading = reader.add(piece, is_last, is_cut and is_last)
-        text += reading.text
-        for call in reading.calls:
+        content, deltas = parser.add(piece, is_last, is_cut and is_last)
+        text += content
+        for call in deltas:
             calls += [[call.name, ""]] * (call.name is not None)
             calls[call.index][1] += call.arguments
     return text, list(map(tuple, calls))
@@ -76,15 +77,18 @@ def conversation(text):
     return messages, [{"type": "function", "function": {"name": "brew", "description": text}}]
 
 
-@pytest.mark.parametrize("dialect", [*TEMPLATES, None], ids=lambda each: each and each.marker)
-def test_tools_calls_and_results_reach_any_template_as_text(tokenizer, dialect):
-    source = dialect and (
+@pytest.mark.parametrize("call_format", [*TEMPLATES, None], ids=lambda each: each and each.marker)
+def test_tools_calls_and_results_reach_any_template_as_text(tokenizer, call_format):
+    source = call_format and (
         "{{ tools | tojson }}{% for m in messages %}<s>{% if 'tool_calls' in m %}"
-        + TEMPLATES[dialect]
+        + TEMPLATES[call_format]
         + "{% endif %}{{ m.content }}{% endfor %}"
     )
     chat = ChatFormat(tokenizer, source or TINY_TEMPLATE)
-    assert (chat.tools.is_native, chat.tools.dialect) == (bool(dialect), dialect or HERMES)
+    assert (chat.tools.is_native, chat.tools.call_format) == (
+        bool(call_format),
+        call_format or HERMES,
+    )
 
     def encode(text):
         messages, tools = conversation(text)
@@ -102,7 +106,7 @@ NOW, BREW = ("now", "{}"), ("brew", '{"kind": "a\\"}"}')
 
 
 @pytest.mark.parametrize(
-    ("dialect", "reply", "text", "calls"),
+    ("call_format", "reply", "text", "calls"),
     [
         (HERMES, "Hello <tool", "Hello <tool", []),
         (
@@ -139,9 +143,9 @@ NOW, BREW = ("now", "{}"), ("brew", '{"kind": "a\\"}"}')
         (MISTRAL, '[{"name": "now", "arguments": {}}]', None, []),
     ],
 )
-def test_calls_are_told_from_text(dialect, reply, text, calls):
+def test_calls_are_told_from_text(call_format, reply, text, calls):
     expected = (reply if text is None else text, calls)
-    assert read(dialect, reply) == read(dialect, *reply) == expected
+    assert read(call_format, reply) == read(call_format, *reply) == expected
 
 
 SCRAPS = st.sampled_from(
@@ -149,7 +153,6 @@ SCRAPS = st.sampled_from(
         *(each.marker for each in TOOL_CALL_FORMATS),
         *(each.head(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
         *["</tool_call>", '{"name": "now"}', '{"a": "}"}', ', "id": "a"', " " * 9, "tea"],
-        *["<think>", "</think>"],
         *'{}[]";,\\\n<',
     ]
 )
@@ -157,78 +160,74 @@ SCRAPS = st.sampled_from(
 
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(
-    dialect=st.sampled_from(TOOL_CALL_FORMATS), scraps=st.lists(SCRAPS, max_size=12), data=st.data()
+    call_format=st.sampled_from(TOOL_CALL_FORMATS),
+    scraps=st.lists(SCRAPS, max_size=12),
+    data=st.data(),
 )
-def test_a_reply_reads_the_same_wherever_it_is_cut(dialect, scraps, data):
-    call = dialect.write([{"name": "brew", "arguments": {"kind": "}"}}] * 2)
+def test_a_reply_reads_the_same_wherever_it_is_cut(call_format, scraps, data):
+    call = call_format.write([{"name": "brew", "arguments": {"kind": "}"}}] * 2)
     place = data.draw(st.integers(0, len(call)))
     reply = data.draw(st.sampled_from(["", call[:place]])) + "".join(scraps) + call[place:]
     cuts = sorted(data.draw(st.lists(st.integers(0, len(reply)))))
     pieces = [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    text, calls = read(dialect, reply)
-    assert read(dialect, *pieces) == read(dialect, *reply, "") == (text, calls)
+    text, calls = read(call_format, reply)
+    assert read(call_format, *pieces) == read(call_format, *reply, "") == (text, calls)
     assert calls or text == reply
 
 
-@pytest.mark.parametrize("dialect", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
-def test_calls_that_are_cut_short_leave_no_markup_in_the_text(dialect):
-    reply = dialect.write([{"name": "now", "arguments": {}}] * 2)
-    announced = "Yes." + reply if dialect.opening else "Yes." + dialect.marker + reply
+@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
+def test_calls_that_are_cut_short_leave_no_markup_in_the_text(call_format):
+    reply = call_format.write([{"name": "now", "arguments": {}}] * 2)
+    announced = "Yes." + reply if call_format.opening else "Yes." + call_format.marker + reply
     for end in range(1, len(reply)):
-        text, calls = read(dialect, *reply[:end], is_forced=True)
-        assert (text, len(calls)) == ("", reply[:end].count(dialect.head("now") + "{"))
-    for end in range(len("Yes." + dialect.marker), len(announced)):
-        assert read(dialect, *announced[:end], is_cut=True)[0] == "Yes."
-    assert read(dialect, "Write " + dialect.marker)[0] == "Write " + dialect.marker
+        text, calls = read(call_format, *reply[:end], is_forced=True)
+        assert (text, len(calls)) == ("", reply[:end].count(call_format.head("now") + "{"))
+    for end in range(len("Yes." + call_format.marker), len(announced)):
+        assert read(call_format, *announced[:end], is_cut=True)[0] == "Yes."
+    assert read(call_format, "Write " + call_format.marker)[0] == "Write " + call_format.marker
 
 
-@pytest.mark.parametrize("is_thinking", [False, True])
-@pytest.mark.parametrize("dialect", [HERMES, LLAMA_3], ids=lambda each: each.marker)
-def test_a_call_that_is_drafted_in_a_thought_is_no_call(tokenizer, dialect, is_thinking):
-    draft, call = (dialect.write([{"name": name, "arguments": {}}]) for name in ("brew", "now"))
-    thought = "\n<think>" * (not is_thinking) + f"{draft} No.</think>"
-    reply = thought + call
-    for pieces in ([reply], reply):
-        assert read(dialect, *pieces, is_thinking=is_thinking) == (thought, [NOW])
-    assert read(dialect, thought[:-3], is_thinking=is_thinking, is_cut=True) == (thought[:-3], [])
-
-    calls = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel=False)
-    grammar = calls.text_then_calls(is_thinking)
-    assert allows(tokenizer, grammar, reply)
-    assert allows(tokenizer, grammar, thought + "Hello")
-    assert allows(tokenizer, grammar, thought)
-    assert not allows(tokenizer, grammar, thought + draft)  # it lacks its arguments
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("call_format", [HERMES, LLAMA_3], ids=lambda each: each.marker)
+def test_a_grammar_leaves_a_call_that_is_drafted_in_reasoning_free(tokenizer, call_format, is_open):
+    draft, call = (call_format.write([{"name": name, "arguments": {}}]) for name in ("brew", "now"))
+    reasoning = "\n<think>" * (not is_open) + f"{draft} No.</think>"
+    calls = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel=False)
+    grammar = calls.text_then_calls(THINK, is_open)
+    assert allows(tokenizer, grammar, reasoning + call)
+    assert allows(tokenizer, grammar, reasoning + "Hello")
+    assert allows(tokenizer, grammar, reasoning)
+    assert not allows(tokenizer, grammar, reasoning + draft)  # it lacks its arguments
 
 
 def test_arguments_stream_before_the_call_ends():
-    reader = ToolParser(HERMES, SCHEMAS)
-    assert (
-        reader.add('<tool_call>\n{"name": "brew", "arguments": {"k', False).calls[0].name == "brew"
-    )
-    assert reader.add("ind", False).calls[0].arguments == "ind"
+    parser = ToolParser(HERMES, SCHEMAS)
+    opening = '<tool_call>\n{"name": "brew", "arguments": {"k'
+    assert parser.add(opening, False) == ("", [ToolCallDelta(0, "brew", '{"k')])
+    assert parser.add("ind", False) == ("", [ToolCallDelta(0, None, "ind")])
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])
-@pytest.mark.parametrize("dialect", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
-def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, dialect, is_parallel):
-    grammar = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel)
-    announced = tokenizer.encode(dialect.marker, add_special_tokens=False)
-    counts = set()
+@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
+def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, call_format, is_parallel):
+    grammar = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel)
+    announced = tokenizer.encode(call_format.marker, add_special_tokens=False)
+    free, counts = grammar.text_then_calls(THINK, is_reasoning_open=False), set()
     for seed in range(6):
-        forced = read(dialect, walk(tokenizer, grammar.only_calls(), seed))
-        chosen = read(dialect, walk(tokenizer, grammar.text_then_calls(), seed, announced))
+        forced = read(call_format, walk(tokenizer, grammar.only_calls(), seed))
+        chosen = read(call_format, walk(tokenizer, free, seed, announced))
         for text, calls in (forced, chosen):
             assert text == ""
             counts.add(min(len(calls), 2))
             for name, arguments in calls:
                 jsonschema.validate(json.loads(arguments), SCHEMAS[name])
-        assert read(dialect, walk(tokenizer, grammar.text_then_calls(), seed, [300]))[1] == []
+        assert read(call_format, walk(tokenizer, free, seed, [300]))[1] == []
     assert counts == {1, 1 + is_parallel}
 
 
-@pytest.mark.parametrize("dialect", [HERMES, MISTRAL], ids=lambda each: each.marker)
-def test_a_reply_may_be_a_call_or_structured(tokenizer, dialect):
-    calls = CallGrammar(dialect, tokenizer.control_tokens, RULES, is_parallel=False)
+@pytest.mark.parametrize("call_format", [HERMES, MISTRAL], ids=lambda each: each.marker)
+def test_a_reply_may_be_a_call_or_structured(tokenizer, call_format):
+    calls = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel=False)
     grammar = calls.calls_or(json_rule({"const": [1]}))
-    replies = [read(dialect, walk(tokenizer, grammar, seed)) for seed in range(16)]
+    replies = [read(call_format, walk(tokenizer, grammar, seed)) for seed in range(16)]
     assert {(text, len(calls)) for text, calls in replies} == {("[1]", 0), ("", 1)}

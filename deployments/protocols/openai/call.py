@@ -2,9 +2,10 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import starmap
+from urllib.parse import quote
 
 from starlette.responses import Response
 
@@ -21,8 +22,10 @@ from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.reply import Delta
 
+UNENFORCED_HEADER = "x-lockstep-unenforced"
 MAX_PROMPT_ENTRIES = 2_000_000
-_INLINE_ENTRIES = 2000  # more are echoed, or read for tool calls, on a thread
+_INLINE_ENTRIES = 2000  # more are echoed, or parsed, on a thread
+_MAX_HEADER_CHARACTERS = 2000  # nginx takes 4 KiB for all of a response's headers
 
 
 def requests_for(
@@ -52,11 +55,11 @@ class Call(ABC):
         model: ServedModel,
         body: GenerationBody,
         requests: list[Request],
-        headers: dict[str, str],
+        unenforced: Sequence[str],
     ) -> None:
         self.model = model
         self._body = body
-        self._headers = headers
+        self._headers = {UNENFORCED_HEADER: _listing(unenforced)} if unenforced else {}
         self._prompt_entries = self.entries_per_prompt_token * sum(
             len(each.prompt) for each in requests
         )
@@ -67,11 +70,11 @@ class Call(ABC):
                 "n" if body.n > 1 else "prompt",
             )
         session = None if body.session_id == -1 else str(body.session_id)
-        model.request_context.id = body.request_id or session or model.request_context.id
+        model.context.id = body.request_id or session or model.context.id
         self.generation = model.generate(requests)
         self._begun: set[int] = set()
         self._envelope = {
-            "id": f"{self.id_prefix}-{model.request_context.id}",
+            "id": f"{self.id_prefix}-{model.context.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
@@ -80,7 +83,7 @@ class Call(ABC):
 
     @abstractmethod
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
-        """The fields of a choice that carry its text and log-probabilities."""
+        """The fields of a choice that carry its text, log-probabilities and finish reason."""
 
     @property
     def entries_per_prompt_token(self) -> int:
@@ -147,7 +150,6 @@ class Call(ABC):
         self._begun.add(index)
         reply = self.generation.replies[index]
         choice: Json = {"index": index, **self.content(index, delta, is_first)}
-        choice.setdefault("finish_reason", delta.finish_reason)
         choice["stop_reason"] = delta.stop_reason
         if (alternatives := self._body.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = prompt_logprobs(
@@ -172,3 +174,15 @@ class Call(ABC):
                 "cached_tokens": sum(reply.cached_tokens for reply in first_choices)
             },
         }
+
+
+def _listing(paths: Sequence[str]) -> str:
+    """A header's value: as many paths as fit, percent-encoded, and then a count of the rest."""
+    listed: list[str] = []
+    room = _MAX_HEADER_CHARACTERS - len(f", {len(paths)} more")
+    for path in paths:
+        entry = quote(path, safe="#/$")
+        if (room := room - len(entry) - len(", ")) < 0:
+            return ", ".join([*listed, f"{len(paths) - len(listed)} more"])
+        listed.append(entry)
+    return ", ".join(listed)

@@ -1,53 +1,57 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions: OpenAI's adapter to the chat layer."""
+
+import secrets
+from collections import defaultdict
 
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.protocols.openai.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
-from lockstep.deployments.protocols.openai.constraints import constrain
 from lockstep.deployments.protocols.openai.logprobs import chat_logprobs
-from lockstep.deployments.protocols.openai.schema import ChatBody
-from lockstep.deployments.protocols.openai.tools import ToolUse
+from lockstep.deployments.protocols.openai.schema import ChatBody, NamedTool
+from lockstep.engine.chat.output import OutputParser
+from lockstep.engine.chat.prompt import ChatPrompt
+from lockstep.engine.chat.request import NamedToolChoice
+from lockstep.engine.chat.tools.parser import ToolCallDelta
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta
 
 
 class Chat(Call):
+    """One chat completion. Reasoning stays in `content`, with its tags."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(
-        self,
-        model: ServedModel,
-        body: ChatBody,
-        requests: list[Request],
-        headers: dict[str, str],
-        tools: ToolUse | None,
+        self, model: ServedModel, body: ChatBody, requests: list[Request], prompt: ChatPrompt
     ) -> None:
-        super().__init__(model, body, requests, headers)
+        super().__init__(model, body, requests, prompt.unenforced)
         self.body = body
-        self._tools = tools
+        self._parsers = defaultdict[int, OutputParser](prompt.parser)
 
     @classmethod
     async def prepare(cls, model: ServedModel, body: ChatBody) -> "Chat":
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        tools = ToolUse.of(model, body)
-        must_fit = not body.truncate_prompt_tokens
-        prompt = await body.encode(model, with_tools=tools is not None, must_fit=must_fit)
-        if tools:
-            tools.follow(prompt)
+        choice = body.tool_choice
+        request = body.chat_request(
+            tool_choice=choice
+            if isinstance(choice, str)
+            else NamedToolChoice(choice.function.name),
+            parallel_tool_calls=body.parallel_tool_calls,
+            structured_output=body.structure,
+        )
         settings = body.settings(body.top_logprobs if body.logprobs else None)
-        settings["stop"] = [*body.stop, *model.input_processor.chat.stop_strings]
         if body.max_completion_tokens is not None:
             settings["max_tokens"] = body.max_completion_tokens
         with naming_the_field(body.spellings):
-            params = model.params(settings)
-            params, headers = await constrain(model, body, params, tools)
-            requests = requests_for(model, body, prompt, params, "messages")
-        return cls(model, body, requests, headers, tools)
+            prompt = await model.prepare_chat(request, must_fit=not body.truncate_prompt_tokens)
+            params = prompt.constrain(model.params(settings))
+            requests = requests_for(model, body, prompt.token_ids, params, "messages")
+        return cls(model, body, requests, prompt)
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": "", "refusal": None}
@@ -57,17 +61,30 @@ class Chat(Call):
         ]
 
     def whole(self, choices: list[Json]) -> Json:
-        """As in vLLM, the one prompt's scores stand beside the choices."""
+        """The whole reply. As in vLLM, the one prompt's scores stand beside the choices."""
         scores, *_ = [choice.pop("prompt_logprobs", None) for choice in choices]
         return super().whole(choices) | ({"prompt_logprobs": scores} if scores else {})
 
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
+        parsed = self._parsers[index].add(delta)
+        message: Json = {"content": parsed.content}
+        if calls := list(map(self._tool_call, parsed.tool_calls)):
+            message = {"content": parsed.content or None, "tool_calls": calls}
+        # As at OpenAI and in vLLM, a call that `tool_choice` named ends with `stop`.
+        is_named = parsed.finish_reason and isinstance(self.body.tool_choice, NamedTool)
+        finish_reason = delta.finish_reason if is_named else parsed.finish_reason
         logprobs = chat_logprobs(delta.tokens, self.model.tokenizer) if self.body.logprobs else None
-        content: Json = {"logprobs": logprobs}
-        message: Json = {"content": delta.text}
-        if self._tools:
-            message = self._tools.message(index, delta)
-            content["finish_reason"] = self._tools.finish_reason(index, delta)
+        rest = {"logprobs": logprobs, "finish_reason": finish_reason}
         if self.body.stream:
-            return {"delta": message} | content
-        return {"message": {"role": "assistant", "refusal": None} | message} | content
+            return {"delta": message} | rest
+        return {"message": {"role": "assistant", "refusal": None} | message} | rest
+
+    def _tool_call(self, piece: ToolCallDelta) -> Json:
+        call: Json = {"index": piece.index} if self.body.stream else {}
+        if piece.name is None:
+            return call | {"function": {"arguments": piece.arguments}}
+        return call | {
+            "id": f"call_{secrets.token_hex(12)}",
+            "type": "function",
+            "function": {"name": piece.name, "arguments": piece.arguments},
+        }

@@ -1,21 +1,26 @@
-"""POST /v1/completions"""
+"""POST /v1/completions: prompts that take no chat template."""
+
+import asyncio
+from collections.abc import Sequence
 
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.pacing import paced
 from lockstep.deployments.protocols.openai.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
-from lockstep.deployments.protocols.openai.constraints import constrain
 from lockstep.deployments.protocols.openai.logprobs import completion_logprobs
 from lockstep.deployments.protocols.openai.schema import MAX_PROMPTS, CompletionBody
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta
+from lockstep.engine.text.rules import grammar_of
 
 _DEFAULT_MAX_TOKENS = 16
 
 
 class Completion(Call):
+    """One call for the completions of one prompt or many."""
+
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -24,10 +29,10 @@ class Completion(Call):
         model: ServedModel,
         body: CompletionBody,
         requests: list[Request],
-        headers: dict[str, str],
+        unenforced: Sequence[str],
     ) -> None:
         self.body = body
-        super().__init__(model, body, requests, headers)
+        super().__init__(model, body, requests, unenforced)
         self._echoed_characters = [0] * len(requests)
 
     @classmethod
@@ -44,18 +49,19 @@ class Completion(Call):
         must_fit = not body.truncate_prompt_tokens
         with naming_the_field(body.spellings):
             params = model.params(settings)
-            params, headers = await constrain(model, body, params)
+            if rule := await asyncio.to_thread(body.structure.rule) if body.structure else None:
+                params = params.model_copy(update={"grammar": grammar_of(rule.text)})
+                await model.check_grammar(params, body.grammar_field)
             async for number, prompt in paced(enumerate(body.prompt)):
                 field = f"prompt[{number}]" if len(body.prompt) > 1 else "prompt"
                 if isinstance(prompt, str):
-                    context = model.limits.max_model_len
-                    prompt = await model.input_processor.from_text(
-                        prompt, body.add_special_tokens, context, field, must_fit
-                    )
+                    prompt = await model.encode(prompt, field, body.add_special_tokens, must_fit)
                 elif body.add_special_tokens:
                     raise RequestError("token ids are used as they are", "add_special_tokens")
                 requests += requests_for(model, body, prompt, params, field)
-        return cls(model, body, await model.number_repeats(requests), headers)
+        return cls(
+            model, body, await model.number_repeats(requests), rule.unenforced if rule else ()
+        )
 
     @property
     def entries_per_prompt_token(self) -> int:
@@ -80,4 +86,5 @@ class Completion(Call):
             logprobs = completion_logprobs(
                 shown.tokens, delta.tokens, start, self.body.logprobs, self.model.tokenizer
             )
-        return {"text": shown.text + delta.text, "logprobs": logprobs}
+        text = shown.text + delta.text
+        return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}

@@ -1,40 +1,22 @@
-"""A chat's messages and tools, and the prompt that they make."""
+"""A chat's messages and tools, as OpenAI spells them."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.openai.body import Body, Json
-from lockstep.engine.chat import messages
-from lockstep.engine.errors import RequestError
-
-MAX_MESSAGES = 10_000
-MAX_TOOLS = 512
-_INLINE_MESSAGES = 100  # more, or calls whose arguments must be parsed, go to a thread
-
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
+from lockstep.engine.chat import messages, request
+from lockstep.engine.chat.request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 
 
-class Function(Body):
-    name: ToolName
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool = Field(False, exclude=True)
-
-    @field_validator("parameters")
-    @classmethod
-    def _describes_an_object(cls, parameters: Json) -> Json:
-        if parameters.get("type", "object") != "object":
-            raise ValueError('its type must be "object"')
-        return parameters
+class Function(Body, request.Tool):
+    pass
 
 
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
-    cache_control: Any = Field(None, exclude=True)  # a label for providers that cache on request
+    cache_control: Any = None  # a label for providers that cache on request
 
 
 class ChatMessage(messages.ChatMessage):
@@ -48,6 +30,8 @@ class ChatMessage(messages.ChatMessage):
 
 
 class Conversation(Body):
+    """The fields that decide a chat's prompt."""
+
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None
@@ -61,35 +45,15 @@ class Conversation(Body):
     def _a_text_is_the_user_s(cls, messages: Any) -> Any:
         return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
 
-    @field_validator("tools")
-    @classmethod
-    def _named_apart(cls, tools: list[Tool]) -> list[Tool]:
-        if len({tool.function.name for tool in tools}) < len(tools):
-            raise ValueError("two tools have the same name")
-        return tools
-
-    async def encode(
-        self, model: ServedModel, with_tools: bool = True, must_fit: bool = False
-    ) -> list[int]:
-        if self.add_generation_prompt and self.continue_final_message:
-            raise RequestError(
-                "continue_final_message and add_generation_prompt cannot both be true",
-                "continue_final_message",
-            )
+    def chat_request(self, **reply_options: Any) -> ChatRequest:
+        """`reply_options` are the fields of `ChatRequest` that shape the reply."""
         thinking = self.model_dump(include={"enable_thinking"}, exclude_none=True)
-        turns = (message.for_template() for message in self.messages)
-        tools = (tool.model_dump(exclude_none=True) for tool in self.tools if with_tools)
-        is_long = len(self.messages) > _INLINE_MESSAGES or any(
-            each.tool_calls for each in self.messages
-        )
-        return await model.input_processor.from_messages(
-            await offload(lambda: list(turns), is_long),
-            model.limits.max_model_len,
-            must_fit,
-            add_generation_prompt=self.add_generation_prompt is not False
-            and not self.continue_final_message,
+        return ChatRequest(
+            messages=self.messages,
+            tools=[tool.function for tool in self.tools],
+            add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
-            variables=thinking | self.chat_template_kwargs,
-            tools=await offload(lambda: list(tools), bool(self.tools)),
+            chat_template_kwargs=thinking | self.chat_template_kwargs,
+            **reply_options,
         )

@@ -6,7 +6,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lockstep.deployments.frontend.context import LOGGABLE_ID
 from lockstep.deployments.protocols.openai.body import Body, Json
-from lockstep.deployments.protocols.openai.conversation import Conversation, ToolName
+from lockstep.deployments.protocols.openai.conversation import Conversation
+from lockstep.engine.chat.request import ToolName
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import (
     MAX_BEAM_WIDTH,
@@ -34,6 +35,8 @@ class StreamOptions(Body):
 
 
 class GenerationBody(Body, SamplingSettings):
+    """The fields that completions and chat share."""
+
     model: str | None = None
     n: Choices = 1
     best_of: Choices | None = None
@@ -116,13 +119,8 @@ class GenerationBody(Body, SamplingSettings):
         return self.width if self.picks_best else self.n
 
     @property
-    def is_structured(self) -> bool:
-        return bool(self._structure_fields)
-
-    @property
-    def structure(self) -> Structure:
-        structure: Structure = getattr(self, self.grammar_field)
-        return structure
+    def structure(self) -> Structure | None:
+        return getattr(self, self.grammar_field) if self._structure_fields else None
 
     @property
     def grammar_field(self) -> str:
@@ -137,10 +135,10 @@ class GenerationBody(Body, SamplingSettings):
     def spellings(self) -> dict[str, str]:
         """What this caller calls the engine's settings."""
         least = "min_tokens" if self.min_new_tokens is None else "min_new_tokens"
-        return {"beam_width": "use_beam_search", "min_tokens": least}
+        return {"beam_width": "use_beam_search", "min_tokens": least, "grammar": self.grammar_field}
 
     def settings(self, logprobs: int | None) -> Json:
-        """Only those that the caller gave, so that the server's defaults can fill in the rest."""
+        """The sampling settings that the caller gave. The server's defaults fill in the rest."""
         given = self.model_fields_set & SamplingSettings.model_fields.keys()
         settings = {name: getattr(self, name) for name in given} | {
             "logprobs": logprobs or 0 if self.picks_best else logprobs,
@@ -189,14 +187,11 @@ class NamedTool(Body):
     function: NamedFunction
 
 
-ToolChoice = Literal["none", "auto", "required"] | NamedTool
-
-
 class ChatBody(GenerationBody, Conversation):
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: ToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
 
     @field_validator("tool_choice", mode="wrap")

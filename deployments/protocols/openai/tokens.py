@@ -7,12 +7,9 @@ from pydantic import Field, field_validator
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.json_writing import LazyList
 from lockstep.deployments.protocols.openai.body import Body
-from lockstep.deployments.protocols.openai.conversation import (
-    MAX_MESSAGES,
-    ChatMessage,
-    Conversation,
-)
+from lockstep.deployments.protocols.openai.conversation import ChatMessage, Conversation
 from lockstep.deployments.protocols.openai.schema import MAX_PROMPTS
+from lockstep.engine.chat.request import MAX_MESSAGES, ChatRequest
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import TokenId
 
@@ -24,21 +21,18 @@ class TokenizeBody(Conversation):
     return_token_strs: bool = False
 
     async def answer(self, model: ServedModel) -> dict[str, Any]:
-        context = model.limits.max_model_len
         if bool(self.messages) == (self.prompt is not None):
             raise RequestError("give either prompt or messages", "prompt")
         if self.prompt is None:
-            tokens = await self.encode(model)
+            tokens = await model.encode_chat(self.chat_request())
         elif self.tools:
             raise RequestError("tools go with messages, not with a prompt", "tools")
         else:
-            tokens = await model.input_processor.from_text(
-                self.prompt, self.add_special_tokens, context, "prompt"
-            )
+            tokens = await model.encode(self.prompt, "prompt", self.add_special_tokens)
         spellings = (model.tokenizer.bytes_of(token).decode(errors="replace") for token in tokens)
         return {
             "count": len(tokens),
-            "max_model_len": context,
+            "max_model_len": model.limits.max_model_len,
             "tokens": LazyList(tokens),
             "token_strs": LazyList(spellings) if self.return_token_strs else None,
         }
@@ -51,7 +45,7 @@ class DetokenizeBody(Body):
     @field_validator("tokens", mode="wrap")
     @classmethod
     def _check_without_holding_the_gil(cls, tokens: Any, validate: Any) -> Any:
-        """There may be four million, which pydantic would check in one call."""
+        """Checks the ids in Python: pydantic would check all four million in one call."""
         are_ids = isinstance(tokens, list) and all(
             type(token) is int and 0 <= token < 2**31 for token in tokens
         )
@@ -82,11 +76,7 @@ class EncodeBody(Body):
         return {"input_ids": list(map(LazyList, lists)), "length": list(map(len, lists))}
 
     async def _encode(self, model: ServedModel, text: str) -> list[int]:
-        context = model.limits.max_model_len
         if self.do_preprocess:
-            return await model.input_processor.from_messages(
-                [{"role": "user", "content": text}], context
-            )
-        return await model.input_processor.from_text(
-            text, None if self.add_bos else False, context, "input"
-        )
+            question = ChatMessage(role="user", content=text)
+            return await model.encode_chat(ChatRequest(messages=[question]))
+        return await model.encode(text, "input", None if self.add_bos else False)

@@ -33,9 +33,7 @@ class Inference:
         requests = []
         for row in batch:
             with naming_the_field(row.spellings):
-                prompt = await model.input_processor.from_text(
-                    row.text_input, None, model.limits.max_model_len, "text_input", must_fit=True
-                )
+                prompt = await model.encode(row.text_input, "text_input", must_fit=True)
                 is_slow = row.guided_decoding_guide or row.embedding_bias_words
                 params = await offload(partial(row.params, model), bool(is_slow))
                 requests += [Request(prompt, params, choice) for choice in range(row.sequences)]

@@ -20,14 +20,12 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
     _required(tensors, "O", "QUERY")
     lengths = _required(tensors, "iu", "REQUEST_OUTPUT_LEN")
     rows = await offload(lambda: list(rows_of(tensors)), is_large(tensors.values()))
-    context, integer = model.limits.max_model_len, lengths.dtype.type
+    integer = lengths.dtype.type
     if any(len(row["QUERY"]) != 1 for row in rows):
         raise RequestError("QUERY must hold one text in each row", "QUERY")
     beginning = model.tokenizer.named_tokens.get("bos_token", "")
     texts = [row["QUERY"][0].replace("<BOS>", beginning) for row in rows]
-    prompts = [
-        await model.input_processor.from_text(text, None, context, "QUERY") for text in texts
-    ]
+    prompts = [await model.encode(text, "QUERY") for text in texts]
     if np.iinfo(integer).max < model.limits.vocabulary_size:
         raise RequestError("REQUEST_OUTPUT_LEN must be INT32 or UINT32", "REQUEST_OUTPUT_LEN")
     results = {
@@ -58,10 +56,7 @@ async def _word_list(
     """The phrases' tokens end to end, and where each phrase ends."""
     if len(words) > _MAX_WORDS or not all(isinstance(word, str) for word in words):
         raise RequestError(f"{field} must be at most {_MAX_WORDS} BYTES in a row", field)
-    context = model.limits.max_model_len
-    phrases = [
-        await model.input_processor.from_text(word, False, context, field) for word in words if word
-    ]
+    phrases = [await model.encode(word, field, add_special_tokens=False) for word in words if word]
     tokens = [token for phrase in phrases for token in phrase]
     return tokens or [0] * bool(words), list(accumulate(map(len, phrases)))
 

@@ -1,14 +1,14 @@
-"""The ways in which models write a call: a JSON object, and some markup around it."""
+"""Tool-call formats: the ways in which models write a call."""
 
 import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-THOUGHT_START, THOUGHT_END = "<think>", "</think>"  # a call that is drafted between them is no call
-
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:
+    """The markup around and between a reply's calls, each of which is a JSON object."""
+
     marker: str  # announces a call. It may be a control token
     opening: str
     separator: str
@@ -28,6 +28,7 @@ class ToolCallFormat:
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
 
     def write(self, functions: list[dict[str, Any]]) -> str:
+        """These calls, as the model would have written them."""
         objects = (
             self.head(each["name"]) + json.dumps(each["arguments"], ensure_ascii=False) + "}"
             for each in functions

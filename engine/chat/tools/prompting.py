@@ -43,24 +43,24 @@ SAMPLE_TURNS: list[Json] = [
 
 
 class ToolPrompting:
-    """Learns a template's dialect by having it render a call.
+    """How one template is told of tools. It learns the tool-call format from a sample call.
 
-    A template that leaves tools out, or has a dialect of its own, is given plain messages that
+    A template that leaves tools out, or has an unknown format, is given plain messages that
     describe the tools, the calls and the results in Hermes's. A checkpoint's `tool_use` template
     always lists the tools itself, if it can.
     """
 
     def __init__(self, render: Render, is_for_tools: bool) -> None:
         sample = render(SAMPLE_TURNS, [_SAMPLE_TOOL])
-        spoken = [
-            dialect
-            for dialect in TOOL_CALL_FORMATS
-            if _SAMPLE in sample and dialect.opening + dialect.head("sample") + '{"a": 1}' in sample
+        written = [
+            each
+            for each in TOOL_CALL_FORMATS
+            if _SAMPLE in sample and each.opening + each.head("sample") + '{"a": 1}' in sample
         ]
-        self.is_native = bool(spoken) or (
+        self.is_native = bool(written) or (
             is_for_tools and render([_QUESTION], [_SAMPLE_TOOL]) != render([_QUESTION], None)
         )
-        self.dialect = spoken[0] if spoken else HERMES
+        self.call_format = written[0] if written else HERMES
         system = {"role": "system", "content": _SAMPLE}
         self._takes_system = _SAMPLE in render([system, _QUESTION], None)
 
@@ -68,9 +68,9 @@ class ToolPrompting:
         """The messages and the tools to give the template."""
         if not self.is_native:
             return self._described(self.as_plain_turns(messages), tools), []
-        if self.dialect.has_short_ids:
+        if self.call_format.has_short_ids:
             messages = list(map(_with_short_ids, messages))
-        if self.dialect.has_one_call_a_turn:
+        if self.call_format.has_one_call_a_turn:
             messages = [turn for message in messages for turn in _call_by_call(message)]
         return messages, tools
 
@@ -82,7 +82,7 @@ class ToolPrompting:
                 results = (f"<tool_response>\n{each['content']}\n</tool_response>" for each in run)
                 turns.append({"role": "user", "content": "\n".join(results)})
             else:
-                turns += (_with_calls_as_text(message, self.dialect) for message in run)
+                turns += (_with_calls_as_text(message, self.call_format) for message in run)
         return turns
 
     def _described(self, messages: list[Json], tools: list[Json]) -> list[Json]:
@@ -105,10 +105,10 @@ def completed(tool: Json) -> Json:
     return tool | {"function": {"name": function["name"]} | function | {"parameters": parameters}}
 
 
-def _with_calls_as_text(message: Json, dialect: ToolCallFormat) -> Json:
+def _with_calls_as_text(message: Json, call_format: ToolCallFormat) -> Json:
     if not message.get("tool_calls"):
         return message
-    calls = dialect.write([call["function"] for call in message["tool_calls"]])
+    calls = call_format.write([call["function"] for call in message["tool_calls"]])
     return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()}
 
 
@@ -124,7 +124,7 @@ def _with_short_ids(message: Json) -> Json:
 
 
 def _call_by_call(message: Json) -> list[Json]:
-    """The message's text goes with its first call."""
+    """One message for each call. The text goes with the first."""
     if not message.get("tool_calls"):
         return [message]
     first, *rest = (message | {"tool_calls": [call]} for call in message["tool_calls"])

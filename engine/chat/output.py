@@ -1,0 +1,57 @@
+"""A chat's reply as it streams: reasoning, content and tool calls."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.reasoning import ReasoningParser
+from lockstep.engine.chat.request import ChatRequest
+from lockstep.engine.chat.tools.parser import ToolCallDelta, ToolParser
+from lockstep.engine.request import FinishReason
+from lockstep.engine.text.reply import Delta
+
+ChatFinishReason = FinishReason | Literal["tool_calls"]
+
+
+class ChatDelta(NamedTuple):
+    """What a reply has gained. It ends with `tool_calls` if it stops after a whole call."""
+
+    reasoning: str
+    content: str
+    tool_calls: Sequence[ToolCallDelta]
+    finish_reason: ChatFinishReason | None
+
+
+class OutputParser:
+    """Parses one reply. Joined, its deltas are the same however the reply's text was cut.
+
+    Calls are looked for only after the reasoning, so one that is drafted there is no call. With
+    neither tools nor `separate_reasoning`, text passes straight through, and none is held back.
+    """
+
+    def __init__(self, request: ChatRequest, chat: ChatFormat, is_reasoning_open: bool) -> None:
+        self._request = request
+        self._reasoning: ReasoningParser | None = None
+        self._tools: ToolParser | None = None
+        if names := request.callable_tools:
+            self._tools = ToolParser(chat.tools.call_format, names, request.forces_call)
+        if request.needs_parsing:
+            keeps_tags = not request.separate_reasoning
+            self._reasoning = ReasoningParser(chat.reasoning, is_reasoning_open, keeps_tags)
+
+    def add(self, delta: Delta) -> ChatDelta:
+        reasoning, content, is_last = "", delta.text, delta.finish_reason is not None
+        calls: Sequence[ToolCallDelta] = ()
+        finish_reason: ChatFinishReason | None = delta.finish_reason
+        if self._reasoning:
+            reasoning, content = self._reasoning.add(content, is_last)
+        if self._tools:
+            is_cut = finish_reason == "length" or isinstance(delta.stop_reason, str)
+            content, calls = self._tools.add(content, is_last, is_cut)
+            if not self._request.parallel_tool_calls:  # with no grammar, a model may write more
+                calls = [call for call in calls if call.index == 0]
+            if finish_reason == "stop" and self._tools.has_whole_calls:
+                finish_reason = "tool_calls"
+        if self._request.separate_reasoning:
+            return ChatDelta(reasoning, content, calls, finish_reason)
+        return ChatDelta("", reasoning + content, calls, finish_reason)
