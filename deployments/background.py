@@ -14,7 +14,7 @@ _FAILURES_OF_A_BROKEN_TASK = 3
 
 
 class BackgroundTasks:
-    """A task that raises is logged and started again. Names show in /health, which needs no key."""
+    """Named tasks, each restarted if it raises. The names show in /health, which needs no key."""
 
     def __init__(self) -> None:
         self.restarts: Counter[str] = Counter()
@@ -27,7 +27,7 @@ class BackgroundTasks:
         return [name for name in self._streaks if self._streak(name) >= _FAILURES_OF_A_BROKEN_TASK]
 
     def start(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
-        """The task ends when `work` returns, or when it is cancelled."""
+        """Run `work` until it returns or is cancelled."""
         task = asyncio.create_task(self._supervise(name, work), name=name)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def tune_interpreter() -> None:
-    """Call once the process has imported what it needs."""
+    """Shorten the pauses that the collector and other threads cause. Call it after the imports."""
     gc.freeze()  # a full collection over Ray's and transformers' modules takes over 100 ms
     sys.setswitchinterval(_SLICE_S)
 

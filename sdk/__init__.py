@@ -34,7 +34,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Every Lockstep process imports this package, so it loads nothing until asked."""
+    """Import a public name on first use: every Lockstep process imports this package."""
     if name not in __all__:
         raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
     return getattr(import_module(f"lockstep.{_HOMES.get(name, 'configs')}"), name)

@@ -6,7 +6,10 @@ from typing import Any
 
 @dataclass
 class GenerationConfig:
-    """Decoding is greedy unless `do_sample` is true, or is unset and a sampling field is set."""
+    """How to generate a reply.
+
+    Decoding is greedy unless `do_sample` is true, or is unset and a sampling field is set.
+    """
 
     n: int = 1
     max_new_tokens: int = 512
@@ -34,6 +37,8 @@ class GenerationConfig:
 
 @dataclass(kw_only=True)
 class PytorchEngineConfig:
+    """How to load and run the model."""
+
     tp: int = 1
     dtype: str = "auto"
     device_type: str = "auto"
@@ -67,11 +72,13 @@ class PytorchEngineConfig:
 
 @dataclass(kw_only=True)
 class TurbomindEngineConfig(PytorchEngineConfig):
-    """The same engine."""
+    """LMDeploy's name for its other engine's settings. Here both configure the one engine."""
 
 
 @dataclass
 class ChatTemplateConfig:
+    """Which chat format to use, and with what system message."""
+
     model_name: str | None = None  # a built-in chat format, or "base" for none
     meta_instruction: str | None = None  # the system message of conversations that have none
     capability: str | None = None  # "chat", or "completion" for no chat format

@@ -139,5 +139,5 @@ def _given(config: Any, names: dict[str, str]) -> dict[str, Any]:
 
 
 def _strays(config: Any) -> str:
-    """`setattr` takes any name, so a misspelt setting shows only here."""
+    """The attributes that are not fields: `setattr` takes a misspelt name without a word."""
     return ", ".join(sorted(vars(config).keys() - {field.name for field in fields(config)}))

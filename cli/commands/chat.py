@@ -79,7 +79,7 @@ def _piped_lines() -> Iterator[str]:
 
 
 def _reply(endpoint: Endpoint, body: dict[str, Any]) -> str:
-    """What was written of it. In a terminal, neither Ctrl-C nor an error ends the chat."""
+    """Print and return a reply. In a terminal, neither Ctrl-C nor an error ends the chat."""
     pieces: list[str] = []
 
     async def stream() -> None:

@@ -16,7 +16,7 @@ from lockstep.cluster.replica.placement import ranks_on_this_node
 from lockstep.cluster.replica.readiness import report_state
 from lockstep.cluster.rpc.connection import Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
-from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, GroupInfo, RankInfo
+from lockstep.cluster.rpc.messages import HEARTBEAT_S, GroupInfo, RankInfo
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import fingerprint
 from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
@@ -56,7 +56,7 @@ class RankActor:
 
     async def heartbeat(self) -> Load | None:
         """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
-        await asyncio.sleep(LONGEST_SILENCE_S)
+        await asyncio.sleep(HEARTBEAT_S)
         if self._follower and not self._follower.is_alive():
             raise UnavailableError("it has lost the other ranks")
         if not self._ready.is_set():

@@ -40,7 +40,7 @@ class RequestBatchBuilder:
         self._places: dict[int, tuple[int, object]] = {}  # holding the object keeps its id taken
 
     def add(self, request: Request) -> None:
-        """Encodes now, so that a request which cannot be sent fails alone."""
+        """Add a request. It is encoded now, so that one which cannot be sent fails alone."""
         try:
             shared = map(self._share, (request.prompt, vars(request.params), request.cache_salt))
             prompt, params, salt = shared
@@ -54,7 +54,7 @@ class RequestBatchBuilder:
         if not self._requests.pop(request_id, None):
             self._batch.cancelled.append(request_id)
 
-    def post(self, reports: dict[str, Report]) -> None:
+    def add_reports(self, reports: dict[str, Report]) -> None:
         self._batch.reports |= reports
 
     def build(self) -> RequestBatch:
@@ -69,7 +69,7 @@ class RequestBatchBuilder:
 
 
 def requests_in(batch: RequestBatch) -> list[Request]:
-    """They share what they shared in the gateway, which has validated their settings."""
+    """A batch's requests, sharing what they shared in the gateway, which has validated them."""
     shared = list(map(msgpack.decode, batch.shared))
     params = {
         place: SamplingParams.model_construct(**shared[place])

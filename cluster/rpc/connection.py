@@ -16,7 +16,7 @@ _LENGTH_BYTES = 8
 
 
 class Connection:
-    """Its methods raise `OSError` once the other end has gone."""
+    """Length-prefixed messages over TCP. Methods raise `OSError` once the other end has gone."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader = reader

@@ -20,13 +20,13 @@ def leader_name(model: str, group_id: str) -> str:
 
 
 def live_groups(model: str) -> set[str]:
-    """Leaders are named actors, so Ray itself keeps the list, and forgets the dead."""
+    """The ids of a model's groups. Leaders are named actors, so Ray keeps the list."""
     names = (name.rpartition("/") for name in ray.util.list_named_actors())
     return {group_id for prefix, _, group_id in names if prefix == f"{_LEADERS}/{model}"}
 
 
 async def open_link(model: str, group_id: str, timeout_s: float) -> GroupLink:
-    """Waits until the group can answer. Raises `LookupError` if there is no such group."""
+    """A link, once the group can answer. Raises `LookupError` if there is no such group."""
     try:
         leader = await asyncio.to_thread(ray.get_actor, leader_name(model, group_id))
     except ValueError:

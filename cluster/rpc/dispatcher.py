@@ -9,7 +9,7 @@ from lockstep.cluster.rpc.codec import requests_in
 from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Gossip
 from lockstep.cluster.rpc.messages import (
-    LONGEST_SILENCE_S,
+    HEARTBEAT_S,
     GroupInfo,
     Hello,
     ReplicaStatus,
@@ -73,10 +73,10 @@ class Dispatcher:
     async def drain(self) -> None:
         """Return once the gateways have had time to learn of this, and have all their answers."""
         self._is_draining = True
-        await asyncio.sleep(2 * LONGEST_SILENCE_S)
+        await asyncio.sleep(2 * HEARTBEAT_S)
         while any(box.requests or box.outputs for box in self._gateways):
-            await asyncio.sleep(LONGEST_SILENCE_S)
-        await asyncio.sleep(LONGEST_SILENCE_S)  # the last answer may be on its way
+            await asyncio.sleep(HEARTBEAT_S)
+        await asyncio.sleep(HEARTBEAT_S)  # the last answer may be on its way
 
     async def _receive(self, gateway: Connection, outbox: Outbox, watchdog: Watchdog) -> None:
         while True:
@@ -117,7 +117,7 @@ class Dispatcher:
         return asyncio.run_coroutine_threadsafe(self._tell_scheduled(request_ids), self._loop)
 
     async def _tell_scheduled(self, request_ids: list[str]) -> None:
-        """It waits for no gateway: what a socket has taken outlives this process."""
+        """Write to each gateway without waiting: what a socket has taken outlives this process."""
         by_outbox: dict[Outbox, list[str]] = defaultdict(list)
         for request_id in request_ids:
             if outbox := self._outbox_for.get(request_id):
@@ -126,9 +126,9 @@ class Dispatcher:
             self._gateways[outbox].write(Scheduled(own))
 
     def _deliver(self, outputs: list[Output]) -> None:
-        self._loop.call_soon_threadsafe(self._sort, outputs)
+        self._loop.call_soon_threadsafe(self._distribute, outputs)
 
-    def _sort(self, outputs: list[Output]) -> None:
+    def _distribute(self, outputs: list[Output]) -> None:
         for output in outputs:
             if outbox := self._outbox_for.get(output.request_id):
                 outbox.put(output)

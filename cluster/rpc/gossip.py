@@ -27,6 +27,8 @@ class Loss(NamedTuple):
 
 
 class Report(NamedTuple):
+    """One gateway's totals, and the groups that it lost work in."""
+
     time: float  # Unix. Of two by one author, the later holds
     totals: Totals
     losses: list[Loss]

@@ -1,4 +1,4 @@
-"""A gateway's line to one replica group. All its requests share one message in each direction."""
+"""A gateway's link to one replica group. All its requests share one message in each direction."""
 
 import asyncio
 import time
@@ -8,7 +8,7 @@ from contextlib import suppress
 from lockstep.cluster.rpc.codec import RequestBatchBuilder
 from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, Hello, OutputBatch, Scheduled
+from lockstep.cluster.rpc.messages import HEARTBEAT_S, Hello, OutputBatch, Scheduled
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.request import Request
 
@@ -16,21 +16,23 @@ _FULL_CACHE_SHARE = 0.8
 
 
 class GroupLink:
+    """Sends a group its requests in batches, and keeps its latest status and cached prefixes."""
+
     def __init__(
         self,
         group_id: str,
         hello: Hello,
         connection: Connection,
-        ending: Callable[[], Awaitable[object]],
+        wait_closed: Callable[[], Awaitable[object]],
     ) -> None:
-        """`ending` returns or raises once the leader no longer keeps the connection."""
+        """`wait_closed` returns or raises once the leader no longer keeps the connection."""
         self.group_id = group_id
         self.info = hello.info
         self.status = hello.status
         self.cached: set[bytes] = set()  # the digests of the prefixes that the group holds
         self.last_used = 0.0
         self._connection = connection
-        self._ending = ending
+        self._wait_closed = wait_closed
         self._watchdog = Watchdog(0)
         self._requests: set[str] = set()
         self._unsent = RequestBatchBuilder()
@@ -64,8 +66,8 @@ class GroupLink:
             self._unsent.cancel(request_id)
             self._has_unsent.set()
 
-    def post(self, reports: dict[str, Report]) -> None:
-        self._unsent.post(reports)
+    def send_reports(self, reports: dict[str, Report]) -> None:
+        self._unsent.add_reports(reports)
         self._has_unsent.set()
 
     async def run(
@@ -83,7 +85,7 @@ class GroupLink:
             tasks.create_task(self._send())
             tasks.create_task(self._receive(on_message, on_stall))
             tasks.create_task(self._watchdog.run())
-            tasks.create_task(self._await_ending())
+            tasks.create_task(self._watch_leader())
 
     def close(self) -> None:
         self._connection.close()
@@ -96,7 +98,7 @@ class GroupLink:
                 batch, self._unsent = self._unsent.build(), RequestBatchBuilder()
                 await self._connection.send(batch)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(LONGEST_SILENCE_S):
+                    async with asyncio.timeout(HEARTBEAT_S):
                         await self._has_unsent.wait()
 
     async def _receive(
@@ -106,18 +108,18 @@ class GroupLink:
             message, before = await self._connection.receive(), self.status
             assert isinstance(message, OutputBatch | Scheduled)
             if isinstance(message, OutputBatch):
-                self._take_in(message)
+                self._apply(message)
             on_message(message)
             self._watchdog.feed()
             if self.status.has_silent_rank != before.has_silent_rank:
                 on_stall()
             await asyncio.sleep(0)  # a backlog would be read with no turn for anything else
 
-    async def _await_ending(self) -> None:
-        await self._ending()
+    async def _watch_leader(self) -> None:
+        await self._wait_closed()
         raise ConnectionError("the leader has let this gateway go")
 
-    def _take_in(self, batch: OutputBatch) -> None:
+    def _apply(self, batch: OutputBatch) -> None:
         self.status = batch.status
         self._requests.difference_update(each.request_id for each in batch.outputs if each.is_last)
         for digest, is_cached in batch.cache_changes.items():

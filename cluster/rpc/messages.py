@@ -10,7 +10,7 @@ from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
 from lockstep.engine.scheduling.scheduler import Load
 
-LONGEST_SILENCE_S = 0.5  # with nothing to say, each end still sends this often
+HEARTBEAT_S = 0.5  # with nothing to say, each end still sends this often
 
 
 class PackedRequest(NamedTuple):
@@ -42,6 +42,8 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class GroupInfo:
+    """What never changes in a group's life."""
+
     config: dict[str, Any]  # the settings that it was started with
     max_num_seqs: int
     limits: ModelLimits
@@ -50,7 +52,7 @@ class GroupInfo:
 
 
 class ReplicaStatus(NamedTuple):
-    """A group's load and state."""
+    """A group's load and health, which every output batch brings up to date."""
 
     load: Load
     other_gateways_requests: int = 0
@@ -67,7 +69,7 @@ class Hello(Struct, tag=True):
 
 
 class Scheduled(Struct, tag=True):
-    """Sent before these requests run, so that a gateway knows which may have killed a group."""
+    """Names the requests about to run, so that a gateway knows which may have killed a group."""
 
     request_ids: list[str]
 

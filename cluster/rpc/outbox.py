@@ -5,17 +5,19 @@ from contextlib import suppress
 from operator import attrgetter
 
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import LONGEST_SILENCE_S, OutputBatch, ReplicaStatus
+from lockstep.cluster.rpc.messages import HEARTBEAT_S, OutputBatch, ReplicaStatus
 from lockstep.engine.request import Output
 
 # Each message wakes the gateway and a client for each stream, on cores that a model may be using.
 # So a request's first and last outputs leave at once, and those between together, this often.
-_BRISKEST_PACE_S, _SLOWEST_PACE_S, _PACE_PER_STREAM_S = 0.05, 0.15, 0.01
+_MIN_INTERVAL_S, _MAX_INTERVAL_S, _INTERVAL_PER_STREAM_S = 0.05, 0.15, 0.01
 
-_MOST_ENTRIES = 10_000  # in a message, which holds the gateway's loop while it is read
+_MAX_ENTRIES = 10_000  # in a message, which holds the gateway's loop while it is read
 
 
 class Outbox:
+    """Merges a gateway's outputs by request, and says when to send them."""
+
     def __init__(self) -> None:
         self.outputs: dict[str, Output] = {}  # by request
         self.cache_changes: dict[bytes, bool] = {}
@@ -49,19 +51,19 @@ class Outbox:
 
     async def due(self) -> None:
         """Return when it is time to send."""
-        pace_s = min(
-            max(_BRISKEST_PACE_S, len(self._started) * _PACE_PER_STREAM_S), _SLOWEST_PACE_S
+        interval_s = min(
+            max(_MIN_INTERVAL_S, len(self._started) * _INTERVAL_PER_STREAM_S), _MAX_INTERVAL_S
         )
-        for event, seconds in ((self._urgent, pace_s), (self._filled, LONGEST_SILENCE_S)):
+        for event, seconds in ((self._urgent, interval_s), (self._filled, HEARTBEAT_S)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await event.wait()
 
     def take(self, status: ReplicaStatus) -> OutputBatch:
-        """The small outputs go first. What does not fit is due again at once."""
+        """The next batch, with the small outputs first. What does not fit is due again at once."""
         self._urgent.clear()
         self._filled.clear()
-        batch, room = OutputBatch(status, [], self.cache_changes, self.reports), _MOST_ENTRIES
+        batch, room = OutputBatch(status, [], self.cache_changes, self.reports), _MAX_ENTRIES
         self.cache_changes, self.reports = {}, {}
         for output in sorted(self.outputs.values(), key=attrgetter("entries")):
             if output.entries > room:

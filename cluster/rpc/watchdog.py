@@ -10,7 +10,7 @@ _TICK_S = 0.25
 
 
 class Watchdog:
-    """Counts ticks, not time, so a pause of this process is not held against the peer."""
+    """Times a peer's silence. It counts ticks, so this process's own pauses do not count."""
 
     def __init__(self, timeout_s: float, on_change: Callable[[], None] = lambda: None) -> None:
         """`on_change` is called when the peer stalls, and when it recovers."""

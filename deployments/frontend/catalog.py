@@ -24,6 +24,8 @@ _NOTABLE_LAG_S = 0.01
 
 
 class Catalog:
+    """A gateway's routers, one for each model, and the digests of its keys."""
+
     config: ServerConfig
 
     def __init__(self, directory: Directory) -> None:
@@ -40,7 +42,7 @@ class Catalog:
         return self._starting is not None and not any(map(self._is_starting, self._starting))
 
     def configure(self, config: ServerConfig) -> None:
-        """Models that stay are not disturbed."""
+        """Add, reconfigure and retire routers. Those of models that stay keep their requests."""
         self.config = config
         self._key_digests = config.api_key_sha256 + digests_from_environment()
         self._default = config.default_model or config.models[0].name
@@ -63,11 +65,11 @@ class Catalog:
 
     @contextmanager
     def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
-        """The only way to a model. Refuses a wrong key, and on leaving cancels what still runs."""
+        """Admit a call, or refuse its key. Leaving the block cancels whatever it still runs."""
         caller = Caller(self, RequestContext(loggable_id(request_id), tenant=""))
         try:
             caller.request_context.tenant = tenant_of(authorization, self._key_digests)
-            with caller.request_context.on_leaving:
+            with caller.request_context.cleanup:
                 yield caller
         except (KeyRefusedError, RequestError, OverloadedError) as error:
             caller.record_refusal(Failure.of(error))
@@ -93,14 +95,16 @@ class Catalog:
 
 @dataclass
 class Caller:
+    """A call whose key has been accepted. It is the only way to a model."""
+
     catalog: Catalog
     request_context: RequestContext
     _router: Router | None = None  # of the model that it has reached
 
     async def model(self, name: str | None = None) -> ServedModel:
-        """With no name, the default model."""
+        """The model of this name, or else the default one."""
         self._router = router = self.catalog.router(name)
-        return ServedModel(router, *await router.version(), self.request_context)
+        return ServedModel(router, *await router.choose_version(), self.request_context)
 
     def record_refusal(self, failure: Failure) -> None:
         """Logs and counts a 4xx answer: with the default model, if the call had reached none."""

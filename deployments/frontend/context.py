@@ -19,6 +19,8 @@ def loggable_id(offered: str) -> str:
 
 @dataclass
 class RequestContext:
+    """Who made a call, what it is called, and what must be closed when it ends."""
+
     id: str  # in the reply and in the logs
     tenant: str  # the digest of its key. Tenants share no cached prefix
-    on_leaving: ExitStack = field(default_factory=ExitStack)
+    cleanup: ExitStack = field(default_factory=ExitStack)

@@ -28,6 +28,8 @@ class UnknownModelError(RequestError):
 
 
 class Failure(NamedTuple):
+    """An error as its caller is told of it. `status` is HTTP's, which gRPC translates."""
+
     status: int
     message: str
     field: str | None = None
@@ -67,7 +69,7 @@ class Failure(NamedTuple):
 
 @contextmanager
 def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
-    """`spellings` gives the caller's name for each field that the engine calls something else."""
+    """Makes errors in the block name their field, as the caller spells it if `spellings` has it."""
     try:
         yield
     except ValidationError as error:

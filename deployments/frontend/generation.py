@@ -15,11 +15,14 @@ from lockstep.engine.text.reply import Delta, Reply
 
 logger = logging.getLogger(__name__)
 
-_MOST_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
+_MAX_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
 
 
 class Generation:
-    """It runs from the moment it is made, until it is finished or closed."""
+    """Submits a call's requests a few at a time, and turns their outputs into text.
+
+    It runs from the moment it is made, until it is finished or closed.
+    """
 
     def __init__(
         self,
@@ -33,12 +36,12 @@ class Generation:
         self._version = version
         self._request_context = request_context
         # Half the slots at most, so that others are served meanwhile.
-        self._width = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
+        self._max_running = max(router.config.max_num_seqs // 2, requests[0].params.beam_width)
         self._submitted = 0
         self._running: dict[int, tuple[RequestState, asyncio.Task[None]]] = {}  # by reply
         self._unread: dict[int, Delta] = {}
         self._error: Exception | None = None
-        self._has_news = asyncio.Event()
+        self._has_unread = asyncio.Event()
         self._began = time.monotonic()
         self._is_closed = False
         self._submit_more()
@@ -47,8 +50,8 @@ class Generation:
         """Yield, by reply, all that is new. A slow reader gets fewer and larger deltas."""
         try:
             while self._running or self._unread or self._error:
-                await self._has_news.wait()
-                self._has_news.clear()
+                await self._has_unread.wait()
+                self._has_unread.clear()
                 deltas, self._unread = self._unread, {}
                 if not self._error:
                     self._submit_more()
@@ -75,7 +78,7 @@ class Generation:
         self._cancel_all()
 
     def _outcome(self) -> str:
-        """Without the error's message, which might quote the request."""
+        """How the call ended, for the log. An error's message might quote it, so is left out."""
         if self._error:
             return f"failed ({type(self._error).__name__})"
         is_cut_short = self._running or self._submitted < len(self.replies)
@@ -85,11 +88,11 @@ class Generation:
         prompts = (each.request.prompt for each, _ in self._running.values() if not each.has_begun)
         in_prefill = {id(prompt): len(prompt) for prompt in prompts}  # choices share theirs
         tokens = sum(in_prefill.values())
-        while self._submitted < len(self.replies) and len(self._running) < self._width:
+        while self._submitted < len(self.replies) and len(self._running) < self._max_running:
             index, request = self._submitted, self.replies[self._submitted].request
             if id(request.prompt) not in in_prefill:
                 has_a_prompt_for_each_group = len(in_prefill) >= len(self._router.replicas.ready)
-                if tokens >= _MOST_TOKENS_IN_PREFILL and has_a_prompt_for_each_group:
+                if tokens >= _MAX_TOKENS_IN_PREFILL and has_a_prompt_for_each_group:
                     return
                 in_prefill[id(request.prompt)] = len(request.prompt)
                 tokens += len(request.prompt)
@@ -105,18 +108,18 @@ class Generation:
             while index in self._running:
                 output = await state.outputs.get()
                 delta = self.replies[index].add(output)
-                timer.note(output)
+                timer.record(output)
                 if delta.finish_reason:
                     timer.stop(delta.finish_reason)
                     self._router.cancel(state)  # the engine knows nothing of stop strings
                     del self._running[index]
                 if delta.tokens or delta.finish_reason:
                     self._unread.setdefault(index, Delta()).extend(delta)
-                    self._has_news.set()
+                    self._has_unread.set()
         except Exception as error:
             self._error = error
             self._cancel_all()
-            self._has_news.set()
+            self._has_unread.set()
 
     def _cancel_all(self) -> None:
         while self._running:

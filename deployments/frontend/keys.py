@@ -12,11 +12,11 @@ KEY_VARIABLE = "LOCKSTEP_API_KEY"
 
 
 class KeyRefusedError(LockstepError):
-    pass
+    """The call has no valid API key."""
 
 
 def digests_of(keys: Iterable[str], source: str) -> list[str]:
-    """An empty key is most often an unset variable, and must not leave a server open."""
+    """The keys' digests. An empty key is refused: it is most often an unset variable."""
     keys = list(keys)
     if not all(re.fullmatch(r"[!-+\--~]+", key) for key in keys):
         raise StartupError(f"{source}: a key must be printable ASCII with no space or comma")
@@ -30,7 +30,7 @@ def digests_from_environment() -> list[str]:
 
 
 def tenant_of(authorization: str, digests: list[str]) -> str:
-    """Names the key in an Authorization header. With no keys, all callers are one tenant."""
+    """The digest of an Authorization header's key. With no keys, all callers are one tenant."""
     if not digests:
         return ""
     scheme, _, key = authorization.strip().partition(" ")

@@ -12,7 +12,7 @@ MAX_TEXT_CHARACTERS = 2**24  # that a reply decodes or repeats, and does not gen
 
 
 async def whole_replies(generation: Generation) -> list[Delta]:
-    """Refuses as soon as the replies are sure to be over the limit."""
+    """Each reply as one delta. Refuses as soon as they are sure to be over the limit."""
     _require_within_limit(sum(_fewest_entries(each.request.params) for each in generation.replies))
     wholes, entries = [Delta() for _ in generation.replies], 0
     async with aclosing(generation.stream()) as stream:

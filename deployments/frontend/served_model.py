@@ -28,12 +28,16 @@ class ServedModel:
     """One version of a model, with the limits that all its groups share, for the span of a call."""
 
     def __init__(
-        self, router: Router, version: ModelVersion, limits: ModelLimits, context: RequestContext
+        self,
+        router: Router,
+        version: ModelVersion,
+        limits: ModelLimits,
+        request_context: RequestContext,
     ) -> None:
         self.name = router.config.name
         self.limits = limits
         self.tokenizer = version.input_processor.tokenizer
-        self.context = context
+        self.request_context = request_context
         self._inputs = version.input_processor
         self._router = router
         self._version = version
@@ -82,10 +86,10 @@ class ServedModel:
         """Starts the work, or refuses it if the queue is full. It ends with the call at latest."""
         self._router.admit()
         # A tenant has a fixed length, so no salt can pass for another tenant's.
-        tenant = self.context.tenant
+        tenant = self.request_context.tenant
         salted = [replace(each, cache_salt=tenant + each.cache_salt) for each in requests]
-        generation = Generation(self._router, self._version, salted, self.context)
-        self.context.on_leaving.callback(generation.close)
+        generation = Generation(self._router, self._version, salted, self.request_context)
+        self.request_context.cleanup.callback(generation.close)
         return generation
 
     def _compile(self, grammar: str) -> None:

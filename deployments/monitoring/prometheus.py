@@ -10,8 +10,8 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 
 _COUNTERS_BY_GROUP = {
     "preemptions": ("vllm:num_preemptions", "Requests that gave up their cache"),
-    "guessed_tokens": ("vllm:spec_decode_num_draft_tokens", "Tokens that were guessed"),
-    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Guesses that were right"),
+    "guessed_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed"),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted"),
 }
 
 
@@ -26,17 +26,17 @@ class _Models(Collector):
         self._routers = routers
 
     def collect(self) -> Iterable[Metric]:
-        """A family appears once, with the samples of every model."""
+        """Each metric family once, with the samples of every model."""
         families: dict[str, Metric] = {}
         for router in self._routers:
-            for family in (*router.metrics.families(), *_levels(router)):
+            for family in (*router.metrics.families(), *_load_metrics(router)):
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
         return families.values()
 
 
-def _levels(router: Router) -> Iterator[Metric]:
-    """Sums over the model's groups, as if they were one engine."""
+def _load_metrics(router: Router) -> Iterator[Metric]:
+    """The load of a model's groups. Gauges are summed, as if the groups were one engine."""
 
     def sample(kind: str, name: str, meaning: str, value: float, **labels: str) -> Metric:
         family = Metric(name, meaning, kind)

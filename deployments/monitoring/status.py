@@ -19,10 +19,10 @@ from lockstep.engine.errors import UnavailableError
 
 
 def status_routes(catalog: Catalog) -> list[Route]:
-    """The probes need no key, so they name no model that the caller did not."""
+    """Probes, status and metrics. Probes need no key, so name no model that the caller did not."""
 
     async def health(request: Request) -> Response:
-        """One model's failure must not take the others out of a load balancer."""
+        """Passes if any model is healthy: one must not take the rest out of a load balancer."""
         if broken := catalog.tasks.broken:
             raise UnavailableError(f"this gateway's {broken[0]} keeps failing: its log says why")
         healthy = [router.is_healthy for router in catalog.routers.values()]
@@ -67,7 +67,7 @@ def _model(router: Router) -> dict[str, Any]:
     problem = router.replicas.problem
     return {
         "name": router.config.name,
-        "state": router.state,
+        "state": router.availability,
         "problem": problem.cause if problem else None,
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,

@@ -17,7 +17,7 @@ from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBod
 from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
 from lockstep.deployments.protocols.triton.infer import InferHeader
 from lockstep.deployments.protocols.triton.inputs import Inputs
-from lockstep.deployments.protocols.triton.registry import MODELS
+from lockstep.deployments.protocols.triton.repository import MODELS
 from lockstep.deployments.protocols.yuan import YuanBody
 
 Json = dict[str, Any]

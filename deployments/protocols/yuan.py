@@ -44,7 +44,7 @@ class _Closed(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _leave_one_unknown_key(cls, fields: Any) -> Any:
-        """Each would get an error of its own, and only the first is reported."""
+        """Drops all unknown keys but the first, since only one error is reported."""
         if not isinstance(fields, dict):
             return fields
         known = cls.model_fields.keys()

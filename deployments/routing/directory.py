@@ -19,10 +19,10 @@ class Directory(Protocol):
     async def find_groups(self, config: ModelConfig) -> set[str]: ...
 
     async def connect(self, config: ModelConfig, group_id: str) -> GroupLink:
-        """Waits until the group can answer. Raises `LookupError` if there is no such group."""
+        """A link, once the group can answer. Raises `LookupError` if there is no such group."""
 
     async def diagnose(self, config: ModelConfig, is_awaited: bool) -> Problem | None:
-        """None if the model is only asleep or loading."""
+        """Why the model has no group, or None if it is only asleep or loading."""
 
     async def wake(self, config: ModelConfig) -> None:
         """Keeps a call waiting until the model has a group."""

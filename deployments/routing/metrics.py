@@ -30,6 +30,8 @@ _RENEWAL_S = RETENTION_S / 20
 
 
 class ModelMetrics:
+    """This gateway's metrics for one model, and the reports that it has heard from the others."""
+
     def __init__(self, model: str) -> None:
         self._model = model
         self._registry = CollectorRegistry()
@@ -51,7 +53,7 @@ class ModelMetrics:
         self.loop_lag_s = seconds("lockstep:event_loop_lag", "Delays of a gateway's event loop")
         self.first_token_s = seconds("vllm:time_to_first_token", "Time to the first token")
         self.between_tokens_s = seconds("vllm:inter_token_latency", "Time for each later token")
-        self.whole_s = seconds("vllm:e2e_request_latency", "Time to the last token")
+        self.end_to_end_s = seconds("vllm:e2e_request_latency", "Time to the last token")
         self.queue_s = seconds("vllm:request_queue_time", "Time spent waiting for a slot")
         self.prefill_s = seconds("vllm:request_prefill_time", "Time from a slot to the first token")
         self.decode_s = seconds("vllm:request_decode_time", "Time from first token to last")
@@ -67,14 +69,16 @@ class ModelMetrics:
 
     @property
     def failovers_everywhere(self) -> int:
-        return int(self._everyones().totals["lockstep:failovers", "lockstep:failovers_total", ()])
+        return int(
+            self._over_all_gateways().totals["lockstep:failovers", "lockstep:failovers_total", ()]
+        )
 
     @property
     def losses_everywhere(self) -> list[Loss]:
-        return self._everyones().losses
+        return self._over_all_gateways().losses
 
     def families(self) -> Iterator[Metric]:
-        totals = self._everyones().totals
+        totals = self._over_all_gateways().totals
         for own in self._registry.collect():
             family = Metric(own.name, own.documentation, own.type)
             for (family_name, name, labels), value in totals.items():
@@ -85,10 +89,8 @@ class ModelMetrics:
     def record_loss(self, group_id: str, requests: int) -> None:
         self._losses.append(Loss(time.time(), group_id, requests))
 
-    def brief(self, newcomer: GroupLink) -> None:
-        newcomer.post(self.gossip.reports)
-
     def publish(self, links: list[GroupLink]) -> None:
+        """Send this gateway's report through the leaders, if it has changed or is getting old."""
         now, last = time.time(), self._published
         if last and now - last.time > RETENTION_S / 2:  # others may be about to fold that report
             self._published_before = combined([Report(0, self._published_before, []), last]).totals
@@ -102,7 +104,7 @@ class ModelMetrics:
             self._published = report._replace(time=max(now, last.time + 1e-3) if last else now)
             news |= self.gossip.merge({self._author: self._published})
         for link in links if news else ():
-            link.post(news)
+            link.send_reports(news)
 
     def _own(self) -> Report:
         totals = {
@@ -115,7 +117,7 @@ class ModelMetrics:
             totals[key] -= value
         return Report(0, totals, list(self._losses))
 
-    def _everyones(self) -> Report:
+    def _over_all_gateways(self) -> Report:
         others = (each for author, each in self.gossip.reports.items() if author != self._author)
         return combined([self._own(), *others])
 
@@ -138,7 +140,7 @@ class RequestTimer:
         self._began = self._first = self._latest = time.monotonic()
         self._tokens = 0
 
-    def note(self, output: Output) -> None:
+    def record(self, output: Output) -> None:
         metrics, now, later_tokens = self._metrics, time.monotonic(), len(output.tokens)
         if not output.tokens:
             return
@@ -159,7 +161,7 @@ class RequestTimer:
     def stop(self, reason: str) -> None:
         metrics = self._metrics
         metrics.successes.labels(finished_reason=reason).inc()
-        metrics.whole_s.observe(self._latest - self._began)
+        metrics.end_to_end_s.observe(self._latest - self._began)
         metrics.decode_s.observe(self._latest - self._first)
         metrics.prompt_length.observe(self._prompt_tokens)
         metrics.reply_length.observe(self._tokens)

@@ -10,7 +10,7 @@ from lockstep.engine.text.grammars import Grammars
 
 
 class ModelVersion:
-    """Made from a group's own settings, whose revision is pinned, so that the two agree."""
+    """A tokenizer, chat format and grammar compiler, made from a group's own pinned settings."""
 
     def __init__(self, group: GroupInfo) -> None:
         try:

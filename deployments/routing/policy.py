@@ -15,6 +15,7 @@ _SLACK_SHARE = 0.5
 
 
 def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:
+    """By default, of the groups that are not overloaded, the one with most of the prompt cached."""
     if len(links) == 1 or routing == "random":
         return random.choice(links)
     links = sorted(links, key=lambda link: (link.outstanding, link.last_used))
@@ -24,7 +25,7 @@ def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:
     blocks = range(len(request.prompt) // BLOCK_TOKENS)
 
     def cached_blocks(link: GroupLink) -> int:
-        """A prefix's later blocks are evicted first, so those that remain are a leading run."""
+        """Found by bisection: later blocks are evicted first, so a leading run remains."""
         return bisect_left(blocks, True, key=lambda block: digests.of(block) not in link.cached)
 
     return max((link for link in links if not is_overloaded(link, links[0])), key=cached_blocks)

@@ -22,23 +22,31 @@ _SEARCH_INTERVAL_S = 0.25
 _REFRESH_INTERVAL_S = 2.0
 
 
-class Observer(Protocol):
+class ReplicaObserver(Protocol):
+    """What a replica set needs of its router."""
+
     @property
     def held(self) -> int:
         """Requests that wait for a group."""
 
-    def on_join(self, link: GroupLink) -> None: ...
-    def on_loss(self, link: GroupLink) -> None: ...
+    def on_replica_added(self, link: GroupLink) -> None: ...
+    def on_replica_lost(self, link: GroupLink) -> None: ...
     def on_stall(self) -> None: ...
     def on_message(self, message: OutputBatch | Scheduled) -> None: ...
 
 
 class ReplicaSet:
+    """One model's live groups, as one gateway sees them, each with its model version."""
+
     def __init__(
-        self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks, observer: Observer
+        self,
+        config: ModelConfig,
+        directory: Directory,
+        tasks: BackgroundTasks,
+        observer: ReplicaObserver,
     ) -> None:
         self.config = config
-        self.versions: dict[GroupLink, ModelVersion] = {}
+        self.versions: dict[GroupLink, ModelVersion] = {}  # of every group that is connected
         self.last_version: ModelVersion | None = None  # it outlives its groups
         self._directory = directory
         self._tasks = tasks
@@ -46,7 +54,7 @@ class ReplicaSet:
         self._failure_to_start: Problem | None = None
         self._failures_to_connect: dict[str, str] = {}  # by group
         self._connections: dict[str, asyncio.Task[None]] = {}
-        self._reading_version = asyncio.Lock()
+        self._version_lock = asyncio.Lock()
         self._loops = [
             tasks.start("discovery", self._discover),
             tasks.start("diagnosis", self._diagnose),
@@ -70,7 +78,7 @@ class ReplicaSet:
         return self._failure_to_start or next(unreachable, None)
 
     def reconfigure(self, config: ModelConfig) -> None:
-        """The groups that there are may be about to go, so their version must not outlive them."""
+        """Take new settings. The present groups may be about to go, so forget their version."""
         if config != self.config:
             self.config, self.last_version, self._failure_to_start = config, None, None
 
@@ -104,7 +112,7 @@ class ReplicaSet:
             await asyncio.sleep(_REFRESH_INTERVAL_S)
 
     async def _wake(self) -> None:
-        """Serve's autoscaler starts a model from zero while a call to it is waiting."""
+        """While requests are held, keep a call waiting: Serve then starts the model from zero."""
         while True:
             await asyncio.sleep(_SEARCH_INTERVAL_S)
             if not self._needs_waking:
@@ -123,12 +131,12 @@ class ReplicaSet:
         return self._observer.held > 0 and self.config.fewest_replicas == 0 and not self.ready
 
     async def _connect(self, group_id: str) -> None:
-        """Returns once the group has gone."""
+        """Connect to a group, retrying if need be, and use the link until the group has gone."""
         try:
             while True:
                 try:
                     with closing(await self._directory.connect(self.config, group_id)) as link:
-                        return await self._carry(link, await self._version_of(link))
+                        return await self._use_link(link, await self._version_of(link))
                 except LockstepError as error:
                     if self._failures_to_connect.get(group_id) != str(error):
                         logger.error("%s: %s", self.config.name, error)
@@ -139,22 +147,22 @@ class ReplicaSet:
         finally:
             self._failures_to_connect.pop(group_id, None)
 
-    async def _carry(self, link: GroupLink, version: ModelVersion) -> None:
+    async def _use_link(self, link: GroupLink, version: ModelVersion) -> None:
         observer = self._observer
         self.versions[link], self._failure_to_start = version, None
         self._failures_to_connect.pop(link.group_id, None)
         try:
-            observer.on_join(link)
+            observer.on_replica_added(link)
             await link.run(self.config.watchdog_timeout, observer.on_message, observer.on_stall)
         except* (RayError, OSError):
             if not link.status.is_draining:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
             del self.versions[link]
-            observer.on_loss(link)
+            observer.on_replica_lost(link)
 
     async def _version_of(self, link: GroupLink) -> ModelVersion:
-        async with self._reading_version:
+        async with self._version_lock:
             known = filter(None, [self.last_version, *self.versions.values()])
             version = next((each for each in known if each.describes(link.info)), None)
             try:

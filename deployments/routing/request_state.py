@@ -1,4 +1,4 @@
-"""One request's way through however many groups it takes to finish."""
+"""A gateway's record of one request, across as many groups as it takes to finish."""
 
 import asyncio
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,10 @@ from lockstep.engine.request import Output, Request, fresh_id
 
 @dataclass(eq=False)
 class RequestState:
-    """The router only fills `outputs`, so no caller's code ever runs inside it."""
+    """A request, its current attempt, and all that is needed to resume it on another group.
+
+    The router only fills `outputs`, so no caller's code ever runs inside it.
+    """
 
     request: Request
     version: ModelVersion
@@ -35,14 +38,15 @@ class RequestState:
     def has_begun(self) -> bool:
         return self._fingerprint is not None
 
-    def suits(self, group: GroupInfo) -> bool:
+    def can_run_on(self, group: GroupInfo) -> bool:
+        """Whether the group reads the prompt's tokens alike, or would go on with the same bits."""
         if self.has_begun:
             has_room = group.limits.max_model_len >= self._final_length
             return has_room and group.fingerprint == self._fingerprint
         return self.version.shares_tokens_with(group)
 
     def send_to(self, link: GroupLink) -> None:
-        """Each attempt has an id of its own, so that a late output of an old one is ignored."""
+        """Begin an attempt. Each has its own id, so that late outputs of old ones are ignored."""
         self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
         self.was_lost, self._scores_to_skip = False, self._scores_passed_on
         request = replace(self.request, id=self.attempt_id, generated=self._generated[:])
@@ -68,7 +72,7 @@ class RequestState:
             self.strikes = 0
         self.outputs.put_nowait(output)
 
-    def recall(self) -> None:
+    def withdraw(self) -> None:
         if self.link:
             self.link.cancel(self.attempt_id)
         self.link, self.is_scheduled = None, False

@@ -1,8 +1,8 @@
 """Admits one model's requests, places them, and resumes those whose group is lost or stalls.
 
-Nobody can tell which request killed a group. So one that was running in two lost groups in a row,
-with no progress between, is a suspect. Suspects are tried one at a time: the innocent make progress
-and are cleared, and the guilty one loses a third group and is failed.
+Nobody can tell which request killed a group. So a request gets a strike for each group that is lost
+while running it, and loses its strikes when it makes progress. With two it is a suspect. Suspects
+run one at a time, on trial: one that makes progress is cleared, and a third strike fails it.
 """
 
 import asyncio
@@ -34,6 +34,8 @@ _GOSSIP_S = 0.5
 
 
 class Router:
+    """One gateway's router for one model. It observes the model's `ReplicaSet`."""
+
     def __init__(self, config: ModelConfig, directory: Directory, tasks: BackgroundTasks) -> None:
         self.created = int(time.time())
         self.metrics = ModelMetrics(config.name)
@@ -48,7 +50,7 @@ class Router:
         self._callers_awaiting_version = 0
         self._is_retired = False
         self._gossip = tasks.start("metrics gossip", self._publish)
-        tasks.start("queue timer", self._keep_time)
+        tasks.start("queue timer", self._expire_waiting)
 
     @property
     def config(self) -> ModelConfig:
@@ -60,11 +62,11 @@ class Router:
 
     @property
     def is_healthy(self) -> bool:
-        return self.state != "unavailable"
+        return self.availability != "unavailable"
 
     @property
-    def state(self) -> Literal["ready", "asleep", "waking", "unavailable"]:
-        """A model that may scale to zero is well with no group, unless something went wrong."""
+    def availability(self) -> Literal["ready", "asleep", "waking", "unavailable"]:
+        """The model's state in `/cluster`. Only one that may scale to zero sleeps or wakes."""
         if self.is_ready:
             return "ready"
         has_lost_work = self._suspects or any(state.was_lost for state in self._unplaced)
@@ -88,11 +90,13 @@ class Router:
         """Close once the requests in hand have ended."""
         self._is_retired = True
 
-    async def version(self) -> tuple[ModelVersion, ModelLimits]:
-        """With limits that suit any of its groups. Waits if no group has ever been seen."""
+    async def choose_version(self) -> tuple[ModelVersion, ModelLimits]:
+        """A version for a new call, and limits that all its groups meet. May wait for a group."""
         ready = self.replicas.ready
         version = (
-            self.replicas.versions[random.choice(ready)] if ready else await self._any_version()
+            self.replicas.versions[random.choice(ready)]
+            if ready
+            else await self._wait_for_version()
         )
         limits = [link.info.limits for link in ready if version.shares_tokens_with(link.info)]
         return version, min(limits, key=lambda each: each.max_model_len, default=version.limits)
@@ -118,8 +122,8 @@ class Router:
         self._place(state)
 
     def cancel(self, state: RequestState) -> None:
-        """Does nothing to a request that has ended."""
-        self._recall(state)
+        """Stop a request and forget it. It may have ended already."""
+        self._withdraw(state)
         for states in (self._unplaced, self._suspects, self._waiting_since):
             states.pop(state, None)
         if state is self._last_placed:
@@ -129,25 +133,25 @@ class Router:
 
     # What the replica set reports.
 
-    def on_join(self, newcomer: GroupLink) -> None:
-        """It takes the requests that are held, and a share of those queued in other groups."""
-        self.metrics.brief(newcomer)
+    def on_replica_added(self, added: GroupLink) -> None:
+        """Give a new group the held requests, and a share of those queued in other groups."""
+        added.send_reports(self.metrics.gossip.reports)
         self._place_held()
         for state in list(reversed(self._waiting_since)):
             link = state.link
-            is_behind = link and link.is_full and link.outstanding > newcomer.outstanding + 1
-            if is_behind and not state.strikes and newcomer in self._links_for(state):
-                self._recall(state)
-                self._send(state, newcomer)
+            is_behind = link and link.is_full and link.outstanding > added.outstanding + 1
+            if is_behind and not state.strikes and added in self._links_for(state):
+                self._withdraw(state)
+                self._send(state, added)
         self.on_stall()
 
-    def on_loss(self, link: GroupLink) -> None:
+    def on_replica_lost(self, link: GroupLink) -> None:
         self._resume(link, [state for state in self._placed.values() if state.link is link])
 
     def on_stall(self) -> None:
-        """Requests leave a stalled group if another can take them.
+        """Move the requests of stalled groups, if others can take them.
 
-        A stall may be innocent, so it gives no last strike: a suspect waits for the outcome.
+        A stall may pass, so it gives no third strike: the suspect on trial stays where it is.
         """
         for link in [link for link in self.replicas.versions if link.is_stalled]:
             movable = [
@@ -180,7 +184,7 @@ class Router:
     # Placing.
 
     def _links_for(self, state: RequestState) -> list[GroupLink]:
-        links = [link for link in self.replicas.ready if state.suits(link.info)]
+        links = [link for link in self.replicas.ready if state.can_run_on(link.info)]
         return [link for link in links if not link.is_stalled] or links
 
     def _place(self, state: RequestState) -> None:
@@ -216,11 +220,12 @@ class Router:
         else:
             self._placed[state.attempt_id] = state
 
-    def _recall(self, state: RequestState) -> None:
+    def _withdraw(self, state: RequestState) -> None:
         self._placed.pop(state.attempt_id, None)
-        state.recall()
+        state.withdraw()
 
     def _resume(self, link: GroupLink, stranded: list[RequestState]) -> None:
+        """Place again the requests of a group that is lost or stalled, and count their strikes."""
         if stranded:
             self.metrics.record_loss(link.group_id, len(stranded))
         if self._on_trial in stranded:
@@ -230,7 +235,7 @@ class Router:
         for state in stranded:
             state.was_lost = True
             state.strikes += id(state.request.prompt) in blamed
-            self._recall(state)
+            self._withdraw(state)
             self._waiting_since.setdefault(state, time.monotonic())
             if state.strikes >= _FATAL_STRIKES:
                 self.metrics.refusals.labels(reason="fatal").inc()
@@ -248,7 +253,7 @@ class Router:
 
     # Waiting.
 
-    async def _any_version(self) -> ModelVersion:
+    async def _wait_for_version(self) -> ModelVersion:
         if self.replicas.last_version is None:
             self.admit()
             self._callers_awaiting_version += 1
@@ -264,7 +269,8 @@ class Router:
                 self._callers_awaiting_version -= 1
         return self.replicas.last_version
 
-    async def _keep_time(self) -> None:
+    async def _expire_waiting(self) -> None:
+        """Fail requests that wait too long, or in vain. Closes the router once it is retired."""
         while self._placed or self.held or not self._is_retired:
             await asyncio.sleep(_TICK_S)
             deadline = time.monotonic() - self.config.queue_timeout

@@ -39,7 +39,7 @@ class TokenIndex:
         return np.concatenate([self._ids[run.start : run.stop] for run in (range(0), *runs)])
 
     def holding(self, word: bytes) -> TokenIds:
-        """One search through all tokens' text, by NumPy, which lets other threads run."""
+        """The tokens that contain `word`. NumPy does the search, so other threads can run."""
         if len(word) > self._longest:
             return self._ids[:0]
         starts = np.flatnonzero(self._all_text[: len(self._all_text) - len(word) + 1] == word[0])
@@ -89,7 +89,7 @@ class BannedWords:
 
 
 class BanTracker:
-    """One reply's way through its banned words. It can be rebuilt from the reply's tokens."""
+    """One reply's state among its banned words. It can be rebuilt from the reply's tokens."""
 
     def __init__(self, words: BannedWords) -> None:
         self._words = words

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, kw_only=True)
 class Conventions:
-    """Tokens go by their spelling. A `tokenizer.json` already says all in the first group."""
+    """A family's token rules, by spelling. A `tokenizer.json` already holds the first group."""
 
     prefix: tuple[str, ...] | None = None  # starts every prompt; None is the beginning token
     appended: tuple[str, ...] = ()  # control tokens whose ids follow the vocabulary's

@@ -9,7 +9,7 @@ _LONGEST_CHARACTER_BYTES = 4
 
 
 class Detokenizer:
-    """The pieces that it returns, joined, are one decoding of all the tokens."""
+    """An incremental decoder. The pieces that it returns, joined, decode all the tokens."""
 
     def __init__(
         self, tokenizer: Tokenizer, skipped: frozenset[int], after: Sequence[int] = ()
@@ -34,7 +34,7 @@ class Detokenizer:
         return self._utf8.decode(piece)
 
     def finish(self) -> str:
-        """A character that was cut short becomes U+FFFD."""
+        """The last text: U+FFFD, if a character was cut short."""
         return self._utf8.decode(b"", final=True)
 
 

@@ -24,7 +24,7 @@ _PARSER_LIMITS = LLParserLimits(max_items_in_row=10 * MAX_WIDTH, step_max_items=
 
 
 def json_grammar(schema: dict[str, Any]) -> str:
-    """It enforces all of the schema, or is refused."""
+    """A grammar that enforces all of the schema. A schema that none can is refused."""
     return grammar_of(schema_rule(schema, is_strict=True).text)
 
 
@@ -33,7 +33,7 @@ def regex_grammar(pattern: str) -> str:
 
 
 def ebnf_grammar(rules: str) -> str:
-    """In GBNF, the dialect of llama.cpp and XGrammar, which starts at the rule `root`."""
+    """A grammar from GBNF, the notation of llama.cpp and XGrammar, whose first rule is `root`."""
     if len(rules) > _MAX_EBNF_CHARACTERS:
         raise RequestError(f"grammar: it is over {_MAX_EBNF_CHARACTERS} characters", "grammar")
     try:
@@ -43,7 +43,7 @@ def ebnf_grammar(rules: str) -> str:
 
 
 class Constraint:
-    """One reply's way through its grammar. It can be rebuilt from the reply's tokens."""
+    """One reply's state in its grammar. It can be rebuilt from the reply's tokens."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -57,7 +57,10 @@ class Constraint:
 
 
 class Grammars:
-    """Compiling may take seconds and releases the GIL, so do it first, on a thread of its own."""
+    """Compiles and caches one tokenizer's grammars, and computes their token masks.
+
+    Compiling may take seconds and releases the GIL, so do it first, on a thread of its own.
+    """
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int], threads: int = 1) -> None:
         self._tokenizer = tokenizer
@@ -126,7 +129,7 @@ class _TokenizerView:
         self._start_tokens = len(self._encode(""))
 
     def __call__(self, text: bytes) -> list[int]:
-        """As the middle of a text: with no first space, and no control tokens."""
+        """Encode as in the middle of a text: with no first space, and no control tokens."""
         return self._encode(text.decode())[self._start_tokens :]
 
     def _encode(self, text: str) -> list[int]:

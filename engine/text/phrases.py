@@ -34,7 +34,7 @@ class PhraseMatcher(Generic[AnyStr]):
         return states
 
     def _explore(self, state: State, symbol: AnyStr) -> State:
-        """A transition builds on that of the state's fallback, so the shortest is made first."""
+        """Make a transition, after those of the state's fallbacks, on which it builds."""
         unexplored = [state]
         while (shorter := unexplored[-1].fallback) and (shorter, symbol) not in self._transitions:
             unexplored.append(shorter)

@@ -11,6 +11,8 @@ from lockstep.engine.text.tokenizer import Tokenizer
 
 @dataclass
 class Delta:
+    """What a reply has gained: its text, and the tokens behind that."""
+
     text: str = ""
     tokens: PlacedTokens = field(default_factory=PlacedTokens)
     finish_reason: FinishReason | None = None
@@ -23,7 +25,7 @@ class Delta:
 
 
 class Reply:
-    """A stop string ends the reply here, and the caller then cancels the request."""
+    """Detokenises one request's outputs. If a stop string ends it, the caller cancels the rest."""
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self.request = request
@@ -92,7 +94,7 @@ class Reply:
 
 
 def with_control_stops(params: SamplingParams, tokenizer: Tokenizer) -> SamplingParams:
-    """A stop string that spells a control token also stops on that token, which has no text."""
+    """`params`, stopping also on each control token that a stop string spells: it has no text."""
     ids = [
         tokenizer.control_tokens[stop] for stop in params.stop if stop in tokenizer.control_tokens
     ]

@@ -25,7 +25,7 @@ class Rule(NamedTuple):
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    """For a schema that llguidance takes as it stands."""
+    """The rule for a schema that llguidance takes as it stands."""
     whole = schema | {"x-guidance": _LAYOUT}
     return "%json " + json.dumps(whole, ensure_ascii=False, separators=(",", ":"))
 
@@ -40,7 +40,7 @@ def text_rule(text: str) -> str:
 
 
 def choice_rule(choices: list[str]) -> str:
-    """One terminal: as alternatives of a rule, each choice would be an item for the parser."""
+    """The choices as one terminal: as alternatives of a rule, each would be a parser item."""
     return f"CHOICE\nCHOICE: {' | '.join(map(text_rule, choices))}"
 
 

@@ -11,7 +11,7 @@ _MATCHERS_IN_USE: WeakValueDictionary[tuple[str, ...], PhraseMatcher[str]] = Wea
 
 
 class StopFinder:
-    """Holds back any text that may turn out to start a stop string."""
+    """Follows one reply's text, and holds back any that may turn out to start a stop string."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self.found: str | None = None

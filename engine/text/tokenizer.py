@@ -20,6 +20,8 @@ _TIKTOKEN_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
 class Tokenizer:
+    """A vocabulary, and which of its tokens are control tokens, named ones or end tokens."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -56,7 +58,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, path: Path, conventions: Conventions) -> "Tokenizer":
-        """Llama 2 and Llama 3 give different kinds of file one name, so the content decides."""
+        """Read a tokenizer file. Its content tells its kind: Llama 2's and 3's have one name."""
         config = TokenizerConfig.load(path.parent)
         content = require_file(path).read_bytes().removeprefix(codecs.BOM_UTF8)
         vocabulary: Vocabulary
@@ -76,14 +78,14 @@ class Tokenizer:
         return cls(vocabulary, config, conventions, path.parent)
 
     def encode(self, text: str, add_special_tokens: bool | None = None) -> list[int]:
-        """By default, add what the tokenizer adds, unless the text already starts with that."""
+        """A text's ids. By default they get the tokenizer's prefix, but never twice."""
         tokens = self.vocabulary.encode(text, add_special_tokens is not False)
         prefix = self.vocabulary.prefix
         is_doubled = add_special_tokens is None and tokens[: 2 * len(prefix)] == 2 * prefix
         return tokens[len(prefix) :] if is_doubled else tokens
 
     def bytes_of(self, token: int) -> bytes:
-        """A token may end partway through a character, so its text is bytes."""
+        """A token's text, as bytes, since it may end partway through a character."""
         return self._token_bytes[token] if token < self.token_count else b""
 
     @cached_property
@@ -100,7 +102,7 @@ class Tokenizer:
 
 
 def _is_qwen(path: Path, content: bytes, conventions: Conventions) -> bool:
-    """A tiktoken file does not list its control tokens, so only known kinds can be used."""
+    """Whether a tiktoken file is Qwen's or Llama 3's. No other kind's control tokens are known."""
     if path.suffix.lower() == ".tiktoken" or len(content.split()) == 2 * _QWEN_RANKS:
         return True
     if conventions.chat_format is not None:

@@ -47,7 +47,7 @@ class TokenizerConfig(BaseModel):
 
     @classmethod
     def load(cls, folder: Path) -> "TokenizerConfig":
-        """As in transformers, the map of special tokens outranks only an older config."""
+        """Merge a folder's files. As in transformers, the map outranks only an older config."""
         config = cls._settings_in(folder / "tokenizer_config.json")
         named = cls._settings_in(folder / "special_tokens_map.json")
         settings = named | config if "added_tokens_decoder" in config else config | named
@@ -99,5 +99,5 @@ class TokenizerConfig(BaseModel):
 
     @property
     def special_tokens(self) -> list[str]:
-        """In the order in which transformers gives ids to those that have none."""
+        """All of them, in the order in which transformers gives ids to those that have none."""
         return [*self.named_tokens.values(), *(self.additional_special_tokens or ())]

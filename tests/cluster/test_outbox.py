@@ -6,8 +6,8 @@ from lockstep.engine.request import Candidate, Output, Token
 
 
 def test_first_and_last_outputs_leave_at_once_and_the_rest_together(monkeypatch):
-    monkeypatch.setattr(outbox, "_BRISKEST_PACE_S", 3600)
-    monkeypatch.setattr(outbox, "_SLOWEST_PACE_S", 3600)
+    monkeypatch.setattr(outbox, "_MIN_INTERVAL_S", 3600)
+    monkeypatch.setattr(outbox, "_MAX_INTERVAL_S", 3600)
 
     async def scenario():
         box = outbox.Outbox()

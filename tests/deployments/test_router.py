@@ -215,14 +215,14 @@ async def test_neither_a_slow_step_nor_the_gateway_s_own_pause_is_a_stall(scene)
 
 @simulated(groups=0, min_replicas=0, max_replicas=1)
 async def test_a_model_that_may_sleep_is_unwell_only_when_it_has_lost_work(scene):
-    states, call = [scene.router.state], scene.send(**LONG)
+    states, call = [scene.router.availability], scene.send(**LONG)
     await until(lambda: scene.wanted)
-    states.append(scene.router.state)
+    states.append(scene.router.availability)
     await scene.join()
-    states.append(scene.router.state)
+    states.append(scene.router.availability)
     (await scene.runner_of(call)).kill()
     await asyncio.sleep(0.1)
-    assert [*states, scene.router.state] == ["asleep", "waking", "ready", "unavailable"]
+    assert [*states, scene.router.availability] == ["asleep", "waking", "ready", "unavailable"]
 
 
 @pytest.mark.parametrize("groups_before", [0, 1])

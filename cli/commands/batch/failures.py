@@ -10,6 +10,8 @@ from lockstep.engine.errors import LockstepError
 
 
 class Failures:
+    """Counts a run's failed lines, and prints the first of each cause."""
+
     def __init__(self, source: Path, advice_for_unknown_model: str) -> None:
         self.count = 0
         self._source = source

@@ -34,7 +34,7 @@ _SETTINGS = (SamplingSettings.model_fields.keys() - {"priority"}) | {
 
 
 def _route(url: Any) -> str:
-    """Azure's files leave out `/v1`, and some name a host, which the target replaces."""
+    """A line's route. Azure's files leave out `/v1`, and some name a host, which is dropped."""
     return "/v1/" + urlsplit(str(url)).path.lower().strip("/").removeprefix("v1/")
 
 
@@ -73,7 +73,7 @@ class _Named(BaseModel):
 
 @dataclass(frozen=True)
 class Line:
-    """Either a `call` or a `problem`."""
+    """One line of the input: either a `call` or a `problem`."""
 
     number: int
     id: str  # a digest of the call, by which its answer is known wherever the line moves
@@ -83,7 +83,7 @@ class Line:
 
 
 def read_lines(path: Path, model: str | None) -> Iterator[Line]:
-    """`model`, if given, replaces the one in each body."""
+    """The lines that are not blank. `model`, if given, replaces the one in each body."""
     if _is_one_array(path):
         raise LockstepError(
             f"{path} is one JSON array, but a batch has a request on each line: "
@@ -114,7 +114,7 @@ def _is_one_array(path: Path) -> bool:
 
 
 def _bounded_lines(file: TextIO) -> Iterator[str | None]:
-    """None stands for a line that is too long."""
+    """The file's lines, with None for one that is too long."""
     while text := file.readline(MAX_LINE_CHARACTERS + 1):
         is_too_long = len(text.removesuffix("\n")) > MAX_LINE_CHARACTERS
         while is_too_long and text and not text.endswith("\n"):

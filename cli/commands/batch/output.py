@@ -35,7 +35,7 @@ class Response(BaseModel):
 
     @property
     def source(self) -> Source:
-        """A record that does not name its model is judged by the name in the reply."""
+        """What gave it. A record that names no model is judged by the name in the reply."""
         named = self.body.get("model") if isinstance(self.body, dict) else None
         return Source(self.model or (named if isinstance(named, str) else None), self.checkpoint)
 
@@ -114,7 +114,7 @@ class Output:
 
 @contextmanager
 def opened(path: Path, ids: Container[str]) -> Iterator[Output]:
-    """Creates the file if need be, and keeps other batches from it."""
+    """Opens the output, creating it if need be, and locks other batches out."""
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -26,7 +26,7 @@ _TRIES = 7
 _BACK_OFF = wait_exponential(multiplier=0.5, max=16)  # unless the server names its own pause
 _JITTER = wait_random(0, 0.5)  # or calls that were refused together would return together
 _LONGEST_PAUSE_S = 3600
-_PASSING_FAULTS = (502, 503, 504)
+_TRANSIENT_STATUSES = (502, 503, 504)
 
 
 class _Reply(NamedTuple):
@@ -64,7 +64,7 @@ def _last_outcome(state: RetryCallState) -> Any:
 
 @retry(
     retry=retry_if_exception_type(aiohttp.ClientError)
-    | retry_if_result(lambda reply: reply.response.status_code in _PASSING_FAULTS),
+    | retry_if_result(lambda reply: reply.response.status_code in _TRANSIENT_STATUSES),
     wait=_pause_s,
     stop=stop_after_attempt(_TRIES),
     retry_error_callback=_last_outcome,
@@ -73,7 +73,7 @@ def _last_outcome(state: RetryCallState) -> Any:
     retry=retry_if_result(lambda reply: reply.response.status_code == 429), wait=_pause_s
 )
 async def _send(endpoint: Endpoint, session: aiohttp.ClientSession, call: Call) -> _Reply:
-    """Raises only if no other line could succeed either: the server is gone, or refuses the key."""
+    """Send one call. Raises only if no line could succeed: the server is gone, or the key wrong."""
     body = {"model": endpoint.model} | call.body
     async with session.post(endpoint.url + call.url, json=body) as answer:
         if answer.status == 401:
@@ -88,7 +88,7 @@ async def _send(endpoint: Endpoint, session: aiohttp.ClientSession, call: Call) 
 
 
 def _retry_after_s(header: str, otherwise: float) -> float:
-    """The header holds seconds or a date."""
+    """The pause that a Retry-After header asks for, in seconds or as a date."""
     seconds = otherwise
     with suppress(ValueError):
         seconds = float(header)

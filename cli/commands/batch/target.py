@@ -14,7 +14,7 @@ Names = Mapping[str, str | None]  # the model that each line asks for, if any, b
 
 
 class RunningServer:
-    """Its models are known only by their names."""
+    """A server that is already up. Its models are known only by their names."""
 
     advice = "--model replaces the name in every line"
     checkpoint = None
@@ -23,7 +23,7 @@ class RunningServer:
         self._endpoint = endpoint
 
     def check(self, names: Names, answers: Answers) -> None:
-        """A line's id covers the model that it names, so only the other lines can go astray."""
+        """Refuse another default model. A line that names its own has that name in its id."""
         if not (earlier := {each.model for id, each in answers.items() if not names[id]} - {None}):
             return
         try:
@@ -37,7 +37,7 @@ class RunningServer:
 
 
 class StartedModel:
-    """It is checked before it is started, which may take hours."""
+    """A MODEL that the batch serves itself. It is checked first, since starting may take hours."""
 
     advice = "--served-model-name makes MODEL answer to another name"
 
@@ -71,7 +71,7 @@ def target_of(options: argparse.Namespace) -> Target:
 
 
 def _require_same(earlier: str | None, now: str) -> None:
-    """Compared as paths, since a folder has many spellings. Other names are unchanged by that."""
+    """Refuse a change of model. Names are compared as paths: a folder has many spellings."""
     if earlier and Path(earlier).resolve() != Path(now).resolve():
         raise LockstepError(
             f"the output holds answers of {earlier[:200]!r}, not of {now[:200]!r}: "

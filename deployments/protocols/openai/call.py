@@ -70,11 +70,11 @@ class Call(ABC):
                 "n" if body.n > 1 else "prompt",
             )
         session = None if body.session_id == -1 else str(body.session_id)
-        model.context.id = body.request_id or session or model.context.id
+        model.request_context.id = body.request_id or session or model.request_context.id
         self.generation = model.generate(requests)
         self._begun: set[int] = set()
         self._envelope = {
-            "id": f"{self.id_prefix}-{model.context.id}",
+            "id": f"{self.id_prefix}-{model.request_context.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
@@ -107,7 +107,7 @@ class Call(ABC):
         return await json_response(self.whole(choices), self._headers)
 
     def _chosen(self) -> list[int]:
-        """With `best_of`, each prompt's `n` likeliest replies, by the mean over their tokens."""
+        """The replies to return. With `best_of`, each prompt's `n` of highest mean logprob."""
         replies, width = self.generation.replies, self._body.requests_per_prompt
         indices = list(range(len(replies)))
         if self._body.picks_best:

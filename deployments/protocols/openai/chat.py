@@ -11,7 +11,7 @@ from lockstep.deployments.protocols.openai.logprobs import chat_logprobs
 from lockstep.deployments.protocols.openai.schema import ChatBody, NamedTool
 from lockstep.engine.chat.output import OutputParser
 from lockstep.engine.chat.prompt import ChatPrompt
-from lockstep.engine.chat.request import NamedToolChoice
+from lockstep.engine.chat.request import NamedToolChoice, ToolChoice
 from lockstep.engine.chat.tools.parser import ToolCallDelta
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request
@@ -36,11 +36,8 @@ class Chat(Call):
     async def prepare(cls, model: ServedModel, body: ChatBody) -> "Chat":
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        choice = body.tool_choice
         request = body.chat_request(
-            tool_choice=choice
-            if isinstance(choice, str)
-            else NamedToolChoice(choice.function.name),
+            tool_choice=_tool_choice(body),
             parallel_tool_calls=body.parallel_tool_calls,
             structured_output=body.structure,
         )
@@ -88,3 +85,8 @@ class Chat(Call):
             "type": "function",
             "function": {"name": piece.name, "arguments": piece.arguments},
         }
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    choice = body.tool_choice
+    return NamedToolChoice(choice.function.name) if isinstance(choice, NamedTool) else choice

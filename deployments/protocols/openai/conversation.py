@@ -10,7 +10,7 @@ from lockstep.engine.chat.request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 
 
 class Function(Body, request.Tool):
-    pass
+    """A function that the model may call."""
 
 
 class Tool(Body):

@@ -14,10 +14,10 @@ _FLOOR = -9999.0  # JSON has no infinity
 def completion_logprobs(
     echoed: PlacedTokens, reply: PlacedTokens, start: int, alternatives: int, tokenizer: Tokenizer
 ) -> dict[str, LazyList]:
-    """`start` is the offset at which the reply's text follows the echoed prompt's."""
+    """A completion's `logprobs`. The reply's text follows the echoed prompt's at offset `start`."""
 
     def spell(token: int) -> str:
-        """Part of a character is spelled in bytes, so that no two tokens share a key."""
+        """A token's text. Part of a character is spelled in bytes, so that keys stay distinct."""
         piece = tokenizer.bytes_of(token)
         try:
             return piece.decode()
@@ -54,7 +54,7 @@ def chat_logprobs(tokens: PlacedTokens, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def prompt_logprobs(tokens: PlacedTokens, alternatives: int, tokenizer: Tokenizer) -> LazyList:
-    """The prompt's own token has a rank only if it is among the alternatives."""
+    """vLLM's `prompt_logprobs`. A token has a rank only if it is among the alternatives."""
 
     def entry(candidate: Candidate, rank: int | None) -> dict[str, Any]:
         text = tokenizer.bytes_of(candidate.id).decode(errors="replace")

@@ -18,7 +18,7 @@ Outputs = dict[str, list[Any]]  # by name, an entry for each sequence
 
 
 class Inference:
-    """The sequences of a batch of inputs, in order. Every row has as many."""
+    """One run of the text model on a batch of rows, each of which has as many sequences."""
 
     def __init__(self, model: ServedModel, batch: list[Inputs], requests: list[Request]) -> None:
         self._batch = batch
@@ -50,18 +50,20 @@ class Inference:
         return await self._outputs(dict(enumerate(await whole_replies(self._generation))))
 
     async def stream(self) -> AsyncGenerator[list[Outputs]]:
-        """A response is a piece of one sequence, a whole one without `stream`, or a row's beams."""
+        """Yield what is due: a piece of a sequence, a whole one, or a row's beams."""
         held: dict[int, Delta] = {}
         async with aclosing(self._generation.stream()) as stream:
             async for deltas in stream:
-                news = []
+                responses = []
                 async for index, delta in paced(deltas.items()):
                     held.setdefault(index, Delta()).extend(delta)
                     self._unfinished -= bool(delta.finish_reason)
                     if due := self._due(index, held):
-                        news.append(await self._outputs({each: held.pop(each) for each in due}))
-                if news:
-                    yield news
+                        responses.append(
+                            await self._outputs({each: held.pop(each) for each in due})
+                        )
+                if responses:
+                    yield responses
 
     def _due(self, index: int, held: dict[int, Delta]) -> list[int]:
         row, place = divmod(index, self._per_row)

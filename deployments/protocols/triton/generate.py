@@ -20,7 +20,7 @@ from lockstep.deployments.protocols.triton.ensemble import Inference, Outputs
 from lockstep.deployments.protocols.triton.inputs import INPUT_NAMES, Inputs
 from lockstep.engine.errors import RequestError
 
-_MOST_IGNORED = 64
+_MAX_IGNORED = 64
 
 
 class _Values(RootModel[dict[str, Any]]):
@@ -51,10 +51,10 @@ async def generate(request: Request, model: ServedModel, name: str, as_events: b
 
 
 def _unknown_scalars(values: dict[str, Any]) -> list[str]:
-    """Triton takes these without a word, so clients send them. The reply names them."""
-    unknown = list(islice((name for name in values if name not in INPUT_NAMES), _MOST_IGNORED + 1))
+    """The inputs to ignore. Triton takes them without a word, so clients send them."""
+    unknown = list(islice((name for name in values if name not in INPUT_NAMES), _MAX_IGNORED + 1))
     for name in unknown:
-        if len(unknown) > _MOST_IGNORED or not isinstance(values[name], str | int | float):
+        if len(unknown) > _MAX_IGNORED or not isinstance(values[name], str | int | float):
             raise RequestError(f"{name[:80]} is not an input of this model")
     return unknown
 
@@ -68,15 +68,15 @@ async def _events(
                 yield write
             return
         async with aclosing(inference.stream()) as stream:
-            async for news in stream:
-                async for write in events(envelope | _flat(outputs) for outputs in news):
+            async for responses in stream:
+                async for write in events(envelope | _flat(outputs) for outputs in responses):
                     yield write
     except Exception as error:
         yield event(Failure.of(error).for_triton())
 
 
 def _flat(outputs: Outputs) -> dict[str, Any]:
-    """A tensor is a flat list, or with one element, a scalar."""
+    """Each output as a flat list, or if it has one element, as a scalar."""
 
     def flat(entries: list[Any]) -> Any:
         rows = [entry if isinstance(entry, array) else [entry] for entry in entries]

@@ -8,7 +8,7 @@ from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.triton.grpc_messages import MESSAGES, Message
 from lockstep.deployments.protocols.triton.model import Tensors, TritonModel, chosen
-from lockstep.deployments.protocols.triton.registry import find_model
+from lockstep.deployments.protocols.triton.repository import find_model
 from lockstep.deployments.protocols.triton.tensors import (
     MAX_ELEMENTS,
     MAX_TENSORS,
@@ -68,7 +68,7 @@ async def _read(request: Message) -> tuple[TritonModel, Tensors]:
 
 
 def _decode(tensor: Message, raw: bytes | None) -> Tensor:
-    """Its values come either as `raw` bytes or in the list for its datatype."""
+    """An input tensor, whose values are either the `raw` bytes or its datatype's list."""
     lists = [values for _, values in tensor.contents.ListFields()]
     if len(lists) + (raw is not None) > 1:
         raise RequestError(f"the input {tensor.name} has its values in two places", tensor.name)

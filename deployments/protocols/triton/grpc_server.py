@@ -23,6 +23,8 @@ _OPTIONS = [
 
 
 class GrpcPort:
+    """Keeps a gRPC server listening on the configured address, and drains one that it replaces."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._address: str | None = None
@@ -32,7 +34,7 @@ class GrpcPort:
         self._grace_s = 0.0
 
     async def configure(self, config: ServerConfig) -> None:
-        """Calls on a port that is given up run to their end."""
+        """Open, move or close the port. Calls on one that is given up run to their end."""
         self._grace_s = max(model.drain_timeout for model in config.models)
         address = config.address(config.grpc_port) if config.grpc_port else None
         if address != self._address:

@@ -12,10 +12,9 @@ from google.protobuf.message import DecodeError
 from lockstep.deployments.frontend.catalog import Caller, Catalog
 from lockstep.deployments.frontend.errors import Failure, UnknownModelError
 from lockstep.deployments.http.draining import is_draining
-from lockstep.deployments.protocols.triton import descriptions
+from lockstep.deployments.protocols.triton import repository
 from lockstep.deployments.protocols.triton.grpc_infer import closing_piece, infer, infer_in_pieces
 from lockstep.deployments.protocols.triton.grpc_messages import MESSAGES, SERVICE, Message
-from lockstep.deployments.protocols.triton.registry import find_model
 from lockstep.engine.errors import RequestError, UnavailableError
 
 _REQUESTS_AT_ONCE = 512  # on one stream. Later ones stay unread until there is room
@@ -34,7 +33,7 @@ Outbox = asyncio.Queue[bytes | Failure | None]  # a failure or None ends the str
 
 
 class InferenceService:
-    """Handlers take bytes, so that nothing is parsed for a caller who has no key."""
+    """The service's handlers. They take bytes, so nothing is parsed for a caller with no key."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -50,7 +49,7 @@ class InferenceService:
         return grpc.method_handlers_generic_handler(SERVICE, methods)
 
     def stop_reading(self) -> None:
-        """Each stream ends once it has answered what it has read: idle ones would stay for ever."""
+        """End each stream once it has answered what it has read: idle ones would stay for ever."""
         for reader in self._readers:
             reader.cancel()
 
@@ -100,7 +99,7 @@ class InferenceService:
             await outbox.put(None)
 
     async def _answer(self, content: bytes, context: Context, outbox: Outbox) -> None:
-        """A request fails alone, unless its stream was opened with `triton_grpc_error`."""
+        """Answer one request. It fails alone, unless its stream has `triton_grpc_error`."""
         request = MESSAGES["ModelInferRequest"]()
         try:
             with self._admitting(context) as caller:
@@ -122,30 +121,30 @@ class InferenceService:
 
 
 async def _server_metadata(caller: Caller, request: Message) -> Message:
-    return MESSAGES["ServerMetadataResponse"](**descriptions.SERVER_METADATA)
+    return MESSAGES["ServerMetadataResponse"](**repository.SERVER_METADATA)
 
 
 async def _repository_index(caller: Caller, request: Message) -> Message:
     is_ready = caller.catalog.router().is_healthy
-    models = [] if request.ready and not is_ready else descriptions.repository_index(is_ready)
+    models = [] if request.ready and not is_ready else repository.repository_index(is_ready)
     return MESSAGES["RepositoryIndexResponse"](models=models)
 
 
 async def _model_ready(caller: Caller, request: Message) -> Message:
     response = MESSAGES["ModelReadyResponse"]()
     with suppress(UnknownModelError):
-        find_model(request.name, request.version)
+        repository.find_model(request.name, request.version)
         response.ready = caller.catalog.router().is_healthy
     return response
 
 
 async def _model_metadata(caller: Caller, request: Message) -> Message:
-    metadata = descriptions.model_metadata(request.name, request.version)
+    metadata = repository.model_metadata(request.name, request.version)
     return MESSAGES["ModelMetadataResponse"](**metadata)
 
 
 async def _model_config(caller: Caller, request: Message) -> Message:
-    config = descriptions.model_config(request.name, request.version)
+    config = repository.model_config(request.name, request.version)
     return MESSAGES["ModelConfigResponse"](config=config)
 
 

@@ -52,7 +52,7 @@ def _schema_in(guide: str) -> dict[str, Any]:
 
 
 def _listed(value: Any) -> Any:
-    """One element comes as a scalar, and an empty word means none."""
+    """The value as a list. One element comes as a scalar, and an empty word means none."""
     return [item for item in (value if isinstance(value, list) else [value]) if item != ""]
 
 
@@ -63,6 +63,8 @@ Weights = Annotated[
 
 
 class Inputs(BaseModel):
+    """One row of inputs, under TensorRT-LLM's names."""
+
     text_input: str
     max_tokens: int
     stop_words: Words = []
@@ -107,7 +109,7 @@ class Inputs(BaseModel):
 
     @property
     def sequences(self) -> int:
-        """Every beam is returned, unless a number of them above one is asked for."""
+        """How many to return: every beam, unless a number above one is asked for."""
         return self.num_return_sequences if self.num_return_sequences > 1 else self.beam_width
 
     @property

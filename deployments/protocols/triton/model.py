@@ -17,6 +17,8 @@ Declared = dict[str, tuple[str, list[int]]]  # by name: the datatype, and the sh
 
 @dataclass(frozen=True)
 class TritonModel:
+    """A model's declared tensors, and the function that runs it."""
+
     inputs: Declared
     outputs: Declared
     run: Callable[[ServedModel, Tensors], Awaitable[Tensors]]
@@ -45,12 +47,12 @@ class TritonModel:
 
 
 def chosen(results: Tensors, wanted: list[str]) -> Tensors:
-    """A request that names no outputs gets them all."""
+    """The outputs that a request names, or all if it names none."""
     return {name: results[name] for name in wanted or results}
 
 
 def row_count(tensor: Tensor) -> int:
-    """A flat tensor is one row."""
+    """The tensor's batch size. A flat tensor is one row."""
     return len(tensor) if tensor.ndim > 1 else 1
 
 

@@ -16,7 +16,7 @@ _MAX_WORDS = 256
 
 
 async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
-    """Its integers are of the type that REQUEST_OUTPUT_LEN has: LMDeploy's or TensorRT-LLM's."""
+    """Texts to ids, in REQUEST_OUTPUT_LEN's integer type: LMDeploy's or TensorRT-LLM's."""
     _required(tensors, "O", "QUERY")
     lengths = _required(tensors, "iu", "REQUEST_OUTPUT_LEN")
     rows = await offload(lambda: list(rows_of(tensors)), is_large(tensors.values()))
@@ -44,7 +44,7 @@ async def _preprocess(model: ServedModel, tensors: Tensors) -> Tensors:
 
 
 def _word_tensor(lists: list[tuple[list[int], list[int]]]) -> Tensor:
-    """`[rows, 2, tokens]`"""
+    """Each row's word list as `[rows, 2, tokens]`: the ids, and where each phrase ends."""
     tokens = [ids for ids, _ in lists]
     ends_as_wide = [ends + [-1] * (len(ids) - len(ends)) for ids, ends in lists]
     return np.stack([padded(tokens, np.int32), padded(ends_as_wide, np.int32, -1)], axis=1)
@@ -77,7 +77,7 @@ async def _postprocess(model: ServedModel, tensors: Tensors) -> Tensors:
 
 
 def _required(tensors: Tensors, kinds: str, *spellings: str) -> Tensor:
-    """`kinds` are NumPy's: "O" for text, "iu" for integers."""
+    """The tensor with one of these names. `kinds` are NumPy's: "O" is text, "iu" integers."""
     found = next((tensors[name] for name in spellings if name in tensors), None)
     if found is None or found.dtype.kind not in kinds or found.size == 0:
         raise RequestError(

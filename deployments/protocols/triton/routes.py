@@ -9,10 +9,9 @@ from starlette.routing import Route
 
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import caller_of
-from lockstep.deployments.protocols.triton import descriptions
+from lockstep.deployments.protocols.triton import repository
 from lockstep.deployments.protocols.triton.generate import generate
 from lockstep.deployments.protocols.triton.infer import infer
-from lockstep.deployments.protocols.triton.registry import find_model
 from lockstep.deployments.protocols.triton.text_model import ENSEMBLE
 from lockstep.engine.errors import RequestError
 
@@ -25,29 +24,29 @@ def triton_routes(catalog: Catalog) -> list[Route]:
 
     async def ready(request: Request) -> Response:
         if request.path_params:
-            find_model(*_name_and_version(request))
+            repository.find_model(*_name_and_version(request))
         return Response(status_code=200 if catalog.router().is_healthy else 400)
 
     async def about_server(request: Request) -> Response:
-        return JSONResponse(descriptions.SERVER_METADATA)
+        return JSONResponse(repository.SERVER_METADATA)
 
     async def index(request: Request) -> Response:
-        return JSONResponse(descriptions.repository_index(catalog.router().is_healthy))
+        return JSONResponse(repository.repository_index(catalog.router().is_healthy))
 
     async def metadata(request: Request) -> Response:
-        return JSONResponse(descriptions.model_metadata(*_name_and_version(request)))
+        return JSONResponse(repository.model_metadata(*_name_and_version(request)))
 
     async def config(request: Request) -> Response:
-        return JSONResponse(descriptions.model_config(*_name_and_version(request)))
+        return JSONResponse(repository.model_config(*_name_and_version(request)))
 
     async def run_tensors(request: Request) -> Response:
         name, version = _name_and_version(request)
-        model = find_model(name, version)
+        model = repository.find_model(name, version)
         return await infer(request, await caller_of(request).model(), name, model)
 
     async def run_text(as_events: bool, request: Request) -> Response:
         name, version = _name_and_version(request)
-        if find_model(name, version) is not ENSEMBLE:
+        if repository.find_model(name, version) is not ENSEMBLE:
             raise RequestError(
                 f"{name} generates nothing: use ensemble, or this model's infer route"
             )

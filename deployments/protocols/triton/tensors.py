@@ -42,7 +42,7 @@ class Input(BaseModel):
     parameters: Parameters = Parameters()
 
     def decode(self, raw: bytes) -> Tensor:
-        """`raw` is its part of the binary data, if it has one."""
+        """Its values. `raw` is its part of the binary data, if it has one."""
         try:
             if self.datatype not in (*_NUMBERS, "BYTES"):
                 raise ValueError(f"{self.datatype} is not a datatype")

@@ -41,9 +41,12 @@ class _TextModel(TritonModel):
     ) -> AsyncGenerator[tuple[Tensors, bool]]:
         inference = await Inference.prepare(model, await _batch(tensors))
         async with aclosing(inference.stream()) as stream:
-            async for news in stream:
-                for outputs in news:
-                    yield _as_tensors(outputs, rows=1), inference.is_over and outputs is news[-1]
+            async for responses in stream:
+                for outputs in responses:
+                    yield (
+                        _as_tensors(outputs, rows=1),
+                        inference.is_over and outputs is responses[-1],
+                    )
 
     @property
     def _input_names(self) -> set[str]:
@@ -71,7 +74,7 @@ async def _generate(model: ServedModel, tensors: Tensors) -> Tensors:
 
 
 def _as_tensors(outputs: Outputs, rows: int) -> Tensors:
-    """Each is `[rows, sequences, ...]`, but as in Triton, the texts are one flat list."""
+    """The outputs as `[rows, sequences, ...]`. As in Triton, the texts are one flat list."""
     tensors: Tensors = {}
     for name, entries in outputs.items():
         match name:

@@ -36,7 +36,10 @@ _BEYOND_GRAMMARS = (
 
 
 def schema_rule(schema: Json, is_strict: bool, name: str = "") -> Rule:
-    """A strict schema is refused for a keyword that cannot be enforced. `name` begins each path."""
+    """A schema's rule. If strict, it is refused for a keyword that cannot be enforced.
+
+    `name` begins each path that is reported.
+    """
     return _Rewriter(Subschema.root(schema, name), is_strict).rule()
 
 
@@ -247,7 +250,7 @@ class _Rewriter:
                 raise schema.error(f"it has over {MAX_WIDTH} optional properties and alternatives")
 
     def _is_enforceable(self, node: Json) -> bool:
-        """Even if nothing fits it: that is no fault in an optional property or a union."""
+        """Whether llguidance takes it. That nothing fits is no fault in an optional part."""
         refusal = self._refusal(node)
         return not refusal or refusal.startswith("Unsatisfiable")
 
@@ -273,7 +276,7 @@ def _add(node: Json, condition: Json) -> None:
 
 
 def _discriminators(schema: Subschema) -> set[str]:
-    """Pydantic needs the tag to pick a member of a union, even if the tag has a default."""
+    """The name of a union's tag, which Pydantic needs in a reply even if it has a default."""
     match schema.keywords.get("discriminator"):
         case {"propertyName": str(name)}:
             return {name}
@@ -281,7 +284,7 @@ def _discriminators(schema: Subschema) -> set[str]:
 
 
 def _with_decimals_as_numbers(members: list[Subschema]) -> list[Subschema]:
-    """Pydantic gives a Decimal's bounds for a number, and its digits for a string beside that."""
+    """Merges the two members that Pydantic writes for a Decimal: its bounds, and its digits."""
     merged: list[Subschema] = []
     for member in members:
         digits = decimal_digits(member.keywords.get("pattern", ""))

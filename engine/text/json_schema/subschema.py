@@ -115,6 +115,8 @@ class Document:
 
 @dataclass(frozen=True)
 class Subschema:
+    """A schema at one place in its document."""
+
     contents: Any
     document: Document
     pointer: str

@@ -47,7 +47,7 @@ class JsonVocabulary(Vocabulary):
         return table
 
     def _is_literal(self, piece: str, token: int) -> bool:
-        """An added token is the text that it matches, unless the model writes text with it too.
+        """Whether it is an added token that stands for its spelling, and for no other text.
 
         A byte-level model knows `ü` as the byte 0xFC, which is no text.
         """
@@ -61,7 +61,7 @@ class JsonVocabulary(Vocabulary):
         return _encode(self._backend, text, add_special_tokens)
 
     def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
-        """How text is cut next to a control token is the library's business, so it sees the whole.
+        """Encode the parts as one text, so that the library decides the cuts at control tokens.
 
         If a text would yield a guarded token, the real ones go by secret aliases instead. It may
         do so by quoting one, or through a normaliser or a merge.
@@ -109,7 +109,7 @@ def _joined(parts: Sequence[Part], spell: Callable[[int], str]) -> str:
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """Unlike `encode`, the batch call releases the GIL."""
+    """Encode a batch of one: unlike `encode`, that call releases the GIL."""
     return list(backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
 

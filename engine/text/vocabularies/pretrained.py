@@ -23,7 +23,7 @@ _NAME_OTHER_FILES = ("auto_map", "fast_tokenizer_files")
 def from_tokenizer_json(
     path: Path, content: bytes, config: TokenizerConfig
 ) -> tokenizers.Tokenizer:
-    """transformers takes a second to import, so it is spared a config that changes nothing."""
+    """The file's tokenizer. transformers is slow to import, so is used only if it would differ."""
     backend = tokenizers.Tokenizer.from_buffer(content)
     name = _named_class(config) if _changes_spaces(config, backend) else None
     if name is None and _has_every_token(backend, config):
@@ -32,7 +32,7 @@ def from_tokenizer_json(
 
 
 def from_vocab_json(path: Path, content: bytes, config: TokenizerConfig) -> tokenizers.Tokenizer:
-    """The file has no rules for splitting text, so they are those of its class."""
+    """The file's tokenizer, with its class's rules for splitting text, since it has none."""
     model_type = read_optional_json(path.with_name("config.json")).get("model_type", "")
     name = _CLASS_BY_MODEL_TYPE.get(model_type) or _named_class(config) or "GPT2Tokenizer"
     lines = require_file(path.with_name("merges.txt")).read_text("utf-8-sig").split("\n")
@@ -44,7 +44,7 @@ def from_vocab_json(path: Path, content: bytes, config: TokenizerConfig) -> toke
 
 
 def _named_class(config: TokenizerConfig) -> str | None:
-    """None for a class that has no rules of its own, or that only the checkpoint's code has."""
+    """The config's class, unless it has no rules of its own or is only in the checkpoint's code."""
     import transformers
 
     name = (config.tokenizer_class or "").removesuffix("Fast")
@@ -74,7 +74,7 @@ def _has_every_token(backend: tokenizers.Tokenizer, config: TokenizerConfig) -> 
 
 
 def _build(name: str, folder: Path, files: dict[str, bytes]) -> tokenizers.Tokenizer:
-    """transformers reads copies, so that it meets no code, no rival file and no byte-order mark."""
+    """Have transformers read copies, so that it meets no code, rival file or byte-order mark."""
     import transformers
 
     with TemporaryDirectory(prefix="lockstep-tokenizer-") as copies:

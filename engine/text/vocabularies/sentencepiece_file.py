@@ -84,16 +84,17 @@ class SentencePieceVocabulary(Vocabulary):
         return tokens
 
     def _encode(self, text: str, is_first: bool) -> list[int]:
-        """Each text gets a first space, as in the models' own code, unless `legacy` is false.
+        """Encode one text, with a first space, as the models' own code does.
 
-        Then only the first does, if it has none. The call for a batch releases the GIL.
+        If `legacy` is false, only the first text gets one, if it has none. The call for a batch
+        releases the GIL.
         """
         needs_space = is_first and not text.startswith((" ", "▁"))
         processor = self._processor if self._spaceless is None or needs_space else self._spaceless
         return list(processor.encode([text], num_threads=1)[0])
 
     def _letter_by_letter(self, token: int) -> list[int]:
-        """SentencePiece always matches a user-defined piece, and cannot be told not to."""
+        """Spell out a user-defined piece, which SentencePiece cannot be told not to match."""
         tokens = []
         for letter in self._processor.id_to_piece(token):
             pieces = (

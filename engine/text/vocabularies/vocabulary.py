@@ -11,6 +11,8 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 class Vocabulary(ABC):
+    """A tokenizer file's tokens, and its way of cutting text into them."""
+
     size: int
     added: dict[str, int]  # tokens that are matched whole in a text, by spelling
     special: set[int]  # tokens that have no text of their own
@@ -27,7 +29,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
-        """No text among the parts may yield a token that is `guarded`."""
+        """The ids of texts and ids together. No text may yield a token that is `guarded`."""
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = self.encode_parts([text], ())
@@ -52,7 +54,7 @@ def _splitter(spellings: frozenset[str]) -> re.Pattern[str]:
 
 
 def any_of(spellings: Collection[str]) -> str:
-    """A pattern that prefers the longest."""
+    """A pattern for any of these spellings, which prefers the longest."""
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 

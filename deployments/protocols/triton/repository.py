@@ -1,14 +1,21 @@
-"""What KServe clients are told about the server and its models, over HTTP and gRPC alike."""
+"""The model repository: the models that KServe clients see, over HTTP and gRPC alike."""
 
 from typing import Any
 
+from lockstep.deployments.frontend.errors import UnknownModelError
 from lockstep.deployments.protocols.triton.inputs import Inputs
-from lockstep.deployments.protocols.triton.model import MAX_BATCH, Declared
-from lockstep.deployments.protocols.triton.registry import MODELS, find_model
+from lockstep.deployments.protocols.triton.model import MAX_BATCH, Declared, TritonModel
+from lockstep.deployments.protocols.triton.processing import POSTPROCESSING, PREPROCESSING
 from lockstep.deployments.protocols.triton.text_model import ENSEMBLE
 
 Json = dict[str, Any]
 
+MODELS = {
+    "ensemble": ENSEMBLE,
+    "tensorrt_llm_bls": ENSEMBLE,
+    "preprocessing": PREPROCESSING,
+    "postprocessing": POSTPROCESSING,
+}
 SERVER_METADATA = {
     "name": "lockstep",
     "version": "2",
@@ -19,6 +26,15 @@ _REQUIRED = {
     *(name for name, field in Inputs.model_fields.items() if field.is_required()),
     *("QUERY", "REQUEST_OUTPUT_LEN", "TOKENS_BATCH"),
 }
+
+
+def find_model(name: str, version: str) -> TritonModel:
+    """The model of this name. An empty version means the latest."""
+    if name not in MODELS:
+        raise UnknownModelError(name, list(MODELS))
+    if version not in ("", "1"):
+        raise UnknownModelError(f"{name}, version {version}")
+    return MODELS[name]
 
 
 def repository_index(is_ready: bool) -> list[Json]:
