@@ -34,7 +34,7 @@ class OutputParser:
         self._reasoning: ReasoningParser | None = None
         self._tools: ToolParser | None = None
         if names := request.callable_tools:
-            self._tools = ToolParser(chat.tools.call_format, names, request.forces_call)
+            self._tools = ToolParser(chat.tools.call_format, names)
         if request.needs_parsing:
             keeps_tags = not request.separate_reasoning
             self._reasoning = ReasoningParser(chat.reasoning, is_reasoning_open, keeps_tags)
@@ -52,6 +52,8 @@ class OutputParser:
                 calls = [call for call in calls if call.index == 0]
             if finish_reason == "stop" and self._tools.has_whole_calls:
                 finish_reason = "tool_calls"
-        if self._request.separate_reasoning:
-            return ChatDelta(reasoning, content, calls, finish_reason)
-        return ChatDelta("", reasoning + content, calls, finish_reason)
+        if not self._request.separate_reasoning:
+            reasoning, content = "", reasoning + content
+        if self._request.forces_call:
+            content = ""  # it can only be the markup of a call that was cut short
+        return ChatDelta(reasoning, content, calls, finish_reason)

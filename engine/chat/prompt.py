@@ -82,15 +82,9 @@ def prepare_chat(
         grammar, unenforced = grammar_of(content.text), content.unenforced
         compile_grammar(grammar)
     if request.callable_tools:
-        if content and not request.forces_call and chat.tools.call_format.is_bare:
-            raise RequestError(
-                "grammar cannot go with a tool_choice of auto: "
-                "this model's calls cannot be told from a structured reply",
-                "grammar",
-            )
-        with grammar_from("tools"):
-            grammar, unenforced = _tool_grammar(request, chat, content, is_reasoning_open)
-            if grammar:
+        grammar, unenforced = _tool_grammar(request, chat, content, is_reasoning_open)
+        if grammar:
+            with grammar_from("tools"):
                 compile_grammar(grammar)
     return ChatPrompt(request, chat, token_ids, is_reasoning_open, grammar, unenforced)
 
@@ -108,7 +102,8 @@ def _tool_grammar(
 ) -> tuple[str | None, Sequence[str]]:
     """The grammar of a reply that may hold calls, and the keywords that it leaves out."""
     tools = request.callable_tools.values()
-    rules = argument_rules(tools, request.forces_call)
+    with grammar_from("tools"):
+        rules = argument_rules(tools, request.forces_call)
     unenforced = [path for rule in rules.values() for path in rule.unenforced]
     calls = CallGrammar(
         chat.tools.call_format,
@@ -118,6 +113,12 @@ def _tool_grammar(
     )
     if request.forces_call:
         return calls.only_calls(), unenforced
+    if content and chat.tools.call_format.is_bare:
+        raise RequestError(
+            "grammar cannot go with a tool_choice of auto: "
+            "this model's calls cannot be told from a structured reply",
+            "grammar",
+        )
     if content:
         return calls.calls_or(content.text), [*content.unenforced, *unenforced]
     if any(tool.strict for tool in tools):

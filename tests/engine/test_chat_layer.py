@@ -12,7 +12,7 @@ from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.chat.prompt import prepare_chat
 from lockstep.engine.chat.reasoning import ReasoningFormat
 from lockstep.engine.chat.request import ChatRequest, NamedToolChoice, Tool
-from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL
+from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL, TOOL_CALL_FORMATS
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.text.conventions import Conventions
@@ -178,6 +178,13 @@ def test_a_reply_ends_with_tool_calls_only_if_it_stops_after_a_whole_call():
     assert parsed(prompt, [call])[3] == "tool_calls"
     assert parsed(prompt, [call], "length")[3] == "length"
     assert parsed(prompt, [call.partition("}")[0]]) == ("", "", ["now{"], "stop")
+
+
+@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
+def test_a_forced_call_leaves_no_markup_wherever_it_ends(call_format):
+    prompt = prepared(chat_in(call_format), tools=[NOW], tool_choice="required")
+    reply = calling("now", "now", call_format=call_format)
+    assert {parsed(prompt, reply[:end])[1] for end in range(1, len(reply))} == {""}
 
 
 def test_markup_of_control_tokens_is_parsed_while_other_control_tokens_stay_hidden():

@@ -38,16 +38,12 @@ class ToolParser:
     """Parses the calls in one streamed reply, for any tool-call format.
 
     A call that begins with a known name streams its arguments as the model writes them. Any other
-    object is held until it ends, and if it proves to be no call, it is content. A forced reply has
-    no content: what is not a call is the markup of one that was cut short.
+    object is held until it ends, and if it proves to be no call, it is content.
     """
 
-    def __init__(
-        self, call_format: ToolCallFormat, names: Collection[str], is_forced: bool = False
-    ) -> None:
+    def __init__(self, call_format: ToolCallFormat, names: Collection[str]) -> None:
         self._format = call_format
         self._names = names
-        self._is_forced = is_forced
         self._opening = regex.compile(rf"\s{{0,8}}{regex.escape(call_format.marker)}[\s[]*\{{")
         self._glue = regex.compile(f"(?:{_END_OF_CALL}|{call_format.glue})*")
         self._unread = ""
@@ -73,7 +69,7 @@ class ToolParser:
         next(self._parser)
         if is_last and not (self._is_after_call or (is_cut and self._is_beginning_call)):
             self._new_content += self._object + self._unread
-        return "" if self._is_forced else self._new_content, self._new_calls
+        return self._new_content, self._new_calls
 
     @property
     def _is_beginning_call(self) -> bool:
