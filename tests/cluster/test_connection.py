@@ -44,7 +44,7 @@ async def linked(timeout_s=30):
     """Gives an engine that holds one request, the link, its task, and what was heard."""
     engine, listener, heard = Engine(), await open_listener(), []
     connection = await Connection.connect(listener.endpoint)
-    request_context = asyncio.create_task(
+    serving = asyncio.create_task(
         Dispatcher(engine, INFO).serve(await listener.accept(), timeout_s)
     )
 
@@ -58,7 +58,7 @@ async def linked(timeout_s=30):
         await until(lambda: engine.submitted)
         yield engine, link, running, heard
         running.cancel()
-    await asyncio.wait_for(request_context, 30)
+    await asyncio.wait_for(serving, 30)
 
 
 @on_a_loop
@@ -151,7 +151,7 @@ async def test_a_broken_engine_ends_the_link_and_its_answers_are_dropped():
 @on_a_loop
 async def test_a_gateway_learns_that_a_request_was_scheduled_even_if_the_leader_then_dies():
     async with linked() as (engine, _, running, heard):
-        await asyncio.wrap_future(engine.broadcast_object(["a", "another gateway's"]))
+        await asyncio.wrap_future(engine.announce(["a", "another gateway's"]))
         engine.failure = MemoryError()
         await asyncio.wait([running])
         assert running.exception() and heard == [Scheduled(["a"])]
