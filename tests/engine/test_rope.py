@@ -71,7 +71,10 @@ def test_each_spelling_matches_transformers(keys):
 
 
 def test_scaling_added_to_a_newer_config_keeps_its_theta():
-    assert spec_of(rope_parameters={"rope_theta": 1e6}, rope_scaling=YARN).rope.rope_theta == 1e6
+    assert (
+        spec_of(rope_parameters={"rope_theta": 1e6}, rope_scaling=YARN).attention[0].rope.rope_theta
+        == 1e6
+    )
 
 
 @pytest.mark.parametrize(
