@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from lockstep.kernels.interface import Batch, Matrix, Norm, SamplingTable
+from lockstep.kernels.operands import Batch, Matrix, Norm, SamplingTable
 from lockstep.kernels.layout import Heads
 
 COMPACT_BLOCK_INPUTS: int

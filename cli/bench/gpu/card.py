@@ -85,7 +85,7 @@ class Bench:
 
     def _seconds(self, operation: Callable[[], object]) -> float:
         """As a graph, since Python takes longer to launch a small kernel than a GPU to run it."""
-        replay = self.kernels.capture(operation)  # type: ignore[arg-type]
+        replay = self.kernels.capture(operation) or operation  # type: ignore[arg-type]
 
         def burst(calls: int) -> float:
             start = time.perf_counter()
