@@ -1,4 +1,7 @@
-"""Imports little: `pytest -m gpu` runs on machines that have neither Ray nor the API clients."""
+"""The models and servers that tests share, and how tests are dealt out to worker processes.
+
+It imports little: `pytest -m gpu` runs on machines that have neither Ray nor the API clients.
+"""
 
 import os
 import signal
@@ -14,11 +17,50 @@ if not torch.cuda.is_available():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 GPU_TESTS = Path(__file__).with_name("gpu")
+SHARED_SERVERS = ("server", "fast_server")
+MOST_WORKERS = 4  # with more, the rest would only wait for the two that have a server
+
+
+def allowed_cores():
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Only a plain `pytest` has workers. A run of chosen files or markers stays in one process."""
+    is_plain = config.args_source == config.ArgsSource.TESTPATHS
+    is_plain &= config.option.markexpr.startswith("not cluster") and not config.option.keyword
+    workers = min(len(allowed_cores()), MOST_WORKERS)
+    return workers if is_plain and workers > 1 else 0
+
+
+def pytest_configure(config):
+    """Gives each worker cores of its own, since an engine takes all those that it may use."""
+    if (worker := getattr(config, "workerinput", None)) and (cores := allowed_cores()):
+        number = int(worker["workerid"].removeprefix("gw"))
+        sharers = min(worker["workercount"], len(cores))
+        os.sched_setaffinity(0, cores[number % sharers :: sharers])
+        torch.set_num_threads(len(allowed_cores()))
 
 
 def pytest_ignore_collect(collection_path, config):
     is_elsewhere = collection_path.parent == GPU_TESTS.parent and collection_path != GPU_TESTS
     return (config.getoption("markexpr") in ("gpu", "triton") and is_elsewhere) or None
+
+
+def pytest_itemcollected(item):
+    """One worker runs all of a server's tests, or of a file's, so each fixture is made once."""
+    servers = (name for name in SHARED_SERVERS if name in item.fixturenames)
+    item.add_marker(pytest.mark.xdist_group(next(servers, item.path.stem)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Under `$LOCKSTEP_TEST_NO_SKIPS`, a test that lacks a program or a file fails."""
+    report = yield
+    if report.skipped and os.environ.get("LOCKSTEP_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[-1]} ($LOCKSTEP_TEST_NO_SKIPS is set)"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +77,7 @@ def reference():
 
 @pytest.fixture(scope="session")
 def real_model():
+    """For tests of what a trained model says, or of real sizes."""
     from lockstep.engine.checkpoint.locate import locate
     from support.models import REAL_MODEL
 
@@ -42,7 +85,16 @@ def real_model():
 
 
 @pytest.fixture(scope="session")
+def fast_model(real_model, tmp_path_factory):
+    """Small random weights, with the real model's tokenizer, chat template and context."""
+    from support.models import write_stand_in
+
+    return write_stand_in(real_model, tmp_path_factory.mktemp("fast"))
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
+    """Small random weights, with a SentencePiece tokenizer of a few hundred tokens."""
     from support.models import write_tiny_llama
 
     return write_tiny_llama(tmp_path_factory.mktemp("tiny"))
@@ -55,6 +107,15 @@ def server(real_model):
     from support.servers import serving
 
     with serving(REAL_MODEL) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def fast_server(fast_model):
+    """For tests that need neither sensible text nor a reply that takes its time."""
+    from support.servers import serving
+
+    with serving(fast_model, "--served-model-name", "org/fast") as running:
         yield running
 
 

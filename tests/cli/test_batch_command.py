@@ -82,18 +82,20 @@ def started(fake, monkeypatch):
     return models
 
 
-def test_the_answers_are_those_of_the_api(server, batch):
+def test_the_answers_are_those_of_the_api(fast_server, batch):
     settings = {"max_tokens": 4, "seed": 1}
     chat = request("chat", messages=[{"role": "user", "content": "Hi"}], **settings)
     chat["url"] = "/v1/chat/completions"
     refused = request("refused", prompt="Hi", top_p=2)
     batch.input.write_bytes(lines(request("text", prompt="Hi", **settings), refused, chat))
-    assert "1 of 3 lines failed" in batch.run(server.url)
+    assert "1 of 3 lines failed" in batch.run(fast_server.url)
 
     records = {record["custom_id"]: record for record in batch.records}
     text, reply = (records[name]["response"]["body"]["choices"][0] for name in ("text", "chat"))
-    assert text["text"] == server.text("Hi", **settings)
-    assert reply["message"]["content"] == server.chat("Hi", **settings).choices[0].message.content
+    assert text["text"] == fast_server.text("Hi", **settings)
+    assert (
+        reply["message"]["content"] == fast_server.chat("Hi", **settings).choices[0].message.content
+    )
     assert records["text"].keys() == {"id", "custom_id", "response", "error"}
     assert (records["text"]["response"]["status_code"], records["text"]["error"]) == (200, None)
     assert records["refused"]["response"]["body"]["error"]["param"] == "top_p"

@@ -83,9 +83,9 @@ def test_the_report_holds_lockstep_against_the_best_peer_and_its_own_engine():
     assert [plotted.count(marker) for marker in "+*"] == [2, 2]
 
 
-def test_a_server_and_transformers_are_measured_in_one_run(server, real_model, capsys):
+def test_a_server_and_transformers_are_measured_in_one_run(server, fast_model, capsys):
     before = server.gauge("generated_tokens")
-    flags = ["--workload", "3:8:5", "--rounds", "2", "--transformers", str(real_model), "--json"]
+    flags = ["--workload", "3:8:5", "--rounds", "2", "--transformers", str(fast_model), "--json"]
     main(["bench", f"{server.url}/v1", *flags])
     results = json.loads(capsys.readouterr().out)["3:8:5"]
     assert list(results) == [server.url, "transformers"]

@@ -91,14 +91,14 @@ def test_ctrl_c_stops_the_reply_and_the_chat_goes_on():
     assert chat.exitstatus == 0
 
 
-def test_piped_lines_get_the_replies_that_the_api_gives(server, capsys, monkeypatch):
+def test_piped_lines_get_the_replies_that_the_api_gives(fast_server, capsys, monkeypatch):
     typed = "\ufeffName a boat.\r\n\r\nAnother.\r\n/exit\r\nUnread.\r\n"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
-    main(["chat", server.url, "--seed=7", "--max-tokens=6"])
+    main(["chat", fast_server.url, "--seed=7", "--max-tokens=6"])
     messages = []
     for question in ("Name a boat.", "Another."):
         messages.append({"role": "user", "content": question})
-        reply = server.chat(messages, seed=7, max_tokens=6).choices[0].message.content
+        reply = fast_server.chat(messages, seed=7, max_tokens=6).choices[0].message.content
         messages.append({"role": "assistant", "content": reply})
     assert capsys.readouterr().out == "".join(f"{each['content']}\n" for each in messages[1::2])
 

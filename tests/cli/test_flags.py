@@ -14,11 +14,16 @@ from lockstep.deployments.config import ModelConfig
 from support.servers import LOCKSTEP, free_port
 
 
-def complaint(*arguments):
-    result = subprocess.run([LOCKSTEP, *map(str, arguments)], capture_output=True, text=True)
-    assert result.returncode != 0
-    assert "Traceback" not in result.stderr
-    return result.stderr.splitlines()[-1]
+@pytest.fixture
+def complaint(capsys):
+    def last_line(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        assert ending.value.code
+        is_argparse_s = ending.value.code == 2
+        return (capsys.readouterr().err if is_argparse_s else ending.value.code).splitlines()[-1]
+
+    return last_line
 
 
 @pytest.mark.parametrize(
@@ -35,20 +40,28 @@ def complaint(*arguments):
         (["--enable-lora"], "unrecognized arguments: --enable-lora"),
         (["--min-replicas", 0], "needs max_replicas"),
         (["--api-key", ""], "--api-key: a key must be"),
-        (["--address", "127.0.0.1:1"], "cannot join the Ray cluster"),
     ],
     ids=str,
 )
-def test_a_bad_flag(tiny_model, flags, cause):
+def test_a_bad_flag(complaint, tiny_model, flags, cause):
     assert cause in complaint("serve", tiny_model, "--port", free_port(), *flags)
 
 
-def test_a_port_in_use(tiny_model):
+def test_a_cluster_that_is_not_there(tiny_model):
+    """In a process of its own, since it configures Ray."""
+    command = [LOCKSTEP, "serve", tiny_model, "--address", "127.0.0.1:1"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode != 0
+    assert "Traceback" not in result.stderr
+    assert "cannot join the Ray cluster" in result.stderr.splitlines()[-1]
+
+
+def test_a_port_in_use(complaint, tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in complaint("serve", tiny_model, "--port", taken.getsockname()[1])
 
 
-def test_a_benchmark_with_no_server():
+def test_a_benchmark_with_no_server(complaint):
     assert "did not answer" in complaint("bench", f"127.0.0.1:{free_port()}")
 
 

@@ -12,14 +12,14 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_past_the_context_is_refused_before_any_stream_opens(server, stream):
+def test_a_prompt_past_the_context_is_refused_before_any_stream_opens(fast_server, stream):
     with pytest.raises(openai.BadRequestError, match=r"9000 tokens.*8192 tokens"):
-        server.complete(" tea" * 9000, stream=stream)
+        fast_server.complete(" tea" * 9000, stream=stream)
 
 
-def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
-    fields = {"max_tokens": 150, "seed": 1, "ignore_eos": True}
-    stream = server.complete("Once", stream=True, **fields)
+def test_bad_token_ids_are_named_while_another_stream_goes_on(fast_server):
+    fields = {"max_tokens": 300, "seed": 1, "ignore_eos": True}
+    stream = fast_server.complete("Once", stream=True, **fields)
     for token in (49_152, -1):
         for field, value in [
             ("logit_bias", {token: 1}),
@@ -27,9 +27,9 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
             ("prompt", [5, token]),
         ]:
             with pytest.raises(openai.BadRequestError) as caught:
-                server.complete(**{"prompt": "Once", "min_tokens": 2, field: value})
+                fast_server.complete(**{"prompt": "Once", "min_tokens": 2, field: value})
             assert caught.value.param == field
-    assert "".join(chunk.choices[0].text for chunk in stream) == server.text("Once", **fields)
+    assert "".join(chunk.choices[0].text for chunk in stream) == fast_server.text("Once", **fields)
 
 
 @pytest.mark.parametrize(
@@ -58,8 +58,10 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(server):
     ],
     ids=lambda fields: str(fields)[:40],
 )
-def test_a_bad_field_is_named(server, fields):
-    response = server.http.post("/v1/completions", content=json.dumps({"prompt": "Hi"} | fields))
+def test_a_bad_field_is_named(fast_server, fields):
+    response = fast_server.http.post(
+        "/v1/completions", content=json.dumps({"prompt": "Hi"} | fields)
+    )
     error, (field,) = response.json()["error"], fields
     assert (response.status_code, error["type"]) == (400, "invalid_request_error")
     assert error["param"].startswith(field)
@@ -80,28 +82,28 @@ def test_a_bad_field_is_named(server, fields):
         ({"messages": HELLO, "max_completion_tokens": 9000}, "max_completion_tokens"),
     ],
 )
-def test_a_bad_chat_field_is_named(server, fields, param):
-    response = server.http.post("/v1/chat/completions", json=fields)
+def test_a_bad_chat_field_is_named(fast_server, fields, param):
+    response = fast_server.http.post("/v1/chat/completions", json=fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
 
 
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"\xff\xfe", b"[" * 100_000, b'{"prompt": "\\ud800"}'], ids=len
 )
-def test_a_body_that_is_not_a_json_object_is_refused(server, body):
-    response = server.http.post("/v1/completions", content=body)
+def test_a_body_that_is_not_a_json_object_is_refused(fast_server, body):
+    response = fast_server.http.post("/v1/completions", content=body)
     assert response.status_code == 400
     assert "the request body" in response.json()["error"]["message"]
 
 
-def test_a_body_saved_on_windows_with_nulls_means_the_same(server):
+def test_a_body_saved_on_windows_with_nulls_means_the_same(fast_server):
     body = codecs.BOM_UTF8 + b'{\r\n"prompt": "Hi", "seed": 1, "stop": null, "top_p": null}\r\n\r\n'
-    reply = server.http.post("/v1/completions", content=body).json()
-    assert reply["choices"][0]["text"] == server.text("Hi", seed=1)
+    reply = fast_server.http.post("/v1/completions", content=body).json()
+    assert reply["choices"][0]["text"] == fast_server.text("Hi", seed=1)
 
 
-def test_an_oversized_body_is_refused_before_it_is_even_sent(server):
-    address = urlsplit(server.url)
+def test_an_oversized_body_is_refused_before_it_is_even_sent(fast_server):
+    address = urlsplit(fast_server.url)
     with socket.create_connection((address.hostname, address.port), timeout=60) as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 999999999\r\n\r\n"
@@ -109,29 +111,31 @@ def test_an_oversized_body_is_refused_before_it_is_even_sent(server):
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
 
 
-def test_an_oversized_body_of_unstated_length_is_refused(server):
+def test_an_oversized_body_of_unstated_length_is_refused(fast_server):
     pieces = (b" " * 2**20 for _ in range(MAX_BODY_BYTES // 2**20 + 1))
-    assert server.http.post("/v1/completions", content=pieces).status_code == 413
+    assert fast_server.http.post("/v1/completions", content=pieces).status_code == 413
 
 
-def test_a_text_that_cannot_fit_is_refused_without_being_tokenised(server):
-    for ask in (server.complete, server.chat):
+def test_a_text_that_cannot_fit_is_refused_without_being_tokenised(fast_server):
+    for ask in (fast_server.complete, fast_server.chat):
         with pytest.raises(openai.BadRequestError, match="characters"):
             ask("tea " * 1_000_000)
 
 
-def test_an_unknown_model_or_route_is_an_openai_error(server):
-    with pytest.raises(openai.NotFoundError, match="this server has HuggingFaceTB"):
-        server.client.completions.create(model="other", prompt="Hi")
-    assert "no route GET /v1/nothing" in server.http.get("/v1/nothing").json()["error"]["message"]
-    assert server.http.get("/v1/completions").status_code == 405
+def test_an_unknown_model_or_route_is_an_openai_error(fast_server):
+    with pytest.raises(openai.NotFoundError, match="this server has org/fast"):
+        fast_server.client.completions.create(model="other", prompt="Hi")
+    assert (
+        "no route GET /v1/nothing" in fast_server.http.get("/v1/nothing").json()["error"]["message"]
+    )
+    assert fast_server.http.get("/v1/completions").status_code == 405
 
 
-def test_a_reply_that_would_be_huge_is_refused(server):
+def test_a_reply_that_would_be_huge_is_refused(fast_server):
     with pytest.raises(openai.BadRequestError, match="over the limit of 2000000"):
-        server.complete([100] * 8000, n=128, echo=True, logprobs=5, max_tokens=0)
+        fast_server.complete([100] * 8000, n=128, echo=True, logprobs=5, max_tokens=0)
 
 
-def test_fields_that_ask_for_nothing_are_accepted(server):
+def test_fields_that_ask_for_nothing_are_accepted(fast_server):
     idle = {"tools": [], "tool_choice": "auto", "metadata": {"a": "b"}, "user": "u", "store": False}
-    assert server.chat("Hi", max_tokens=1, **idle).usage.completion_tokens == 1
+    assert fast_server.chat("Hi", max_tokens=1, **idle).usage.completion_tokens == 1

@@ -1,4 +1,4 @@
-"""/v1/completions on the real model, through the real `openai` client."""
+"""/v1/completions, through the real `openai` client."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,8 +14,8 @@ BOAT = "A good name for a boat is"
 
 
 @pytest.fixture(scope="module")
-def tea(server):
-    return server.complete(TEA, logprobs=0, **GREEDY).choices[0]
+def tea(fast_server):
+    return fast_server.complete(TEA, logprobs=0, **GREEDY).choices[0]
 
 
 def test_the_model_is_listed_and_healthy(server):
@@ -24,8 +24,8 @@ def test_the_model_is_listed_and_healthy(server):
     assert "kernels: C++" in server.log
 
 
-def test_a_stream_has_the_same_text_one_finish_and_then_usage(server, tea):
-    *chunks, last = server.complete(
+def test_a_stream_has_the_same_text_one_finish_and_then_usage(fast_server, tea):
+    *chunks, last = fast_server.complete(
         TEA, stream=True, stream_options={"include_usage": True}, **GREEDY
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == tea.text
@@ -36,21 +36,23 @@ def test_a_stream_has_the_same_text_one_finish_and_then_usage(server, tea):
     assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], 7, 40)
 
 
-def test_no_part_of_a_stop_string_leaks_into_a_stream(server, tea):
+def test_no_part_of_a_stop_string_leaks_into_a_stream(fast_server, tea):
     tokens, offsets = tea.logprobs.tokens, tea.logprobs.text_offset
     first = next(n for n in range(4, 36) if len(tokens[n]) > 2 and len(tokens[n + 3]) > 2)
     stop = tea.text[offsets[first] + 2 : offsets[first + 3] + 2]
     before = tea.text[: tea.text.index(stop)]
 
-    whole = server.complete(TEA, stop=stop, **GREEDY)
+    whole = fast_server.complete(TEA, stop=stop, **GREEDY)
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (before, "stop")
     assert whole.usage.completion_tokens == first + 4
-    assert "".join(server.pieces(TEA, stop=[stop, "never said"], **GREEDY)) == before
-    assert server.text(TEA, stop=stop, include_stop_str_in_output=True, **GREEDY) == before + stop
+    assert "".join(fast_server.pieces(TEA, stop=[stop, "never said"], **GREEDY)) == before
+    assert (
+        fast_server.text(TEA, stop=stop, include_stop_str_in_output=True, **GREEDY) == before + stop
+    )
 
 
-def test_a_stop_string_that_spells_a_control_token_stops_on_it(server):
-    choice = server.complete(TEA, stop="<|im_start|>", logit_bias={1: 100}).choices[0]
+def test_a_stop_string_that_spells_a_control_token_stops_on_it(fast_server):
+    choice = fast_server.complete(TEA, stop="<|im_start|>", logit_bias={1: 100}).choices[0]
     assert (choice.text, choice.finish_reason, choice.stop_reason) == ("", "stop", "<|im_start|>")
 
 
@@ -64,49 +66,50 @@ def test_characters_arrive_whole(server, real_model, max_tokens):
     assert "\ufffd" not in choice.text[:-1]
 
 
-def test_unseeded_requests_vary_and_return_a_seed_that_replays_them(server):
-    replies = [server.complete(BOAT) for _ in range(10)]
+def test_unseeded_requests_vary_and_return_a_seed_that_replays_them(fast_server):
+    replies = [fast_server.complete(BOAT) for _ in range(10)]
     assert len({reply.choices[0].text for reply in replies}) > 5
-    assert server.text(BOAT, seed=replies[3].seed) == replies[3].choices[0].text
+    assert fast_server.text(BOAT, seed=replies[3].seed) == replies[3].choices[0].text
 
 
-def test_zero_is_a_seed_and_temperature_alone_samples(server):
-    assert server.text(BOAT, seed=0) == server.text(BOAT, seed=0)
-    assert len({server.text(BOAT, temperature=0.8, seed=seed) for seed in range(1, 11)}) > 5
+def test_zero_is_a_seed_and_temperature_alone_samples(fast_server):
+    assert fast_server.text(BOAT, seed=0) == fast_server.text(BOAT, seed=0)
+    assert len({fast_server.text(BOAT, temperature=0.8, seed=seed) for seed in range(1, 11)}) > 5
 
 
-def test_prompts_and_n_are_numbered_in_order_and_each_is_as_it_would_be_alone(server):
-    together = server.complete([TEA, BOAT], n=3, seed=5, ignore_eos=True)
+def test_prompts_and_n_are_numbered_in_order_and_each_is_as_it_would_be_alone(fast_server):
+    together = fast_server.complete([TEA, BOAT], n=3, seed=5, ignore_eos=True)
     alone = [
         c.text
         for p in (TEA, BOAT)
-        for c in server.complete(p, n=3, seed=5, ignore_eos=True).choices
+        for c in fast_server.complete(p, n=3, seed=5, ignore_eos=True).choices
     ]
     assert [(choice.index, choice.text) for choice in together.choices] == list(enumerate(alone))
     assert len(set(alone)) == 6
-    assert alone[0] == server.text(TEA, seed=5, ignore_eos=True)
+    assert alone[0] == fast_server.text(TEA, seed=5, ignore_eos=True)
     assert (together.usage.prompt_tokens, together.usage.completion_tokens) == (14, 96)
 
 
-def test_neighbours_change_no_bit(server):
+def test_neighbours_change_no_bit(fast_server):
     def probe():
-        return server.complete(TEA, max_tokens=64, seed=3, logprobs=5).choices[0]
+        return fast_server.complete(TEA, max_tokens=64, seed=3, logprobs=5).choices[0]
 
     alone = probe()
     with ThreadPoolExecutor(7) as pool:
         neighbours = [
-            pool.submit(server.text, BOAT * (1 + 9 * n), max_tokens=20 * n + 1) for n in range(7)
+            pool.submit(fast_server.text, BOAT * (1 + 9 * n), max_tokens=20 * n + 1)
+            for n in range(7)
         ]
         assert probe() == alone
     assert not any(neighbour.exception() for neighbour in neighbours)
 
 
-def test_a_prompt_is_scored_even_when_it_is_cached(server, real_model):
+def test_a_prompt_is_scored_even_when_it_is_cached(fast_server, fast_model):
     prompt = "\nThe ferry leaves at noon, and the tide turns an hour later. " * 3
     first, second = (
-        server.complete(prompt, echo=True, logprobs=2, max_tokens=0, return_token_ids=True).choices[
-            0
-        ]
+        fast_server.complete(
+            prompt, echo=True, logprobs=2, max_tokens=0, return_token_ids=True
+        ).choices[0]
         for _ in range(2)
     )
     assert first == second
@@ -117,21 +120,21 @@ def test_a_prompt_is_scored_even_when_it_is_cached(server, real_model):
     )
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
     assert {len(top) for top in scores.top_logprobs[1:]} == {2, 3}
-    expected = oracle_logprobs(real_model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    expected = oracle_logprobs(fast_model, tokens)[range(len(tokens) - 1), tokens[1:]]
     assert (torch.tensor(scores.token_logprobs[1:]) - expected).abs().max() < 3e-4
 
 
-def test_an_echo_is_the_prompt_as_typed_streamed_or_not(server):
+def test_an_echo_is_the_prompt_as_typed_streamed_or_not(fast_server):
     prompt, fields = "<|im_start|>user\nHi", {"echo": True, "logprobs": 0, "seed": 1}
-    choice = server.complete(prompt, **fields).choices[0]
+    choice = fast_server.complete(prompt, **fields).choices[0]
     assert choice.text.startswith(prompt)
-    assert "".join(server.pieces(prompt, **fields)) == choice.text
-    assert server.text(prompt, echo=True, max_tokens=0) == prompt
+    assert "".join(fast_server.pieces(prompt, **fields)) == choice.text
+    assert fast_server.text(prompt, echo=True, max_tokens=0) == prompt
 
 
-def test_a_shared_prefix_is_reported_unless_the_salt_differs(server):
+def test_a_shared_prefix_is_reported_unless_the_salt_differs(fast_server):
     def cached(**fields):
-        return server.complete(
+        return fast_server.complete(
             [900] * 40, max_tokens=1, **fields
         ).usage.prompt_tokens_details.cached_tokens
 
@@ -139,22 +142,24 @@ def test_a_shared_prefix_is_reported_unless_the_salt_differs(server):
 
 
 @pytest.mark.parametrize("seed", [None, -1])
-def test_a_repeated_prompt_gets_different_replies(server, seed):
-    first, second = (server.complete([BOAT] * 4, seed=seed, ignore_eos=True) for _ in range(2))
+def test_a_repeated_prompt_gets_different_replies(fast_server, seed):
+    first, second = (fast_server.complete([BOAT] * 4, seed=seed, ignore_eos=True) for _ in range(2))
     assert len({choice.text for choice in first.choices + second.choices}) == 8
 
 
-def test_an_echo_keeps_characters_that_the_tokenizer_drops(server):
-    assert server.text("a\x04\x06b", echo=True, max_tokens=0) == "a\x04\x06b"
+def test_an_echo_keeps_characters_that_the_tokenizer_drops(fast_server):
+    assert fast_server.text("a\x04\x06b", echo=True, max_tokens=0) == "a\x04\x06b"
 
 
-def test_one_call_leaves_slots_for_others(server):
-    with hanging_request(server, prompt=["A", "B", "C"], n=128, max_tokens=500, ignore_eos=True):
-        wait_until(lambda: server.gauge("running") >= 128)
-        assert server.complete(TEA, max_tokens=1).usage.completion_tokens == 1
-        assert (server.gauge("running"), server.gauge("waiting")) == (128, 0)
-    wait_until(server.is_idle)
-    assert len(server.complete(["A", "B", "C"], n=100, max_tokens=1).choices) == 300
+def test_one_call_leaves_slots_for_others(fast_server):
+    with hanging_request(
+        fast_server, prompt=["A", "B", "C"], n=128, max_tokens=500, ignore_eos=True
+    ):
+        wait_until(lambda: fast_server.gauge("running") >= 128)
+        assert fast_server.complete(TEA, max_tokens=1).usage.completion_tokens == 1
+        assert (fast_server.gauge("running"), fast_server.gauge("waiting")) == (128, 0)
+    wait_until(fast_server.is_idle)
+    assert len(fast_server.complete(["A", "B", "C"], n=100, max_tokens=1).choices) == 300
 
 
 def test_a_banned_word_appears_under_no_tokenisation(server):
@@ -172,16 +177,16 @@ def test_a_banned_word_appears_under_no_tokenisation(server):
     )
 
 
-def test_text_can_be_tokenised_and_back(server):
+def test_text_can_be_tokenised_and_back(fast_server):
     def post(route, **body):
-        return server.http.post(route, json=body).json()
+        return fast_server.http.post(route, json=body).json()
 
     tokens = post("/tokenize", prompt="鬱蒼 tea<|im_end|>", return_token_strs=True)
     assert (tokens["token_strs"][-2:], tokens["max_model_len"]) == ([" tea", "<|im_end|>"], 8192)
     assert post("/detokenize", tokens=tokens["tokens"]) == {"prompt": "鬱蒼 tea<|im_end|>"}
     assert post("/detokenize", tokens=[-1])["error"]["param"] == "tokens"
     chat = post("/tokenize", messages=[{"role": "user", "content": "Hi"}])
-    assert chat["count"] == server.chat("Hi", max_tokens=1).usage.prompt_tokens
+    assert chat["count"] == fast_server.chat("Hi", max_tokens=1).usage.prompt_tokens
     assert post("/v1/encode", input=["Hi"], do_preprocess=True) == {
         "input_ids": [chat["tokens"]],
         "length": [chat["count"]],

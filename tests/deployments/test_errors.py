@@ -23,8 +23,8 @@ from support.traffic import metric
         ("POST /yuan", 405, "PUT /yuan"),
     ],
 )
-def test_a_wrong_route_is_answered_with_the_nearest(server, call, status, nearest):
-    response = server.http.request(*call.split())
+def test_a_wrong_route_is_answered_with_the_nearest(fast_server, call, status, nearest):
+    response = fast_server.http.request(*call.split())
     error = response.json()["error"]
     message = error if "/v2" in call else error["message"]
     assert response.status_code == status
@@ -44,20 +44,24 @@ def refusals(server, status):
         ("/v1/models", {}, 405, ""),
     ],
 )
-def test_a_refusal_is_counted_and_logged_without_its_prompt(server, route, body, status, ending):
-    before, request_id = refusals(server, status), fresh_id()
+def test_a_refusal_is_counted_and_logged_without_its_prompt(
+    fast_server, route, body, status, ending
+):
+    before, request_id = refusals(fast_server, status), fresh_id()
     headers = {"x-request-id": request_id}
-    server.http.post(route, json={"prompt": "a private matter"} | body, headers=headers)
-    assert refusals(server, status) == before + 1
-    wait_until(lambda: f"Request {request_id} was refused with {status}{ending}\n" in server.log)
-    assert "a private matter" not in server.log
+    fast_server.http.post(route, json={"prompt": "a private matter"} | body, headers=headers)
+    assert refusals(fast_server, status) == before + 1
+    wait_until(
+        lambda: f"Request {request_id} was refused with {status}{ending}\n" in fast_server.log
+    )
+    assert "a private matter" not in fast_server.log
 
 
-def test_a_refusal_over_grpc_is_counted(server):
-    before = refusals(server, 404)
+def test_a_refusal_over_grpc_is_counted(fast_server):
+    before = refusals(fast_server, 404)
     with (
-        triton.InferenceServerClient(server.grpc_address) as client,
+        triton.InferenceServerClient(fast_server.grpc_address) as client,
         pytest.raises(InferenceServerException, match="no model"),
     ):
         client.get_model_config("absent")
-    assert refusals(server, 404) == before + 1
+    assert refusals(fast_server, 404) == before + 1

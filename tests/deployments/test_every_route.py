@@ -33,33 +33,37 @@ def together(function, *choices):
         ),
     ],
 )
-def test_the_same_settings_give_the_same_reply(server, routes, settings):
-    answers = together(lambda route: ask(server, route, TEA, max_tokens=16, **settings), routes)
-    alone = server.text(TEA, max_tokens=16, **settings)
+def test_the_same_settings_give_the_same_reply(fast_server, routes, settings):
+    answers = together(
+        lambda route: ask(fast_server, route, TEA, max_tokens=16, **settings), routes
+    )
+    alone = fast_server.text(TEA, max_tokens=16, **settings)
     assert {answer.text for answer in answers.values()} == {alone}
 
 
-def test_the_same_search_finds_the_same_best_reply(server):
+def test_the_same_search_finds_the_same_best_reply(fast_server):
     search = {"max_tokens": 6, "length_penalty": 1.0}
-    choices = server.complete([TEA, TEA], use_beam_search=True, n=2, best_of=3, **search).choices
+    choices = fast_server.complete(
+        [TEA, TEA], use_beam_search=True, n=2, best_of=3, **search
+    ).choices
     best, second, *again = (choice.text for choice in choices)
     assert (again, best != second) == ([best, second], True)
-    assert ask(server, "yuan", TEA, beam_width=3, **search).text == best
-    assert ask(server, "infer", TEA, beam_width=3, **search).pieces[:2] == [best, second]
+    assert ask(fast_server, "yuan", TEA, beam_width=3, **search).text == best
+    assert ask(fast_server, "infer", TEA, beam_width=3, **search).pieces[:2] == [best, second]
 
 
-def test_temperature_alone_samples_and_zero_is_a_seed(server):
+def test_temperature_alone_samples_and_zero_is_a_seed(fast_server):
     def sample(route, seed):
-        return ask(server, route, BOAT, max_tokens=6, temperature=1.0, seed=seed).text
+        return ask(fast_server, route, BOAT, max_tokens=6, temperature=1.0, seed=seed).text
 
     texts = together(sample, ["completions", "generate", "infer", "yuan"], range(6))
     assert all(text == texts["completions", seed] for (_, seed), text in texts.items())
     assert len(set(texts.values())) > 3
 
 
-def test_without_a_seed_replies_vary_and_each_returns_the_seed_that_replays_it(server):
+def test_without_a_seed_replies_vary_and_each_returns_the_seed_that_replays_it(fast_server):
     def sample(route, **seed):
-        return ask(server, route, BOAT, max_tokens=6, temperature=1.0, **seed)
+        return ask(fast_server, route, BOAT, max_tokens=6, temperature=1.0, **seed)
 
     first = together(lambda route, _: sample(route), EVERY, range(2))
     assert len({answer.seed for answer in first.values()}) == len(first)
@@ -68,15 +72,17 @@ def test_without_a_seed_replies_vary_and_each_returns_the_seed_that_replays_it(s
     assert all(answer.text == first[route, 0].text for (route,), answer in again.items())
 
 
-def test_a_reply_ends_at_its_own_first_stop_string(server):
+def test_a_reply_ends_at_its_own_first_stop_string(fast_server):
     greedy = {"max_tokens": 20, "temperature": 0}
-    wholes = {route: ask(server, route, TEA, **greedy).text for route in ("completions", "chat")}
+    wholes = {
+        route: ask(fast_server, route, TEA, **greedy).text for route in ("completions", "chat")
+    }
 
     def check(route, part):
         whole = wholes["chat" if route in CHAT else "completions"]
         stop = whole[slice(*part)]
         expected = whole[: whole.index(stop) + len(stop) * (route in TRITON)]  # Triton keeps it
-        assert ask(server, route, TEA, stop=["how to make", stop], **greedy).text == expected
+        assert ask(fast_server, route, TEA, stop=["how to make", stop], **greedy).text == expected
 
     together(check, BUT_YUAN, [(21, 24), (9, 27)])
 
@@ -102,9 +108,9 @@ def test_a_banned_word_never_appears(server):
 
 
 @pytest.mark.parametrize("route", EVERY)
-def test_a_prompt_past_the_context_is_refused_with_both_lengths(server, route):
+def test_a_prompt_past_the_context_is_refused_with_both_lengths(fast_server, route):
     with pytest.raises(RefusedError, match=r"90\d\d tokens.*8192 tokens"):
-        ask(server, route, " tea" * 9000, max_tokens=1)
+        ask(fast_server, route, " tea" * 9000, max_tokens=1)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +126,11 @@ def test_a_prompt_past_the_context_is_refused_with_both_lengths(server, route):
     ],
 )
 @pytest.mark.parametrize("token", [49_152, -2])
-def test_a_token_outside_the_vocabulary_is_refused_by_name(server, route, field, holding, token):
+def test_a_token_outside_the_vocabulary_is_refused_by_name(
+    fast_server, route, field, holding, token
+):
     with pytest.raises(RefusedError, match=f"{field} holds the token id {token}"):
-        ask(server, route, TEA, max_tokens=2, **{field: holding(token)})
+        ask(fast_server, route, TEA, max_tokens=2, **{field: holding(token)})
 
 
 def held_to(route, schema):
@@ -141,20 +149,20 @@ def held_to(route, schema):
         ({"properties": {"a": {"pattern": "("}}}, "#/properties/a/pattern"),
     ],
 )
-def test_a_bad_schema_is_refused_with_the_reason(server, schema, reason):
+def test_a_bad_schema_is_refused_with_the_reason(fast_server, schema, reason):
     for route in BUT_YUAN:
         with pytest.raises(RefusedError, match=reason):
-            ask(server, route, TEA, max_tokens=9, **held_to(route, schema))
+            ask(fast_server, route, TEA, max_tokens=9, **held_to(route, schema))
 
 
-def test_json_never_loops_on_whitespace(server):
+def test_json_never_loops_on_whitespace(fast_server):
     schema = {"properties": {"hot": {"type": "boolean"}}, "required": ["hot"]}
     schema |= {"type": "object", "additionalProperties": False}
-    (newline,) = server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"]
+    (newline,) = fast_server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"]
 
     def reply(route):
         by_word = {"embedding_bias_words": "\n", "embedding_bias_weights": 20.0}
         bias = by_word if route in TRITON else {"logit_bias": {newline: 20}}
-        return ask(server, route, TEA, max_tokens=60, **bias, **held_to(route, schema)).text
+        return ask(fast_server, route, TEA, max_tokens=60, **bias, **held_to(route, schema)).text
 
     assert set(together(reply, BUT_YUAN).values()) <= {'{"hot": true}', '{"hot": false}'}

@@ -13,25 +13,27 @@ def post(server, route, **fields):
     return server.http.post(f"/v1/{route}", json={"max_tokens": 4} | fields)
 
 
-def test_a_reply_is_named_after_its_request(server):
-    response = post(server, "completions", prompt=TEA)
+def test_a_reply_is_named_after_its_request(fast_server):
+    response = post(fast_server, "completions", prompt=TEA)
     assert response.json()["id"] == f"cmpl-{response.headers['x-request-id']}"
-    assert server.chat("Hi", max_tokens=1, session_id=77).id == "chatcmpl-77"
-    assert {chunk.id for chunk in server.complete(TEA, True, request_id="mine")} == {"cmpl-mine"}
-    wait_until(lambda: "Request mine " in server.log, seconds=30)
+    assert fast_server.chat("Hi", max_tokens=1, session_id=77).id == "chatcmpl-77"
+    assert {chunk.id for chunk in fast_server.complete(TEA, True, request_id="mine")} == {
+        "cmpl-mine"
+    }
+    wait_until(lambda: "Request mine " in fast_server.log, seconds=30)
 
 
-def test_a_truncated_prompt_keeps_its_end(server):
-    cut = server.complete(TEA, truncate_prompt_tokens=3, seed=1, echo=True)
-    assert cut.choices[0].text == server.text(" make tea:", seed=1, echo=True)
-    fitted = server.chat("tea " * 9000, truncate_prompt_tokens=-1, max_tokens=8180, stop=" ")
+def test_a_truncated_prompt_keeps_its_end(fast_server):
+    cut = fast_server.complete(TEA, truncate_prompt_tokens=3, seed=1, echo=True)
+    assert cut.choices[0].text == fast_server.text(" make tea:", seed=1, echo=True)
+    fitted = fast_server.chat("tea " * 9000, truncate_prompt_tokens=-1, max_tokens=8180, stop=" ")
     assert fitted.usage.prompt_tokens == 12
 
 
-def test_prompt_logprobs_are_those_of_an_echo(server):
-    chat = server.chat("Hi", max_tokens=1, prompt_logprobs=2, return_token_ids=True)
+def test_prompt_logprobs_are_those_of_an_echo(fast_server):
+    chat = fast_server.chat("Hi", max_tokens=1, prompt_logprobs=2, return_token_ids=True)
     tokens = chat.choices[0].prompt_token_ids
-    choice = server.complete(
+    choice = fast_server.complete(
         tokens, max_tokens=0, echo=True, logprobs=0, prompt_logprobs=2
     ).choices[0]
     first, *rest = choice.prompt_logprobs
@@ -42,11 +44,11 @@ def test_prompt_logprobs_are_those_of_an_echo(server):
     assert {len(top) for top in choice.logprobs.top_logprobs[1:]} == {1}
 
 
-def test_best_of_keeps_each_prompt_s_likeliest_samples(server):
+def test_best_of_keeps_each_prompt_s_likeliest_samples(fast_server):
     fields = {"prompt": [TEA, "A boat"], "seed": 2, "max_tokens": 6}
     every, best = (
-        server.complete(n=5, logprobs=0, **fields),
-        server.complete(n=2, best_of=5, **fields),
+        fast_server.complete(n=5, logprobs=0, **fields),
+        fast_server.complete(n=2, best_of=5, **fields),
     )
     every.choices.sort(key=lambda each: (each.index // 5, -mean(each.logprobs.token_logprobs)))
     expected = [every.choices[place].text for place in (0, 1, 5, 6)]
@@ -54,7 +56,7 @@ def test_best_of_keeps_each_prompt_s_likeliest_samples(server):
     assert best.usage.total_tokens == every.usage.total_tokens
 
 
-def test_lmdeploy_s_spellings_and_allowed_tokens(server):
+def test_lmdeploy_s_spellings_and_allowed_tokens(fast_server):
     fields = {
         "messages": "Hi",
         "logit_bias": {2: 100},
@@ -67,7 +69,7 @@ def test_lmdeploy_s_spellings_and_allowed_tokens(server):
         "spaces_between_special_tokens": True,
     }
     reply = post(
-        server, "chat/completions", min_new_tokens=2, return_token_ids=True, **fields
+        fast_server, "chat/completions", min_new_tokens=2, return_token_ids=True, **fields
     ).json()
     assert reply["choices"][0]["token_ids"] == [900, 900, 2]
 
@@ -96,6 +98,6 @@ def test_lmdeploy_s_spellings_and_allowed_tokens(server):
 @pytest.mark.parametrize(
     ("route", "prompt"), [("completions", "prompt"), ("chat/completions", "messages")]
 )
-def test_what_cannot_be_honoured_is_refused_by_name(server, route, prompt, fields):
-    response = post(server, route, **{prompt: "Hi"}, **fields)
+def test_what_cannot_be_honoured_is_refused_by_name(fast_server, route, prompt, fields):
+    response = post(fast_server, route, **{prompt: "Hi"}, **fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, next(iter(fields)))

@@ -22,8 +22,8 @@ AMOUNTS += ["num_return_sequences", "beam_width", "num_beams"]
 
 
 @pytest.fixture(scope="module")
-def document(server):
-    return server.http.get("/openapi.json").json()
+def document(fast_server):
+    return fast_server.http.get("/openapi.json").json()
 
 
 def test_the_document_is_valid_and_describes_every_route(document):
@@ -54,12 +54,12 @@ def blamed_field(case, response):
     return None
 
 
-def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(server, document):
+def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(fast_server, document):
     def stream():
-        return "".join(server.pieces("Once", max_tokens=24, seed=1, ignore_eos=True))
+        return "".join(fast_server.pieces("Once", max_tokens=24, seed=1, ignore_eos=True))
 
     def keep_streaming():
-        while not is_done.is_set():
+        while not is_done.wait(0.2):  # the pause leaves the fuzzer its core
             assert stream() == alone
 
     def fuzz(operation, mode):
@@ -74,7 +74,7 @@ def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(server, document)
         def send(case):
             while True:
                 make_brief(case)
-                response = case.call(base_url=server.url, timeout=120)
+                response = case.call(base_url=fast_server.url, timeout=120)
                 checks = [not_a_server_error, content_type_conformance, response_schema_conformance]
                 case.validate_response(response, checks=checks)
                 assert '"errCode":2' not in response.text
@@ -100,4 +100,4 @@ def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(server, document)
     streaming.result()
     print(answered)
     assert answered >= {"completions", "generate", "generate_stream", "yuan", "tokenize"}
-    wait_until(server.is_idle)
+    wait_until(fast_server.is_idle)

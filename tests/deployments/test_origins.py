@@ -95,10 +95,10 @@ def test_names_are_listed_alike_in_flags_and_files(tmp_path):
 @pytest.mark.parametrize(
     "foreign", [{"origin": "https://other.example"}, {"host": "other.example"}]
 )
-def test_a_running_server_refuses_all_but_its_probes(server, foreign):
-    with httpx.Client(base_url=server.url, headers=foreign) as page:
+def test_a_running_server_refuses_all_but_its_probes(fast_server, foreign):
+    with httpx.Client(base_url=fast_server.url, headers=foreign) as page:
         refusal = page.post("/v1/completions", json={"prompt": "a", "max_tokens": 1})
         assert refusal.status_code == page.get("/cluster").status_code == 403
         assert "other.example" in refusal.json()["error"]["message"]
         assert {page.get(path).status_code for path in OPEN_PATHS} == {200}
-    assert server.http.get("/cluster", headers={"origin": server.url}).is_success
+    assert fast_server.http.get("/cluster", headers={"origin": fast_server.url}).is_success

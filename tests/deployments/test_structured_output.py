@@ -33,24 +33,24 @@ def held_to(schema, **options):
     }
 
 
-def test_every_sample_validates_and_is_the_same_alone_or_streamed(server):
+def test_every_sample_validates_and_is_the_same_alone_or_streamed(fast_server):
     fields = {"seed": 1, "temperature": 1.5, "max_tokens": 150, **held_to(SCHEMA)}
-    choices = server.complete("A boat:", n=12, **fields).choices
+    choices = fast_server.complete("A boat:", n=12, **fields).choices
     for choice in choices:
         assert choice.finish_reason == "stop"
         jsonschema.validate(json.loads(choice.text), SCHEMA)
-    assert "".join(server.pieces("A boat:", **fields)) == choices[0].text
+    assert "".join(fast_server.pieces("A boat:", **fields)) == choices[0].text
 
 
-def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server):
+def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(fast_server):
     class Verdict(pydantic.BaseModel):
         floats: bool
         plan: Path = pydantic.Field(json_schema_extra={"maxLength": 3})
 
-    newline = server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"][0]
+    newline = fast_server.http.post("/tokenize", json={"prompt": "\n"}).json()["tokens"][0]
     messages = [{"role": "user", "content": "Does a boat float?"}]
-    reply = server.client.chat.completions.parse(
-        model=server.model,
+    reply = fast_server.client.chat.completions.parse(
+        model=fast_server.model,
         messages=messages,
         response_format=Verdict,
         max_tokens=60,
@@ -63,11 +63,11 @@ def test_the_openai_client_parses_a_reply_that_would_rather_be_whitespace(server
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_what_is_not_enforced_is_named_in_a_header_of_bounded_length(server, stream):
+def test_what_is_not_enforced_is_named_in_a_header_of_bounded_length(fast_server, stream):
     def header(*names):
         schema = {"properties": {name: {"uniqueItems": True} for name in names}}
         fields = {"prompt": "Hi", "max_tokens": 1, "stream": stream, **held_to(schema)}
-        response = server.http.post("/v1/completions", json=fields).raise_for_status()
+        response = fast_server.http.post("/v1/completions", json=fields).raise_for_status()
         return response.headers.get("x-lockstep-unenforced")
 
     assert header() is None
@@ -87,9 +87,9 @@ def test_what_is_not_enforced_is_named_in_a_header_of_bounded_length(server, str
         ({"json": '{"type": "boolean"}'}, "true|false"),
     ],
 )
-def test_regular_expressions_and_choices(server, structure, pattern):
+def test_regular_expressions_and_choices(fast_server, structure, pattern):
     def replies(**fields):
-        reply = server.chat("Say something.", n=6, temperature=2, seed=0, **fields)
+        reply = fast_server.chat("Say something.", n=6, temperature=2, seed=0, **fields)
         return [choice.message.content for choice in reply.choices]
 
     texts = replies(structured_outputs=structure)
@@ -113,9 +113,9 @@ def test_regular_expressions_and_choices(server, structure, pattern):
     ],
     ids=lambda fields: str(fields)[-50:],
 )
-def test_a_grammar_that_cannot_be_enforced_is_refused_before_any_stream_opens(server, fields):
+def test_a_grammar_that_cannot_be_enforced_is_refused_before_any_stream_opens(fast_server, fields):
     with pytest.raises(openai.BadRequestError) as caught:
-        server.chat("Hi", stream=True, **fields)
+        fast_server.chat("Hi", stream=True, **fields)
     assert caught.value.param.startswith(next(iter(fields)))
 
 
@@ -131,6 +131,6 @@ def test_a_grammar_that_cannot_be_enforced_is_refused_before_any_stream_opens(se
     ],
     ids=str,
 )
-def test_settings_that_allow_no_reply_are_the_caller_s_fault(server, fields, cause):
+def test_settings_that_allow_no_reply_are_the_caller_s_fault(fast_server, fields, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
-        server.complete("Hi", **fields)
+        fast_server.complete("Hi", **fields)

@@ -22,14 +22,14 @@ PARROTS = "鬱蒼🦜 " * 12
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with triton.InferenceServerClient(server.grpc_address) as connected:
+def client(fast_server):
+    with triton.InferenceServerClient(fast_server.grpc_address) as connected:
         yield connected
 
 
 @pytest.fixture(scope="module")
-def channel(server):
-    with grpc.insecure_channel(server.grpc_address) as connected:
+def channel(fast_server):
+    with grpc.insecure_channel(fast_server.grpc_address) as connected:
         yield connected
 
 
@@ -66,21 +66,21 @@ def test_our_messages_are_a_subset_of_triton_s():
         compare(MESSAGES[name].DESCRIPTOR, getattr(service_pb2, name).DESCRIPTOR)
 
 
-def test_it_listens_only_on_the_host_that_was_asked_for(server):
-    port = int(server.grpc_address.rpartition(":")[2])
+def test_it_listens_only_on_the_host_that_was_asked_for(fast_server):
+    port = int(fast_server.grpc_address.rpartition(":")[2])
     addresses = {
         connection.laddr.ip.removeprefix("::ffff:")
-        for process in psutil.Process(server.process.pid).children(recursive=True)
+        for process in psutil.Process(fast_server.process.pid).children(recursive=True)
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
     }
     assert addresses == {"127.0.0.1"}
 
 
-def test_health_metadata_and_config_are_those_of_http(server, client):
+def test_health_metadata_and_config_are_those_of_http(fast_server, client):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("ensemble") and not client.is_model_ready("ensemble", "2")
-    assert client.get_server_metadata(as_json=True) == server.http.get("/v2").json()
+    assert client.get_server_metadata(as_json=True) == fast_server.http.get("/v2").json()
     assert len(client.get_model_repository_index().models) == 4
 
     def comparable(tensors):  # protobuf's JSON quotes 64-bit integers
@@ -90,7 +90,7 @@ def test_health_metadata_and_config_are_those_of_http(server, client):
         metadata = client.get_model_metadata(model, as_json=True)
         config = MessageToDict(client.get_model_config(model).config, False, True)
         for ours, route, key in ((metadata, "", "inputs"), (config, "/config", "output")):
-            theirs = server.http.get(f"/v2/models/{model}{route}").json()
+            theirs = fast_server.http.get(f"/v2/models/{model}{route}").json()
             assert comparable(ours[key]) == comparable(theirs[key])
 
 
@@ -104,15 +104,15 @@ def test_health_metadata_and_config_are_those_of_http(server, client):
     ],
 )
 def test_a_config_says_what_is_optional_and_what_streams(
-    server, client, model, required, is_decoupled
+    fast_server, client, model, required, is_decoupled
 ):
-    over_http = ParseDict(server.http.get(f"/v2/models/{model}/config").json(), ModelConfig())
+    over_http = ParseDict(fast_server.http.get(f"/v2/models/{model}/config").json(), ModelConfig())
     assert client.get_model_config(model).config == over_http
     assert {each.name for each in over_http.input if not each.optional} == required
     assert over_http.model_transaction_policy.decoupled == is_decoupled
 
 
-def test_infer_generates_what_completions_does(server, client):
+def test_infer_generates_what_completions_does(fast_server, client):
     inputs = grpc_tensors(
         text_input=column([TEA, PARROTS]),
         max_tokens=column([9, 4], np.int32),
@@ -123,8 +123,8 @@ def test_infer_generates_what_completions_does(server, client):
     )
     result = client.infer("ensemble", inputs, request_id="7", compression_algorithm="gzip")
     assert [text.decode() for text in result.as_numpy("text_output")] == [
-        TEA + server.text(TEA, max_tokens=9, top_p=0.9, seed=1),
-        PARROTS + server.text(PARROTS, max_tokens=4, top_p=0.9, seed=2**63),
+        TEA + fast_server.text(TEA, max_tokens=9, top_p=0.9, seed=1),
+        PARROTS + fast_server.text(PARROTS, max_tokens=4, top_p=0.9, seed=2**63),
     ]
     assert result.as_numpy("output_log_probs").shape == (2, 1, 9)
     assert result.get_response().id == "7"
@@ -167,7 +167,7 @@ def test_requests_share_a_stream_and_a_bad_one_fails_alone(server):
         assert list(map(is_final, pieces)) == [False] * (len(pieces) - 1) + [True]
 
 
-def test_each_sequence_of_a_batch_says_which_it_is(server):
+def test_each_sequence_of_a_batch_says_which_it_is(fast_server):
     inputs = grpc_tensors(
         text_input=column([TEA, "Hi"]),
         max_tokens=column([5, 5], np.int32),
@@ -175,7 +175,7 @@ def test_each_sequence_of_a_batch_says_which_it_is(server):
         seed=column([3, 3], np.uint64),
         num_return_sequences=column([2, 2], np.int32),
     )
-    with grpc_stream(server) as (client, arrivals):
+    with grpc_stream(fast_server) as (client, arrivals):
         client.async_stream_infer("tensorrt_llm_bls", inputs, enable_empty_final_response=True)
         *results, closing = until_closed(client, arrivals)
     assert is_final(closing) and not closing.get_response().outputs
@@ -186,27 +186,30 @@ def test_each_sequence_of_a_batch_says_which_it_is(server):
     } == {
         (row, choice.index): prompt + choice.text
         for row, prompt in enumerate([TEA, "Hi"])
-        for choice in server.complete(prompt, max_tokens=5, top_k=40, seed=3, n=2).choices
+        for choice in fast_server.complete(prompt, max_tokens=5, top_k=40, seed=3, n=2).choices
     }
 
 
-def test_a_row_s_beams_come_together_even_if_the_row_is_repeated(server):
+def test_a_row_s_beams_come_together_even_if_the_row_is_repeated(fast_server):
     twice = {"max_tokens": 4, "beam_width": 2, "num_return_sequences": 1, "seed": 0}
     inputs = grpc_tensors(
         text_input=column([TEA, TEA]),
         **{name: column([value] * 2, np.int32) for name, value in twice.items()},
     )
-    with grpc_stream(server) as (client, arrivals):
+    with grpc_stream(fast_server) as (client, arrivals):
         client.async_stream_infer("ensemble", inputs)
         results = until_closed(client, arrivals)
-    found = server.complete(TEA, max_tokens=4, n=2, use_beam_search=True, length_penalty=0)
+    found = fast_server.complete(TEA, max_tokens=4, n=2, use_beam_search=True, length_penalty=0)
     beams = [(TEA + choice.text).encode() for choice in found.choices]
     assert [each.as_numpy("text_output").tolist() for each in results] == [beams, beams]
 
 
-def test_cancelling_stops_the_work(server, client):
+def test_cancelling_stops_the_work(server):
     endless = {"prompt": TEA, "max_tokens": 8000, "end_id": -1}
-    with grpc_stream(server) as (streaming, _):
+    with (
+        grpc_stream(server) as (streaming, _),
+        triton.InferenceServerClient(server.grpc_address) as client,
+    ):
         for stream in (True, False):
             streaming.async_stream_infer("ensemble", text_tensors(**endless, stream=stream))
         call = client.async_infer("ensemble", text_tensors(**endless), lambda result, error: None)
@@ -236,13 +239,13 @@ def test_an_error_has_its_status_and_cause(client, model, inputs, code, cause):
     assert caught.value.status() == f"StatusCode.{code}"
 
 
-def test_a_stream_can_ask_for_errors_as_its_status(server):
-    with grpc_stream(server, triton_grpc_error="true") as (client, arrivals):
+def test_a_stream_can_ask_for_errors_as_its_status(fast_server):
+    with grpc_stream(fast_server, triton_grpc_error="true") as (client, arrivals):
         client.async_stream_infer("ensemble", text_tensors("Hi", -1))
         assert arrivals.get(timeout=60).status() == "StatusCode.INVALID_ARGUMENT"
 
 
-def test_mangled_and_inflating_messages_leave_a_running_stream_intact(server, client, channel):
+def test_mangled_and_inflating_messages_leave_a_running_stream_intact(fast_server, client, channel):
     good = service_pb2.ModelInferRequest(model_name="preprocessing")
     good.inputs.add(name="QUERY", datatype="BYTES", shape=[1, 1])
     good.inputs.add(name="REQUEST_OUTPUT_LEN", datatype="INT32", shape=[1, 1])
@@ -253,8 +256,8 @@ def test_mangled_and_inflating_messages_leave_a_running_stream_intact(server, cl
         return infer.future(bytes(content), timeout=60, **options).code().name
 
     rng, codes = random.Random(0), set()
-    with grpc_stream(server) as (streaming, arrivals):
-        streaming.async_stream_infer("ensemble", text_tensors(TEA, 40, stream=True))
+    with grpc_stream(fast_server) as (streaming, arrivals):
+        streaming.async_stream_infer("ensemble", text_tensors(TEA, 300, stream=True))
         for _ in range(400):
             content = bytearray(good.SerializeToString())
             for _ in range(rng.randint(1, 2)):
@@ -263,4 +266,5 @@ def test_mangled_and_inflating_messages_leave_a_running_stream_intact(server, cl
         assert code(bytes(2**26), compression=grpc.Compression.Gzip) == "RESOURCE_EXHAUSTED"
         streamed = "".join(map(text_of, until_closed(streaming, arrivals)))
     assert codes == {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
-    assert streamed == server.text(TEA, max_tokens=40, temperature=0)
+    assert streamed == fast_server.text(TEA, max_tokens=300, temperature=0)
+    assert "Traceback" not in fast_server.log

@@ -16,8 +16,8 @@ PROMPTS = ["Here is how to make tea:", "鬱蒼"]
 
 
 @pytest.fixture(scope="module")
-def client(server):
-    with triton.InferenceServerClient(server.url.removeprefix("http://")) as connected:
+def client(fast_server):
+    with triton.InferenceServerClient(fast_server.url.removeprefix("http://")) as connected:
         yield connected
 
 
@@ -50,7 +50,7 @@ def test_health_metadata_and_config(client):
 @pytest.mark.parametrize(
     ("binary", "compression"), [(True, None), (False, "gzip"), (True, "deflate")]
 )
-def test_a_batch_generates_what_completions_does(server, client, binary, compression):
+def test_a_batch_generates_what_completions_does(fast_server, client, binary, compression):
     inputs = tensors(
         binary,
         text_input=column(PROMPTS),
@@ -63,7 +63,7 @@ def test_a_batch_generates_what_completions_does(server, client, binary, compres
         "tensorrt_llm_bls", inputs, request_id="7", request_compression_algorithm=compression
     )
     expected = [
-        prompt + server.text(prompt, max_tokens=count, top_k=40, seed=seed)
+        prompt + fast_server.text(prompt, max_tokens=count, top_k=40, seed=seed)
         for prompt, count, seed in zip(PROMPTS, (9, 4), (1, 2**63), strict=True)
     ]
     assert [text.decode() for text in result.as_numpy("text_output")] == expected
@@ -128,7 +128,7 @@ def test_errors_reach_the_client_with_their_cause(client):
         client.infer("ensemble", tensors(lora_weights=column([1], np.float16)))
 
 
-def test_bad_bodies_are_refused_beside_a_stream_that_stays_intact(server):
+def test_bad_bodies_are_refused_beside_a_stream_that_stays_intact(fast_server):
     one = tensors(text_input=column(["Hi"]), max_tokens=column([1], np.int32))
     body, size = triton.InferenceServerClient.generate_request_body(one)
     packed = gzip.compress(body)
@@ -136,10 +136,10 @@ def test_bad_bodies_are_refused_beside_a_stream_that_stays_intact(server):
     def status(content, encoding="gzip", length=size):
         headers = {"content-encoding": encoding, "inference-header-content-length": str(length)}
         url = "/v2/models/ensemble/infer"
-        return server.http.post(url, content=content, headers=headers).status_code
+        return fast_server.http.post(url, content=content, headers=headers).status_code
 
-    fields = {"max_tokens": 40, "temperature": 0}
-    running = server.complete(PROMPTS[0], stream=True, **fields)
+    fields = {"max_tokens": 300, "temperature": 0}
+    running = fast_server.complete(PROMPTS[0], stream=True, **fields)
     assert [status(packed), status(zlib.compress(body), "DEFLATE")] == [200, 200]
     assert [status(gzip.compress(b" " * 2**27)), status(body, "br")] == [413, 415]
     assert {status(packed[:cut]) for cut in (0, 1, 10, 50, -9, -1)} == {400}
@@ -148,11 +148,13 @@ def test_bad_bodies_are_refused_beside_a_stream_that_stays_intact(server):
     assert {status(packed, length=length) for length in lengths} == {400}
     claims_4_gib = body[:size] + b"\xff" * 4 + body[size + 4 :]
     assert {status(each, "identity") for each in (claims_4_gib, body[:-1], body + b"0")} == {400}
-    assert "".join(each.choices[0].text for each in running) == server.text(PROMPTS[0], **fields)
+    assert "".join(each.choices[0].text for each in running) == fast_server.text(
+        PROMPTS[0], **fields
+    )
 
 
 @pytest.mark.parametrize("model", ["ensemble", "preprocessing", "postprocessing"])
-def test_mangled_tensors_are_never_the_server_s_fault(server, model):
+def test_mangled_tensors_are_never_the_server_s_fault(fast_server, model):
     one = column([1], np.int32)
     arrays = {
         "ensemble": {"text_input": column(["Hi"]), "max_tokens": one, "stop_words": column(["a"])},
@@ -181,7 +183,7 @@ def test_mangled_tensors_are_never_the_server_s_fault(server, model):
             binary[rng.randrange(len(binary))] = rng.randrange(256)
         prefix = json.dumps(header).encode()
         headers = {"inference-header-content-length": str(len(prefix))}
-        response = server.http.post(
+        response = fast_server.http.post(
             f"/v2/models/{model}/infer", content=prefix + binary, headers=headers
         )
         assert response.status_code < 500, header

@@ -13,12 +13,12 @@ def ask(server, *questions, **fields):
     return response.json()
 
 
-def test_an_answer_is_whole_and_is_what_completions_gives(server):
+def test_an_answer_is_whole_and_is_what_completions_gives(fast_server):
     settings = {"top_k": 5, "top_p": 0.9}
-    reply = ask(server, POEM, "Tea?<sep>Yes", random_seed=3, **settings)
+    reply = ask(fast_server, POEM, "Tea?<sep>Yes", random_seed=3, **settings)
     assert (reply["flag"], reply["errCode"], reply["errMessage"]) == (True, "0", "success")
     first, second = (
-        server.text(each, max_tokens=12, seed=3, **settings) for each in (POEM, "Tea?<sep>Yes")
+        fast_server.text(each, max_tokens=12, seed=3, **settings) for each in (POEM, "Tea?<sep>Yes")
     )
     assert reply["resData"]["output"] == [
         {"id": "000", "ans": POEM + first},
@@ -26,26 +26,30 @@ def test_an_answer_is_whole_and_is_what_completions_gives(server):
     ]
 
 
-def test_yuan_s_own_example_works_from_curl(server):
+def test_yuan_s_own_example_works_from_curl(fast_server):
     body = f'{{"ques_list":[{{"id":"000","ques":"{POEM}"}}], "tokens_to_generate":500, "top_k":5}}'
-    reply = server.curl("/yuan", body, "-X", "PUT")
+    reply = fast_server.curl("/yuan", body, "-X", "PUT")
     (answer,) = reply["resData"]["output"]
-    start = server.text(POEM, max_tokens=12, top_k=5, seed=reply["resData"]["seed"])
+    start = fast_server.text(POEM, max_tokens=12, top_k=5, seed=reply["resData"]["seed"])
     assert answer["id"] == "000"
     assert answer["ans"].startswith(POEM + start.rstrip("\ufffd"))
 
 
-def test_a_search_gives_each_question_its_best_beam(server):
+def test_a_search_gives_each_question_its_best_beam(fast_server):
     search = {"max_tokens": 5, "length_penalty": 0.5}
-    best = POEM + server.text(POEM, use_beam_search=True, n=3, **search)
+    best = POEM + fast_server.text(POEM, use_beam_search=True, n=3, **search)
     for spelling in ("beam_width", "num_beams"):
-        reply = ask(server, POEM, POEM, tokens_to_generate=5, length_penalty=0.5, **{spelling: 3})
+        reply = ask(
+            fast_server, POEM, POEM, tokens_to_generate=5, length_penalty=0.5, **{spelling: 3}
+        )
         assert [each["ans"] for each in reply["resData"]["output"]] == [best, best]
 
 
-def test_there_is_no_fixed_seed(server):
+def test_there_is_no_fixed_seed(fast_server):
     outputs = [
-        each for _ in range(2) for each in ask(server, POEM, POEM, top_k=50)["resData"]["output"]
+        each
+        for _ in range(2)
+        for each in ask(fast_server, POEM, POEM, top_k=50)["resData"]["output"]
     ]
     assert len({each["ans"] for each in outputs}) > 2
 
@@ -65,7 +69,7 @@ def test_there_is_no_fixed_seed(server):
     ],
     ids=str,
 )
-def test_bad_input_gets_the_failure_envelope(server, fields):
-    reply = ask(server, POEM, **fields)
+def test_bad_input_gets_the_failure_envelope(fast_server, fields):
+    reply = ask(fast_server, POEM, **fields)
     assert (reply["flag"], reply["errCode"], reply["resData"]) == (False, 1, {})
     assert next(iter(fields)) in reply["exceptionMsg"]

@@ -1,3 +1,5 @@
+"""Seeds Hypothesis, and has every engine's follower ranks start quickly."""
+
 import multiprocessing
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -11,7 +13,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def forked_followers(monkeypatch):
     """A follower forks from a process that has PyTorch loaded, which saves it seconds."""
     processes = multiprocessing.get_context("forkserver")

@@ -5,6 +5,8 @@ therefore measured: it is a small multiple of the distance between transformers 
 transformers in float64, on the same tokens.
 """
 
+from functools import lru_cache
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -27,6 +29,12 @@ PASSAGE = (
 ) * 4
 
 
+@lru_cache(1)
+def oracles(folder, tokens):
+    """In float32 and in float64. Kernels that agree on the tokens share one run of each."""
+    return [oracle_logprobs(folder, tokens, dtype) for dtype in (torch.float32, torch.float64)]
+
+
 def worst_error(folder, prompt, **settings):
     """Ours against transformers in float32, and that against float64, over the top 20 of each."""
     with driving(folder, **settings) as driver:
@@ -46,8 +54,7 @@ def worst_error(folder, prompt, **settings):
         [[each.logprob for each in (token, *token.alternatives)] for token in tokens]
     )
     single, double = (
-        oracle_logprobs(folder, prompt + ids(output)[:-1], dtype).gather(1, asked)
-        for dtype in (torch.float32, torch.float64)
+        each.gather(1, asked) for each in oracles(folder, (*prompt, *ids(output)[:-1]))
     )
     return (ours - single).abs().max(), (single - double).abs().max()
 
@@ -104,13 +111,19 @@ def test_the_old_spelling_of_rope_means_the_same(tmp_path):
     assert reply() == new
 
 
-def test_greedy_decoding_with_a_repetition_penalty_matches_generate(real_model):
-    prompt = tokenizer_in(real_model).encode("Here is how to make tea:")
-    model = AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
-    theirs = model.generate(torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.3)
-    with driving(real_model) as driver:
-        ours = driver.tokens(prompt, max_tokens=40, temperature=0, repetition_penalty=1.3)
-    assert ours == theirs[0, len(prompt) :].tolist()
+def test_greedy_decoding_with_a_repetition_penalty_matches_generate(tiny_model):
+    prompt = random_prompt(80, seed=1)
+    model = AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+    padding = list(range(tokenizer_in(tiny_model).token_count, model.config.vocab_size))
+    theirs = model.generate(
+        torch.tensor([prompt]), max_new_tokens=40, repetition_penalty=1.3, suppress_tokens=padding
+    )
+    with driving(tiny_model) as driver:
+        plain, ours = (
+            driver.tokens(prompt, max_tokens=40, temperature=0, repetition_penalty=penalty)
+            for penalty in (1, 1.3)
+        )
+    assert plain != ours == theirs[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])

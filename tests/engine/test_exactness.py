@@ -1,4 +1,7 @@
-"""On the real model, nothing but the request and its seed changes a bit of its reply."""
+"""Nothing but the request and its seed changes a bit of its reply.
+
+A small model tries each setting alone, so that a failure names it. The real one tries them mixed.
+"""
 
 from dataclasses import replace
 
@@ -9,14 +12,13 @@ from lockstep.kernels.cpu._native import instruction_sets
 from support.engines import driving, ids, random_prompt, request
 from support.models import tokenizer_in, write_tiny_llama
 
-pytestmark = pytest.mark.usefixtures("forked_followers")
-
 STORY = "Once upon a time, in a harbour town at the edge of a cold grey sea, there lived a " * 3
 SETTINGS = [
     {"temperature": 0},
     {"seed": 7, "temperature": 0.9, "top_p": 0.9, "top_k": 50, "frequency_penalty": 0.4},
     {"seed": 0, "repetition_penalty": 1.2, "min_p": 0.02, "prompt_logprobs": 3},
 ]
+OLDER_VECTORS = instruction_sets()[1:-1] or ["auto"]  # neither the default nor the portable
 
 
 def bits(outputs):
@@ -24,18 +26,32 @@ def bits(outputs):
     return [(output.prompt_tokens, output.tokens) for output in outputs]
 
 
-@pytest.fixture(scope="module")
-def probes(real_model):
-    prompt = tokenizer_in(real_model).encode(STORY)
-    return lambda: [
-        request(prompt, max_tokens=64, ignore_eos=True, logprobs=5, **each) for each in SETTINGS
-    ]
+class Baseline:
+    """Three requests, and the bits that a model gives each of them alone, with no prefix cache."""
+
+    def __init__(self, model):
+        self.model, self.prompt = model, tokenizer_in(model).encode(STORY)
+        with driving(model, enable_prefix_caching=False) as driver:
+            self.bits = bits([driver.run(probe)[0] for probe in self.probes()])
+
+    def probes(self):
+        common = {"max_tokens": 64, "ignore_eos": True, "logprobs": 5}
+        return [request(self.prompt, **common, **each) for each in SETTINGS]
+
+    def require_same(self, **settings):
+        with driving(self.model, **settings) as driver:
+            assert bits(driver.run(*self.probes())) == self.bits
+            assert driver.engine.load.preemptions > 0 or "kv_cache_tokens" not in settings
 
 
 @pytest.fixture(scope="module")
-def alone(real_model, probes):
-    with driving(real_model, enable_prefix_caching=False) as driver:
-        return bits([driver.run(probe)[0] for probe in probes()])
+def real(real_model):
+    return Baseline(real_model)
+
+
+@pytest.fixture(scope="module")
+def fast(fast_model):
+    return Baseline(fast_model)
 
 
 def neighbours():
@@ -45,60 +61,67 @@ def neighbours():
     ]
 
 
-def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real_model, probes, alone):
-    with driving(real_model) as driver:
+def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real):
+    with driving(real.model) as driver:
         crowd = neighbours()
-        cold = driver.run(*crowd[:3], *probes(), *crowd[3:])[3:6]
-        warm = driver.run(*probes())
+        cold = driver.run(*crowd[:3], *real.probes(), *crowd[3:])[3:6]
+        warm = driver.run(*real.probes())
     assert (cold[0].cached_tokens, warm[0].cached_tokens) == (0, 48)
-    assert bits(cold) == bits(warm) == alone
+    assert bits(cold) == bits(warm) == real.bits
 
 
 @pytest.mark.parametrize(
     "settings",
     [
         *({"max_num_batched_tokens": tokens} for tokens in (1, 7, 33)),
-        *({"threads": threads} for threads in (1, 3)),
+        *({"threads": threads} for threads in (1, 2, 3)),
         *({"tensor_parallel_size": size} for size in (2, 3)),
-        *({"kernels": name} for name in instruction_sets()[1:-1]),
+        *({"kernels": name} for name in instruction_sets()[1:]),
         {"tensor_parallel_size": 2, "shared_memory": False},
         {"max_num_seqs": 2},
+        {"kv_cache_tokens": 208},
         {"enforce_eager": True},
         {"dtype": "float32"},
     ],
     ids=str,
 )
-def test_whatever_the_engine_settings(real_model, probes, alone, settings):
-    with driving(real_model, **settings) as driver:
-        assert bits(driver.run(*probes())) == alone
+def test_whatever_one_setting_is(fast, settings):
+    fast.require_same(**settings)
 
 
-def test_with_prompt_lookup(real_model, probes, alone):
-    with driving(real_model, prompt_lookup=True) as driver:
-        assert bits([driver.run(probe)[0] for probe in probes()]) == alone
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"threads": 3, "max_num_batched_tokens": 7, "kv_cache_tokens": 208, "dtype": "float32"},
+        {"tensor_parallel_size": 3, "max_num_batched_tokens": 33, "kernels": OLDER_VECTORS[0]},
+        {"tensor_parallel_size": 2, "shared_memory": False, "kernels": OLDER_VECTORS[-1]}
+        | {"max_num_seqs": 2, "enforce_eager": True},
+    ],
+    ids=str,
+)
+def test_whatever_mixture_of_settings(real, settings):
+    real.require_same(**settings)
+
+
+def test_with_prompt_lookup(real):
+    with driving(real.model, prompt_lookup=True) as driver:
+        assert bits([driver.run(probe)[0] for probe in real.probes()]) == real.bits
         assert 0 < driver.engine.load.accepted_tokens < driver.engine.load.guessed_tokens
 
 
-def test_after_preemption(real_model, probes, alone):
-    with driving(real_model, kv_cache_tokens=208) as driver:
-        assert bits(driver.run(*probes())) == alone
-        assert driver.engine.load.preemptions > 0
-
-
-def test_when_long_steps_are_planned_ahead_as_on_a_gpu(real_model, probes, alone, monkeypatch):
+def test_when_long_steps_are_planned_ahead_as_on_a_gpu(fast, monkeypatch):
     monkeypatch.setattr("lockstep.engine.core.loop._MOST_ROWS_IN_A_QUICK_CPU_STEP", 10**6)
-    with driving(real_model, kv_cache_tokens=208, max_num_batched_tokens=33) as driver:
-        assert bits(driver.run(*probes())) == alone
-        assert driver.engine.load.preemptions > 0
+    fast.require_same(kv_cache_tokens=208, max_num_batched_tokens=33)
 
 
-def test_when_resumed_from_its_own_tokens(real_model, probes, alone):
+def test_when_resumed_from_its_own_tokens(real):
+    replies = [tokens for _, tokens in real.bits]
     resumed = [
-        replace(probe, generated=[token.id for token in tokens[:21]])
-        for probe, (_, tokens) in zip(probes(), alone, strict=True)
+        replace(probe, generated=[token.id for token in tokens[:51]])
+        for probe, tokens in zip(real.probes(), replies, strict=True)
     ]
-    with driving(real_model) as driver:
-        assert [output.tokens for output in driver.run(*resumed)] == [t[21:] for _, t in alone]
+    with driving(real.model) as driver:
+        assert [output.tokens for output in driver.run(*resumed)] == [t[51:] for t in replies]
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])

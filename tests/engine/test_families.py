@@ -16,8 +16,6 @@ from support.families import WRITERS, native, write_as_meta
 from support.models import edit_json
 from support.vocabularies import tiktoken_ranks
 
-pytestmark = pytest.mark.usefixtures("forked_followers")
-
 PROMPT = random_prompt(75, seed=1, vocabulary=360)
 TOLERANCE = 1e-4  # as the real model's float32 rounding; a wrong mapping is out by about 1
 AWKWARD_SIZES = {"codellama": [4], "yuan": [8]}
@@ -34,22 +32,41 @@ def run(folder, **settings):
     return output.prompt_tokens + output.tokens
 
 
-def error_against(oracle, scored):
+def errors_against(oracle, scored):
     tokens = PROMPT[:1] + [token.id for token in scored]
     with torch.inference_mode():
         expected = oracle(tokens).log_softmax(-1)[range(len(scored)), tokens[1:]]
-    return (torch.tensor([token.logprob for token in scored]) - expected).abs().max()
+    return (torch.tensor([token.logprob for token in scored]) - expected).abs()
 
 
-@pytest.mark.parametrize("family", WRITERS)
-def test_matches_transformers_and_is_the_same_at_any_size(family, tmp_path):
-    oracle = WRITERS[family](tmp_path)
-    alone = run(tmp_path)
+def error_against(oracle, scored):
+    return errors_against(oracle, scored).max()
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def written(request, tmp_path_factory):
+    """A family's name, a checkpoint of it, and its oracle."""
+    folder = tmp_path_factory.mktemp("chat")
+    return request.param, folder, WRITERS[request.param](folder)
+
+
+def test_matches_transformers_and_is_the_same_at_any_size(written):
+    family, folder, oracle = written
+    alone = run(folder)
     assert error_against(oracle, alone) < TOLERANCE
-    assert error_against(oracle, run(tmp_path, kernels="reference")) < TOLERANCE
-    assert run(tmp_path, kernels="portable", max_num_batched_tokens=7) == alone
-    for size in (2, 3, *AWKWARD_SIZES.get(family, [])):
-        assert run(tmp_path, tensor_parallel_size=size) == alone
+    assert error_against(oracle, run(folder, kernels="reference")) < TOLERANCE
+    unlike = {"kernels": "portable", "max_num_batched_tokens": 7}
+    assert run(folder, tensor_parallel_size=3, **unlike) == alone
+    for size in AWKWARD_SIZES.get(family, []):
+        assert run(folder, tensor_parallel_size=size) == alone
+
+
+def test_is_close_in_bfloat16_and_the_same_on_two_ranks(written):
+    _, folder, oracle = written
+    alone = run(folder, dtype="bfloat16")
+    # The median, since a rounding may rightly send a token to another expert.
+    assert errors_against(oracle, alone).median() < 8 * torch.finfo(torch.bfloat16).eps
+    assert run(folder, dtype="bfloat16", tensor_parallel_size=2) == alone
 
 
 @pytest.mark.parametrize("family", ["internlm", "falcon-40b", "mixtral"])
@@ -58,12 +75,11 @@ def test_biases_and_parallel_branches_survive_all_reduce(family, tmp_path):
     assert error_against(oracle, run(tmp_path, exact=False, tensor_parallel_size=2)) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", WRITERS)
-def test_can_chat_and_counts_the_parameters_that_it_loads(family, tmp_path):
-    WRITERS[family](tmp_path)
-    checkpoint = Checkpoint.open(tmp_path)
+def test_can_chat_and_counts_the_parameters_that_it_loads(written):
+    _, folder, _ = written
+    checkpoint = Checkpoint.open(folder)
     tokenizer, spec = checkpoint.tokenizer, checkpoint.spec
-    chat = ChatFormat.load(tmp_path, tokenizer, None)
+    chat = ChatFormat.load(folder, tokenizer, None)
 
     def controls(text):
         turns = [{"role": role, "content": text} for role in ("user", "assistant", "user")]
@@ -100,14 +116,23 @@ def test_yuan_s_filter_survives_chunks_prefix_hits_and_preemption(tmp_path, dtyp
         assert outputs[1].cached_tokens == 64
 
 
-def test_the_real_weights_in_meta_s_layout_give_the_same_tokens(real_model, tmp_path):
-    model = AutoModelForCausalLM.from_pretrained(real_model)
-    write_as_meta(
-        tmp_path, model, shards=3, embedding_axis=1, vocab_size=-1, multiple_of=256, rope_theta=1e5
+@pytest.fixture(scope="module")
+def as_meta(real_model, tmp_path_factory):
+    """The real weights, in Meta's layout."""
+    folder, model = (
+        tmp_path_factory.mktemp("meta"),
+        AutoModelForCausalLM.from_pretrained(real_model),
     )
+    write_as_meta(
+        folder, model, shards=3, embedding_axis=1, vocab_size=-1, multiple_of=256, rope_theta=1e5
+    )
+    return folder
+
+
+def test_the_real_weights_in_meta_s_layout_give_the_same_tokens(real_model, as_meta):
     prompt = Checkpoint.open(real_model).tokenizer.encode("Here is how to make tea:")
     replies = []
-    for folder, size in ((real_model, 1), (tmp_path, 2)):
+    for folder, size in ((real_model, 1), (as_meta, 2)):
         with driving(folder, tokenizer=str(real_model), tensor_parallel_size=size) as driver:
             replies += driver.run(request(prompt, max_tokens=40, temperature=0, logprobs=5))
     assert len(ids(replies[0])) == 40
@@ -247,12 +272,9 @@ def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_name
     ("layout", "quantization"),
     [("hugging face", "auto"), ("meta", "auto"), ("hugging face", "int8")],
 )
-def test_a_rank_never_holds_much_more_than_its_shard(real_model, tmp_path, layout, quantization):
+def test_a_rank_never_holds_much_more_than_its_shard(real_model, as_meta, layout, quantization):
     """Mapped files do not count: the system takes those pages back whenever it needs them."""
-    if layout == "meta":
-        model = AutoModelForCausalLM.from_pretrained(real_model)
-        write_as_meta(tmp_path, model, shards=3, embedding_axis=1, vocab_size=-1)
-    folder = tmp_path if layout == "meta" else real_model
+    folder = as_meta if layout == "meta" else real_model
     script = Path(__file__).with_name("peak_memory.py")
     peak, shard = map(
         int,

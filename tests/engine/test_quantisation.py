@@ -18,8 +18,6 @@ from support.families import WRITERS
 from support.models import edit_json, oracle_logprobs, write_tiny_llama
 from support.quantised import SCHEMES, awq, fp8, fp8_by_gptqmodel, gptq, publish
 
-pytestmark = pytest.mark.usefixtures("forked_followers")
-
 PROMPT = random_prompt(60, seed=1, vocabulary=360)
 CPU = torch.device("cpu")
 TOLERANCE = 2e-3  # the C++ rounds inputs to 16 bits; a wrong mapping is out by about 1

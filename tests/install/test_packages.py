@@ -1,4 +1,4 @@
-"""Each form of the package, installed away from the checkout, serves the real model."""
+"""Each form of the package, installed away from the checkout. The wheel serves the real model."""
 
 import shutil
 import subprocess
@@ -24,19 +24,20 @@ def fresh(tmp_path):
     return environment
 
 
-def check_serving(environment, *flags, under=()):
+def files_in(wheel):
+    return {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+
+
+def check_install(environment, wheel, model):
+    """It has the wheel's files, and they are the ones that run."""
+    files = (environment.site / "lockstep").rglob("*")
+    installed = {path for path in files if path.is_file() and path.suffix != ".pyc"}
+    assert installed == {environment.site / name for name in files_in(wheel)}
     origin = environment.run("python -c 'import lockstep; print(lockstep.__file__)'")
     assert Path(origin.strip()).parent == environment.site / "lockstep"
     assert "ray/aws.yaml" in environment.run("lockstep examples")
-
-    outside = [*under, "env", "-u", "PYTHONPATH", "-C", environment.folder]
-    command = environment.folder / "bin" / "lockstep"
-    with serving(REAL_MODEL, *flags, under=outside, program=command) as server:
-        reply = server.chat(QUESTION, temperature=0, max_tokens=12)
-        assert "Paris" in reply.choices[0].message.content
-        for rank in server.replicas()[0]["ranks"]:
-            loaded = Path(f"/proc/{rank['pid']}/maps").read_text()
-            assert f"{environment.site}/lockstep/kernels/cpu/_native" in loaded
+    scoring = f"lockstep perplexity {model} --device cpu --text {ROOT / 'MANIFEST.in'}"
+    assert environment.run(scoring).startswith("perplexity ")
 
 
 def test_the_dockerfiles_wheel_serves_with_dockers_small_shared_memory(fresh, wheel, real_model):
@@ -47,28 +48,36 @@ def test_the_dockerfiles_wheel_serves_with_dockers_small_shared_memory(fresh, wh
     small = ["unshare", "--mount", "sh", "-ec"]
     small += ['mount -t tmpfs -o size=64m shm /dev/shm; exec "$@"', "small"]
 
-    check_serving(fresh, "--tp", 2, under=small)
+    check_install(fresh, wheel, real_model)
+    outside = [*small, "env", "-u", "PYTHONPATH", "-C", fresh.folder]
+    command = fresh.folder / "bin" / "lockstep"
+    with serving(REAL_MODEL, "--tp", 2, under=outside, program=command) as server:
+        reply = server.chat(QUESTION, temperature=0, max_tokens=12)
+        assert "Paris" in reply.choices[0].message.content
+        for rank in server.replicas()[0]["ranks"]:
+            loaded = Path(f"/proc/{rank['pid']}/maps").read_text()
+            assert f"{fresh.site}/lockstep/kernels/cpu/_native" in loaded
 
     report = subprocess.run([*small, LOCKSTEP, "doctor"], capture_output=True, text=True).stdout
     assert "warning Shared memory  64 MiB free" in report
     assert "--shm-size" in report
 
 
-def test_an_sdist_serves(fresh, tmp_path, real_model):
+def test_an_sdist_installs_the_same(fresh, tmp_path, wheel, tiny_model):
     source = copy_source(tmp_path / "source")
     fresh.run(f"python -m build --sdist --no-isolation --outdir {tmp_path}", source)
     shutil.rmtree(source)
     fresh.run(f"pip install {tmp_path}/*.tar.gz")
-    check_serving(fresh)
+    check_install(fresh, wheel, tiny_model)
 
 
-def test_a_git_url_serves(fresh, tmp_path, real_model):
+def test_a_git_url_installs_the_same(fresh, tmp_path, wheel, tiny_model):
     source = copy_source(tmp_path / "source")
     commit = "git -c user.name=Test -c user.email=test@example.invalid commit -qm Source"
     fresh.run(f"git init -q; git add .; {commit}", source)
     fresh.run(f"pip install git+{source.as_uri()}")
     shutil.rmtree(source)
-    check_serving(fresh)
+    check_install(fresh, wheel, tiny_model)
 
 
 def test_the_wheel_holds_every_source_file_and_only_under_lockstep(wheel):
@@ -80,8 +89,7 @@ def test_the_wheel_holds_every_source_file_and_only_under_lockstep(wheel):
         for path in (ROOT / folder).rglob("*")
         if path.is_file() and path.suffix not in (".pyc", ".so", ".h", ".cpp")
     }
-    held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert {name for name in held if not name.endswith(".so")} == expected
+    assert {name for name in files_in(wheel) if not name.endswith(".so")} == expected
 
 
 def test_the_dockerfile_passes_buildkits_and_hadolints_rules():

@@ -1,3 +1,5 @@
+"""`pipeline()`, whose engine is a child process."""
+
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +7,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 from lockstep import (
     ChatTemplateConfig,
@@ -13,6 +16,7 @@ from lockstep import (
     PytorchEngineConfig,
     pipeline,
 )
+from lockstep.engine.checkpoint.metadata import Checkpoint
 from support.families import WRITERS
 from support.servers import is_gone, wait_until
 
@@ -21,9 +25,9 @@ SAMPLING = {"top_k": 40, "top_p": 0.8, "temperature": 0.6, "repetition_penalty":
 
 
 @pytest.fixture(scope="module")
-def pipe(real_model):
+def pipe(fast_model):
     with pipeline(
-        real_model, backend_config=PytorchEngineConfig(session_len=256, device_type="cpu")
+        fast_model, backend_config=PytorchEngineConfig(session_len=256, device_type="cpu")
     ) as made:
         yield made
 
@@ -35,7 +39,7 @@ def short(**settings):
 def test_a_string_is_a_user_s_message_unless_told_otherwise(pipe):
     question = "What is the capital of France?"
     response = pipe(question, short())
-    assert "Paris" in response.text
+    assert len(response.token_ids) == 12
     assert response.token_ids == pipe([{"role": "user", "content": question}], short()).token_ids
     assert (
         pipe(question, short(), do_preprocess=False).input_token_len == 7 < response.input_token_len
@@ -50,7 +54,7 @@ def test_when_decoding_is_greedy(pipe):
     assert replies(do_sample=False, temperature=2) == replies(top_k=1) == {greedy}
     assert len(replies(do_sample=True)) > 1
     assert len(replies(temperature=1)) > 1
-    assert replies(repetition_penalty=3, do_sample=False) != {greedy}
+    assert replies(repetition_penalty=0.1, do_sample=False) != {greedy}
 
 
 def test_beams_find_a_likelier_reply_than_greedy_decoding(pipe):
@@ -143,7 +147,8 @@ def test_the_newer_order_of_stream_infer_and_bad_words(pipe):
     assert (
         len(list(pipe.stream_infer("Tell a story.", None, GenerationConfig(max_new_tokens=2)))) == 2
     )
-    assert "Paris" not in pipe("What is the capital of France?", short(bad_words=["Paris"])).text
+    word = pipe("Name a boat.", short()).text.split()[1]
+    assert word not in pipe("Name a boat.", short(bad_words=[word])).text
 
 
 @pytest.mark.parametrize("prompts", [None, [5], "\ud800", [{"role": "user"}]], ids=ascii)
@@ -202,12 +207,11 @@ def work():
 @pytest.mark.parametrize(
     "ending",
     [
-        "pipe = work()",
         "pipe = work(); os.kill(os.getpid(), 9)",
         "import asyncio\nasync def cell(): return work()\npipe = asyncio.run(cell())",
         "p = multiprocessing.get_context('fork').Process(target=work); p.start(); p.join()",
     ],
-    ids=["no guard", "killed", "in an event loop", "in a process"],
+    ids=["killed", "in an event loop with no guard", "in a process"],
 )
 def test_a_script_leaves_no_process(tiny_model, ending):
     result = subprocess.run(
@@ -225,18 +229,18 @@ def test_a_script_leaves_no_process(tiny_model, ending):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("family", WRITERS)
-def test_every_family_at_both_sizes_and_in_both_types(family, tmp_path):
-    WRITERS[family](tmp_path)
-    configs = [short(min_new_tokens=12), short(min_new_tokens=12, random_seed=1, **SAMPLING)]
-    # Each start takes seconds, so the families take turns at which type goes with which size.
-    sizes = (1, 2) if list(WRITERS).index(family) % 2 else (2, 1)
-    for dtype, size in zip(("bfloat16", "float32"), sizes, strict=True):
-        backend = PytorchEngineConfig(tp=size, dtype=dtype, device_type="cpu")
-        with pipeline(tmp_path, backend_config=backend) as pipe:
-            first, again = (
-                [each.token_ids for config in configs for each in pipe(PROMPTS, config)]
-                for _ in range(2)
-            )
-        assert first == again
-        assert list(map(len, first)) == [12] * 4
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen", 1), ("chatglm3", 2), ("yuan-megatron-2x2", 1)]
+)
+def test_other_tokenizers_and_formats_score_as_transformers_does(family, ranks, tmp_path):
+    oracle = WRITERS[family](tmp_path)
+    prompt = Checkpoint.open(tmp_path).tokenizer.encode(PROMPTS[0])
+    config = short(min_new_tokens=12, logprobs=0, random_seed=1, **SAMPLING)
+    with pipeline(tmp_path, PytorchEngineConfig(tp=ranks, device_type="cpu")) as pipe:
+        reply = pipe(PROMPTS[0], config, do_preprocess=False)
+        assert pipe(PROMPTS[0], config).generate_token_len == 12  # in its built-in chat format
+
+    with torch.inference_mode():
+        scores = oracle(prompt + reply.token_ids[:-1]).log_softmax(-1)[len(prompt) - 1 :]
+    expected = scores[range(12), reply.token_ids].tolist()
+    assert list(map(dict.get, reply.logprobs, reply.token_ids)) == pytest.approx(expected, abs=1e-4)

@@ -1,6 +1,8 @@
 """The real model, and tiny ones with random weights."""
 
 import json
+import re
+import shutil
 
 import tokenizers
 import torch
@@ -12,6 +14,16 @@ from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.tokenizer import Tokenizer
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+TINY_SETTINGS = {
+    "hidden_size": 120,
+    "intermediate_size": 203,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,
+}
 
 TINY_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -61,16 +73,7 @@ def sentencepiece_tokenizer():
 def write_tiny_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides):
     """Its sizes divide by no tile, panel or number of ranks. Its vocabulary is padded."""
     tokenizer = sentencepiece_tokenizer()
-    settings = {
-        "vocab_size": tokenizer.get_vocab_size() + 11,
-        "hidden_size": 120,
-        "intermediate_size": 203,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-        "initializer_range": 0.15,
-    }
+    settings = TINY_SETTINGS | {"vocab_size": tokenizer.get_vocab_size() + 11}
     if (lacking := overrides.get("vocab_size", 0) - settings["vocab_size"]) > 1000:
         tokenizer.add_tokens([f"<unused{n}>" for n in range(lacking)])  # too many to be padding
     torch.manual_seed(0)
@@ -82,6 +85,20 @@ def write_tiny_llama(folder, dtype=torch.bfloat16, shard_size="1GB", **overrides
     tokenizer.save(str(folder / "tokenizer.json"))
     named = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(named))
+    return folder
+
+
+def write_stand_in(real_model, folder):
+    """A tiny Llama that takes the real model's requests. Its likeliest tokens are plain words."""
+    for name in "tokenizer", "tokenizer_config", "special_tokens_map":
+        shutil.copyfile(real_model / f"{name}.json", folder / f"{name}.json")
+    vocabulary = library_tokenizer_in(folder).get_vocab()
+    sizes = {"vocab_size": len(vocabulary), "hidden_size": 72, "max_position_embeddings": 8192}
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**TINY_SETTINGS | sizes))
+    others = [token for piece, token in vocabulary.items() if not re.fullmatch("Ġ?[a-z]+", piece)]
+    model.lm_head.weight.data[others] *= 0.1
+    model.bfloat16().save_pretrained(folder)
     return folder
 
 
