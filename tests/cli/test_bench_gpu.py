@@ -73,6 +73,7 @@ def test_prompts_arrive_by_the_slowest_stream_s_progress():
     assert sent == [([0, 1], None), ([2], 11), ([3], 7)]
 
 
+@pytest.mark.cluster
 def test_every_engine_gets_its_figures_and_one_that_cannot_start_hides_none(monkeypatch):
     monkeypatch.setattr(Bench, "card", lambda *_: figures.Card("a card", 1e9, 1e11))
     config = ENGINE.model_copy(update={"kernels": "auto", "dtype": "float32"})

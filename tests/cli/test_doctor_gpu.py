@@ -48,6 +48,7 @@ def usual_sigterm():
     signal.signal(signal.SIGTERM, handler)
 
 
+@pytest.mark.cluster
 def test_no_failure_crash_or_hang_stops_the_next_stage(tmp_path, monkeypatch, capsys):
     (tmp_path / "planted.py").write_text(STAGES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")

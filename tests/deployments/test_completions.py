@@ -106,6 +106,7 @@ def test_neighbours_change_no_bit(fast_server):
 
 def test_a_prompt_is_scored_even_when_it_is_cached(fast_server, fast_model):
     prompt = "\nThe ferry leaves at noon, and the tide turns an hour later. " * 3
+    prompt += fast_server.text(prompt, max_tokens=4, temperature=0)  # so some tokens are likely
     first, second = (
         fast_server.complete(
             prompt, echo=True, logprobs=2, max_tokens=0, return_token_ids=True

@@ -16,7 +16,8 @@ from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.serve.gateway import all_routes
 from support.servers import wait_until
 
-LENGTHS = {"completions": "max_tokens", "yuan": "tokens_to_generate"}
+LENGTHS = dict.fromkeys(["completions", "generate", "generate_stream"], "max_tokens")
+LENGTHS |= {"yuan": "tokens_to_generate"}
 AMOUNTS = ["max_tokens", "max_completion_tokens", "tokens_to_generate", "n", "best_of"]
 AMOUNTS += ["num_return_sequences", "beam_width", "num_beams"]
 
@@ -83,7 +84,8 @@ def test_no_request_is_the_server_s_fault_or_disturbs_a_stream(fast_server, docu
                     answered.add(case.path.rpartition("/")[2])
                 if (field := blamed_field(case, response)) in (None, *LENGTHS.values()):
                     return
-                del case.body[field]
+                if case.body.pop(field) != "Hi" and field == "text_input":  # it is required
+                    case.body[field] = "Hi"
 
         send()
 

@@ -12,6 +12,8 @@ from support.models import edit_json, sentencepiece_tokenizer
 from support.routes import CONTINUING, TRITON, ask
 from support.servers import hanging_request, serving, wait_until
 
+pytestmark = pytest.mark.cluster
+
 BOS = 1
 
 

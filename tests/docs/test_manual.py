@@ -81,7 +81,7 @@ def test_every_call_with_curl_is_answered(server, command):
     assert reply.get("choices") or reply.get("text_output") or reply.get("flag"), reply
 
 
-@pytest.mark.parametrize("program", examples("python"))
+@pytest.mark.parametrize("program", examples("python", r"from |import "))
 def test_every_program_prints_its_answer(server, program):
     assert output_of(sys.executable, "-P", "-c", aimed_at(server, program)).strip()
 

@@ -19,12 +19,13 @@ def forked_followers(monkeypatch):
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["pytest", local.__name__])
 
-    followers = SimpleNamespace(target=local._follow)
+    followers = SimpleNamespace(target=local._follow, pids=[])
 
     @contextmanager
     def follower(*arguments):
         process = processes.Process(target=followers.target, args=arguments)
         process.start()
+        followers.pids.append(process.pid)
         try:
             yield process.is_alive
         finally:

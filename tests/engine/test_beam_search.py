@@ -207,7 +207,7 @@ def test_a_bad_search_fails_alone(driver, alone, settings, kind):
 
 def test_a_search_says_once_that_it_has_begun(driver, monkeypatch):
     requests, announced = search(PROMPT, 2, max_tokens=5), []
-    monkeypatch.setattr(driver.engine, "_announce", announced.append)
+    monkeypatch.setattr(driver.engine, "_on_scheduled", announced.append)
     driver.run(*requests)
     assert announced == [[request.id for request in requests]]
 

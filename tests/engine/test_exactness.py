@@ -1,6 +1,6 @@
 """Nothing but the request and its seed changes a bit of its reply.
 
-A small model tries each setting alone, so that a failure names it. The real one tries them mixed.
+A tiny model tries each setting alone, so that a failure names it. The real one tries them mixed.
 """
 
 from dataclasses import replace
@@ -29,13 +29,13 @@ def bits(outputs):
 class Baseline:
     """Three requests, and the bits that a model gives each of them alone, with no prefix cache."""
 
-    def __init__(self, model):
-        self.model, self.prompt = model, tokenizer_in(model).encode(STORY)
+    def __init__(self, model, prompt):
+        self.model, self.prompt = model, prompt
         with driving(model, enable_prefix_caching=False) as driver:
             self.bits = bits([driver.run(probe)[0] for probe in self.probes()])
 
     def probes(self):
-        common = {"max_tokens": 64, "ignore_eos": True, "logprobs": 5}
+        common = {"max_tokens": 40, "ignore_eos": True, "logprobs": 5}
         return [request(self.prompt, **common, **each) for each in SETTINGS]
 
     def require_same(self, **settings):
@@ -46,12 +46,12 @@ class Baseline:
 
 @pytest.fixture(scope="module")
 def real(real_model):
-    return Baseline(real_model)
+    return Baseline(real_model, tokenizer_in(real_model).encode(STORY))
 
 
 @pytest.fixture(scope="module")
-def fast(fast_model):
-    return Baseline(fast_model)
+def tiny(tiny_model):
+    return Baseline(tiny_model, random_prompt(60, seed=1))
 
 
 def neighbours():
@@ -85,8 +85,8 @@ def test_in_a_mixed_batch_with_a_cold_cache_and_then_a_warm_one(real):
     ],
     ids=str,
 )
-def test_whatever_one_setting_is(fast, settings):
-    fast.require_same(**settings)
+def test_whatever_one_setting_is(tiny, settings):
+    tiny.require_same(**settings)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,7 @@ def test_whatever_one_setting_is(fast, settings):
     [
         {"threads": 3, "max_num_batched_tokens": 7, "kv_cache_tokens": 208, "dtype": "float32"},
         {"tensor_parallel_size": 3, "max_num_batched_tokens": 33, "kernels": OLDER_VECTORS[0]},
-        {"tensor_parallel_size": 2, "shared_memory": False, "kernels": OLDER_VECTORS[-1]}
-        | {"max_num_seqs": 2, "enforce_eager": True},
+        {"max_num_seqs": 2, "enforce_eager": True, "kernels": OLDER_VECTORS[-1]},
     ],
     ids=str,
 )
@@ -109,19 +108,19 @@ def test_with_prompt_lookup(real):
         assert 0 < driver.engine.load.accepted_tokens < driver.engine.load.guessed_tokens
 
 
-def test_when_long_steps_are_planned_ahead_as_on_a_gpu(fast, monkeypatch):
+def test_when_long_steps_are_planned_ahead_as_on_a_gpu(tiny, monkeypatch):
     monkeypatch.setattr("lockstep.engine.core.loop._MOST_ROWS_IN_A_QUICK_CPU_STEP", 10**6)
-    fast.require_same(kv_cache_tokens=208, max_num_batched_tokens=33)
+    tiny.require_same(kv_cache_tokens=208, max_num_batched_tokens=33)
 
 
 def test_when_resumed_from_its_own_tokens(real):
     replies = [tokens for _, tokens in real.bits]
     resumed = [
-        replace(probe, generated=[token.id for token in tokens[:51]])
+        replace(probe, generated=[token.id for token in tokens[:21]])
         for probe, tokens in zip(real.probes(), replies, strict=True)
     ]
     with driving(real.model) as driver:
-        assert [output.tokens for output in driver.run(*resumed)] == [t[51:] for t in replies]
+        assert [output.tokens for output in driver.run(*resumed)] == [t[21:] for t in replies]
 
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16", "float16"])

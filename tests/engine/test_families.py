@@ -129,6 +129,7 @@ def as_meta(real_model, tmp_path_factory):
     return folder
 
 
+@pytest.mark.cluster
 def test_the_real_weights_in_meta_s_layout_give_the_same_tokens(real_model, as_meta):
     prompt = Checkpoint.open(real_model).tokenizer.encode("Here is how to make tea:")
     replies = []
@@ -268,6 +269,7 @@ def test_leftovers_in_a_folder_do_not_hide_its_weights_but_a_broken_link_is_name
     assert "special_tokens_map.json is a link" in refusal(tmp_path)
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     ("layout", "quantization"),
     [("hugging face", "auto"), ("meta", "auto"), ("hugging face", "int8")],

@@ -119,10 +119,11 @@ def test_a_broken_engine_answers_everyone_instead_of_hanging(tiny_model, monkeyp
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
-def test_a_rank_that_dies_mid_step_ends_the_wait_for_it(tiny_model, shared_memory):
-    others = set(psutil.Process().children())
+def test_a_rank_that_dies_mid_step_ends_the_wait_for_it(
+    tiny_model, forked_followers, shared_memory
+):
     with driving(tiny_model, tensor_parallel_size=2, shared_memory=shared_memory) as driver:
-        (follower,) = set(psutil.Process().children()) - others
+        (follower,) = map(psutil.Process, forked_followers.pids)
         follower.suspend()
         threading.Timer(0.3, follower.kill).start()
         assert isinstance(driver.run(bystander())[0].error, UnavailableError)

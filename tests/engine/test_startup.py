@@ -90,7 +90,7 @@ def test_ctrl_c_while_loading_leaves_no_thread_inside_pytorch(tiny_model, forked
         raise KeyboardInterrupt
 
     with (
-        mock.patch("lockstep.engine.core.rank.load_weights", interrupted),
+        mock.patch("lockstep.engine.core.rank.WeightLoader", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         start(tiny_model, tensor_parallel_size=2)
@@ -149,7 +149,7 @@ def test_nccl_uses_exactly_the_interface_that_reaches_the_leader(
 ):
     monkeypatch.setattr(distributed, "_interface_towards", {"10.0.0.7": "eth1"}.get)
     for name in ("dist", "TCPStore", "FileStore"):
-        monkeypatch.setattr(distributed, name, mock.Mock())
+        monkeypatch.setattr(distributed, name, mock.Mock(**{"return_value.port": 1}))
     with mock.patch.dict(os.environ, given, clear=True):
         distributed.DistributedGroup(Channel(leader_host=leader), torch.device("cuda", 0), 1)
         assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == expected

@@ -95,14 +95,16 @@ def test_tokens_that_only_the_config_adds_are_tokens(smol):
     assert_alike(ours, TokenizersBackend.from_pretrained(smol), "<cite>", "<|end|>", "[PAD]")
 
 
-@pytest.mark.parametrize("word", ["ü", "é", "Tür", "naïveté", "Ġa Ġ", "привет"])
-def test_an_added_word_is_decoded_as_itself(smol, word):
+@pytest.mark.parametrize("words", [["ü", "é", "Ġa Ġ"], ["Tür", "naïveté", "привет"]], ids=str)
+def test_an_added_word_is_decoded_as_itself(smol, words):
     backend = library_tokenizer_in(smol)
-    backend.add_tokens([word])
+    backend.add_tokens(words)
     backend.save(str(smol / "tokenizer.json"))
-    ours, text = tokenizer_in(smol), f"die T{word}r"
-    assert backend.token_to_id(word) in ours.encode(text)
-    assert decode(ours, ours.encode(text), frozenset()) == text
+    ours = tokenizer_in(smol)
+    for word in words:
+        tokens = ours.encode(text := f"die T{word}r")
+        assert backend.token_to_id(word) in tokens
+        assert decode(ours, tokens, frozenset()) == text
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """Compiles kernels with no GPU, each distinct one once for a target. Prints a JSON line for each.
 
-usage: compile_for.py CAPABILITY:GROUP,GROUP,... ...
+usage: compile_for.py CAPABILITY:GROUP,GROUP,...[:KERNEL,KERNEL,...] ...
 
 It is a script because Triton decides once, on import, whether to compile or to interpret, and so
 that `$PYTHONPATH` can choose the version.
@@ -50,9 +50,15 @@ integers, floats = partial(empty, dtype=torch.int32), partial(empty, dtype=torch
 
 
 def warmed_up(kernels):
-    """What start-up launches under a limit of 131,072 tokens. Serving must launch no more."""
+    """What start-up launches under a limit of 131,072 tokens."""
     engine = TracedEngine("8b", kernels, layers=1)
     warm_up(engine.runner, engine.sampler, engine.config, engine.context)
+    return engine
+
+
+def served(kernels):
+    """The same, with proof that serving launches no other variant."""
+    engine = warmed_up(kernels)
     warmed = kernels.trace
     known = {compiled(launch).hash for launch in warmed.launches}
     for number, length in enumerate([1, 2, 3, 16, 50, 100, 333, 1500, 5000] * 2 + [1] * 200):
@@ -146,7 +152,9 @@ def unfixed(kernels):
     launches[:] = [Launch(kernel, each.grid, each.arguments, each.constants) for each in launches]
 
 
-GROUPS = {each.__name__: each for each in (warmed_up, ranks, quantised, experts, others, unfixed)}
+GROUPS = {
+    each.__name__: each for each in (warmed_up, served, ranks, quantised, experts, others, unfixed)
+}
 
 
 def main_loop(ptx):
@@ -193,16 +201,20 @@ def describe(kernel, launch):
     }
 
 
+def report(capability, groups, names=None):
+    triton.runtime.driver.set_active(AbsentGpu(int(capability)))
+    seen = set()
+    for group in groups.split(","):
+        kernels = TracingKernels(capability=int(capability))
+        GROUPS[group](kernels)
+        place = {"triton": triton.__version__, "capability": int(capability), "group": group}
+        for launch in kernels.trace.launches:
+            is_wanted = not names or launch.kernel.__name__ in names.split(",")
+            if is_wanted and (kernel := compiled(launch)).hash not in seen:
+                seen.add(kernel.hash)
+                print(json.dumps(place | describe(kernel, launch)), flush=True)
+
+
 if __name__ == "__main__":
     for argument in sys.argv[1:]:
-        capability, groups = int(argument.partition(":")[0]), argument.partition(":")[2]
-        triton.runtime.driver.set_active(AbsentGpu(capability))
-        seen = set()
-        for group in groups.split(","):
-            kernels = TracingKernels(capability=capability)
-            GROUPS[group](kernels)
-            for launch in kernels.trace.launches:
-                if (kernel := compiled(launch)).hash not in seen:
-                    seen.add(kernel.hash)
-                    place = {"triton": triton.__version__, "capability": capability, "group": group}
-                    print(json.dumps(place | describe(kernel, launch)))
+        report(*argument.split(":"))

@@ -1,7 +1,7 @@
 """Real binaries for A100, H100 and B200. `pytest -m triton -k budget -rP` lists their resources.
 
 They are built by the Triton that is installed, and by each in `$LOCKSTEP_TEST_TRITONS`, a list of
-folders like `$PATH`.
+folders like `$PATH`. Those others build only what `work_for` says their version can change.
 """
 
 import json
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -21,19 +22,32 @@ pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
 TRITONS = ["", *filter(None, os.environ.get("LOCKSTEP_TEST_TRITONS", "").split(os.pathsep))]
-GROUPS = "warmed_up,ranks,quantised,experts,others"
+GROUPS = "ranks,quantised,experts,others"
 MATMULS = ("matmul", "persistent_matmul")
+FIRST_FENCING = Version("3.7.1")
 
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # sm_80's code also runs on sm_86
 DOT = {80: "mma.k16", 90: "wgmma.k16", 100: "tcgen05.mma.f16"}
 ROW = "sm_{capability} {name:18} {registers:3} registers, {spilled_bytes:3} bytes spilled"
 
 
+def work_for(folder):
+    """The script's arguments, for the Triton in this folder."""
+    hopper = f"90:served,{GROUPS},unfixed"
+    if not folder:
+        return [f"80:served,{GROUPS}", hopper, f"100:served,{GROUPS}"]
+    # Kernels that use no tensor core are alike on every target, so Hopper stands for all.
+    on_tensor_cores = f"warmed_up,{GROUPS}:{','.join(['attend', *MATMULS])}"
+    (triton,) = distributions(name="triton", path=[folder])
+    is_fenced = Version(triton.version) >= FIRST_FENCING  # Lockstep refuses Blackwell otherwise
+    return [f"80:{on_tensor_cores}", hopper, *[f"100:{on_tensor_cores}"] * is_fenced]
+
+
 @pytest.fixture(scope="module", params=TRITONS, ids=lambda folder: Path(folder).name or "installed")
 def compiled(request):
     paths = [request.param, str(SCRIPT.parents[1]), os.environ.get("PYTHONPATH")]
     environment = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    command = [sys.executable, SCRIPT, f"80:{GROUPS}", f"90:{GROUPS},unfixed", f"100:{GROUPS}"]
+    command = [sys.executable, SCRIPT, *work_for(request.param)]
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
     return list(map(json.loads, result.stdout.splitlines()))
@@ -59,6 +73,7 @@ def distinct(binaries, fact, *constants):
     return values
 
 
+@pytest.mark.parametrize("compiled", [""], ids=["installed"], indirect=True)
 def test_every_kernel_of_the_source_is_compiled_for_every_target(binaries):
     from lockstep.kernels import cuda
 
@@ -137,7 +152,7 @@ def test_main_loops_load_ahead_and_fence_those_loads(binaries):
         feeds_dot = "cp.async" in loop and not (
             constants.get("ENCODING") and each["has_descriptor"]
         )
-        if feeds_dot and each["capability"] >= 90 and Version(each["triton"]) >= Version("3.7.1"):
+        if feeds_dot and each["capability"] >= 90 and Version(each["triton"]) >= FIRST_FENCING:
             assert "fence.proxy.async" in loop, each
 
 

@@ -176,6 +176,7 @@ def test_a_bad_start_is_one_clear_error(tiny_model, tmp_path):
         pipeline(tiny_model, PytorchEngineConfig(tp=2, session_len=5000, device_type="cpu"))
 
 
+@pytest.mark.cluster
 def test_several_run_at_once_and_closing_leaves_no_process(tiny_model):
     before = set(psutil.Process().children(recursive=True))
     with (
@@ -204,6 +205,7 @@ def work():
 """
 
 
+@pytest.mark.cluster
 @pytest.mark.parametrize(
     "ending",
     [
