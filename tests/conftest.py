@@ -3,6 +3,8 @@
 It imports little: `pytest -m gpu` runs on machines that have neither Ray nor the API clients.
 """
 
+import gc
+import logging
 import os
 import signal
 from pathlib import Path
@@ -47,6 +49,17 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("markexpr") in ("gpu", "triton") and is_elsewhere) or None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million objects that last. The garbage collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_itemcollected(item):
     """One worker runs all of a server's tests, or of a file's, so each fixture is made once."""
     servers = (name for name in SHARED_SERVERS if name in item.fixturenames)
@@ -66,6 +79,12 @@ def pytest_runtest_makereport():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def logging_everything():
+    """`pipeline()` sets the level for the whole process."""
+    logging.getLogger("lockstep").setLevel(logging.INFO)
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import json
 import re
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -11,6 +10,7 @@ from lockstep.cli.bench.roofline import Machine
 from lockstep.cli.bench.rounds import ENGINE, LOCKSTEP, Contender, measure
 from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Timing, Workload, streams
 from lockstep.cli.main import main
+from lockstep.engine.families.llama import Mistral
 from support.fake_server import fake_server
 from support.models import write_tiny_llama
 
@@ -58,7 +58,8 @@ def test_the_ceiling_is_the_slower_of_reading_and_multiplying(real_model):
     products = 1024 * (weights - head) + head + 30 * 2 * 576 * 1024 * 1025 / 2
     expected = 1024 * 1e11 / (2 * products)
     assert slow_sums.ceiling(spec, 16, WORKLOADS["prefill"]) == pytest.approx(expected)
-    windowed = replace(spec, window=64)
+    config = json.loads((real_model / "config.json").read_text())
+    windowed = Mistral(**config, sliding_window=64).spec()
     assert slow_sums.ceiling(windowed, 16, WORKLOADS["prefill"]) > expected
 
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -38,7 +37,7 @@ def test_a_prefill_multiplies_each_token_by_the_layers_and_by_the_keys_before_it
 
 def test_one_token_reads_only_its_own_experts_and_a_crowd_reads_all():
     spec, times = Mixtral(**SHAPES["moe-128"]).spec(), [[1.0, 2.0]]
-    dense = replace(spec, experts=0, experts_per_token=1)
+    dense = Mixtral(**SHAPES["moe-128"] | {"num_local_experts": 1, "num_experts_per_tok": 1}).spec()
     for streams, experts in (1, 8), (256, 128):
         workload = Workload(streams, output_tokens=2)
         ours, theirs = (workload.step(each, times * streams).read_bytes for each in (spec, dense))

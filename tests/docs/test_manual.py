@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DEFAULT_ADDRESS = re.compile(r"(127\.0\.0\.1|localhost):8000")
+CURL = rf"curl [^\n]*{DEFAULT_ADDRESS.pattern}"
+LONG_REPLY = r'tokens\w*": \d{3}'
 
 
 def examples(language, pattern=""):
@@ -75,10 +77,19 @@ def test_every_config_file_is_valid(settings, tmp_path):
     assert read_settings(command_line().parse_args(["serve", "--config", str(file)])).models
 
 
-@pytest.mark.parametrize("command", examples("sh", r"curl [^\n]*(127\.0\.0\.1|localhost):8000"))
-def test_every_call_with_curl_is_answered(server, command):
+def require_answer(server, command):
     reply = json.loads(output_of("sh", "-ec", aimed_at(server, command)))
     assert reply.get("choices") or reply.get("text_output") or reply.get("flag"), reply
+
+
+@pytest.mark.parametrize("command", examples("sh", rf"(?=(?s:.*){LONG_REPLY}){CURL}"))
+def test_every_call_with_curl_for_a_long_reply_is_answered(fast_server, command):
+    require_answer(fast_server, command)
+
+
+@pytest.mark.parametrize("command", examples("sh", rf"(?!(?s:.*){LONG_REPLY}){CURL}"))
+def test_every_other_call_with_curl_is_answered(server, command):
+    require_answer(server, command)
 
 
 @pytest.mark.parametrize("program", examples("python", r"from |import "))

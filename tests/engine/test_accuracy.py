@@ -59,7 +59,7 @@ def worst_error(folder, prompt, **settings):
     return (ours - single).abs().max(), (single - double).abs().max()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.cluster)])
 def test_the_real_model_matches_transformers(real_model, kernels):
     error, rounding = worst_error(
         real_model, tokenizer_in(real_model).encode(PASSAGE), kernels=kernels

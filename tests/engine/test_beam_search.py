@@ -77,6 +77,7 @@ def test_finds_the_beams_of_transformers(driver, oracle, tiny_model, seed):
         assert output.finish_reason == ("stop" if ids(output)[-1] in stops else "length")
 
 
+@pytest.mark.cluster
 def test_finds_them_on_the_real_model(real_model):
     chat = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
     prompt = tokenizer_in(real_model).encode(chat)
