@@ -24,6 +24,11 @@ class IsolatedJob(JobConfig):
         return super()._serialize()
 
 
+def head_node_id() -> str:
+    nodes = (node for node in ray.nodes() if node["Alive"] and HEAD_NODE in node["Resources"])
+    return str(next(nodes)["NodeID"])
+
+
 def draining_nodes() -> dict[str, float]:
     """When each node that is being drained will go, in Unix seconds, or 0 if nobody said."""
     deadlines_ms = ray._private.state.state.get_draining_nodes()
@@ -58,8 +63,11 @@ def serve_details() -> "ServeInstanceDetails | None":
     return ServeInstanceDetails(**client.get_serve_details()) if client else None
 
 
-def serve_address() -> tuple[str, int]:
-    """Where the running Serve's proxies listen."""
+def proxy_address() -> tuple[str, int] | None:
+    """Where the running Serve's proxies listen. None if it has none."""
+    details = serve_details()
+    if details is None or details.proxy_location == "Disabled":
+        return None
     options = _serve_client().http_config
     return options.host, options.port
 

@@ -8,8 +8,7 @@ from ray import serve
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.serve.deployments import (
     FOR_GATEWAYS,
-    bind,
-    gateway_deployment,
+    gateway_application,
     gateway_options,
     model_application,
     on_this_cluster,
@@ -19,18 +18,24 @@ from lockstep.deployments.serve.state import (
     GATEWAY_APPLICATION,
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,
+    SPREAD_GATEWAY_DEPLOYMENT,
 )
 from lockstep.engine.errors import StartupError, first_problem
 
 
 def gateway(args: dict[str, Any]) -> serve.Application:
-    """Its settings come as the deployment's `user_config`, which changes with no restart."""
-    if args:
-        raise StartupError("the gateway takes no args: its settings go in its user_config")
-    return bind(gateway_deployment(), "")
+    """The gateways' application. With the arg `spread`, it has a second deployment, on workers.
+
+    Settings come as each deployment's `user_config`, which changes with no restart.
+    """
+    if args.keys() - {"spread"}:
+        raise StartupError("the gateway's only arg is spread: its settings go in its user_config")
+    names = [GATEWAY_DEPLOYMENT, *([SPREAD_GATEWAY_DEPLOYMENT] if args.get("spread") else [])]
+    return gateway_application({name: {} for name in names})
 
 
 def model(args: dict[str, Any]) -> serve.Application:
+    """One model's application, from its stored settings."""
     try:
         config = ModelConfig.from_stored(args)
     except ValidationError as error:
@@ -40,21 +45,23 @@ def model(args: dict[str, Any]) -> serve.Application:
 
 def serve_config(config: ServerConfig) -> dict[str, Any]:
     """What `serve deploy` takes, and a RayService's `serveConfigV2`."""
+    deployments = gateway_options(config)
     gateways = {
         "name": GATEWAY_APPLICATION,
-        "route_prefix": "/",
+        "route_prefix": "/",  # used only by a Serve that was already running with proxies
         "import_path": f"{__name__}:gateway",
-        "deployments": [{"name": GATEWAY_DEPLOYMENT, **gateway_options(config)}],
+        "args": {"spread": True} if SPREAD_GATEWAY_DEPLOYMENT in deployments else {},
+        "deployments": [{"name": name, **options} for name, options in deployments.items()],
     }
     return {
-        "http_options": {"host": config.host, "port": config.port},
+        "proxy_location": "Disabled",
         "logging_config": {"enable_access_log": False},
         "applications": [gateways, *map(_model_entry, config.models)],
     }
 
 
 def _model_entry(config: ModelConfig) -> dict[str, Any]:
-    """Serve replaces the groups whenever `args` change, so those hold no more than they must."""
+    """A model's application. Serve replaces its groups when `args` change, so those hold little."""
     elsewhere = FOR_GATEWAYS | {"replicas"}
     count = {} if config.max_replicas else {"num_replicas": config.fewest_replicas}
     return {

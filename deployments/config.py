@@ -25,6 +25,8 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class _Section(BaseModel):
+    """Settings that refuse an unknown key, and suggest the nearest."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     @model_validator(mode="before")
@@ -64,6 +66,8 @@ def _model_defaults(version: Any) -> dict[str, Any]:
 
 
 class SamplingDefaults(_Section):
+    """An operator's values for what a request leaves unset."""
+
     temperature: float | None = Field(None, ge=0, le=1000)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -72,6 +76,8 @@ class SamplingDefaults(_Section):
 
 
 class ModelConfig(_Section, EngineConfig):
+    """One served model: its engine, its replicas, and how requests reach them."""
+
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that clients ask for (default: as given)"
     )
@@ -173,6 +179,8 @@ class ModelConfig(_Section, EngineConfig):
 
 
 class GatewayConfig(_Section):
+    """Where and how a server takes calls."""
+
     host: str = Field("127.0.0.1", min_length=1, description="the address to listen on")
     port: Port = Field(8000, description="the port to listen on")
     grpc_port: Port | None = Field(None, description="a port for Triton's gRPC protocol")
@@ -196,6 +204,11 @@ class GatewayConfig(_Section):
             return self.host.lower() == "localhost"
 
     @property
+    def is_wildcard(self) -> bool:
+        """Whether it is every address of whichever machine listens."""
+        return self.host in ("0.0.0.0", "::")
+
+    @property
     def url(self) -> str:
         return f"http://{self.address(self.port)}"
 
@@ -204,6 +217,8 @@ class GatewayConfig(_Section):
 
 
 class ServerConfig(GatewayConfig):
+    """A whole server: its gateways, its keys and its models."""
+
     version: int  # always VERSION, once migrated. With no default, it is in every dump
     api_key_sha256: list[Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$")]] = Field(
         [], max_length=1024

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,12 +15,15 @@ from lockstep.engine.errors import LockstepError
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)
 _QUERY_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_POLL_S = 0.1
 
 Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's address and key, and the model to ask it for."""
+
     url: str  # without /v1
     api_key: str | None = field(default=None, repr=False)
     model: str = ""
@@ -54,7 +57,7 @@ class Endpoint:
         return self.get("/v1/models", lambda listing: str(listing["data"][0]["id"]))
 
     def get(self, route: str, read: Callable[[Any], Answer]) -> Answer:
-        """If `read` trips over the reply, this is some other kind of server."""
+        """What `read` makes of the JSON. If it trips over it, this is some other kind of server."""
 
         async def ask() -> Answer:
             async with (
@@ -63,6 +66,21 @@ class Endpoint:
             ):
                 await require_success(response)
                 return read(await response.json())
+
+        return asyncio.run(ask())
+
+    def poll(self, route: str, while_: Callable[[], bool]) -> bool:
+        """Asks until the route answers 200. False if the condition stops holding first."""
+
+        async def ask() -> bool:
+            async with self.session() as session:
+                while while_():
+                    with suppress(aiohttp.ClientError, TimeoutError):
+                        async with session.get(self.url + route, timeout=_QUERY_TIMEOUT) as answer:
+                            if answer.status == 200:
+                                return True
+                    await asyncio.sleep(_POLL_S)
+            return False
 
         return asyncio.run(ask())
 

@@ -6,10 +6,8 @@ import logging
 import re
 import secrets
 import sys
-import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -80,14 +78,11 @@ def private_server(model: str, settings: dict[str, Any]) -> Iterator[tuple[Endpo
 
 
 def when_healthy(server: Child, port: int, key: str) -> Endpoint:
-    """There is no deadline: a model may take hours to fetch, and a server that fails ends."""
+    """A starting server's endpoint. There is no deadline: a model may take hours to fetch."""
     url = f"http://127.0.0.1:{port}"
-    without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    while server.keeper.poll() is None:
-        with suppress(OSError), without_proxies.open(f"{url}/health", timeout=10):
-            return connect(url, None, key)
-        time.sleep(0.2)
-    raise server.failure()
+    if not Endpoint(url).poll("/health", while_=lambda: server.keeper.poll() is None):
+        raise server.failure()
+    return connect(url, None, key)
 
 
 def _as_flag(name: str, value: Any) -> str:

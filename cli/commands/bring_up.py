@@ -1,18 +1,17 @@
 """On a head node: wait for the workers, deploy, and have each model answer. `ray up` runs this."""
 
 import argparse
-import http.client
-import json
+import asyncio
 import logging
 import secrets
 import time
-from contextlib import closing
 
+from lockstep.cli.client.endpoint import Endpoint, require_success
 from lockstep.cli.commands.deploying import deploy
 from lockstep.cli.settings.server import add_settings, read_settings
-from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend.keys import digests_of
-from lockstep.engine.errors import StartupError
+from lockstep.engine.errors import LockstepError, StartupError
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ def run(options: argparse.Namespace) -> None:
     _await_nodes(options.nodes, deadline)
     deploy(config, "auto", max(0, round(deadline - time.monotonic())), prune=True)
     for model in config.models:
-        _require_answer(config, model, key)
+        asyncio.run(_require_answer(Endpoint(config.url, key), model))
         logger.info("%s has answered a request", model.name)
 
 
@@ -59,14 +58,14 @@ def _await_nodes(wanted: int, deadline: float) -> None:
             time.sleep(0.5)
 
 
-def _require_answer(config: ServerConfig, model: ModelConfig, key: str) -> None:
-    body = json.dumps({"model": model.name, "prompt": "a", "max_tokens": 1})
-    timeout_s = model.queue_timeout + model.step_timeout
+async def _require_answer(server: Endpoint, model: ModelConfig) -> None:
+    body = {"model": model.name, "prompt": "a", "max_tokens": 1}
     try:
-        with closing(http.client.HTTPConnection(config.host, config.port, timeout_s)) as connection:
-            connection.request("POST", "/v1/completions", body, {"Authorization": f"Bearer {key}"})
-            response = connection.getresponse()
-            if response.status != 200:
-                raise StartupError(f"{model.name} failed a request: {response.read().decode()}")
-    except (OSError, http.client.HTTPException) as error:
-        raise StartupError(f"{model.name} did not answer a request: {error}") from error
+        async with (
+            server.session() as session,
+            asyncio.timeout(model.queue_timeout + model.step_timeout),
+            session.post(f"{server.url}/v1/completions", json=body) as response,
+        ):
+            await require_success(response)
+    except LockstepError as error:
+        raise StartupError(f"{model.name} failed a request: {error}") from error

@@ -1,12 +1,12 @@
 """Takes a configuration to the point where its gateway says that it serves."""
 
-import http.client
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from urllib.parse import urlencode
 
+from lockstep.cli.client.endpoint import Endpoint
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.engine.errors import StartupError
 
@@ -16,7 +16,7 @@ _HEALTH_TIMEOUT_S = 120
 
 
 def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: bool) -> None:
-    """With `prune`, the cluster's other models are removed."""
+    """Deploy to the Ray cluster at `address`. With `prune`, its other models are removed."""
     from lockstep.cluster.launch.remote import connected_to
     from lockstep.deployments.serve.deployments import on_this_cluster
     from lockstep.deployments.serve.pinning import pin_revision
@@ -41,35 +41,24 @@ def naming(model: ModelConfig, config: ServerConfig) -> Iterator[None]:
         raise StartupError(f"{str(error).rstrip('.')}; {model.name} did not start") from error
 
 
-def put_in_service(
-    config: ServerConfig,
-    wait_for_nodes_s: int = 0,
-    prune: bool = False,
-    port_lender: str | None = None,
-) -> None:
-    """On the Ray that this process has joined."""
+def put_in_service(config: ServerConfig, wait_for_nodes_s: int = 0, prune: bool = False) -> None:
+    """Deploy to the Ray that this process has joined, and wait until the head's gateway serves."""
+    from lockstep.cluster.launch.remote import call_on_head
     from lockstep.deployments.serve.rollout import roll_out
 
     logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines
     for model in config.models:
         count, size = max(1, model.fewest_replicas), model.tensor_parallel_size
         logger.info("Loading %s: %d replica(s) of %d rank(s)", model.name, count, size)
-    server = roll_out(config, prune, wait_for_nodes_s, port_lender)
-    deadline = time.monotonic() + _HEALTH_TIMEOUT_S
-    while not _is_ready(server, config.models):
-        if time.monotonic() > deadline:
-            raise StartupError(f"the models have loaded, but {server.url}/ready does not say so")
-        time.sleep(0.1)
+    server = roll_out(config, prune, wait_for_nodes_s)
+    # Only these models are asked after, and not those of them that may be asleep already.
+    awake = [("model", each.name) for each in config.models if each.fewest_replicas]
+    route = f"/ready?{urlencode(awake)}" if awake else "/health"
+    if not call_on_head(lambda: _becomes_ready(server.url, route)):
+        raise StartupError(f"the models have loaded, but {server.url}/ready does not say so")
     logger.info("Serving %s at %s/v1", ", ".join(each.name for each in server.models), server.url)
 
 
-def _is_ready(config: ServerConfig, models: list[ModelConfig]) -> bool:
-    """Asks only after these models, and not after those that may be asleep already."""
-    awake = [("model", each.name) for each in models if each.fewest_replicas]
-    with (
-        suppress(OSError),
-        closing(http.client.HTTPConnection(config.host, config.port, timeout=10)) as connection,
-    ):
-        connection.request("GET", f"/ready?{urlencode(awake)}" if awake else "/health")
-        return connection.getresponse().status == 200
-    return False
+def _becomes_ready(url: str, route: str) -> bool:
+    deadline = time.monotonic() + _HEALTH_TIMEOUT_S
+    return Endpoint(url).poll(route, while_=lambda: time.monotonic() < deadline)

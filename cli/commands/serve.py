@@ -4,16 +4,15 @@ import argparse
 import logging
 import os
 import signal
-import socket
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from lockstep.cli.commands.deploying import deploy, naming, put_in_service
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
-from lockstep.deployments.http.lending import bound, lending
+from lockstep.deployments.http.shared_port import require_free
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
 
@@ -47,16 +46,14 @@ def run(options: argparse.Namespace) -> None:
     elif options.wait_for_nodes:
         raise StartupError("--wait-for-nodes needs --address")
     else:
-        with bound(config.host, config.port) as port, lending(port) as port_lender:
-            _serve_here(config, port, port_lender)
+        _serve_here(config)
 
 
-def _serve_here(config: ServerConfig, port: socket.socket, port_lender: str) -> None:
+def _serve_here(config: ServerConfig) -> None:
     from lockstep.deployments.serve.pinning import pin_files
 
-    if config.grpc_port:
-        with bound(config.host, config.grpc_port):
-            pass  # it is free
+    for port in filter(None, [config.port, config.grpc_port]):
+        require_free(config.host, port)
     gpus = count_gpus() if any(model.device != "cpu" for model in config.models) else 0
     models, ranks = [], {"cpu": 0, "cuda": 0}
     for model in config.models:
@@ -70,12 +67,14 @@ def _serve_here(config: ServerConfig, port: socket.socket, port_lender: str) -> 
     _stop_on_signals()
     with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus) as ray:
         _stop_on_signals()  # Ray has put in a handler of its own
-        put_in_service(config.model_copy(update={"models": models}), port_lender=port_lender)
-        with suppress(KeyboardInterrupt):
-            while True:
-                signal.pause()
+        from lockstep.deployments.serve.gateway import share_port
+
+        with closing(share_port(config)):  # so callers wait while a lost gateway is replaced
+            put_in_service(config.model_copy(update={"models": models}))
+            with suppress(KeyboardInterrupt):
+                while True:
+                    signal.pause()
         ray.require_alive()
-        port.close()  # once the gateways have closed it too, new callers are refused
         _drain(max(model.drain_timeout for model in models))
     logger.info("Stopped")
 

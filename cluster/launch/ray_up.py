@@ -14,8 +14,6 @@ _ENVIRONMENT = (
     "RAY_USAGE_STATS_ENABLED=0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0",
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=lockstep.deployments.http.slow_readers.middleware",
-    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60",
     "RAY_worker_niceness=0",
     "RAY_gcs_rpc_server_reconnect_timeout_s=600",  # how long a worker waits for a silent head
     f"LOCKSTEP_DRAIN_FILE={_HOME}/draining",
@@ -26,6 +24,8 @@ _RAY_START = f"ulimit -n $(ulimit -Hn); ray start --object-store-memory={256 * 2
 
 
 class Launch:
+    """Builds the file for `ray up`: the user's machines, with our files and commands added."""
+
     def __init__(self, cluster: ClusterFile) -> None:
         self._cluster = cluster
         self._mounts: dict[str, str] = {}

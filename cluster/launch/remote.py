@@ -2,19 +2,22 @@
 
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 from urllib.parse import urlsplit
 
 import ray
 
-from lockstep.cluster.ray_internals import IsolatedJob
+from lockstep.cluster.ray_internals import HEAD_NODE, IsolatedJob, head_node_id
 from lockstep.engine.errors import StartupError
+
+Result = TypeVar("Result")
 
 
 @contextmanager
 def connected_to(address: str) -> Iterator[None]:
-    """Run this on one of its nodes. What is deployed through Serve outlives the connection."""
+    """Joins it, from one of its nodes. What is deployed through Serve outlives the connection."""
     try:
         if address != "auto":
             _require_listening(address)
@@ -26,6 +29,15 @@ def connected_to(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def call_on_head(function: Callable[[], Result]) -> Result:
+    """Calls it on the head node, whose loopback no other node can reach."""
+    if ray.get_runtime_context().get_node_id() == head_node_id():
+        return function()
+    task = ray.remote(function).options(num_cpus=0, resources={HEAD_NODE: 0.001})
+    result: Result = ray.get(task.remote())
+    return result
 
 
 def _require_listening(address: str) -> None:

@@ -1,6 +1,7 @@
 """The Serve applications: one for the gateways, and one for each model."""
 
 import time
+from collections.abc import Mapping
 from hashlib import blake2b
 from typing import Any
 
@@ -8,7 +9,7 @@ import ray
 from ray import serve
 from ray.serve.schema import LoggingConfig
 
-from lockstep.cluster.ray_internals import HEAD_NODE, with_version
+from lockstep.cluster.ray_internals import HEAD_NODE, head_node_id, with_version
 from lockstep.cluster.replica.placement import group_bundles, group_strategy
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.serve.autoscaling import autoscaling_config
@@ -17,6 +18,7 @@ from lockstep.deployments.serve.replica import Replica
 from lockstep.deployments.serve.state import (
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,
+    SPREAD_GATEWAY_DEPLOYMENT,
 )
 from lockstep.engine.core.fingerprint import build_id
 from lockstep.engine.devices.discovery import with_device
@@ -37,19 +39,59 @@ def on_this_cluster(config: ModelConfig) -> ModelConfig:
     return with_device(config, ranks=1, gpus=int(has_gpus))
 
 
+def gateway_options(config: ServerConfig) -> dict[str, dict[str, Any]]:
+    """The options that follow from the settings, for each deployment of gateways.
+
+    One gateway is always on the head, whose address lasts. The rest are spread over the workers if
+    they could be reached there.
+    """
+    spread = config.gateways - 1 if config.is_wildcard else 0
+    counts = {GATEWAY_DEPLOYMENT: config.gateways - spread, SPREAD_GATEWAY_DEPLOYMENT: spread}
+    return {
+        name: {
+            "num_replicas": count,
+            "graceful_shutdown_timeout_s": max(each.drain_timeout for each in config.models) + 5,
+            "user_config": config.stored(),
+        }
+        for name, count in counts.items()
+        if count
+    }
+
+
 def gateway_application(
-    config: ServerConfig, port_lender: str | None = None, has_failed: bool = False
+    options: Mapping[str, Mapping[str, Any]], has_failed: bool = False
 ) -> serve.Application:
-    """Serve retries a deployment that `has_failed` only if something in it differs."""
-    options = gateway_options(config)
-    if port_lender:  # no proxy needs time to learn that a gateway is stopping
-        options["graceful_shutdown_wait_loop_s"] = 0.1
-    difference = str(time.time()) if has_failed else ""
-    return bind(gateway_deployment(**options), difference, port_lender)
+    """The gateways' application, with a deployment for each entry of `gateway_options`."""
+    difference = str(time.time()) if has_failed else ""  # Serve retries only what has changed
+
+    def gateways(name: str, replica: Any, place: dict[str, Any], *others: Any) -> serve.Application:
+        deployment = serve.deployment(
+            replica,
+            name=name,
+            ray_actor_options={"num_cpus": 0, **place},
+            max_ongoing_requests=_MAX_OPEN_CALLS,
+            max_surge_percent=100,  # a new one takes calls before an old one stops taking them
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,
+            logging_config=QUIET,
+            **options[name],
+        )
+        return _bind(deployment, difference, *others)
+
+    spread = []
+    if SPREAD_GATEWAY_DEPLOYMENT in options:
+        on_workers = {
+            "memory": 2**20,  # Ray places an actor that asks for nothing at random
+            "label_selector": {"ray.io/node-id": f"!{head_node_id()}"},
+            "fallback_strategy": [{"label_selector": {}}],  # there may be no worker
+        }
+        spread.append(gateways(SPREAD_GATEWAY_DEPLOYMENT, Gateway, on_workers))
+    on_head = {"resources": {HEAD_NODE: 0.001}}
+    return gateways(GATEWAY_DEPLOYMENT, serve.ingress()(Gateway), on_head, *spread)
 
 
 def model_application(config: ModelConfig, has_failed: bool = False) -> serve.Application:
-    """Its groups are replaced only when a setting that they read, or Lockstep, changes."""
+    """A model's groups, which change only with Lockstep or with a setting that they read."""
     count: dict[str, Any] = (
         {"autoscaling_config": autoscaling_config(config)}
         if config.max_replicas
@@ -71,35 +113,10 @@ def model_application(config: ModelConfig, has_failed: bool = False) -> serve.Ap
         **count,
     )
     settings = config.model_dump_json(exclude=FOR_GATEWAYS | _FOR_SERVE)
-    return bind(deployment, settings, config)
+    return _bind(deployment, settings, config)
 
 
-def gateway_deployment(**options: Any) -> serve.Deployment:
-    options.setdefault("ray_actor_options", {"num_cpus": 0})
-    deployment: serve.Deployment = serve.deployment(
-        serve.ingress()(Gateway),
-        name=GATEWAY_DEPLOYMENT,
-        max_ongoing_requests=_MAX_OPEN_CALLS,
-        max_surge_percent=100,  # a new one takes calls before an old one stops taking them
-        logging_config=QUIET,
-        **options,
-    )
-    return deployment
-
-
-def gateway_options(config: ServerConfig) -> dict[str, Any]:
-    """A lone gateway sits on the head, so that no worker's loss ends a stream. More are spread."""
-    on_head = {"resources": {HEAD_NODE: 0.001}}
-    spread = {"memory": 2**20}  # Ray places an actor that asks for nothing at random
-    place: dict[str, Any] = on_head if config.gateways == 1 else spread
-    return {
-        "num_replicas": config.gateways,
-        "ray_actor_options": {"num_cpus": 0, **place},
-        "graceful_shutdown_timeout_s": max(each.drain_timeout for each in config.models) + 5,
-        "user_config": config.stored(),
-    }
-
-
-def bind(deployment: Any, settings: str, *arguments: Any) -> serve.Application:
+def _bind(deployment: Any, settings: str, *arguments: Any) -> serve.Application:
+    """Binds it under a version that changes only with Lockstep's build and `settings`."""
     version = blake2b((build_id() + settings).encode(), digest_size=8).hexdigest()
     return with_version(deployment, version).bind(*arguments)

@@ -1,21 +1,23 @@
 """The deployment that holds clients' sockets and speaks the protocols."""
 
 import asyncio
+import logging
 from typing import Any
 
+import ray
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
-from lockstep.deployments.config import ServerConfig
+from lockstep.cluster.ray_internals import proxy_address
+from lockstep.deployments.config import GatewayConfig, ServerConfig
 from lockstep.deployments.console.routes import console_routes
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import Access
 from lockstep.deployments.http.draining import Draining
 from lockstep.deployments.http.errors import ERROR_HANDLERS
-from lockstep.deployments.http.hangups import HangUps
-from lockstep.deployments.http.lending import borrow
-from lockstep.deployments.http.server import HttpPort
+from lockstep.deployments.http.server import HttpServer
+from lockstep.deployments.http.shared_port import SharedPort
 from lockstep.deployments.monitoring.status import status_routes
 from lockstep.deployments.pacing import tune_interpreter
 from lockstep.deployments.protocols.openai.routes import openai_routes
@@ -28,6 +30,8 @@ from lockstep.deployments.serve.gateway_watchdog import GatewayWatchdog
 from lockstep.deployments.serve.readiness import until_able_to_serve
 from lockstep.engine.logs import log_to_stderr
 
+logger = logging.getLogger(__name__)
+
 _ROUTES = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes)
 
 
@@ -35,34 +39,42 @@ def all_routes(catalog: Catalog) -> list[Route]:
     return [route for routes in _ROUTES for route in routes(catalog)] + console_routes()
 
 
-class Gateway:
-    """Requests go straight to each group's leader.
+def share_port(config: GatewayConfig) -> SharedPort:
+    """The HTTP port, held with this machine's other processes of the connected Ray cluster."""
+    return SharedPort(config.host, config.port, ray.get_runtime_context().get_session_name())
 
-    A stream through a Serve handle would cost more CPU for each token than a small model does.
+
+class Gateway:
+    """Takes HTTP and gRPC on ports of its own, and sends requests straight to each group's leader.
+
+    A stream through Serve's proxy and a handle would cost more CPU for each token than a small
+    model does.
     """
 
-    def __init__(self, port_lender: str | None = None) -> None:
-        """With no `port_lender`, HTTP comes through Serve's proxy."""
+    def __init__(self, *_: object) -> None:
+        """Takes the application's other deployments, which Serve finds only among arguments."""
         log_to_stderr()
         tune_interpreter()
-        self._port_lender = port_lender
-        self._http: HttpPort | None = None
+        self._http: HttpServer | None = None
         self._watchdog: GatewayWatchdog | None = None
         self._catalog = Catalog(ServeDirectory())
         self._grpc = GrpcPort(self._catalog)
+        self._app = Starlette(
+            routes=all_routes(self._catalog),
+            middleware=[Middleware(Draining), Middleware(Access, self._catalog)],
+            exception_handlers=ERROR_HANDLERS,
+        )
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
-        """Serve calls this before the first request, and whenever the settings change."""
+        """Serve calls this at the start, and whenever the settings change."""
         config = ServerConfig.model_validate(user_config)
         self._catalog.configure(config)
         await self._grpc.configure(config)
-        if self._port_lender and not self._http:
-            self._http = HttpPort(borrow(self._port_lender), self.__serve_build_asgi_app__())
         timeout_s = max(model.watchdog_timeout for model in config.models)
         if self._watchdog:
             self._watchdog.timeout_s = timeout_s
-        else:  # this is the first call, and Serve reports the gateway as running when it returns
-            await until_able_to_serve(self._catalog.routers.values())
+        else:
+            await self._start(config)
             self._watchdog = GatewayWatchdog(timeout_s)
 
     async def check_health(self) -> None:
@@ -70,16 +82,29 @@ class Gateway:
             self._http.require_open()
 
     async def __del__(self) -> None:
-        """Serve awaits this once its own calls have ended, for the rest of the drain timeout."""
-        await asyncio.gather(*(port.close() for port in (self._http, self._grpc) if port))
+        """Serve awaits this, for up to the drain timeout."""
+        await asyncio.gather(*(each.close() for each in (self._http, self._grpc) if each))
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return Starlette(
-            routes=all_routes(self._catalog),
-            middleware=[
-                Middleware(HangUps),
-                Middleware(Draining),
-                Middleware(Access, self._catalog),
-            ],
-            exception_handlers=ERROR_HANDLERS,
+        """For a Serve whose proxy has the port: it cannot be made to give it up."""
+        return self._app
+
+    async def _start(self, config: ServerConfig) -> None:
+        """Serve reports the gateway as running when this returns, and may then stop an old one."""
+        port = await asyncio.to_thread(_port_unless_proxied, config)
+        if port and not port.is_listening:  # no other gateway is there to answer meanwhile
+            self._http = HttpServer(port, self._app)
+        await until_able_to_serve(self._catalog.routers.values())
+        if port and not self._http:
+            self._http = HttpServer(port, self._app)
+
+
+def _port_unless_proxied(config: GatewayConfig) -> SharedPort | None:
+    if (proxy := proxy_address()) and proxy[1] == config.port:
+        logger.warning(
+            "Serve's proxy has port %d, so calls pass through it, which is slower. To be rid of "
+            "it, run `serve shutdown`, and deploy again with `proxy_location: Disabled`",
+            config.port,
         )
+        return None
+    return share_port(config)

@@ -6,16 +6,16 @@ from collections.abc import Collection
 
 from pydantic import ValidationError
 from ray import serve
-from ray.serve.config import HTTPOptions
 from ray.serve.schema import ApplicationStatus
 
-from lockstep.cluster.ray_internals import serve_address, start_deleting
+from lockstep.cluster.ray_internals import proxy_address, start_deleting
 from lockstep.cluster.replica.placement import shortage
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.serve.deployments import (
     QUIET,
     gateway_application,
+    gateway_options,
     model_application,
     on_this_cluster,
 )
@@ -40,10 +40,7 @@ _REPORT_S = 60
 
 
 def roll_out(
-    config: ServerConfig,
-    prune: bool = False,
-    wait_for_nodes_s: float = 0,
-    port_lender: str | None = None,
+    config: ServerConfig, prune: bool = False, wait_for_nodes_s: float = 0
 ) -> ServerConfig:
     """Deploy these models, wait until they run, and return the whole server's settings.
 
@@ -59,12 +56,10 @@ def roll_out(
     for lack in _shortages(wanted.models, deadline):
         logger.info("Waiting for nodes: %s", lack)
 
-    if port_lender:
-        serve.start(proxy_location="Disabled", logging_config=QUIET)
-    else:
-        _listen(wanted.host, wanted.port)
+    serve.start(proxy_location="Disabled", logging_config=QUIET)  # one that runs stays as it is
+    _require_address_usable(wanted, before)
     ours = {name for name, application in before.items() if is_ours(application)}
-    _submit(wanted, config.models, ours - _names(wanted.models) if prune else (), port_lender)
+    _submit(wanted, config.models, ours - _names(wanted.models) if prune else ())
     try:
         _await_running(config.models, deadline)
     except StartupError as error:
@@ -101,17 +96,13 @@ def has_gateways() -> bool:
     return GATEWAY_APPLICATION in applications()
 
 
-def _submit(
-    config: ServerConfig,
-    models: list[ModelConfig],
-    removed: Collection[str],
-    port_lender: str | None = None,
-) -> None:
+def _submit(config: ServerConfig, models: list[ModelConfig], removed: Collection[str]) -> None:
     """Give Serve the gateways' `config` and these of its models. Any that had failed start anew."""
     found = applications()
     failed = {name for name in _names(models) & found.keys() if failure_to_start(found[name])}
-    gateways = gateway_application(config, port_lender, GATEWAY_APPLICATION in failed)
-    targets = [serve.RunTarget(gateways, GATEWAY_APPLICATION)]
+    gateways = gateway_application(gateway_options(config), GATEWAY_APPLICATION in failed)
+    route = "/" if proxy_address() == (config.host, config.port) else None
+    targets = [serve.RunTarget(gateways, GATEWAY_APPLICATION, route)]
     for model in models:
         name = model.application_name
         clear_failure(name)
@@ -188,14 +179,18 @@ def _target_versions(name: str, found: Applications) -> list[str | None] | None:
     return [each.target_version for each in found[name].deployments.values()]
 
 
-def _listen(host: str, port: int) -> None:
-    """A Serve that is already running keeps its address, and only logs that it does."""
-    serve.start(http_options=HTTPOptions(host=host, port=port), logging_config=QUIET)
-    if (actual := serve_address()) != (host, port):
-        raise StartupError(
-            f"Serve already listens on {actual[0]}:{actual[1]} in this cluster: "
-            "use that host and port, or first run `serve shutdown`"
-        )
+def _require_address_usable(config: ServerConfig, found: Applications) -> None:
+    """Running gateways keep their address, and so does a proxy of Serve's that has the port."""
+    running, proxy = running_config(found), proxy_address()
+    in_use = [proxy] if proxy and proxy[1] == config.port else []
+    if running and replica_ids(found[GATEWAY_APPLICATION], "RUNNING"):
+        in_use.append((running.host, running.port))
+    for host, port in in_use:
+        if (host, port) != (config.host, config.port):
+            raise StartupError(
+                f"Serve already listens on {host}:{port} in this cluster: "
+                "use that host and port, or first run `serve shutdown`"
+            )
 
 
 def _require_names_free(config: ServerConfig, found: Applications) -> None:

@@ -12,6 +12,7 @@ from lockstep.engine.errors import StartupError
 
 GATEWAY_APPLICATION = "lockstep"
 GATEWAY_DEPLOYMENT = "gateway"
+SPREAD_GATEWAY_DEPLOYMENT = "gateway-spread"
 MODEL_DEPLOYMENT = "groups"
 
 Applications = dict[str, ApplicationDetails]
@@ -35,7 +36,7 @@ def is_ours(application: ApplicationDetails) -> bool:
     if source := application.deployed_app_config:
         return source.import_path.startswith("lockstep.")
     if application.name == GATEWAY_APPLICATION:
-        return application.deployments.keys() <= {GATEWAY_DEPLOYMENT}
+        return application.deployments.keys() <= {GATEWAY_DEPLOYMENT, SPREAD_GATEWAY_DEPLOYMENT}
     return (
         application.name.startswith(f"{GATEWAY_APPLICATION}-")
         and application.route_prefix is None

@@ -74,7 +74,7 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
   {{- $most = addf $most (mulf $podsPerGroup (.max_replicas | default $replicas)) -}}
   {{- $drain = maxf $drain .drain_timeout -}}
 {{- end -}}
-{{- /* A pod that is told to stop takes calls for as long as Serve keeps an idle connection. */ -}}
+{{- /* A pod that is told to stop takes calls for as long as a gateway keeps an idle connection. */ -}}
 {{- $keepAlive := 90 -}}
 {{- /* Rounding first keeps six sixths from coming to two pods. */ -}}
 {{- dict
@@ -95,7 +95,7 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
 {{- with .Values.defaultModel }}{{ $_ := set $server "default_model" . }}{{ end -}}
 {{- with .Values.allowedHosts }}{{ $_ := set $server "allowed_hosts" . }}{{ end -}}
 {{- if eq (include "lockstep.keySource" .) "none" }}{{ $_ := set $server "api_key_sha256" list }}{{ end -}}
-http_options: {host: 0.0.0.0, port: 8000}
+proxy_location: Disabled
 logging_config: {enable_access_log: false}
 applications:
   - name: lockstep

@@ -62,7 +62,7 @@ spec:
       ports:
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
-        - {name: serve, containerPort: 8000}
+        - {name: serve, containerPort: 8000} # nothing listens, but KubeRay's own Service needs it
       {{- else if eq $role "gateways" }}
       ports:
         - {name: serve, containerPort: 8000}
@@ -91,7 +91,7 @@ spec:
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}
 
-{{/* KubeRay's own probes need wget, which the image lacks, and a proxy, which a rank's pod may lack. */}}
+{{/* KubeRay's own probes need wget, which the image lacks, and Serve's proxy, which is disabled. */}}
 {{- define "lockstep.probes" -}}
 livenessProbe: # asks only Ray, so loading a model cannot trip it
   httpGet: {path: /api/healthz, port: 52365}
@@ -101,7 +101,7 @@ livenessProbe: # asks only Ray, so loading a model cannot trip it
   failureThreshold: 60
 readinessProbe:
   {{- if eq . "gateways" }}
-  httpGet: {path: /-/healthz, port: 8000}
+  httpGet: {path: /v2/health/live, port: 8000} # not /health: a gateway holds calls for a lost group
   {{- else if eq . "workers" }}
   exec: # it has ranks, and all of them serve: a disruption budget counts only such pods
     command:
@@ -111,7 +111,7 @@ readinessProbe:
   {{- else }}
   httpGet: {path: /api/healthz, port: 52365}
   {{- end }}
-  periodSeconds: 5
+  periodSeconds: {{ eq . "gateways" | ternary 1 5 }} # a pod whose gateway has died refuses calls
   timeoutSeconds: 5
   failureThreshold: 3
 {{- if eq . "gateways" }}
@@ -142,8 +142,6 @@ sleep {{ $seconds }}
 {{- $env := dict
   "RAY_USAGE_STATS_ENABLED" 0
   "RAY_worker_niceness" 0
-  "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH" "lockstep.deployments.http.slow_readers.middleware"
-  "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S" 60
   "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD" 0
   "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP" 0 -}}
 {{- if $values.weights.claim }}{{ $_ := set $env "HF_HOME" "/models/huggingface" }}{{ end -}}

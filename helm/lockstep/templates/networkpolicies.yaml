@@ -49,6 +49,5 @@ spec:
   ingress:
     - ports:
         - port: 8265
-        - port: 8000
       from: {{- toYaml .Values.networkPolicy.operator | nindent 8 }}
 {{- end }}

@@ -12,7 +12,7 @@ metadata:
 spec:
   upgradeStrategy: {type: NewCluster}
   rayClusterDeletionDelaySeconds: {{ max 60 (include "lockstep.needs" . | fromJson).drainSeconds }}
-  excludeHeadPodFromServeSvc: true
+  excludeHeadPodFromServeSvc: true # or KubeRay would probe the head for a proxy
   rayClusterConfig: {{- $cluster | nindent 4 }}
   serveConfigV2: |
     {{- include "lockstep.serveConfig" . | nindent 4 }}
