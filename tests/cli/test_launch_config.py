@@ -115,7 +115,7 @@ def test_a_file_from_windows_gives_the_same(launch):
 def test_nodes_and_pods_set_serve_up_as_a_local_server_does(launch):
     commands = " ".join(launch("ssh", "a/b")["setup_commands"])
     variables = Rendering().variables("gateways")
-    shared = ("RAY_SERVE_RUN", "RAY_SERVE_HTTP", "RAY_SERVE_PROXY", "RAY_USAGE", "RAY_worker")
+    shared = ("RAY_SERVE_RUN", "RAY_USAGE", "RAY_worker")
     for name, value in local._SETTINGS.items():
         if name.startswith(shared):
             assert f"{name}={value}" in commands

@@ -8,6 +8,7 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from itertools import cycle, islice, pairwise
 
 import httpx
@@ -22,6 +23,7 @@ FAULTS = int(os.environ.get("LOCKSTEP_CHAOS_FAULTS", "6"))
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(1800 + 60 * FAULTS)]
 
 LONG = {"prompt": "The", "seed": 1, "n": 8, "max_tokens": 1000, "ignore_eos": True}
+KEPT = httpx.Limits(keepalive_expiry=None)
 RANK = "ray::RankActor"
 
 
@@ -178,18 +180,24 @@ def test_a_lost_gateway_ends_only_its_own_streams_and_frees_their_work(cluster, 
     assert len(gateways) == 2
     body, heard = LONG | {"n": 2}, []
 
-    def outcome(_):
-        try:
-            return listen(server.http, body, lambda: heard.append(None))
-        except httpx.TransportError:
-            return None
+    def connected_while_frozen(gateway):
+        """The gateways share a port, so these clients are the other one's."""
+        clients = [httpx.Client(base_url=server.url, timeout=300, limits=KEPT) for _ in range(6)]
+        for client in clients:
+            gateway.suspend()
+            client.get("/health")
+            gateway.resume()
+        return clients
+
+    def outcome(client):
+        with closing(client), suppress(httpx.TransportError):
+            return listen(client, body, lambda: heard.append(None))
 
     twin = listen(server.http, body)
-    with ThreadPoolExecutor(16) as pool:
-        outcomes = pool.map(outcome, range(16))
-        wait_until(lambda: len(heard) == 16)
+    spared, doomed = map(connected_while_frozen, gateways)
+    with ThreadPoolExecutor(12) as pool:
+        outcomes = pool.map(outcome, spared + doomed)
+        wait_until(lambda: len(heard) == 12)
         gateways[0].kill()
-    survivors = list(filter(None, outcomes))
-    assert 0 < len(survivors) < 16
-    assert all(survivor == twin for survivor in survivors)
-    wait_until(server.is_idle, 30)
+    assert list(outcomes) == [twin] * 6 + [None] * 6
+    wait_until(cluster.server.is_idle, 30)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ import yaml
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import OPEN_PATHS
 from support.browser import browsing
+from support.clusters import stopping_cleanly
 from support.kserve import GRPC_PROBES, grpc_refusals
 from support.servers import LOCKSTEP, serving, wait_until
 from support.traffic import metric
@@ -165,3 +167,17 @@ def test_the_status_command(guarded):
     replicas = json.loads(status("--json", "--api-key", KEYS[1]).stdout)["replicas"]
     assert len(replicas) == 2
     assert all(f"/{group['ranks'][0]['pid']}" in table for group in replicas)
+
+
+def test_a_second_server_is_refused_the_port(guarded, tiny):
+    port = httpx.URL(guarded.url).port
+    command = [LOCKSTEP, "serve", tiny["model"], f"--port={port}"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"lockstep: cannot listen on port {port} of 127.0.0.1" in result.stderr
+
+
+def test_a_command_that_is_killed_leaves_no_process_and_no_folder(guarded):
+    """This one is last."""
+    with stopping_cleanly(guarded, status=-signal.SIGKILL):
+        guarded.process.kill()

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.hosts import NO_REPORTS, network, require
+from support.hosts import FRUGAL_RAY, NO_REPORTS, network, require
 from support.installs import OFFLINE_PIP, ROOT, Environment
 from support.servers import LOCKSTEP, Server
 
@@ -25,7 +25,7 @@ class Machines:
         one_rank = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
         for host in self.hosts:
             Environment(host.home / ".lockstep" / "env")
-            variables = (OFFLINE_PIP | NO_REPORTS | one_rank).items()
+            variables = (OFFLINE_PIP | NO_REPORTS | FRUGAL_RAY | one_rank).items()
             exports = (f"export {name}='{value}'\n" for name, value in variables)
             (host.home / ".bashrc").write_text("".join(exports))
             host.start_sshd(self.key)

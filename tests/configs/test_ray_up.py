@@ -17,6 +17,12 @@ def test_it_ends_once_a_group_across_both_machines_has_answered(launched):
     assert server.complete("The old", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
 
 
+def test_each_machine_has_a_gateway_that_takes_calls_itself(launched):
+    for host, gateway in zip(launched.hosts, launched.gateways, strict=True):
+        assert (len(host.processes("lockstep:gateway")), host.processes("ProxyActor")) == (1, [])
+        assert gateway.answers("/v1/models")
+
+
 def test_settings_files_and_keys_reach_the_nodes_as_they_were_given(launched):
     server = launched.gateways[0]
     assert server.model == 'it\'s $(a) "name": `b` !c %s'
@@ -50,4 +56,3 @@ def test_down_leaves_nothing_running_and_up_brings_back_the_same_answers(launche
 
     launched.ray("up")
     assert answer() == before
-    launched.ray("down")

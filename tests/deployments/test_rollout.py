@@ -1,9 +1,10 @@
-"""What a deploy keeps, and when a new gateway is ready, decided without Ray."""
+"""What a deploy keeps, where gateways go, and when a new one is ready, decided without Ray."""
 
 from types import SimpleNamespace
 
 import pytest
 
+from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.serve.readiness import can_serve
 from lockstep.deployments.serve.rollout import merged
@@ -33,6 +34,24 @@ def test_a_model_that_cannot_join_the_running_ones_is_refused():
         merged(server({"model": "a/b"}), server({"model": "a-b"}))
     with pytest.raises(StartupError, match="replace them with --config"):
         merged(None, server({"model": "a"}))
+
+
+@pytest.mark.parametrize(
+    ("host", "gateways", "expected"),
+    [
+        ("0.0.0.0", 1, {"gateway": 1}),
+        ("0.0.0.0", 3, {"gateway": 1, "gateway-spread": 2}),
+        ("::", 2, {"gateway": 1, "gateway-spread": 1}),
+        ("127.0.0.1", 3, {"gateway": 3}),
+        ("10.0.0.1", 2, {"gateway": 2}),
+    ],
+)
+def test_gateways_leave_the_head_only_for_where_callers_could_reach_them(host, gateways, expected):
+    config = serve_config(server({"model": "a"}, host=host, gateways=gateways))
+    application = config["applications"][0]
+    assert {each["name"]: each["num_replicas"] for each in application["deployments"]} == expected
+    assert bool(application["args"]) == ("gateway-spread" in expected)
+    assert config["proxy_location"] == "Disabled"
 
 
 def router(name, state):

@@ -9,12 +9,12 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
 from ray.serve._private.application_state import get_app_code_version
-from ray.serve._private.constants import DEFAULT_UVICORN_KEEP_ALIVE_TIMEOUT_S
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
 from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import digests_of
+from lockstep.deployments.http.server import KEEP_ALIVE_S
 from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
 from support.installs import ROOT
 
@@ -41,7 +41,10 @@ def test_an_example_passes_the_linter(example):
 def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
     def meaning(config):
         ServeDeploySchema.model_validate(config)
-        (gateway,) = config["applications"][0]["deployments"]
+        gateways = config["applications"][0]
+        gateway, *spread = gateways["deployments"]
+        gateway["num_replicas"] += sum(each["num_replicas"] for each in spread)
+        gateways |= {"deployments": [gateway], "args": None}
         gateway["user_config"] = ServerConfig.model_validate(gateway["user_config"]).model_dump()
         for key in "ray_actor_options", "max_surge_percent":
             gateway.pop(key, None)
@@ -205,7 +208,7 @@ def test_every_wait_outlasts_the_longest_drain():
     models = [{"model": "a"}, {"model": "b", "drain_timeout": 900}]
     rendering = Rendering(model="", models=models)
     assert rendering.spec["rayClusterDeletionDelaySeconds"] == 900
-    stop_s = DEFAULT_UVICORN_KEEP_ALIVE_TIMEOUT_S + 900  # a last call may come on a kept connection
+    stop_s = KEEP_ALIVE_S + 900  # a last call may come on a kept connection
     for role, pod in rendering.pods.items():
         assert set(re.findall(r"\d{3,}", rendering.stop_hook(role))) == {str(stop_s)}
         assert pod["spec"]["terminationGracePeriodSeconds"] > stop_s + 5
@@ -232,7 +235,7 @@ def test_only_the_api_and_the_operators_ports_are_open():
         for rule in policy["ingress"]
         for port in rule["ports"]
     }
-    assert opened == {("gateways", 8000), ("gateways", 8001), ("head", 8000), ("head", 8265)}
+    assert opened == {("gateways", 8000), ("gateways", 8001), ("head", 8265)}
     assert selected(rendering.of_kind("Service")[0]["spec"]["selector"], rendering) == {"gateways"}
 
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from support.charts import Rendering
-from support.hosts import Host, network
+from support.hosts import FRUGAL_RAY, Host, network
 from support.servers import LOCKSTEP, Server, wait_until
 from support.traffic import listen
 
@@ -64,7 +64,7 @@ def rendering(tiny_model):
         settings={"tensor_parallel_size": 2, "watchdog_timeout": 300},
         workers={"groupsAcrossPods": True},
         gateways={"pods": 1},
-        env={"RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": 1},
+        env=FRUGAL_RAY,
     )
 
 
@@ -102,18 +102,26 @@ def server(pods):
     return Server(None, f"http://{host.address}:8000", host.folder / "log", KEY)
 
 
+def applications(pods):
+    url = f"http://{pods['head'].host.address}:8265/api/serve/applications/"
+    return PROBER.get(url, headers={"authorization": f"Bearer {TOKEN}"}).json()["applications"]
+
+
 def test_it_answers_from_a_group_across_pods(pods, server):
     assert server.complete("The old", max_tokens=5, ignore_eos=True).usage.completion_tokens == 5
     nodes = {rank["node"] for rank in server.replicas()[0]["ranks"]}
     assert nodes == {pods[name].host.address for name in ("first", "second")}
     assert [name for name in pods if pods[name].host.processes(":gateway")] == ["gateway"]
+    assert not any(pod.host.processes("ProxyActor") for pod in pods.values())
     assert httpx.get(f"{server.url}/v1/models").status_code == 401
 
 
-def test_every_probe_passes_even_on_a_pod_with_only_a_rank(pods, server):
-    follower = server.replicas()[0]["ranks"][1]["node"]
-    assert not answers(f"http://{follower}:8000/-/healthz")  # what KubeRay's own probe asks
+def test_every_probe_passes_even_on_a_pod_with_only_a_rank(pods):
     wait_until(lambda: all(pod.passes(*PROBES) for pod in pods.values()))
+
+
+def test_serve_reports_what_kuberay_waits_for(pods):
+    wait_until(lambda: {each["status"] for each in applications(pods).values()} == {"RUNNING"})
 
 
 def test_a_gateway_that_is_told_to_stop_finishes_its_streams_and_sheds_its_clients(
@@ -148,10 +156,5 @@ def test_a_worker_that_is_told_to_stop_has_serve_move_its_group_and_then_ends(
     assert not server.replicas()
     assert not worker.passes("readinessProbe")
     assert server.http.get("/cluster").json()["failovers"] == 0
-    url, headers = (
-        f"http://{head}:8265/api/serve/applications/",
-        {"authorization": f"Bearer {TOKEN}"},
-    )
-    name = rendering.serve_config["applications"][1]["name"]
-    model = PROBER.get(url, headers=headers).json()["applications"][name]
+    model = applications(pods)[rendering.serve_config["applications"][1]["name"]]
     assert [each["state"] for each in model["deployments"]["groups"]["replicas"]] == ["STARTING"]

@@ -1,8 +1,9 @@
-"""A Ray cluster of several nodes on loopback, started as an operator would start one."""
+"""Ray for tests: several nodes on loopback, started as an operator would, or a server's own."""
 
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,8 @@ from pathlib import Path
 import psutil
 import yaml
 
-from support.servers import LOCKSTEP, Server, free_port, wait_until
+from support.hosts import FRUGAL_RAY
+from support.servers import LOCKSTEP, Server, free_port, is_gone, wait_until
 
 _INVENTORY = """
 import json, ray, sys
@@ -26,9 +28,31 @@ for question in sys.stdin:
     }), flush=True)
 """
 
+# Imports are most of what a command costs, so a script runs in a fork of a process that has them.
+_FORK_SERVER = """
+import os, socket, sys
+import ray
+from ray import serve
+from lockstep.cli.main import main
+import lockstep.deployments.application, lockstep.deployments.serve.rollout
+
+listener = socket.socket(fileno=int(sys.argv[1]))
+while True:
+    caller, _ = listener.accept()
+    if not os.fork():
+        break
+    caller.close()
+if child := os.fork():
+    caller.sendall(b"\\0%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+    caller.shutdown(socket.SHUT_WR)
+    os._exit(0)
+os.dup2(caller.fileno(), 1), os.dup2(caller.fileno(), 2)
+exec(caller.makefile().read())
+"""
+
 
 class Cluster:
-    """The head has no room for a rank."""
+    """Nodes that share this machine, and the commands that act on them. The head holds no rank."""
 
     def __init__(self, folder):
         self.address = f"127.0.0.2:{free_port()}"
@@ -39,7 +63,8 @@ class Cluster:
         self._nodes = []
         self._clerk = None
         (self._folder / "ray_bootstrap_config.yaml").write_text("{}")  # asks no metadata service
-        self._environment = os.environ | {
+        self._environment = os.environ | FRUGAL_RAY
+        self._environment |= {
             "HOME": folder,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
             "RAY_TMPDIR": folder,
@@ -48,12 +73,14 @@ class Cluster:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}",
             "RAY_worker_niceness": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-            "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",  # one proxy must reach all gateways
             "RAY_health_check_period_ms": "1000",
         }
+        with socket.create_server(str(self._folder / "forks"), family=socket.AF_UNIX) as listener:
+            self._fork_server = subprocess.Popen(
+                [sys.executable, "-P", "-c", _FORK_SERVER, str(listener.fileno())],
+                env=self._environment,
+                pass_fds=[listener.fileno()],
+            )
 
     @property
     def server(self):
@@ -81,13 +108,13 @@ class Cluster:
         return [process for family in families for process in filter(has_title, family)]
 
     def write_config(self, *models, **settings):
-        path = self._folder / "config.yaml"
+        path = self._folder / f"{secrets.token_hex(4)}.yaml"
         path.write_text(yaml.dump({"port": self.port, "models": list(models), **settings}))
         return path
 
     def try_to_deploy(self, *models, **settings):
         config = self.write_config(*models, **settings)
-        return self.run(LOCKSTEP, "serve", "--config", config, "--address", self.address)
+        return self.lockstep("serve", "--config", config, "--address", self.address)
 
     def deploy(self, *models, **settings):
         result = self.try_to_deploy(*models, **settings)
@@ -117,11 +144,28 @@ class Cluster:
             list(map(str, command)), env=self._environment, capture_output=True, text=True
         )
 
+    def lockstep(self, *arguments):
+        return self._python(f"main({list(map(str, arguments))})")
+
+    def drive(self, script):
+        """Runs it as a driver that has joined the cluster, with `ray` and `serve` imported."""
+        result = self._python(f"ray.init({self.address!r})\n{script}")
+        assert result.returncode == 0, result.stderr
+
+    def _python(self, script):
+        """Its two streams come mixed, as either."""
+        with socket.socket(socket.AF_UNIX) as fork:
+            fork.connect(str(self._folder / "forks"))
+            fork.sendall(script.encode())
+            fork.shutdown(socket.SHUT_WR)
+            output, _, status = fork.makefile().read().rpartition("\0")
+        return subprocess.CompletedProcess(script, int(status), output, output)
+
     def stop(self):
         if self._clerk:
             self._clerk.kill()
             self._clerk.communicate()
-        for node in reversed(self._nodes):
+        for node in self._fork_server, *reversed(self._nodes):
             _kill_family(node)
         self._log.close()
 
@@ -159,3 +203,26 @@ def ray_cluster(*slots_by_worker):
         for slots in slots_by_worker:
             cluster.add_worker(slots)
         yield cluster
+
+
+# What follows is for a `lockstep serve` that has a Ray of its own.
+
+
+def descendants(server):
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    return [each for each in family if not is_gone(each)]
+
+
+def find(server, title):
+    (process,) = [each for each in descendants(server) if title in each.name() + each.cmdline()[0]]
+    return process
+
+
+@contextmanager
+def stopping_cleanly(server, status=0):
+    """By the end of the block it is stopping, and it leaves no process and no folder."""
+    family, home = descendants(server), Path(find(server, "gcs_server").environ()["HOME"])
+    yield
+    assert server.process.wait(60) == status
+    wait_until(lambda: all(map(is_gone, family)) and not home.exists(), seconds=2)
+    assert "Traceback" not in server.log

@@ -21,6 +21,21 @@ from support.servers import free_port, wait_until
 # Ray would otherwise address its one report, which says that reports are off, to its makers.
 NO_REPORTS = {"RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}"}
 
+# Spare workers and bookkeeping that no test reads would take most of a core in a few nodes.
+FRUGAL_RAY = {
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "250",
+    "RAY_raylet_check_gc_period_milliseconds": "2000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "LOG_NAME_UPDATE_INTERVAL_S": "2",
+}
+
 _BOOT = """
 folder=$1 name=$2 shared_memory=$3; shift 3
 hostname $name
