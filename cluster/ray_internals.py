@@ -50,7 +50,7 @@ def kv_delete(key: str) -> None:
 
 
 def with_version(deployment: Any, version: str) -> "Deployment":
-    """Without a version, `serve.run` replaces every replica every time."""
+    """Gives a deployment a version. With none, `serve.run` replaces every replica every time."""
     versioned: Deployment = deployment.options(version=version, _internal=True)
     return versioned
 
@@ -73,7 +73,7 @@ def proxy_address() -> tuple[str, int] | None:
 
 
 def start_deleting(application: str) -> None:
-    """`serve.delete` would give up on a drain that lasts a minute."""
+    """Deletes it without waiting: `serve.delete` would give up on a drain that lasts a minute."""
     from ray import serve
 
     serve.delete(application, _blocking=False)

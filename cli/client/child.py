@@ -26,6 +26,8 @@ _GRACE_S = 30
 
 @dataclass(frozen=True)
 class Child:
+    """A running program, reached through its keeper."""
+
     name: str
     keeper: "subprocess.Popen[str]"  # its input, output and exit status are the program's
     log: Path
@@ -49,7 +51,7 @@ class Child:
         return self.hear()
 
     def failure(self) -> StartupError:
-        """For a program that has ended."""
+        """The error to raise for a program that has ended."""
         status = self.keeper.wait()
         lines = self.log.read_text(errors="replace").strip().splitlines() or [f"status {status}"]
         if lines[-1].startswith("lockstep: "):
@@ -64,7 +66,7 @@ class Child:
 def child(
     name: str, command: list[str], variables: Mapping[str, str], converses: bool = False
 ) -> Iterator[Child]:
-    """A program that `converses` gets pipes for its input and output."""
+    """Runs a program until the block ends. One that `converses` gets pipes for input and output."""
     theirs, ours = os.pipe()
     with (
         tempfile.NamedTemporaryFile(prefix="lockstep-", suffix=".log") as log,

@@ -98,7 +98,7 @@ class Endpoint:
 
 
 def _compact_json(body: Any) -> str:
-    """Escaped to ASCII, Chinese would take twice the bytes. Only lone surrogates must be."""
+    """JSON with only lone surrogates escaped: as ASCII, Chinese would take twice the bytes."""
     text = json.dumps(body, ensure_ascii=False, separators=(",", ":"))
     return text.encode(errors="backslashreplace").decode()
 

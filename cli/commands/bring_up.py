@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _await_nodes(wanted: int, deadline: float) -> None:
-    """Devices and placement are chosen from the nodes that are there."""
+    """Waits for the workers, since devices and placement are chosen from those that are there."""
     import ray
 
     from lockstep.cluster.launch.remote import connected_to

@@ -87,7 +87,10 @@ def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) 
 
 
 def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
-    """Single files are copied to the nodes. Folders may be huge, and must be there already."""
+    """The model with the paths that its files will have on the nodes.
+
+    Single files are copied to the nodes. Folders may be huge, and must be there already.
+    """
     from lockstep.engine.chat.built_in import format_names
 
     shipped: dict[str, Any] = {}
@@ -105,6 +108,8 @@ def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes text of several lines as a block."""
+
     def represent_str(self, data: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
 

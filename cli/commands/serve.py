@@ -92,7 +92,7 @@ def _drain(timeout_s: float) -> None:
 
 
 def _ignore_signals() -> None:
-    """So that none cuts the clean-up short. Not `SIG_IGN`, which is how `nohup` is known."""
+    """Keeps signals from cutting the clean-up short. Not `SIG_IGN`, by which `nohup` is known."""
     for number in _stop_signals():
         signal.signal(number, lambda *_: None)
 

@@ -79,7 +79,7 @@ def _limits() -> tuple[Iterator[int], int]:
 
 
 def _tidy(value: Any, key: str, budget: Iterator[int], depth: int) -> Any:
-    """A key with no value is left to its default."""
+    """Respells the values within the limits, and leaves a key with no value to its default."""
     if next(budget, None) is None or depth == 0:
         raise OverflowError
     if isinstance(value, dict):

@@ -24,7 +24,7 @@ _METAVARS = {  # by the last word of a setting's name
 def add_flags(
     parser: argparse.ArgumentParser, schema: type[BaseModel], unlisted: bool = False
 ) -> None:
-    """`unlisted` adds only the optional settings, and keeps them out of the help."""
+    """Adds a flag for each setting. `unlisted` adds only optional ones, and hides their help."""
     for name, field in schema.model_fields.items():
         if field.is_required() and unlisted:
             continue

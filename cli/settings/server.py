@@ -68,7 +68,7 @@ def _model_after_keys(options: argparse.Namespace) -> str | None:
 
 
 def _is_folder(name: str) -> bool:
-    """pathlib would raise for a very long name, and show it."""
+    """Whether it names a folder. pathlib would raise for a very long name, and show it."""
     return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
 
 

@@ -35,7 +35,7 @@ def with_hyphens(argument: str) -> str:
 
 
 def plain_setting(name: str, value: str) -> Any:
-    """None stands for the default. What cannot be read is left for the schema to refuse."""
+    """A value as the schema spells it, or None for the default. A bad one is left as it is."""
     if name in _COUNTS and (scaled := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
         return str(int(scaled[1]) * _MULTIPLES[scaled[2]])
     if name in _LISTS:

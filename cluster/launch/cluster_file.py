@@ -15,16 +15,22 @@ _WRITTEN_BY_US = ("head_start_ray_commands", "worker_start_ray_commands", "docke
 
 
 class _Part(BaseModel):
+    """A section of the file, of which we read only some keys."""
+
     model_config = ConfigDict(extra="allow")  # the rest is for Ray to judge
 
 
 class Provider(_Part):
+    """Where the machines come from: a cloud, or a list of addresses."""
+
     type: str
     head_ip: str | None = None
     worker_ips: list[str] | None = None
 
 
 class NodeType(_Part):
+    """A kind of machine that a cloud may start."""
+
     resources: dict[str, int | float] = {}
     min_workers: int | None = None
     max_workers: int | None = None
@@ -34,13 +40,15 @@ class NodeType(_Part):
         return bool(self.resources.get("GPU"))
 
     def room_for(self, config: EngineConfig) -> int:
-        """In ranks."""
+        """How many of these ranks one such machine holds."""
         if config.device == "cuda":
             return int(self.resources.get("GPU", 0))
         return int(self.resources.get("CPU", 0)) // (config.threads or 1)
 
 
 class ClusterFile(_Part):
+    """The user's description of the machines, before our commands are added."""
+
     cluster_name: str = Field(pattern=r"^[\w-]+$")
     provider: Provider
     auth_mode: str = "token"  # `ray up` makes one, and copies it to every node
@@ -81,7 +89,7 @@ class ClusterFile(_Part):
         return self.model_copy(update={"available_node_types": head | workers, "max_workers": most})
 
     def worker_for(self, config: EngineConfig) -> NodeType:
-        """Once it is fitted."""
+        """The type of worker that holds these ranks, once the file is fitted."""
         on_gpus = config.device == "cuda"
         return next(each for each in self.worker_types.values() if each.has_gpus == on_gpus)
 

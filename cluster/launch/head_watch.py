@@ -38,7 +38,7 @@ def _refuses(host: str, port: int) -> bool:
 
 
 def find_raylet(host: str, port: int) -> psutil.Process | None:
-    """The one that has joined this head: a machine may be in other clusters too."""
+    """The raylet that has joined this head: a machine may be in other clusters too."""
     for process in psutil.process_iter(["name", "cmdline"]):
         has_joined = f"--gcs-address={host}:{port}" in (process.info["cmdline"] or ())
         if process.info["name"] == "raylet" and has_joined:

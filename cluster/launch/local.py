@@ -56,7 +56,10 @@ _SETTINGS = {
 
 @contextmanager
 def private_environment() -> Iterator[None]:
-    """Enter before Ray is imported, which reads these settings once. Its processes end with it."""
+    """Sets a private Ray's variables and home folder, and ends its processes on leaving.
+
+    Enter before Ray is imported, which reads these settings once.
+    """
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its settings were in place")
     original = dict(os.environ)
@@ -93,7 +96,7 @@ def ray_folder() -> str:
 
 @contextmanager
 def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
-    """Run inside `private_environment`. If Ray dies, the block is interrupted, and this raises."""
+    """Starts Ray, inside `private_environment`. If it dies, the block is cut short and raises."""
     import ray
 
     from lockstep.cluster.ray_internals import IsolatedJob
@@ -124,7 +127,7 @@ def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
 
 
 class VitalProcesses:
-    """Those that Ray cannot do without, and that nothing restarts."""
+    """The processes that Ray cannot do without, and that nothing restarts."""
 
     def __init__(self) -> None:
         self._names: dict[psutil.Process, str] = {}
@@ -140,7 +143,7 @@ class VitalProcesses:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """A loss interrupts the main thread: nothing else ends a call that is waiting for Ray."""
+        """Interrupts the main thread if one dies: nothing else ends a call that waits for Ray."""
         is_over, main = threading.Event(), threading.get_ident()
 
         def watch() -> None:

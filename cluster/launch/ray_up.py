@@ -95,7 +95,10 @@ class Launch:
 
 
 def _install(requirement: str) -> list[str]:
-    """A worker may be set up weeks after the head, and must have the same Ray and PyTorch."""
+    """The commands that install Lockstep on a node.
+
+    A worker may be set up weeks after the head, and must have the same Ray and PyTorch.
+    """
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("ray", "torch")]
     source = quote(f". {_HOME}/profile")
     return [

@@ -16,14 +16,14 @@ import psutil
 
 @contextmanager
 def reaping(home: str) -> Iterator[None]:
-    """Enter before `home` is in the environment. On leaving, it and its processes are gone."""
+    """Removes `home` and its processes on leaving. Enter before it is in the environment."""
     command = [sys.executable, "-P", "-m", __name__, home]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
 
 def _kill_those_with(home: str) -> bool:
-    """Returns whether there were any: one of them may have been starting another."""
+    """Kills those with this `HOME`, and says if there were any: one may have started another."""
     were_any = False
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -41,7 +41,7 @@ def call_on_head(function: Callable[[], Result]) -> Result:
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Fails at once if no head is there. Ray itself would go on trying for minutes."""
     parts = urlsplit(f"//{address}")
     if "://" in address or not (parts.hostname and parts.port):
         raise ValueError("give the head's HOST:PORT, such as 10.0.0.1:6379, or auto")

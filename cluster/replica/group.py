@@ -88,13 +88,13 @@ class ReplicaGroup:
                 self._watchdogs[rank].timeout_s = self._timeout_s
 
     def _report_silence(self) -> None:
-        """Gateways hear only the leader, which goes on talking while it waits for a follower."""
+        """Tells the leader of a silent follower: gateways hear only the leader, which talks on."""
         if self.load:
             is_silent = any(watchdog.is_stalled for watchdog in self._watchdogs[1:])
             self._ranks[0].set_silent_rank.remote(is_silent)
 
     def _end(self) -> None:
-        """Gateways learn of it from the leader's death, and move their requests at once."""
+        """Kills every rank. Gateways see the leader die, and move their requests at once."""
         for watch, actor in zip(self._watches, self._ranks, strict=True):
             watch.cancel()
             ray.kill(actor)

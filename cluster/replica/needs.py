@@ -10,6 +10,8 @@ Spanning = Literal["auto", "allow", "never"]
 
 @dataclass(frozen=True)
 class Groups:
+    """A model's replica groups: their ranks, how many there may be, and how they are placed."""
+
     config: EngineConfig
     fewest: int
     most: int

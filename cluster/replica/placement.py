@@ -1,4 +1,4 @@
-"""What a replica group asks of Ray, and how its leader is found again."""
+"""What a replica group asks of Ray, and whether the nodes can give it."""
 
 import math
 from collections import Counter
@@ -20,18 +20,22 @@ RANK_SLOT = "lockstep_rank"
 
 
 def rank_needs(config: EngineConfig) -> tuple[str, int]:
+    """The Ray resource that one rank takes, and how much of it."""
     if config.device == "cuda" or (config.device == "auto" and "GPU" in ray.cluster_resources()):
         return "GPU", 1
     return (RANK_SLOT, 1) if RANK_SLOT in ray.cluster_resources() else ("CPU", config.threads or 1)
 
 
 def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
-    """One for each rank. The group's supervisor needs nothing, and sits beside the leader."""
+    """A bundle for each rank. The group's supervisor needs nothing, and sits beside the leader."""
     return [dict([rank_needs(config)])] * config.tensor_parallel_size
 
 
 def group_strategy(config: EngineConfig, span_nodes: Spanning) -> str:
-    """PACK only tries to keep a group on one node. Serve replaces the groups when this changes."""
+    """The placement group's strategy.
+
+    PACK only tries to keep a group on one node. Serve replaces the groups when this changes.
+    """
     size = config.tensor_parallel_size
     fits = size <= max([1, *_room_by_node(config).values()])
     return "STRICT_PACK" if span_nodes == "never" or (span_nodes == "auto" and fits) else "PACK"
@@ -74,7 +78,7 @@ def _unpackable(models: Sequence[Groups]) -> list[str]:
 
 
 def ranks_on_this_node(config: EngineConfig) -> int:
-    """The most that it may come to hold. They divide its cores and memory."""
+    """The most ranks that this node may come to hold. They divide its cores and memory."""
     return max(1, _room_by_node(config)[ray.get_runtime_context().get_node_id()])
 
 

@@ -31,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 
 class RankActor:
+    """Loads and runs one rank. Rank 0, the leader, also serves the gateways."""
+
     def __init__(self) -> None:
         log_to_stderr()
         self._follower: threading.Thread | None = None
@@ -55,7 +57,7 @@ class RankActor:
         report_state("serving")
 
     async def heartbeat(self) -> Load | None:
-        """Answers slowly, so that a call is always open, and Ray fails it if the rank dies."""
+        """The leader's load. It answers slowly, so that Ray has a call to fail if the rank dies."""
         await asyncio.sleep(HEARTBEAT_S)
         if self._follower and not self._follower.is_alive():
             raise UnavailableError("it has lost the other ranks")
@@ -93,7 +95,7 @@ class RankActor:
         self._dispatcher.set_silent_rank(has_silent_rank)
 
     async def accept_gateway(self, timeout_s: float) -> tuple[str, int, bytes]:
-        """An endpoint's fields: Ray pickles them, and the gateway may be of another build."""
+        """Listens for a gateway, which may be of another build, so the endpoint is a tuple."""
         await self._ready.wait()
         self._dispatcher.require_working()
         listener = Listener(timeout_s)
@@ -106,7 +108,7 @@ class RankActor:
         return astuple(listener.endpoint)
 
     async def wait_closed(self, key: bytes) -> None:
-        """Open for as long as that connection is, since Ray is first to know of a lost node."""
+        """Returns when that connection ends. Ray fails it if the node is lost, and knows first."""
         if session := self._sessions.get(key):
             await asyncio.wait([session])
 

@@ -8,7 +8,7 @@ FOLDER_VARIABLE = "LOCKSTEP_RANK_STATES"
 
 
 def report_state(state: Literal["loading", "serving"]) -> None:
-    """A killed rank leaves its file behind, so a reader checks that the process lives."""
+    """Writes this rank's file. A killed rank leaves it, so check that its process lives."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         Path(folder).mkdir(parents=True, exist_ok=True)
         Path(folder, str(os.getpid())).write_text(state + "\n")

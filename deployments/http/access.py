@@ -16,6 +16,8 @@ OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready", *CONSO
 
 
 class Access:
+    """Middleware that admits a call by its key, or with none, by the site that it is from."""
+
     def __init__(self, app: ASGIApp, catalog: Catalog) -> None:
         self._app = app
         self._catalog = catalog

@@ -54,7 +54,7 @@ async def parse_body(content: bytes, schema: type[Body]) -> Body:
 
 
 async def read_bytes(request: Request) -> bytes:
-    """The limit holds both as the body is sent and once it is decompressed."""
+    """A call's body, held to the limit both as it is sent and once it is decompressed."""
     _require_within_limit(int(request.headers.get("content-length", 0)))
     body = bytearray()
     async for piece in request.stream():
@@ -94,7 +94,7 @@ async def gathered(pieces: Iterable[bytes]) -> deque[bytes]:
 
 
 class WholeResponse(Response):
-    """Its length is known, but it leaves in several writes, each freed once it is sent."""
+    """A reply of known length that leaves in several writes, each freed once it is sent."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ def events(payloads: Iterable[dict[str, Any]]) -> AsyncIterator[bytes]:
 
 
 def event(payload: dict[str, Any]) -> bytes:
-    """One that is sure to be small."""
+    """The bytes of an event that is sure to be small."""
     return b"".join(_event_pieces(payload))
 
 
@@ -143,7 +143,10 @@ async def _writes(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 class EventStream(StreamingResponse):
-    """Closes its source however the response ends, so a disconnect cancels the work at once."""
+    """A stream of server-sent events.
+
+    It closes its source however the response ends, so a disconnect cancels the work at once.
+    """
 
     def __init__(
         self, events: AsyncGenerator[bytes], headers: dict[str, str] | None = None
@@ -163,7 +166,7 @@ class EventStream(StreamingResponse):
             await send(message)
 
         async def keep_alive() -> None:
-            """Proxies cut a connection that is silent, as one is while it waits for a group."""
+            """Sends comments while it waits for a group: proxies cut a silent connection."""
             while True:
                 due_in_s = last_sent + _KEEP_ALIVE_S - time.monotonic()
                 await asyncio.sleep(due_in_s if is_between_events else _KEEP_ALIVE_S)

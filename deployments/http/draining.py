@@ -23,7 +23,10 @@ def is_draining() -> bool:
 
 
 class Draining:
-    """A balancer stops sending new connections, but only we can end those that clients keep."""
+    """Middleware that fails the probes, and closes each connection after its reply.
+
+    A balancer stops sending new connections, but only we can end those that clients keep.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -19,6 +19,8 @@ _HTTP_PORT = 80
 
 
 class _Site(NamedTuple):
+    """A host's name, and its port if one was given."""
+
     name: str
     port: int | None
 
@@ -52,7 +54,7 @@ def _is_our_host(host: _Site, headers: Headers, config: GatewayConfig) -> bool:
 
 
 def _is_our_page(host: _Site, headers: Headers, config: GatewayConfig) -> bool:
-    """A proxy may have replaced `Host`, or dropped its port."""
+    """Whether `Origin` is this server. A proxy may have replaced `Host`, or dropped its port."""
     origin = _Site.of(headers["origin"])
     if headers.get("sec-fetch-site") == "same-origin" or origin.name in config.allowed_hosts:
         return True

@@ -50,7 +50,7 @@ class SharedPort:
         return bool(self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
 
     def listen(self) -> None:
-        """Of two servers that bound the port together, the second to call this fails."""
+        """Starts to queue callers. Of two servers that bound the port together, the later fails."""
         try:
             self.socket.listen(socket.SOMAXCONN)
         except OSError as error:
@@ -83,7 +83,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _bind_first(name: str, host: str, port: int) -> _Sockets | None:
-    """None if another process was first."""
+    """Binds both sockets. None if another process was first."""
     with ExitStack() as on_failure:
         handover = on_failure.enter_context(socket.socket(socket.AF_UNIX))
         try:
@@ -97,6 +97,7 @@ def _bind_first(name: str, host: str, port: int) -> _Sockets | None:
 
 
 def _receive(name: str) -> _Sockets | None:
+    """Both sockets, from a process that holds them. None if none gave them."""
     with suppress(ConnectionError), socket.socket(socket.AF_UNIX) as holder:
         holder.connect(name)
         if _is_this_user(holder) and (descriptors := socket.recv_fds(holder, 1, 2)[1]):

@@ -24,6 +24,7 @@ def demand(load: Load, config: ModelConfig) -> float:
 
 
 def follow_demand(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+    """The autoscaling policy: as many groups as the running ones' demands add up to."""
     demands = (context.aggregated_metrics or {}).get(DEMAND, {})
     if len(demands) < max(1, context.current_num_replicas):  # some have yet to report
         return max(context.target_num_replicas, math.ceil(sum(demands.values()))), {}

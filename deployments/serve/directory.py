@@ -17,6 +17,8 @@ _WAKE_AGAIN_S = 2.0
 
 
 class ServeDirectory(Directory):
+    """Finds groups among Ray's named actors, and asks Serve why there are none."""
+
     async def find_groups(self, config: ModelConfig) -> set[str]:
         return await asyncio.to_thread(live_groups, config.name)
 

@@ -66,7 +66,7 @@ class Gateway:
         )
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
-        """Serve calls this at the start, and whenever the settings change."""
+        """Applies the settings. Serve calls this at the start, and whenever they change."""
         config = ServerConfig.model_validate(user_config)
         self._catalog.configure(config)
         await self._grpc.configure(config)
@@ -82,15 +82,15 @@ class Gateway:
             self._http.require_open()
 
     async def __del__(self) -> None:
-        """Serve awaits this, for up to the drain timeout."""
+        """Finishes the calls in hand. Serve awaits this, for up to the drain timeout."""
         await asyncio.gather(*(each.close() for each in (self._http, self._grpc) if each))
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        """For a Serve whose proxy has the port: it cannot be made to give it up."""
+        """The routes, for a Serve whose proxy has the port: it cannot be made to give it up."""
         return self._app
 
     async def _start(self, config: ServerConfig) -> None:
-        """Serve reports the gateway as running when this returns, and may then stop an old one."""
+        """Opens the HTTP port. Once this returns, Serve may stop an old gateway."""
         port = await asyncio.to_thread(_port_unless_proxied, config)
         if port and not port.is_listening:  # no other gateway is there to answer meanwhile
             self._http = HttpServer(port, self._app)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def pin_revision(config: ModelConfig) -> ModelConfig:
-    """For a cluster, whose nodes each fetch the commit. Finds what faults need no weights."""
+    """Fixes the commit that a cluster's nodes will fetch, and checks all but the weights."""
     folder = locate(config.model, config.revision, weights=False)
     pinned = {"model": str(folder)} if _is_here(config.model) else {"revision": folder.name}
     if name := config.tokenizer:
@@ -34,7 +34,7 @@ def pin_revision(config: ModelConfig) -> ModelConfig:
 
 
 def pin_files(config: ModelConfig) -> ModelConfig:
-    """For one machine: check, then fetch the weights, so that no later process needs the hub."""
+    """Checks a model and fetches its weights to this machine, so no later process needs the hub."""
     folders = {"model": locate(config.model, config.revision, weights=False)}
     if config.draft_model:
         folders["draft_model"] = _open_draft(config.draft_model, config.tokenizer).folder

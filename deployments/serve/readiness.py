@@ -14,7 +14,7 @@ _POLL_S = 0.2
 
 
 async def until_able_to_serve(routers: Collection[Router]) -> None:
-    """Waits no longer than a request would."""
+    """Waits until `can_serve` holds, but no longer than a request would."""
     deadline = time.monotonic() + max(router.config.queue_timeout for router in routers)
     while time.monotonic() < deadline:
         with suppress(RayError):  # Serve's controller may be restarting

@@ -37,7 +37,7 @@ _POLL_S = 1
 
 
 class Replica:
-    """When its health check fails, Serve replaces it, and with it every rank of its group.
+    """Starts and supervises one replica group. If its health check fails, Serve replaces both.
 
     Serve would give up for good after three failed starts, however passing their cause. So a
     replica never fails to start: it reports the cause, backs off, and tries again.
@@ -78,7 +78,7 @@ class Replica:
         """Does nothing: it is the waiting call that tells Serve of demand for a model at zero."""
 
     async def __del__(self) -> None:
-        """Serve awaits this, for up to the drain timeout."""
+        """Drains the group. Serve awaits this, for up to the drain timeout."""
         self._is_stopping = True
         if self._group:
             await self._group.stop()
@@ -106,7 +106,7 @@ class Replica:
                     await asyncio.sleep(_POLL_S)
 
     async def _watch_nodes(self) -> None:
-        """Serve moves a replica off a node that is being drained, but knows only the leader's."""
+        """Notices that a follower's node is being drained: Serve knows only the leader's."""
         nodes = await asyncio.to_thread(other_nodes_of_group)
         while nodes and not self._is_losing_a_node:
             await asyncio.sleep(_POLL_S)

@@ -120,6 +120,7 @@ def _submit(config: ServerConfig, models: list[ModelConfig], removed: Collection
 
 
 def _await_running(models: list[ModelConfig], deadline: float) -> None:
+    """Waits for these models and the gateways. Missing nodes have until `deadline` to join."""
     titles = {each.application_name: each.name for each in models}
     titles[GATEWAY_APPLICATION] = "the gateway"
     next_report = time.monotonic() + _REPORT_S
@@ -180,7 +181,7 @@ def _target_versions(name: str, found: Applications) -> list[str | None] | None:
 
 
 def _require_address_usable(config: ServerConfig, found: Applications) -> None:
-    """Running gateways keep their address, and so does a proxy of Serve's that has the port."""
+    """Refuses to move running gateways, or a proxy of Serve's that has the port."""
     running, proxy = running_config(found), proxy_address()
     in_use = [proxy] if proxy and proxy[1] == config.port else []
     if running and replica_ids(found[GATEWAY_APPLICATION], "RUNNING"):
@@ -200,7 +201,7 @@ def _require_names_free(config: ServerConfig, found: Applications) -> None:
 
 
 def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
-    """Keys often come from a variable, and a shell that lacks it must not open the server."""
+    """Refuses to drop the keys unasked: they often come from a variable that a shell may lack."""
     had_keys = stored_settings(found).get("api_key_sha256")
     if had_keys and "api_key_sha256" not in config.model_fields_set:
         raise StartupError(
@@ -210,6 +211,7 @@ def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
 
 
 def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
+    """What the nodes lack for these models. After `deadline`, any lack is an error."""
     lacks = shortage([model.groups(max(1, model.fewest_replicas)) for model in models])
     if lacks and time.monotonic() >= deadline:
         raise StartupError(f"{lacks[0]}. If nodes are on their way, use --wait-for-nodes")

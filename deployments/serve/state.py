@@ -32,7 +32,7 @@ def applications() -> Applications:
 
 
 def is_ours(application: ApplicationDetails) -> bool:
-    """Others may use a name like ours, so it is known by its import path, or else by its shape."""
+    """Whether it is Lockstep's, by its import path or else its shape: a name proves nothing."""
     if source := application.deployed_app_config:
         return source.import_path.startswith("lockstep.")
     if application.name == GATEWAY_APPLICATION:
@@ -56,7 +56,7 @@ def stored_settings(found: Applications) -> dict[str, Any]:
 
 
 def running_config(found: Applications) -> ServerConfig | None:
-    """None if there is none that this release can read."""
+    """The running server's settings. None if there are none that this release can read."""
     try:
         return ServerConfig.model_validate(stored_settings(found))
     except (ValidationError, StartupError):
@@ -69,7 +69,7 @@ def replica_ids(application: ApplicationDetails, state: str) -> set[str]:
 
 
 def failure_to_start(application: ApplicationDetails) -> str | None:
-    """A lasting cause. Our replicas report theirs; Serve gives others only within a traceback."""
+    """A lasting cause, if any. Our replicas report theirs; Serve gives others in a traceback."""
     starting = replica_ids(application, "STARTING")
     report = reported_failure(application.name) if starting else None
     if report and report.is_final and report.replica_id in starting:
@@ -92,7 +92,7 @@ def reported_failure(application: str) -> FailedStart | None:
 
 
 def clear_failure(application: str) -> None:
-    """A replica that is waiting to try again then does so at once."""
+    """Forgets the report, so that a replica that is backing off tries again at once."""
     kv_delete(_report_key(application))
 
 
