@@ -47,6 +47,7 @@ if child := os.fork():
     caller.shutdown(socket.SHUT_WR)
     os._exit(0)
 os.dup2(caller.fileno(), 1), os.dup2(caller.fileno(), 2)
+sys.stdout, sys.stderr = (open(number, "w", 1, closefd=False) for number in (1, 2))
 exec(caller.makefile().read())
 """
 
