@@ -120,6 +120,7 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
     edit_json(narrow / "generation_config.json", do_sample=True, top_k=1)
     models = [{"model": str(narrow), "generation_config": "auto"}]
     models += [{"model": folder, "tp": 2} for folder in oracles]
+    models[1]["chat_template"] = "llama2"  # Meta's files do not say whether it was tuned
     config = tmp_path / "config.yaml"
     config.write_text(yaml.dump({"models": [each | {"device": "cpu"} for each in models]}))
 
