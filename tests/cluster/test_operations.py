@@ -126,7 +126,7 @@ def test_serve_s_own_command_deploys_it_and_its_gateways_are_replaced_with_no_ca
     huge = tiny | {"served_model_name": "huge", "tp": 4} | BRISK
     config = cluster.write_config(tiny, huge, **public)
     (file := tmp_path / "serve.yaml").write_text(
-        cluster.lockstep("serve-config", "--config", config).stdout
+        cluster.run(LOCKSTEP, "serve-config", "--config", config).stdout
     )
     server = serve_run(cluster, file)
     wait_until(lambda: server.answers("/ready?model=tiny"), 300)
