@@ -103,27 +103,37 @@ def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
     from lockstep.cluster.replica.placement import RANK_SLOT
 
     try:
-        # Ray's processes inherit this. A service manager signals them all, and they must outlast
-        # the drain.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
         try:
-            ray.init(
-                address="local",
-                job_config=IsolatedJob(),
-                num_gpus=gpus,  # those that PyTorch sees; Ray's own count may differ
-                resources={RANK_SLOT: rank_slots},
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-            )
+            # Ray's processes inherit the mask. A service manager signals them all, and they must
+            # outlast the drain.
+            with _holding_signals():
+                ray.init(
+                    address="local",
+                    job_config=IsolatedJob(),
+                    num_gpus=gpus,  # those that PyTorch sees; Ray's own count may differ
+                    resources={RANK_SLOT: rank_slots},
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                )
         except OSError as error:
             raise StartupError(f"Ray could not start: {error}") from error
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         with (vital := VitalProcesses()).watching():
             yield vital
     finally:
-        ray.shutdown()
+        with _holding_signals():
+            ray.shutdown()
+            # Ray's native code has put back the default action, which would end the clean-up.
+            signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+
+
+@contextmanager
+def _holding_signals() -> Iterator[None]:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class VitalProcesses:

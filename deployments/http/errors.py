@@ -8,9 +8,9 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from lockstep.deployments.frontend.errors import Failure
-from lockstep.engine.errors import (
-    LockstepError,
-)
+from lockstep.engine.errors import LockstepError
+
+_LEAST_LIKENESS = 0.7  # of a path to a route, for the route to be what was meant
 
 _HEADERS = {
     401: {"www-authenticate": "Bearer"},
@@ -42,10 +42,10 @@ def _no_such_route(request: Request) -> str:
         return is_match, SequenceMatcher(a=route.path_format, b=path.lower()).ratio()
 
     nearest = max(routes, key=likeness)
-    return (
-        f"there is no route {request.method} {path}: "
-        f"the nearest is {min(nearest.methods)} {nearest.path_format}"
-    )
+    advice = f"the nearest is {min(nearest.methods)} {nearest.path_format}"
+    if likeness(nearest) < (False, _LEAST_LIKENESS):
+        advice = "/openapi.json lists them"
+    return f"there is no route {request.method} {path}: {advice}"
 
 
 ERROR_HANDLERS = dict.fromkeys(

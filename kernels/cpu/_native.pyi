@@ -1,7 +1,7 @@
 from torch import Tensor
 
-from lockstep.kernels.operands import Batch, Matrix, Norm, SamplingTable
 from lockstep.kernels.layout import Heads
+from lockstep.kernels.operands import Batch, Matrix, Norm, SamplingTable
 
 COMPACT_BLOCK_INPUTS: int
 PANEL_COLUMNS: int

@@ -79,7 +79,7 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
         "freeze a follower for 3.5 s": lambda ranks: freeze_and_thaw(ranks[1]),
     }
     rng, bodies = random.Random(0), mixed_bodies(200 if FAULTS > 6 else 32)
-    names = list(islice(cycle([*lethal, *passing, *passing]), FAULTS))
+    names = list(islice(cycle([*lethal, *list(passing) * 6]), FAULTS))
     rng.shuffle(names)
     with ThreadPoolExecutor(16) as pool:
         twins = list(pool.map(lambda body: listen(server.http, body), bodies))
@@ -98,20 +98,7 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
             wait_until(lambda it=victim["id"], kept=is_kept: (it in str(server.replicas())) == kept)
         wait_until(lambda: len(server.replicas()) == 2, 300)
 
-    assert [index for index, heard in results if heard != twins[index]] == []
-    report = server.http.get("/cluster").json()
-    assert report["failovers"] >= len(report["recent_failovers"]) >= 2
-    assert metric(server, "lockstep:failovers_total") == report["failovers"]
-    log = cluster.logs("worker-*.err")
-    assert log.count("has not answered for 10 s") == names.count("freeze a rank for good")
-
-    wait_until(server.is_idle, 20)
-    assert set(cluster.processes(RANK)) == {
-        rank for group in server.replicas() for rank in ranks_of(group)
-    }
-    inventory = cluster.inventory()
-    assert (inventory["placement_groups"], inventory["slots"] - inventory["free_slots"]) == (2, 4)
-
+    report, log = server.http.get("/cluster").json(), cluster.logs("worker-*.err")
     print(f"{len(results)} streams, of which {report['failovers']} requests were resumed")
     freezes = sum(name.startswith("freeze") for name in names)
     print(f"{log.count('has stalled')} stalls were acted on, for {freezes} freezes")
@@ -125,6 +112,18 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
         median = statistics.median(pauses)
         print(f"{kind}, {len(pauses)} times: paused {median:.2f} s, at most {max(pauses):.2f} s")
     print(f"The longest pause of all was {max(end - start for start, end in gaps):.2f} s")
+
+    assert [index for index, heard in results if heard != twins[index]] == []
+    assert report["failovers"] >= len(report["recent_failovers"]) >= 2
+    assert metric(server, "lockstep:failovers_total") == report["failovers"]
+    assert log.count("has not answered for 10 s") == names.count("freeze a rank for good")
+
+    wait_until(server.is_idle, 20)
+    assert set(cluster.processes(RANK)) == {
+        rank for group in server.replicas() for rank in ranks_of(group)
+    }
+    inventory = cluster.inventory()
+    assert (inventory["placement_groups"], inventory["slots"] - inventory["free_slots"]) == (2, 4)
 
 
 def test_with_no_group_left_a_stream_waits_for_one_whose_first_loading_is_cut_short(

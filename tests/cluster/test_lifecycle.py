@@ -9,6 +9,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -21,7 +22,7 @@ from support.clusters import descendants, find, stopping_cleanly
 from support.families import WRITERS
 from support.hosts import require
 from support.models import edit_json
-from support.servers import interrupt, is_gone, launching, serving, wait_until
+from support.servers import Server, interrupt, is_gone, launching, serving, wait_until
 from support.traffic import listen
 
 pytestmark = pytest.mark.cluster
@@ -32,7 +33,8 @@ LONG = {"prompt": "The", "max_tokens": 1000, "ignore_eos": True, "seed": 1}
 def test_two_ranks_answer_as_one_does_and_a_second_ctrl_c_cuts_a_stream(tiny, tmp_path):
     models = [tiny, tiny | {"served_model_name": "split", "tp": 2}]
     (config := tmp_path / "config.yaml").write_text(yaml.dump({"models": models}))
-    with serving(f"--config={config}", "--gateways", 2) as server:
+    spread = ["--gateways", 2, "--host", "0.0.0.0", "--api-key", Server.key]  # with no worker
+    with serving(f"--config={config}", *spread) as server:
         whole, split = server, replace(server)
         split.model = "split"
         wait_until(lambda: server.answers("/ready"))
@@ -81,6 +83,9 @@ def test_a_hang_up_under_nohup_and_a_frozen_gateway_are_survived_and_sigterm_dra
             leader = psutil.Process(server.replicas()[0]["ranks"][0]["pid"])
             with stopping_cleanly(server):
                 assert listen(http, LONG, on_first_event=terminate_mid_stream) == twin
+                while server.process.poll() is None and "Stopped" not in server.log:
+                    server.process.terminate()  # no later signal cuts the clean-up short
+                    time.sleep(0.05)
 
 
 def refuses(server):

@@ -31,6 +31,12 @@ def test_a_wrong_route_is_answered_with_the_nearest(fast_server, call, status, n
     assert message == f"there is no route {call}: the nearest is {nearest}"
 
 
+@pytest.mark.parametrize("path", ["/v1/audio/speech", "/v1/batches", "/favicon"])
+def test_a_route_that_is_like_none_is_answered_with_the_list(fast_server, path):
+    message = fast_server.http.post(path).json()["error"]["message"]
+    assert message == f"there is no route POST {path}: /openapi.json lists them"
+
+
 def refusals(server, status):
     return metric(server, "lockstep:client_errors_total", status=str(status))
 

@@ -31,7 +31,7 @@ def failing_calls_inside_the_router(monkeypatch, cause):
             if cause in str(output.error):
                 generation._error = output.error
                 generation._cancel_all()
-                generation._has_news.set()
+                generation._has_unread.set()
             asyncio.Queue.put_nowait(state.outputs, output)
 
         state.outputs.put_nowait = put
@@ -68,8 +68,8 @@ def queued_requests_are_struck(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "first_seed", "finding"),
     [
-        (timeouts_re_enter_the_router, 0, "'queue timer' failed"),
-        (losses_re_enter_the_router, 8, "'replica link' failed"),
+        (timeouts_re_enter_the_router, 0, "(?s)'queue timer' failed.*KeyError"),
+        (losses_re_enter_the_router, 8, "(?s)'replica link' failed.*KeyError"),
         (queued_requests_are_struck, 0, "was blamed"),
     ],
 )

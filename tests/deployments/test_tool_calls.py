@@ -143,6 +143,7 @@ def taking(parameters):
         ({"tools": taking({"$ref": "#/absent"}), "tool_choice": "required"}, "tools"),
         ({"tools": [NOW], "tool_choice": named("other")}, "tool_choice"),
         ({"tools": [NOW], "tool_choice": "any"}, "tool_choice"),
+        ({"tools": [NOW], "tool_choice": {"type": "function", "name": "now"}}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"functions": [{"name": "now"}]}, "functions"),
         ({"messages": [{"role": "user", "tool_calls": [NOW]}]}, "messages[0]"),

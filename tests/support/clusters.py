@@ -137,7 +137,7 @@ class Cluster:
         return json.loads(answer)
 
     def logs(self, pattern):
-        files = self._folder.glob(f"ray/session_latest/logs/{pattern}")
+        files = self._folder.glob(f"ray/session_latest/logs/**/{pattern}")  # the dead's are moved
         return "".join(file.read_text() for file in files)
 
     def run(self, *command):

@@ -20,12 +20,21 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "guided_grammar": ([], "only the Triton protocol takes EBNF, as an ebnf_grammar guide"),
     "include_obfuscation": ([False], "chunks are not padded"),
     "modalities": ([["text"]], "only text is supported"),
+    "reasoning_effort": ([], "if the model's template reads it, put it in chat_template_kwargs"),
     "service_tier": (["auto", "default"], "there is only one tier"),
     "store": ([False], "nothing is stored"),
     "suffix": ([""], "filling in the middle is not supported"),
+    "verbosity": (["medium"], "ask for a length in the prompt, or set max_tokens"),
 }
 # The caller's own notes. The `openai` client leaves `parsed` in a message that it has read.
-_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parsed")
+_LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parsed",
+)
 
 
 class Body(BaseModel):

@@ -199,7 +199,7 @@ class ChatBody(GenerationBody, Conversation):
     def _say_what_would_do(cls, choice: Any, validate: Any) -> Any:
         try:
             return validate(choice)
-        except ValueError:
+        except (ValueError, RequestError):
             named = '{"type": "function", "function": {"name": "..."}}'
             raise ValueError(f"expected none, auto, required or {named}") from None
 
