@@ -2,14 +2,14 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 MAX_RANKS = 256
 MOST_SPECULATIVE_ROWS = 64  # in a step with drafts: each needs logits, and more are not replayed
 
-Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq"]
+Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq", "mxfp4", "nvfp4"]
 
 
 class EngineConfig(BaseModel):
@@ -21,6 +21,9 @@ class EngineConfig(BaseModel):
     revision: str | None = Field(None, description="the hub branch, tag or commit to serve")
     tokenizer: str | None = Field(
         None, description="a tokenizer's file, folder or hub name (default: the model's own)"
+    )
+    hf_overrides: dict[str, JsonValue] | None = Field(
+        None, description="keys that replace those of the model's config.json"
     )
     tensor_parallel_size: int = Field(
         1, ge=1, le=MAX_RANKS, description="ranks that share each copy of the model"
@@ -39,10 +42,10 @@ class EngineConfig(BaseModel):
     quantization: Quantization = Field(
         "auto",
         description="int8, int4 and fp8 quantise the weights at load; auto takes them as they are, "
-        "and awq and gptq only check that they are so",
+        "and the others only check that they are so",
     )
-    kv_cache_dtype: Literal["auto", "int8"] = Field(
-        "auto", description="int8 keeps keys and values in 8 bits; auto follows --dtype"
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = Field(
+        "auto", description="int8 and fp8 keep keys and values in 8 bits; auto follows --dtype"
     )
     max_model_len: int | None = Field(
         None, ge=2, description="most tokens in a prompt and its reply (default: the model's own)"
@@ -74,8 +77,9 @@ class EngineConfig(BaseModel):
     draft_model: str | None = Field(
         None,
         min_length=1,
-        description="speculate with this smaller model, which has the same vocabulary",
+        description="speculate with this EAGLE-3 head, or smaller model of the same vocabulary",
     )
+    mtp: bool = Field(False, description="speculate with the model's multi-token-prediction layers")
     num_speculative_tokens: int = Field(
         8, ge=1, le=32, description="when speculating, most tokens drafted for a reply in one step"
     )
@@ -103,7 +107,11 @@ class EngineConfig(BaseModel):
 
     @property
     def speculates(self) -> bool:
-        return self.prompt_lookup or self.draft_model is not None
+        return self.prompt_lookup or self.has_drafter
+
+    @property
+    def has_drafter(self) -> bool:
+        return self.mtp or self.draft_model is not None
 
     @property
     def step_tokens(self) -> int:

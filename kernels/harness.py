@@ -3,7 +3,8 @@
 The tests use it, and so does `lockstep doctor --gpu`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -12,8 +13,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lockstep.kernels.interface import Kernels
-from lockstep.kernels.layout import Heads, blocks_for
-from lockstep.kernels.operands import Batch, Routing, SamplingTable
+from lockstep.kernels.layout import BLOCK_TOKENS, CONV_TAPS, Heads, RecurrentHeads, blocks_for
+from lockstep.kernels.operands import (
+    NO_BLOCK,
+    SOFTMAX_ROUTER,
+    Batch,
+    LatentCache,
+    Norm,
+    Recurrence,
+    Router,
+    Routing,
+    SamplingTable,
+)
 from lockstep.kernels.quantised import Quantised
 
 Weights = Tensor | Quantised
@@ -35,11 +46,16 @@ def rank_major(x: Tensor, ranks: int, share: int) -> Tensor:
     return padded.view(len(x), ranks, share).transpose(0, 1).contiguous()
 
 
-def route(kernels: Kernels, scores: Tensor, choices: int) -> tuple[Tensor, Tensor]:
+def route(
+    kernels: Kernels, scores: Tensor, choices: int, router: Router = SOFTMAX_ROUTER
+) -> tuple[Tensor, Tensor]:
     """Each token's experts, and their weights."""
     weights = torch.empty(len(scores), choices, device=kernels.device)
     routing = Routing(torch.empty_like(weights, dtype=torch.int32), weights)
-    kernels.route(scores.to(kernels.device), routing)
+    vectors = {
+        key: it.to(kernels.device) for key, it in vars(router).items() if isinstance(it, Tensor)
+    }
+    kernels.route(scores.to(kernels.device), routing, replace(router, **vectors))
     return routing.experts.cpu(), weights.cpu()
 
 
@@ -53,7 +69,9 @@ def expert_matmuls(
     stack = kernels.pack_experts((kernels.pack_gated(each, each) for each in experts), len(experts))
     routing = Routing(chosen.int().to(x.device), torch.ones(chosen.shape, device=x.device))
     out = x.new_empty(chosen.numel(), len(experts[0]))
-    kernels.expert_linear(x, stack, kernels.group_by_expert(routing, len(experts)), out, "silu")
+    kernels.expert_linear(
+        x, stack, kernels.group_by_expert(routing, len(experts)), out, "silu", True
+    )
     return out.cpu()
 
 
@@ -64,31 +82,113 @@ def attend_in_chunks(
     chunk: int,
     cache_type: torch.dtype = torch.float32,
     slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Each step takes `chunk` more tokens of every sequence. Unwritten cache holds NaN."""
-    device, longest = kernels.device, max(map(len, sequences))
-    blocks = len(sequences) * blocks_for(longest)
-    shape = (blocks, *kernels.cache_block_shape(heads, cache_type))
-    cache = torch.empty(shape, dtype=cache_type, device=device)
-    cache.view(torch.int8).fill_(-1)  # a NaN, in every type of float
-    tables = torch.randperm(blocks, dtype=torch.int32).view(len(sequences), -1).to(device)
-    angles = torch.arange(longest).outer(10_000 ** -(torch.arange(0, heads.size, 2) / heads.size))
-    rotations = torch.cat([angles.cos(), angles.sin()], 1).to(device)
-    slopes = None if slopes is None else slopes.to(device)
-    results = [torch.empty(len(each), heads.queries * heads.size) for each in sequences]
+    """Each step takes `chunk` more tokens of every sequence. Blocks behind a window become NaN."""
+    cache = _blank_cache(
+        kernels, sequences, kernels.cache_block_shape(heads, cache_type), cache_type
+    )
+    rotations = _rotations(kernels, sequences, heads.size)
+    slopes, sinks = (None if each is None else each.to(kernels.device) for each in (slopes, sinks))
 
+    def step(qkv: Tensor, batch: Batch, out: Tensor) -> None:
+        passed = max(0, int(batch.positions[0]) + 1 - (heads.window or 2**30)) // BLOCK_TOKENS
+        cache.view(torch.int8)[batch.block_tables[:, :passed]] = -1
+        batch = kernels.plan_attention(heads, batch)
+        kernels.rope_and_cache(qkv, rotations, heads, batch, cache)
+        kernels.attend(qkv, heads, batch, cache, out, slopes, sinks)
+
+    return _in_chunks(kernels, sequences, chunk, heads.queries * heads.size, step)
+
+
+def attend_latent_in_chunks(
+    kernels: Kernels,
+    heads: Heads,
+    rope_size: int,
+    sequences: Sequence[Tensor],
+    chunk: int,
+    cache_type: torch.dtype = torch.float32,
+) -> Tensor:
+    """A row has the latent queries, their rotated parts, a latent and its rotated part."""
+    shapes = (kernels.latent_block_shape(size, cache_type) for size in (heads.size, rope_size))
+    cache = LatentCache(*(_blank_cache(kernels, sequences, each, cache_type) for each in shapes))
+    rotations = _rotations(kernels, sequences, rope_size)
+    norm = Norm(torch.linspace(0.5, 1.5, heads.size, device=kernels.device), 1e-6)
+    widths = [heads.queries * heads.size, heads.queries * rope_size, heads.size + rope_size]
+
+    def step(rows: Tensor, batch: Batch, out: Tensor) -> None:
+        queries, rotated, kv = (each.contiguous() for each in rows.split_with_sizes(widths, 1))
+        kernels.rope_and_cache_latent(rotated, kv, norm, rotations, batch, cache)
+        kernels.attend_latent(
+            queries, rotated, heads, kernels.plan_attention(heads, batch), cache, out
+        )
+
+    return _in_chunks(kernels, sequences, chunk, widths[0], step)
+
+
+def recur_in_chunks(
+    kernels: Kernels, heads: RecurrentHeads, is_mamba: bool, sequences: Sequence[Tensor], chunk: int
+) -> Tensor:
+    """The convolution and linear attention. A row has queries, keys and values, then two gates."""
+    device, width, draws = kernels.device, heads.qkv_width, torch.Generator().manual_seed(0)
+    taps, bias = (
+        torch.randn(size, generator=draws).to(device) / 3 for size in ((CONV_TAPS, width), (width,))
+    )
+    rate, step_bias, skip = (torch.rand(heads.values, generator=draws).to(device) for _ in range(3))
+    recurrence = Recurrence(heads, rate, step_bias, skip if is_mamba else None)
+    widths = (CONV_TAPS - 1) * width, heads.state_width
+    states = [torch.full((2 * len(sequences), each), torch.nan, device=device) for each in widths]
+
+    def step(rows: Tensor, batch: Batch, out: Tensor) -> None:
+        # Each sequence has two blocks. It goes on from the one that it wrote last.
+        turn, slots = int(batch.positions[0]) // chunk % 2, batch.slots
+        is_last = pad(slots[1:] != slots[:-1], (0, 1), value=True)
+        targets = torch.where(is_last, 2 * slots + 1 - turn, NO_BLOCK)
+        batch = replace(batch, state_sources=2 * slots + turn, state_targets=targets)
+        convolved, gates = rows.new_empty(len(rows), width), rows[:, width:].float()
+        gates = gates[:, : heads.values] if is_mamba else gates
+        kernels.causal_conv(rows[:, :width], taps, bias, batch, states[0], convolved)
+        kernels.linear_attention(convolved, gates, recurrence, batch, states[1], out)
+
+    return _in_chunks(kernels, sequences, chunk, heads.values * heads.value_size, step)
+
+
+def _blank_cache(
+    kernels: Kernels, sequences: Sequence[Tensor], shape: tuple[int, ...], dtype: torch.dtype
+) -> Tensor:
+    blocks = len(sequences) * blocks_for(max(map(len, sequences)))
+    cache = torch.empty(blocks, *shape, dtype=dtype, device=kernels.device)
+    cache.view(torch.int8).fill_(-1)  # a NaN, in every type of float
+    return cache
+
+
+def _rotations(kernels: Kernels, sequences: Sequence[Tensor], size: int) -> Tensor:
+    positions = torch.arange(max(map(len, sequences)))
+    angles = positions.outer(10_000 ** -(torch.arange(0, size, 2) / size))
+    return torch.cat([angles.cos(), angles.sin()], 1).to(kernels.device)
+
+
+def _in_chunks(
+    kernels: Kernels,
+    sequences: Sequence[Tensor],
+    chunk: int,
+    width: int,
+    step: Callable[[Tensor, Batch, Tensor], None],
+) -> Tensor:
+    """Calls `step(rows, batch, out)` for `chunk` more tokens of every sequence, until all end."""
+    device, longest = kernels.device, max(map(len, sequences))
+    blocks = torch.randperm(len(sequences) * blocks_for(longest), dtype=torch.int32)
+    tables = blocks.view(len(sequences), -1).to(device)
+    results = [torch.empty(len(each), width) for each in sequences]
     for start in range(0, longest, chunk):
         parts = [sequence[start : start + chunk] for sequence in sequences]
         places = [(slot, start + at) for slot, part in enumerate(parts) for at in range(len(part))]
         slots, positions = torch.tensor(places, dtype=torch.int32).T.contiguous().to(device)
         starts = slots.new_tensor([0, *accumulate(map(len, parts))]) if chunk > 1 else None
-        batch = kernels.plan_attention(heads, Batch(slots, positions, tables, starts))
-        qkv = torch.cat(parts).to(device)
-        out = qkv.new_empty(len(places), heads.queries * heads.size)
-        kernels.rope_and_cache(qkv, rotations, heads, batch, cache)
-        kernels.attend(qkv, heads, batch, cache, out, slopes)
-        for result, rows in zip(results, out.cpu().split(list(map(len, parts))), strict=True):
-            result[start : start + chunk] = rows
+        rows = torch.cat(parts).to(device)
+        step(rows, Batch(slots, positions, tables, starts), out := rows.new_empty(len(rows), width))
+        for result, some in zip(results, out.cpu().split(list(map(len, parts))), strict=True):
+            result[start : start + chunk] = some
     return torch.cat(results)
 
 

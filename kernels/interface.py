@@ -1,6 +1,6 @@
 """The operations of a step, which every back end provides.
 
-An operation that reads packed weights or cached keys is abstract, since each back end has its own
+An operation that reads packed weights or the cache is abstract, since each back end has its own
 layout. Any other is defined here in PyTorch, and a back end overrides it only to be faster.
 
 Operations write into `out`, which may be a range of columns in a wider buffer. Outside
@@ -20,15 +20,38 @@ from functools import reduce
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, rms_norm
+from torch.nn.functional import gelu, layer_norm, rms_norm, silu
 
 from lockstep.kernels.fallback import NotCapturableError, fallback
 from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES, Activation, Heads, Scheme
-from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.operands import (
+    SOFTMAX_ROUTER,
+    Batch,
+    LatentCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Router,
+    Routing,
+    SamplingTable,
+)
 from lockstep.kernels.quantised import Quantised
 
 NO_TOKEN = -1
 """Drawn from a row that holds a NaN or an infinity, or in which every token is banned."""
+
+FP8_CACHE = torch.uint8
+"""The type of a cache of E4M3 numbers, which some GPUs can hold only as bytes."""
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "sigmoid": torch.sigmoid,
+    "swigluoai": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7)),
+}
 
 
 class UnlikeExpertsError(ValueError):
@@ -56,8 +79,8 @@ class Kernels(ABC):
     """Whether a capture also takes in PyTorch's operations and collectives."""
 
     reads_rank_major = False
-    """Whether `embed`'s `out` may be rank-major, and the `x` of `norm`, `add_linear` and
-    `expert_linear`."""
+    """Whether `embed`'s `out` may be rank-major, and the `x` of `norm` and of the matmuls but
+    `gated_linear`."""
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Room for something that every step reads."""
@@ -117,10 +140,15 @@ class Kernels(ABC):
     def cache_block_shape(self, heads: Heads, dtype: torch.dtype | None = None) -> tuple[int, ...]:
         """The shape of one block in one layer. A layer's cache is `[blocks, *shape]`.
 
-        An int8 cache also keeps a scale for each key and value, that takes 127 to its peak.
+        An 8-bit cache also keeps a scale for each key and value, that takes the largest code to
+        its peak.
         """
         *rows, width = self._block_shape(heads)
-        return (*rows, width + SCALE_BYTES * (dtype == torch.int8))
+        return (*rows, width + _scale_bytes(dtype))
+
+    def latent_block_shape(self, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+        """The same, for either part of a `LatentCache`."""
+        return BLOCK_TOKENS, width + _scale_bytes(dtype)
 
     @abstractmethod
     def _block_shape(self, heads: Heads) -> tuple[int, ...]:
@@ -133,9 +161,30 @@ class Kernels(ABC):
         """Look up a table that starts at `first_token`. A token outside it gives zeros."""
 
     @fallback("x", "addend", "out")
-    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
-        """First `x += addend`, if there is one. `out` may be `addend`."""
-        out.copy_(normed(x if addend is None else x.add_(addend), weights))
+    def norm(
+        self,
+        x: Tensor,
+        weights: Norm | None,
+        out: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        """Normalise `x`, or with no weights, copy it.
+
+        First `x = (x + addend) * scale`, if there is an addend. `out` may be `addend`.
+        """
+        if addend is not None:
+            x.add_(addend).mul_(scale)
+        out.copy_(normed(x, weights) if weights else x)
+
+    @fallback("x", "gate")
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: Activation) -> None:
+        """`x *= activation(gate)`. The gate has a column for each of `x`'s, or one for all."""
+        x.mul_(ACTIVATIONS[activation](gate.float()))
+
+    @fallback("x")
+    def softcap(self, x: Tensor, cap: float) -> None:
+        x.copy_(cap * torch.tanh(x / cap))
 
     @abstractmethod
     def linear(
@@ -151,16 +200,14 @@ class Kernels(ABC):
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        """`out = activation(x Gᵀ) * (x Uᵀ)`"""
+        """`out = activation(x Gᵀ + g) * (x Uᵀ + u)`"""
 
     @fallback()
-    def route(self, scores: Tensor, routing: Routing) -> None:
-        """Choose each token's highest float32 scores, weighted by a softmax over those alone."""
-        best = scores.sort(dim=1, descending=True, stable=True).indices
-        chosen = best[:, : routing.experts.shape[1]].sort(dim=1).values
-        routing.experts.copy_(chosen)
-        for weights, row in zip(routing.weights, scores.gather(1, chosen), strict=True):
-            weights.copy_(row.softmax(0))
+    def route(self, scores: Tensor, routing: Routing, router: Router = SOFTMAX_ROUTER) -> None:
+        """Choose each token's experts by their float32 scores. The lowest index wins a tie."""
+        for token, row in enumerate(scores):
+            chosen, weights = _route(row.clone(), routing.experts.shape[1], router)
+            routing.experts[token], routing.weights[token] = chosen, weights
 
     def group_by_expert(self, routing: Routing, count: int) -> Routing:
         """What `expert_linear` takes: `routing`, with whatever its calls in one layer can share."""
@@ -168,15 +215,21 @@ class Kernels(ABC):
 
     @abstractmethod
     def expert_linear(
-        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+        self,
+        x: Tensor,
+        weights: Matrix,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation = "none",
+        gated: bool = False,
     ) -> None:
-        """A matmul for each choice, with its expert. If gated, `x` has a row for each token."""
+        """A matmul for each choice, with its expert. `x` has a row for each choice or token."""
 
     @fallback()
-    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
-        """Add each token's weighted results to its row of `out`, in order."""
+    def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
+        """Sum each token's weighted results, in order, and add that to `out` or store it there."""
         weighted = results.unflatten(0, routing.weights.shape) * routing.weights[:, :, None]
-        out.add_(reduce(torch.add, weighted.unbind(1)))
+        (out.add_ if adds else out.copy_)(reduce(torch.add, weighted.unbind(1)))
 
     @fallback()
     def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
@@ -200,16 +253,18 @@ class Kernels(ABC):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        rotations: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: Tensor,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
     ) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
 
         qkv: `[tokens, heads.qkv_width]`. rotations: `[positions, heads.size]`, cosines then sines.
-        norm: applied to each head first. Its gain is the queries' and then the keys'.
+        norm: applied to each head first. It has gains for queries, keys and perhaps values.
+        query_scales: `[positions]` float32. With no KV heads, `cache` may be any layer's.
         """
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Batch:
@@ -225,10 +280,66 @@ class Kernels(ABC):
         cache: Tensor,
         out: Tensor,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """Causal attention of each query over its sequence's cached keys, its own included.
 
+        It reads only the queries of `qkv`, and no block that is wholly behind a sequence's window.
         slopes: `[heads.queries]` float32, ALiBi's: what a score loses for each position back.
+        sinks: `[heads.queries]` float32: one more score in each softmax, whose value is zero.
+        """
+
+    @abstractmethod
+    def rope_and_cache_latent(
+        self,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        batch: Batch,
+        cache: LatentCache,
+    ) -> None:
+        """Rotate the queries in place, and cache each token's normalised latent and rotated key.
+
+        rope_queries: `[tokens, heads * rope]`. kv: `[tokens, latent + rope]`, which is spoilt.
+        """
+
+    @abstractmethod
+    def attend_latent(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+    ) -> None:
+        """Causal attention in which all heads read the latents. `heads.size` is a latent's."""
+
+    @abstractmethod
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, state: Tensor, out: Tensor
+    ) -> None:
+        """SiLU of each channel's convolution over its latest tokens.
+
+        taps: `[CONV_TAPS, channels]` float32, the oldest token's first.
+        state: `[blocks, (CONV_TAPS - 1) * channels]` float32, the inputs before the next token.
+        """
+
+    @abstractmethod
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        state: Tensor,
+        out: Tensor,
+    ) -> None:
+        """Run `recurrence` a token at a time. A chunked scan would round differently.
+
+        gates: each head's `a`, and then for the delta rule each head's `b`.
+        state: `[blocks, heads.state_width]` float32.
         """
 
     @fallback()
@@ -298,9 +409,30 @@ class Kernels(ABC):
 
 
 def normed(x: Tensor, norm: Norm) -> Tensor:
-    if norm.shift is None:
-        return rms_norm(x.float(), x.shape[-1:], norm.gain, norm.epsilon)
-    return layer_norm(x.float(), x.shape[-1:], norm.gain, norm.shift, norm.epsilon)
+    if norm.shift is not None:
+        return layer_norm(x.float(), x.shape[-1:], norm.gain, norm.shift, norm.epsilon)
+    groups = x.float().unflatten(-1, (norm.groups, x.shape[-1] // norm.groups))
+    return rms_norm(groups, groups.shape[-1:], eps=norm.epsilon).flatten(-2) * norm.gain
+
+
+def _scale_bytes(dtype: torch.dtype | None) -> int:
+    return SCALE_BYTES * (dtype in (torch.int8, FP8_CACHE))
+
+
+def _route(scores: Tensor, choices: int, router: Router) -> tuple[Tensor, Tensor]:
+    def ranking(values: Tensor) -> Tensor:
+        return values.sort(descending=True, stable=True).indices
+
+    weights = scores.sigmoid() if router.is_sigmoid else scores.softmax(0)
+    merits = (weights if router.is_sigmoid else scores) + (
+        0 if router.bias is None else router.bias
+    )
+    if router.groups > 1:
+        groups = merits.view(router.groups, -1)
+        groups[ranking(groups.topk(2).values.sum(1))[router.chosen_groups :]] = -torch.inf
+    chosen = ranking(merits)[:choices].sort().values
+    weights = weights[chosen] / (weights[chosen].sum() + 1e-20 if router.renormalises else 1)
+    return chosen, weights if router.scales is None else weights * router.scales[chosen]
 
 
 def _state_of(state: Tensor, block_table: Tensor, position: int) -> Tensor:

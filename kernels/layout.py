@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 BLOCK_TOKENS = 16
-SCALE_BYTES = 4  # of a group of quantised weights, or of a head in an int8 cache
+SCALE_BYTES = 4  # of a group of quantised weights, or of a head in an 8-bit cache
+CONV_TAPS = 4  # of the convolution before linear attention
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh"]
+# `swigluoai` is gpt-oss's gate: `(clamp(up) + 1) * g * sigmoid(1.702 g)`, where `g = min(gate, 7)`.
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swigluoai"]
 
-Encoding = Literal["int4", "int8", "fp8"]
+Encoding = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
 GROUP_SIZES = (32, 64, 128)
 
 
@@ -21,10 +23,19 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.encoding == "int4" else 8
+        return 8 if self.encoding in ("int8", "fp8") else 4
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.encoding in ("mxfp4", "nvfp4")
 
     def row_bytes(self, inputs: int) -> int:
-        return -(-inputs // self.group_size) * (self.group_size * self.bits // 8 + SCALE_BYTES)
+        groups = -(-inputs // self.group_size)
+        scale_words = -(-groups // SCALE_BYTES) + 1 if self.is_fp4 else groups
+        return groups * self.group_size * self.bits // 8 + scale_words * SCALE_BYTES
+
+
+MXFP4, NVFP4 = Scheme("mxfp4", 32), Scheme("nvfp4", 16)
 
 
 def blocks_for(tokens: int) -> int:
@@ -44,7 +55,32 @@ class Heads:
     group_size: int
     group_offset: int = 0
     window: int | None = None  # a query sees this many keys, its own included
+    scale: float | None = None  # of the scores; None is `size ** -0.5`
+    softcap: float | None = None  # a score `s` becomes `softcap * tanh(s / softcap)`
 
     @property
     def qkv_width(self) -> int:
         return (self.queries + 2 * self.key_values) * self.size
+
+
+@dataclass(frozen=True)
+class RecurrentHeads:
+    """The linear-attention heads on one rank. Each value head has a state `[key_size, value_size]`.
+
+    Value head `h` reads the query and key of head `(h + group_offset) // group_size`.
+    """
+
+    keys: int
+    values: int
+    key_size: int
+    value_size: int
+    group_size: int
+    group_offset: int = 0
+
+    @property
+    def qkv_width(self) -> int:
+        return 2 * self.keys * self.key_size + self.values * self.value_size
+
+    @property
+    def state_width(self) -> int:
+        return self.values * self.key_size * self.value_size

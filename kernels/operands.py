@@ -7,7 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lockstep.kernels.layout import RecurrentHeads
 from lockstep.kernels.quantised import Scaling
+
+NO_BLOCK = -1
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Matrix:
 
     data: Tensor
     outputs: int
-    bias: Tensor | None = None  # [outputs] float32; gated matrices and experts have none
+    bias: Tensor | None = None  # [outputs] float32; if gated, the gate's and then up's
     scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
     patches: Tensor | None = None  # if compact: the few weights that `data` has no room for
 
@@ -24,14 +27,15 @@ class Matrix:
     def tensors(self) -> list[Tensor]:
         """Those that grow by a dimension when experts are stacked."""
         scaling = [self.scaling.scales, self.scaling.order] if self.scaling else []
-        return [tensor for tensor in (self.data, *scaling) if tensor is not None]
+        return [tensor for tensor in (self.data, self.bias, *scaling) if tensor is not None]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         """With each of its `tensors` changed."""
         if scaling := self.scaling:
             order = None if scaling.order is None else change(scaling.order)
             scaling = replace(scaling, scales=change(scaling.scales), order=order)
-        return replace(self, data=change(self.data), scaling=scaling)
+        bias = None if self.bias is None else change(self.bias)
+        return replace(self, data=change(self.data), bias=bias, scaling=scaling)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,48 @@ class Norm:
     gain: Tensor
     epsilon: float
     shift: Tensor | None = None
+    groups: int = 1  # equal parts of a row, which are normalised apart
+
+
+@dataclass(frozen=True)
+class Router:
+    """How scores choose experts. The default is a softmax over the highest alone."""
+
+    is_sigmoid: bool = False
+    renormalises: bool = True  # whether the chosen weights are made to sum to 1
+    bias: Tensor | None = None  # [experts] float32: added to the sigmoids, only to choose
+    scales: Tensor | None = None  # [experts] float32: the last factor of a weight
+    groups: int = 1  # of consecutive experts, ranked by the sum of their two best
+    chosen_groups: int = 1
+
+
+SOFTMAX_ROUTER = Router()
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """A linear-attention layer's constants, `[heads.values]` float32 each.
+
+    With `step = softplus(a + step_bias)`, each token does this to a head's state `S`:
+
+        S = exp(-decay_rate * step) * S
+        Mamba-2:               S += k ⊗ step * v                 out = Sᵀq + skip * v
+        the gated delta rule:  S += k ⊗ sigmoid(b) * (v - Sᵀk)   out = Sᵀq
+
+    The delta rule first makes `k` a unit vector, and `q` one of length `key_size ** -0.5`.
+    """
+
+    heads: RecurrentHeads
+    decay_rate: Tensor
+    step_bias: Tensor
+    skip: Tensor | None  # None for the delta rule
+
+
+class LatentCache(NamedTuple):
+    """One layer's cache for latent attention. Each is `[blocks, *Kernels.latent_block_shape]`."""
+
+    latents: Tensor  # each is a key's first part, and also its value
+    rope_keys: Tensor
 
 
 class ExpertGroups(NamedTuple):
@@ -81,6 +127,11 @@ class Batch:
     # past the last are padding, which need not be attended. Without it, each token stands alone.
     starts: Tensor | None = None
     plan: AttentionPlan | None = None  # from `Kernels.plan_attention`
+    # [tokens] int32 each, for recurrent state: the block that a sequence's first token here goes on
+    # from, unless it is at position 0, and the block that takes the state after each, or NO_BLOCK.
+    # No sequence writes a block that another reads.
+    state_sources: Tensor | None = None
+    state_targets: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 A row's inputs are cut into groups, the last padded to full size. A weight is
 `(code - zero) * scale`, with its group's zero and scale. An `fp8` code is an E4M3 number, and its
 zero is 0.
+
+An FP4 code is an E2M1 number. Its group's scale is one byte: a power of two in `mxfp4`, and E4M3 in
+`nvfp4`. A row's scales are those bytes, four to a word, then a float32 that multiplies them all.
 """
 
 from collections.abc import Sequence
@@ -19,6 +22,8 @@ from lockstep.kernels.layout import Encoding, Scheme
 ZERO_MASK = 0xFFF
 ZERO_STEP = 1 / 8
 
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
 
 @dataclass(frozen=True)
 class Scaling:
@@ -26,7 +31,7 @@ class Scaling:
 
     scheme: Scheme
     inputs: int
-    scales: Tensor  # int32, one for each output and group; arranged as the codes are
+    scales: Tensor  # int32, a row for each output; arranged as the codes are
     order: Tensor | None = None  # [inputs] int32: the input that each column of codes multiplies
 
     def is_like(self, other: "Scaling") -> bool:
@@ -66,6 +71,15 @@ class Quantised:
         return cls(codes.contiguous(), Scaling(scheme, inputs, words.contiguous(), order))
 
     @classmethod
+    def of_fp4(
+        cls, scheme: Scheme, inputs: int, codes: Tensor, scales: Tensor, row_scales: Tensor
+    ) -> "Quantised":
+        """codes, two to a byte, and scales: uint8. row_scales: `[outputs]` float32."""
+        words = pad(scales, (0, -scales.shape[1] % 4)).contiguous().view(torch.int32)
+        words = torch.cat([words, row_scales[:, None].view(torch.int32)], dim=1)
+        return cls(codes.contiguous(), Scaling(scheme, inputs, words))
+
+    @classmethod
     def joined(cls, parts: Sequence["Quantised"]) -> "Quantised":
         scales = torch.cat([part.scaling.scales for part in parts])
         codes = torch.cat([part.codes for part in parts])
@@ -73,10 +87,12 @@ class Quantised:
 
     def widened(self) -> Tensor:
         """`[outputs, inputs]` float32."""
-        scaling = self.scaling
+        scaling, size = self.scaling, self.scaling.scheme.group_size
         encoding, words = scaling.scheme.encoding, scaling.scales[..., None]
-        groups = _values(self.codes, encoding).unflatten(1, (-1, scaling.scheme.group_size))
-        if encoding != "fp8":
+        groups = _values(self.codes, encoding).unflatten(1, (-(-scaling.inputs // size), size))
+        if scaling.scheme.is_fp4:
+            words = _fp4_scales(scaling)[:, : groups.shape[1], None]
+        elif encoding != "fp8":
             groups, words = groups - (words & ZERO_MASK) * ZERO_STEP, words & ~ZERO_MASK
         weights: Tensor = (groups * words.view(torch.float32)).flatten(1)[:, : scaling.inputs]
         return weights if scaling.order is None else weights[:, scaling.order.argsort()]
@@ -89,6 +105,15 @@ def representable(scales: Tensor) -> Tensor:
 
 
 def _values(codes: Tensor, encoding: Encoding) -> Tensor:
+    if encoding in ("int8", "fp8"):
+        return (codes.view(torch.float8_e4m3fn) if encoding == "fp8" else codes).float()
+    nibbles = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
     if encoding == "int4":
-        return torch.stack([codes & 15, codes >> 4], dim=2).flatten(1).float()
-    return (codes.view(torch.float8_e4m3fn) if encoding == "fp8" else codes).float()
+        return nibbles.float()
+    return torch.cat([E2M1, -E2M1]).to(codes.device)[nibbles.int()]
+
+
+def _fp4_scales(scaling: Scaling) -> Tensor:
+    kind = torch.float8_e8m0fnu if scaling.scheme.encoding == "mxfp4" else torch.float8_e4m3fn
+    of_groups, of_rows = scaling.scales[:, :-1].contiguous(), scaling.scales[:, -1:]
+    return of_groups.view(kind).float() * of_rows.view(torch.float32)

@@ -9,19 +9,23 @@ from operator import itemgetter
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import silu, softplus
 
-from lockstep.kernels.interface import Kernels, normed
+from lockstep.kernels.interface import ACTIVATIONS, FP8_CACHE, Kernels, normed
 from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES, Activation, Heads
-from lockstep.kernels.operands import Batch, Matrix, Norm, Routing
+from lockstep.kernels.operands import (
+    NO_BLOCK,
+    Batch,
+    LatentCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Routing,
+)
 from lockstep.kernels.quantised import Quantised
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "none": lambda x: x,
-    "silu": silu,
-    "gelu": gelu,
-    "gelu_tanh": lambda x: gelu(x, approximate="tanh"),
-}
+_CODES = {torch.int8: (torch.int8, 127), FP8_CACHE: (torch.float8_e4m3fn, 448)}  # and the largest
+_Places = tuple[Tensor, Tensor]  # blocks, and offsets in them
 
 
 class ReferenceKernels(Kernels):
@@ -45,7 +49,7 @@ class ReferenceKernels(Kernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        out.copy_(_ACTIVATIONS[activation](_matmul(x, weights)))
+        out.copy_(ACTIVATIONS[activation](_matmul(x, weights)))
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         out.add_(_matmul(x, weights))
@@ -54,42 +58,46 @@ class ReferenceKernels(Kernels):
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
         gate, up = _matmul(x, weights).tensor_split(2, dim=-1)
-        out.copy_(_ACTIVATIONS[activation](gate) * up)
+        up = up.clamp(-7, 7) + 1 if activation == "swigluoai" else up
+        out.copy_(ACTIVATIONS[activation](gate) * up)
 
     def expert_linear(
-        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+        self,
+        x: Tensor,
+        weights: Matrix,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation = "none",
+        gated: bool = False,
     ) -> None:
+        multiply = self.gated_linear if gated else self.linear
         for row, expert in enumerate(routing.experts.flatten().tolist()):
-            matrix = weights.map(itemgetter(expert))
-            if gate:
-                self.gated_linear(
-                    x[row // routing.experts.shape[1], None], matrix, out[row, None], gate
-                )
-            else:
-                self.linear(x[row, None], matrix, out[row, None])
+            inputs = x[row * len(x) // len(out), None]
+            multiply(inputs, weights.map(itemgetter(expert)), out[row, None], activation)
 
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        rotations: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: Tensor,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
     ) -> None:
-        queries, keys, values = _split_heads(qkv, heads)
-        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
-        for kind, rotated in enumerate((queries, keys)):
-            exact = (
-                normed(rotated, Norm(norm.gain.chunk(2)[kind], norm.epsilon))
-                if norm
-                else rotated.float()
-            )
-            first, second = exact.chunk(2, dim=-1)
-            rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
-        blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
-        entries = torch.stack([keys, values], dim=1)
-        cache[blocks, batch.positions % BLOCK_TOKENS] = _cached(entries, cache.dtype)
+        counts = [heads.queries, heads.key_values, heads.key_values]
+        stored = qkv.view(len(qkv), sum(counts), heads.size).split_with_sizes(counts, dim=1)
+        parts = [part.float() for part in stored]
+        if norm:
+            for kind, gain in enumerate(norm.gain.split(heads.size)):
+                parts[kind] = normed(parts[kind], Norm(gain, norm.epsilon))
+        if rotations is not None:
+            parts[:2] = [_rotated(part, rotations[batch.positions]) for part in parts[:2]]
+        if query_scales is not None:
+            parts[0] = parts[0] * query_scales[batch.positions, None, None]
+        stored[0].copy_(parts[0])
+        if heads.key_values:
+            _write(cache, batch, torch.stack(parts[1:], dim=1).to(qkv.dtype))
 
     def attend(
         self,
@@ -99,22 +107,145 @@ class ReferenceKernels(Kernels):
         cache: Tensor,
         out: Tensor,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        queries = _split_heads(qkv, heads)[0].float()
         kv_heads = (torch.arange(heads.queries) + heads.group_offset) // heads.group_size
-        for slot in batch.slots.unique():
-            tokens = batch.slots == slot
-            positions = batch.positions[tokens]
-            past = torch.arange(int(positions.max()) + 1, device=positions.device)
-            entries = cache[batch.block_tables[slot, past // BLOCK_TOKENS], past % BLOCK_TOKENS]
-            keys, values = _uncached(entries)[:, :, kv_heads].unbind(1)
-            scores = torch.einsum("qhd,khd->hqk", queries[tokens], keys) * heads.size**-0.5
-            ages = positions[:, None] - past
-            if slopes is not None:
-                scores -= slopes[:, None, None] * ages
-            hidden = (ages < 0) | (ages >= (heads.window or len(past)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)
+
+        def read(places: _Places) -> Sequence[Tensor]:
+            return _uncached(cache[places])[:, :, kv_heads].unbind(1)
+
+        queries = qkv[:, : heads.queries * heads.size].unflatten(1, (heads.queries, heads.size))
+        _attend(queries, heads, batch, read, out, slopes, sinks)
+
+    def rope_and_cache_latent(
+        self,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        batch: Batch,
+        cache: LatentCache,
+    ) -> None:
+        turns, size = rotations[batch.positions], rotations.shape[1]
+        queries = rope_queries.unflatten(1, (rope_queries.shape[1] // size, size))
+        queries.copy_(_rotated(queries, turns))
+        _write(cache.latents, batch, normed(kv[:, :-size], norm).to(kv.dtype))
+        _write(cache.rope_keys, batch, _rotated(kv[:, None, -size:], turns)[:, 0].to(kv.dtype))
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+    ) -> None:
+        def read(places: _Places) -> Sequence[Tensor]:
+            latents, rope_keys = (_uncached(part[places])[:, None] for part in cache)
+            return torch.cat([latents, rope_keys], dim=2), latents
+
+        if heads.queries:
+            parts = [part.unflatten(1, (heads.queries, -1)) for part in (queries, rope_queries)]
+            _attend(torch.cat(parts, dim=2), heads, batch, read, out)
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, state: Tensor, out: Tensor
+    ) -> None:
+        def advance(token: int, before: Tensor) -> Tensor:
+            inputs = torch.cat([before, x[token].float()]).view(taps.shape)
+            out[token] = silu((inputs * taps).sum(0) + bias)
+            return inputs[1:]
+
+        _scan(batch, state, advance)
+
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        state: Tensor,
+        out: Tensor,
+    ) -> None:
+        heads, skip = recurrence.heads, recurrence.skip
+        count, width = heads.values, heads.keys * heads.key_size
+        key_heads = (torch.arange(count) + heads.group_offset) // heads.group_size
+
+        def advance(token: int, before: Tensor) -> Tensor:
+            row, a, b = (
+                qkv[token].float(),
+                gates[token, :count].float(),
+                gates[token, count:].float(),
+            )
+            q, k = row[: 2 * width].view(2, heads.keys, heads.key_size, 1)[:, key_heads]
+            v = row[2 * width :].view(count, heads.value_size)
+            step = softplus(a + recurrence.step_bias)[:, None]
+            decay = torch.exp(-recurrence.decay_rate[:, None] * step)
+            memory = before.view(count, heads.key_size, heads.value_size) * decay[:, None]
+            if skip is None:
+                q, k = (
+                    each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (q, k)
+                )
+                memory = memory + k * (b.sigmoid()[:, None] * (v - (memory * k).sum(1)))[:, None]
+                out[token] = (memory * q).sum(1).flatten() * heads.key_size**-0.5
+            else:
+                memory = memory + k * (step * v)[:, None]
+                out[token] = ((memory * q).sum(1) + skip[:, None] * v).flatten()
+            return memory
+
+        _scan(batch, state, advance)
+
+
+def _attend(
+    queries: Tensor,
+    heads: Heads,
+    batch: Batch,
+    read: Callable[[_Places], Sequence[Tensor]],
+    out: Tensor,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> None:
+    """queries: `[tokens, heads, size]`. `read` gives the keys and the values at some places."""
+    if sinks is None:
+        sinks = torch.full((heads.queries,), -torch.inf, device=out.device)
+    for slot in batch.slots.unique():
+        tokens = batch.slots == slot
+        positions = batch.positions[tokens]
+        end = int(positions.max()) + 1
+        window = heads.window or end
+        past = torch.arange(max(0, int(positions.min()) - window + 1), end, device=out.device)
+        keys, values = read((batch.block_tables[slot, past // BLOCK_TOKENS], past % BLOCK_TOKENS))
+        scores = torch.einsum("qhd,khd->hqk", queries[tokens].float(), keys)
+        scores *= heads.scale or heads.size**-0.5
+        if heads.softcap:
+            scores = heads.softcap * torch.tanh(scores / heads.softcap)
+        ages = positions[:, None] - past
+        if slopes is not None:
+            scores -= slopes[:, None, None] * ages
+        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(positions), 1)], dim=2)
+        weights = scores.softmax(-1)[..., :-1]
+        out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)
+
+
+def _scan(batch: Batch, state: Tensor, advance: Callable[[int, Tensor], Tensor]) -> None:
+    """Carries each sequence's state through `advance(token, state)`."""
+    assert batch.state_sources is not None
+    assert batch.state_targets is not None
+    for token, position in enumerate(batch.positions.tolist()):
+        if position == 0:
+            current = torch.zeros_like(state[0])
+        elif token == 0 or batch.slots[token] != batch.slots[token - 1]:
+            current = state[batch.state_sources[token]]
+        current = advance(token, current).flatten()
+        if (target := int(batch.state_targets[token])) != NO_BLOCK:
+            state[target] = current
+
+
+def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
+    (first, second), (cos, sin) = heads.float().chunk(2, -1), rotations[:, None].chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 def _matmul(x: Tensor, weights: Matrix) -> Tensor:
@@ -127,21 +258,22 @@ def _widened(weights: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:
     return Quantised(weights.data[rows], replace(scaling, scales=scaling.scales[rows])).widened()
 
 
-def _cached(entries: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype != torch.int8:
-        return entries.to(dtype)
-    scales = entries.float().abs().amax(-1, keepdim=True).clamp(1e-30) / 127
-    scale_bytes = scales.flatten().view(dtype).view(*scales.shape[:-1], SCALE_BYTES)
-    return torch.cat([(entries / scales).round().to(dtype), scale_bytes], -1)
+def _write(cache: Tensor, batch: Batch, entries: Tensor) -> None:
+    if cache.dtype in _CODES:
+        kind, largest = _CODES[cache.dtype]
+        scales = entries.float().abs().amax(-1, keepdim=True).clamp(1e-30) / largest
+        codes = (entries / scales if kind.is_floating_point else (entries / scales).round()).to(
+            kind
+        )
+        scale_bytes = scales.flatten().view(cache.dtype).view(*scales.shape[:-1], SCALE_BYTES)
+        entries = torch.cat([codes.view(cache.dtype), scale_bytes], -1)
+    blocks = batch.block_tables[batch.slots, batch.positions // BLOCK_TOKENS]
+    cache[blocks, batch.positions % BLOCK_TOKENS] = entries.to(cache.dtype)
 
 
 def _uncached(entries: Tensor) -> Tensor:
-    if entries.dtype != torch.int8:
+    if entries.dtype not in _CODES:
         return entries.float()
-    codes, scales = entries[..., :-SCALE_BYTES], entries[..., -SCALE_BYTES:].flatten().clone()
-    return codes * scales.view(torch.float32).view(*codes.shape[:-1], 1)
-
-
-def _split_heads(qkv: Tensor, heads: Heads) -> Sequence[Tensor]:
-    counts = [heads.queries, heads.key_values, heads.key_values]
-    return qkv.view(len(qkv), sum(counts), heads.size).split_with_sizes(counts, dim=1)
+    codes = entries[..., :-SCALE_BYTES].view(_CODES[entries.dtype][0]).float()
+    scales = entries[..., -SCALE_BYTES:].flatten().clone().view(torch.float32)
+    return codes * scales.view(*codes.shape[:-1], 1)

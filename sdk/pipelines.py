@@ -10,6 +10,7 @@ from typing import Any, Self, overload
 from tqdm.auto import tqdm
 
 from lockstep.configs import ChatTemplateConfig, GenerationConfig, PytorchEngineConfig
+from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.client.process import EngineProcess
 from lockstep.engine.errors import RequestError, StartupError, UnavailableError
@@ -85,19 +86,15 @@ class Pipeline:
         self, model: str, backend: PytorchEngineConfig, chat: ChatTemplateConfig, tokenizer: Any
     ) -> None:
         config = engine_config(backend, model, tokenizer)
-        checkpoint = Checkpoint.fetch(
-            model, backend.revision, tokenizer, cache=backend.download_dir
-        )
+        checkpoint = Checkpoint.of(config, weights=True, cache=backend.download_dir)
         self._tokenizer = checkpoint.tokenizer
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
         self._inputs = InputProcessor(checkpoint, chat, self._grammars)
         logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
-        if config.draft_model:
-            draft = Checkpoint.fetch(
-                config.draft_model, None, tokenizer, cache=backend.download_dir
-            )
-            pinned["draft_model"] = str(draft.folder)
+        draft = open_draft(config, checkpoint, weights=True, cache=backend.download_dir)
+        if draft and config.draft_model:
+            pinned["draft_model"] = str(draft.format.folder)
         self._engine = EngineProcess(config.model_copy(update=pinned))
         logger.info("Loaded. Kernels: %s", self._engine.description)
 

@@ -1,7 +1,6 @@
 """The MODEL of a benchmark: what its peers and its ceiling need to know."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,7 +30,7 @@ class Model:
             path, problem = first_problem(error)
             raise LockstepError(f"{flag_name(path)}: {problem}" if path else problem) from error
         config = pin_files(with_device(config, config.tensor_parallel_size, count_gpus()))
-        checkpoint = Checkpoint.open(Path(config.model), config.tokenizer)
+        checkpoint = Checkpoint.of(config)
         context = config.max_model_len or checkpoint.spec.context_length
         for workload in workloads:
             if workload.context_tokens > context:

@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     from lockstep.engine.worker.memory import readable
 
     config, text = _config(options), _read(options.text)
-    checkpoint = Checkpoint.fetch(config.model, config.revision, config.tokenizer, weights=False)
+    checkpoint = Checkpoint.of(config)
     windows = list(_windows(text, checkpoint.tokenizer, options.window))
     if not windows:
         raise LockstepError(f"{options.text} is too short to score")

@@ -16,6 +16,7 @@ _METAVARS = {  # by the last word of a setting's name
     "utilization": "SHARE",
     "template": "FILE",
     "config": "JSON",
+    "overrides": "JSON",
     "host": "ADDRESS",
     "hosts": "NAMES",
 }

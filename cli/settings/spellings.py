@@ -16,13 +16,16 @@ _SAME_VALUES: dict[str, dict[str, str | None]] = {
         "gptq_marlin": "gptq",
         "fbgemm_fp8": "fp8",
         "compressed-tensors": "auto",
+        "modelopt": "auto",
+        "modelopt_fp4": "nvfp4",
     },
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "max_model_len": {"-1": None, "auto": None},
 }
 _CHOICES = {
     name for name, field in ModelConfig.model_fields.items() if "Literal" in repr(field.annotation)
 }
-_PARSED = ("override_generation_config", "version")
+_PARSED = ("hf_overrides", "override_generation_config", "version")
 _LISTS = ("allowed_hosts",)
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}

@@ -21,7 +21,10 @@ def connected_to(address: str) -> Iterator[None]:
     try:
         if address != "auto":
             _require_listening(address)
-        ray.init(address, job_config=IsolatedJob(), logging_level=logging.ERROR)
+        # Serve's tracebacks stay in the cluster's logs. The command gives the cause itself.
+        ray.init(
+            address, job_config=IsolatedJob(), logging_level=logging.ERROR, log_to_driver=False
+        )
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot join the Ray cluster at {address}: {cause}") from error

@@ -25,9 +25,7 @@ class InputProcessor:
     """All that a gateway needs of a checkpoint: tokenizer, chat format and sampling defaults."""
 
     def __init__(self, config: ModelConfig) -> None:
-        checkpoint = Checkpoint.fetch(
-            config.model, config.revision, config.tokenizer, weights=False
-        )
+        checkpoint = Checkpoint.of(config)
         self.checkpoint = checkpoint
         self.tokenizer = checkpoint.tokenizer
         self._longest_token_bytes = self.tokenizer.longest_token_bytes  # the first look is slow

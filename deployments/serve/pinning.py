@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing.input_processor import InputProcessor
+from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
 from lockstep.engine.errors import StartupError
@@ -25,9 +26,9 @@ def pin_revision(config: ModelConfig) -> ModelConfig:
         elif "@" not in name:
             pinned["tokenizer"] = f"{name}@{tokenizer_folder(name).name}"
     if config.draft_model:
-        draft = _open_draft(config.draft_model, config.tokenizer)
+        draft_folder = _locate_draft(config.draft_model)
         if _is_here(config.draft_model):
-            pinned["draft_model"] = str(draft.folder)
+            pinned["draft_model"] = str(draft_folder)
     config = _with(config, pinned)
     _check(config)
     return config
@@ -37,7 +38,7 @@ def pin_files(config: ModelConfig) -> ModelConfig:
     """Checks a model and fetches its weights to this machine, so no later process needs the hub."""
     folders = {"model": locate(config.model, config.revision, weights=False)}
     if config.draft_model:
-        folders["draft_model"] = _open_draft(config.draft_model, config.tokenizer).folder
+        folders["draft_model"] = _locate_draft(config.draft_model)
     tokenizer_file = _check(_at(config, folders)).tokenizer_file
     if config.load_format != "dummy":
         folders = {key: with_weights(getattr(config, key), each) for key, each in folders.items()}
@@ -62,15 +63,16 @@ def _check(config: ModelConfig) -> Checkpoint:
     checkpoint, spec = input_processor.checkpoint, input_processor.checkpoint.spec
     context_length(config, spec.context_length, spec.longest_context)
     Precision.of(config.quantization, checkpoint.quantisation)
+    open_draft(config, checkpoint)
     if input_processor.defaults:
         settings = ", ".join(f"{name} {value}" for name, value in input_processor.defaults.items())
         logger.info("%s samples with %s, unless a request says otherwise", config.name, settings)
     return checkpoint
 
 
-def _open_draft(model: str, tokenizer: str | None) -> Checkpoint:
+def _locate_draft(model: str) -> Path:
     try:
-        return Checkpoint.fetch(model, None, tokenizer, weights=False)
+        return locate(model, weights=False)
     except StartupError as error:
         raise StartupError(f"--draft-model: {error}") from error
 

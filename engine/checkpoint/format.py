@@ -3,16 +3,19 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from pydantic import ValidationError
 
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
+from lockstep.engine.files import read_optional_json
 
 if TYPE_CHECKING:
     from lockstep.engine.checkpoint.tensors import Pieces
+
+_Family = TypeVar("_Family", bound=Family)
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,16 @@ class Format(ABC):
     def quantisation(self) -> Quantisation | None:
         return None
 
+    def settings(self) -> dict[str, Any]:
+        """The decoder's config.json, if there is one."""
+        return read_optional_json(self.folder / "config.json")
+
     @property
     def tokenizer_folders(self) -> list[Path]:
         return [self.folder]
 
 
-def parse(family: type[Family], config: dict[str, Any], path: Path) -> Family:
+def parse(family: type[_Family], config: dict[str, Any], path: Path) -> _Family:
     try:
         parsed = family.model_validate(config)
         parsed.spec()

@@ -1,11 +1,19 @@
 """Hugging Face's layout: config.json, and safetensors or `.bin` files, sharded or not."""
 
+import re
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
+from lockstep.engine.checkpoint.config_json import (
+    Overrides,
+    is_wrapper,
+    read_decoder_config,
+    require_known,
+)
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import tokenizer_folder
 from lockstep.engine.checkpoint.quantisation import Quantisation, read_quantisation
@@ -21,17 +29,30 @@ if TYPE_CHECKING:
     from lockstep.engine.checkpoint.tensors import Pieces
 
 
+# A multimodal checkpoint's other parts.
+_TOWERS = re.compile(
+    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|embed_(vision|audio))\."
+)
+
+
+@dataclass(frozen=True)
 class HuggingFace(Format):
     name = "Hugging Face"
 
+    overrides: Overrides = field(default_factory=dict)
+
+    def settings(self) -> dict[str, Any]:
+        return read_decoder_config(self.folder / "config.json", self.overrides)
+
     def family(self, tokenizer: str | None) -> Family:
-        config = read_json(path := self.folder / "config.json")
+        config, path = self.settings(), self.folder / "config.json"
         family = family_for(config.get("model_type"), path)
+        require_known(self.overrides, path, family)
         folders = [self.folder] if tokenizer is None else [self.folder, tokenizer_folder(tokenizer)]
         return parse(family.version(config, folders), config, path)
 
     def quantisation(self) -> Quantisation | None:
-        return read_quantisation(self.folder)
+        return read_quantisation(self.folder, self.settings())
 
     def weight_files(self) -> list[Path]:
         if not (paths := weight_paths(self.folder)):
@@ -54,6 +75,8 @@ class HuggingFace(Format):
             else:
                 mapped = tensors_in(load_pickle(path))
                 tensors |= {name: Pieces(path, [tensor].copy) for name, tensor in mapped.items()}
+        if is_wrapper(read_json(self.folder / "config.json")):
+            return {name: pieces for name, pieces in tensors.items() if not _TOWERS.match(name)}
         return tensors
 
 

@@ -23,6 +23,7 @@ _TOKENIZER_FILES = _USUAL_TOKENIZERS + _RARE_TOKENIZERS  # best first
 _SMALL_FILES = (
     *_CONFIGS,
     "generation_config.json",
+    "hf_quant_config.json",
     "quant_config.json",
     "quantize_config.json",
     *_USUAL_TOKENIZERS,

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from lockstep.engine.checkpoint.config_json import Overrides
 from lockstep.engine.checkpoint.format import Format
 from lockstep.engine.checkpoint.hugging_face import HuggingFace
 from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
@@ -13,6 +14,7 @@ from lockstep.engine.checkpoint.megatron import TRACKER, Megatron
 from lockstep.engine.checkpoint.meta import Meta
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.checkpoint.weight_names import META_SHARDS
+from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.spec import ModelSpec
@@ -45,16 +47,18 @@ class Checkpoint:
         return self.format.folder
 
     @classmethod
-    def open(cls, folder: Path, tokenizer_name: str | None = None) -> "Checkpoint":
-        format = detect_format(folder)
+    def open(
+        cls, folder: Path, tokenizer_name: str | None = None, overrides: Overrides | None = None
+    ) -> "Checkpoint":
+        format = detect_format(folder, overrides)
         family = format.family(tokenizer_name)
         spec, quantisation = family.spec(), format.quantisation()
         file = locate_tokenizer(tokenizer_name, format.tokenizer_folders)
         tokenizer = Tokenizer.load(file, family.conventions(folder))
         _check_fit(tokenizer, spec, file)
         named = [
-            *_end_tokens_in(folder / "config.json"),
-            *_end_tokens_in(folder / "generation_config.json"),
+            *_end_tokens_in(format.settings(), folder / "config.json"),
+            *_end_tokens_in(read_optional_json(path := folder / "generation_config.json"), path),
             *tokenizer.end_tokens,
         ]
         ends = frozenset(token for token in named if 0 <= token < spec.vocabulary_size)
@@ -69,14 +73,23 @@ class Checkpoint:
         *,
         weights: bool = True,
         cache: str | None = None,
+        overrides: Overrides | None = None,
     ) -> "Checkpoint":
         """Opens a folder or a hub name. Weights are downloaded only if all else is in order."""
         folder = locate(model, revision, weights=False, cache=cache)
-        checkpoint = cls.open(folder, tokenizer_name)
+        checkpoint = cls.open(folder, tokenizer_name, overrides)
         if weights:
             folder = with_weights(model, folder, cache)
-        is_unchanged = detect_format(folder) == checkpoint.format  # weights may show another layout
-        return checkpoint if is_unchanged else cls.open(folder, tokenizer_name)
+        # The weights may show another layout.
+        is_unchanged = detect_format(folder, overrides) == checkpoint.format
+        return checkpoint if is_unchanged else cls.open(folder, tokenizer_name, overrides)
+
+    @classmethod
+    def of(
+        cls, config: EngineConfig, weights: bool = False, cache: str | None = None
+    ) -> "Checkpoint":
+        name = config.model, config.revision, config.tokenizer
+        return cls.fetch(*name, weights=weights, cache=cache, overrides=config.hf_overrides)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The sampling settings that the publisher suggests."""
@@ -95,14 +108,25 @@ class Checkpoint:
             ) from error
 
 
-def detect_format(folder: Path) -> Format:
+def detect_format(folder: Path, overrides: Overrides | None = None) -> Format:
+    format = _format_of(folder)
+    if overrides and not isinstance(format, HuggingFace):
+        raise StartupError(
+            f"--hf-overrides needs a config.json, and {folder} is in {format.name}'s format"
+        )
+    return HuggingFace(folder, overrides) if overrides else format
+
+
+def _format_of(folder: Path) -> Format:
     """A folder's format. One with a config.json and a params.json is judged by its weights."""
     if (folder / TRACKER).exists() or any(folder.glob("mp_rank_*")):
         return Megatron(folder)
     if not (folder / "params.json").exists():
         return HuggingFace(folder)
     # Beside Meta's files, the hub may keep a config.json that describes nothing.
-    has_theirs = "hidden_size" in read_optional_json(folder / "config.json") and (
+    has_theirs = {"hidden_size", "text_config"} & read_optional_json(
+        folder / "config.json"
+    ).keys() and (
         not any(folder.glob(META_SHARDS))
         or any(folder.glob("model*.safetensors"))
         or any(folder.glob("pytorch_model*.bin"))
@@ -125,8 +149,8 @@ def _check_fit(tokenizer: Tokenizer, spec: ModelSpec, file: Path) -> None:
         )
 
 
-def _end_tokens_in(path: Path) -> list[int]:
-    named = read_optional_json(path).get("eos_token_id")
+def _end_tokens_in(config: dict[str, Any], path: Path) -> list[int]:
+    named = config.get("eos_token_id")
     try:
         return _TOKEN_IDS.validate_python([named] if isinstance(named, int) else named or [])
     except ValidationError as error:

@@ -1,161 +1,112 @@
-"""How a checkpoint says that it is quantised. A literal is all that works."""
+"""How a checkpoint says that it is quantised, and which of its matrices are."""
 
-from abc import abstractmethod
-from math import gcd
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PositiveInt,
-    ValidationError,
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError
+
+from lockstep.engine.checkpoint.encodings import (
+    ANY_CASE,
+    WHOLE,
+    Awq,
+    Fp4,
+    Fp8,
+    Gptq,
+    PackedIntegers,
+    Storage,
 )
-
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.files import read_optional_json
-from lockstep.kernels.layout import GROUP_SIZES, Encoding, Scheme
-
-WHOLE = -1  # as a block's height or width: all of the matrix's
+from lockstep.kernels.layout import Scheme
 
 _SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older releases
 _CONFIG_KEYS = ("quantization_config", "compression_config")
+_DECODER_PREFIX = re.compile(r"^.*?(?=layers\.)|^.*\.(?=lm_head$)")
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
-def _check_width(size: int) -> int:
-    if size != WHOLE and (size <= 0 or size % GROUP_SIZES[0]):
-        raise ValueError(f"groups of {size} are not supported, only multiples of {GROUP_SIZES[0]}")
-    return size
+@dataclass(frozen=True)
+class Quantisation:
+    """A published checkpoint's. Its tensors show how each matrix is stored, if they are at hand."""
+
+    name: str
+    kinds: tuple[Storage, ...]
+    targets: tuple[tuple[str, ...], ...] = ()  # for each kind, if there are several
+    ignored: tuple[str, ...] = ()
+
+    @cached_property
+    def scheme_of(self) -> Callable[[str], Scheme | None]:
+        """What the config says of a module, to size a model whose weights are not at hand."""
+        return cache(self._find_scheme)
+
+    def _find_scheme(self, module: str) -> Scheme | None:
+        name, (ignored, *targets) = _DECODER_PREFIX.sub("model.", module), self._patterns
+        if ignored.search(name):
+            return None
+        named = [kind for kind, it in zip(self.kinds, targets, strict=False) if it.search(name)]
+        pairs = zip(self.kinds, self.targets or [()], strict=True)
+        general = [kind for kind, it in pairs if "layers." in name and (not it or "Linear" in it)]
+        return next((kind.scheme for kind in [*named, *general]), None)
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        return [
+            re.compile("|".join(map(_as_regex, it)) or "(?!)")
+            for it in (self.ignored, *self.targets)
+        ]
 
 
-def _check_awq_backend(backend: str) -> str:
-    if backend == "llm-awq":
-        raise ValueError("the layout of llm-awq is not supported")
-    return backend
+def _as_regex(pattern: str) -> str:
+    """A name may have wildcards, and may be of a module's parent or of only its last parts."""
+    if pattern.startswith("re:"):
+        try:
+            return re.compile(f"^(?:{pattern.removeprefix('re:')})").pattern
+        except re.error:
+            return "(?!)"
+    plain = re.escape(_DECODER_PREFIX.sub("", pattern)).replace(r"\*", ".*")
+    return rf"(?:^|\.){plain}(?:$|\.)"
 
 
-Width = Annotated[int, AfterValidator(_check_width)]
-_ANY_CASE = BeforeValidator(lambda word: str(word).lower())
-
-
-class Quantisation(BaseModel):
-    """A `quantization_config`: the keys that say what the stored numbers mean."""
-
-    name: ClassVar[str]
-
-    rotation: None = None  # GPTQModel's, which needs a transform at run time
-    adapter: None = None  # GPTQModel's low-rank correction, kept in another folder
-
-    @property
-    @abstractmethod
-    def encoding(self) -> Encoding: ...
-
-    @property
-    @abstractmethod
-    def width(self) -> int:
-        """How many inputs share a stored scale."""
-
-    @property
-    def scheme(self) -> Scheme:
-        """A group wider than the kernels take is kept as several, with one scale."""
-        return Scheme(self.encoding, gcd(max(self.width, 0), GROUP_SIZES[-1]))
-
-
-class _Integers(Quantisation):
-    bits: Literal[4, 8]
-    group_size: Width = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
-    pack_dtype: Literal["int32"] = "int32"
-
-    @property
-    def encoding(self) -> Encoding:
-        return "int4" if self.bits == 4 else "int8"
-
-    @property
-    def width(self) -> int:
-        return self.group_size
-
-
-class Awq(_Integers):
-    """AWQ. Zeros are stored whatever `zero_point` says: a symmetric checkpoint's are all 8."""
-
-    name = "awq"
-
-    bits: Literal[4] = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    version: Annotated[Literal["gemm"], _ANY_CASE] = "gemm"
-    format: Annotated[Literal["gemm"], _ANY_CASE] = "gemm"
-    checkpoint_format: Annotated[Literal["gemm"], _ANY_CASE] = "gemm"
-    backend: Annotated[str, AfterValidator(_check_awq_backend)] = "auto"
-
-
-class _GptqMeta(BaseModel):
-    quantizer: str | list[str] = ""
-
-
-class Gptq(_Integers):
-    name = "gptq"
-
-    desc_act: bool = False
-    static_groups: bool = False
-    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], _ANY_CASE] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
+class _Exclusions(BaseModel):
+    names: list[str] = Field(
+        [],
+        validation_alias=AliasChoices(
+            "modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules"
+        ),
     )
-    is_marlin_format: Literal[False] = False
-    meta: _GptqMeta = _GptqMeta()
-
-    @property
-    def is_by_gptqmodel(self) -> bool:
-        return "gptqmodel" in str(self.meta.quantizer).lower()
-
-
-class Floats(Quantisation):
-    """FP8, with a scale for a matrix, for each output or for each block. Activations stay wide."""
-
-    name = "fp8"
-
-    weight_scale_semantics: Annotated[Literal["multiplier", "inverse"], _ANY_CASE] = "multiplier"
-
-    @property
-    @abstractmethod
-    def block(self) -> tuple[int, int] | None:
-        """The outputs and inputs that share a scale, in a matrix that is scaled by blocks."""
-
-    @property
-    def encoding(self) -> Encoding:
-        return "fp8"
-
-    @property
-    def width(self) -> int:
-        return self.block[1] if self.block else WHOLE
-
-
-class Fp8(Floats):
-    fmt: Annotated[Literal["e4m3", "float8_e4m3", "float8_e4m3fn", "fp8"], _ANY_CASE] = Field(
-        "e4m3", validation_alias=AliasChoices("fmt", "format")
-    )
-    weight_block_size: tuple[PositiveInt, Width] = (128, 128)
-
-    @property
-    def block(self) -> tuple[int, int]:
-        return self.weight_block_size
 
 
 class _CompressedWeights(BaseModel):
-    type: Annotated[Literal["float"], _ANY_CASE]
-    num_bits: Literal[8] = 8
-    symmetric: Literal[True] = True
-    strategy: Literal["tensor", "channel", "group", "block"] | None = None
-    group_size: Width | None = None
-    block_structure: tuple[PositiveInt, Width] | None = None
+    type: Annotated[Literal["float", "int"], ANY_CASE]
+    num_bits: Literal[4, 8] = 8
+    symmetric: bool = True
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
+    group_size: int | None = None
+    block_structure: tuple[PositiveInt, int] | None = None
+    actorder: Literal["group", "weight", "static", "dynamic"] | bool | None = None
 
-    @property
-    def block(self) -> tuple[int, int] | None:
-        return self.block_structure or ((1, self.group_size) if self.group_size else None)
+    def storage(self, place: str) -> Storage:
+        width = self.group_size or WHOLE
+        if self.type == "int":
+            is_reordered = self.actorder in ("group", "dynamic", True)
+            keys = {"bits": self.num_bits, "group_size": width, "has_act_order": is_reordered}
+            return _validate(PackedIntegers, keys | {"has_zeros": not self.symmetric}, place)
+        if not self.symmetric:
+            raise StartupError(f"{place}: symmetric: floats with zero points are not supported")
+        if self.num_bits == 8:
+            return _validate(Fp8, {"weight_block_size": self.block_structure or (1, width)}, place)
+        if width not in (16, 32):
+            raise StartupError(f"{place}: group_size: FP4 has groups of 16 or 32, not {width}")
+        return Fp4(kind="nvfp4" if width == 16 else "mxfp4")
 
 
 class _CompressedGroup(BaseModel):
+    targets: tuple[str, ...] = ()
     weights: _CompressedWeights | None = None  # None if only activations were quantised
 
 
@@ -163,17 +114,31 @@ class _Sparsity(BaseModel):
     format: Literal["dense"] = "dense"
 
 
-class CompressedTensors(Floats):
-    format: Literal["float-quantized", "naive-quantized"]
+class _CompressedTensors(BaseModel):
+    format: Literal[
+        "float-quantized",
+        "naive-quantized",
+        "pack-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+        "mixed-precision",
+    ]
     config_groups: dict[str, _CompressedGroup] = Field(min_length=1)
     transform_config: dict[str, Any] = Field({}, max_length=0)
     sparsity_config: _Sparsity = _Sparsity()
 
-    @property
-    def block(self) -> tuple[int, int] | None:
-        """Modules with blocks of another size are refused by the shape of their scales."""
-        blocks = (group.weights.block for group in self.config_groups.values() if group.weights)
-        return next(filter(None, blocks), None)
+
+_Algorithm = Literal["NVFP4", "W4A16_NVFP4", "FP8", "FP8_PER_CHANNEL_PER_TOKEN"]
+
+
+class _ModelOptModule(BaseModel):
+    quant_algo: _Algorithm
+    group_size: Literal[16] | None = None
+
+
+class _ModelOpt(BaseModel):
+    quant_algo: Literal[_Algorithm, "MIXED_PRECISION"]
+    quantized_layers: dict[str, _ModelOptModule] = {}
 
 
 class _ModuleRules(BaseModel):
@@ -187,25 +152,21 @@ class _ModuleRules(BaseModel):
         return [rule for rule in rules if isinstance(rule, dict)]
 
 
-_Model = TypeVar("_Model", bound=BaseModel)
-
-_METHODS: dict[str, type[Quantisation]] = {
-    "awq": Awq,
-    "gptq": Gptq,
-    "fp8": Fp8,
-    "fbgemm_fp8": Fp8,
-    "compressed-tensors": CompressedTensors,
-}
+_UNIFORM: dict[str, type[Storage]] = {"awq": Awq, "gptq": Gptq, "fp8": Fp8, "fbgemm_fp8": Fp8}
+_METHODS = (*_UNIFORM, "compressed-tensors", "modelopt", "mxfp4")
 
 
-def read_quantisation(folder: Path) -> Quantisation | None:
-    config = read_optional_json(path := folder / "config.json")
+def read_quantisation(folder: Path, config: dict[str, Any]) -> Quantisation | None:
+    path = folder / "config.json"
     stated = [(config[key], f"{path}: {key}") for key in _CONFIG_KEYS if config.get(key)]
     stated += [
         ({"quant_method": method} | settings, str(folder / name))
         for name, method in _SEPARATE_FILES.items()
         if (settings := read_optional_json(folder / name))
     ]
+    modelopt = read_optional_json(path := folder / "hf_quant_config.json").get("quantization")
+    if isinstance(modelopt, dict) and modelopt.get("quant_algo"):
+        stated.append((modelopt | {"quant_method": "modelopt"}, str(path)))
     # The first releases of AutoGPTQ copied their settings to config.json, but not their name.
     stated.sort(key=lambda each: _method_in(each[0]) is None)
     return _parse(*stated[0]) if stated else None
@@ -216,9 +177,24 @@ def _method_in(settings: Any) -> Any:
 
 
 def _parse(settings: Any, place: str) -> Quantisation:
-    method = _method_in(settings)
-    if (kind := _METHODS.get(str(method).lower())) is None:
-        raise StartupError(f"{place}: quant_method is {method!r}, not one of {', '.join(_METHODS)}")
+    stated = _method_in(settings)
+    if (method := str(stated).lower()) not in _METHODS:
+        raise StartupError(f"{place}: quant_method is {stated!r}, not one of {', '.join(_METHODS)}")
+    ignored = tuple(_validate(_Exclusions, settings, place).names)
+    if method in _UNIFORM:
+        kind = _uniform(_UNIFORM[method], settings, place)
+        return Quantisation(method.removeprefix("fbgemm_"), (kind,), ignored=ignored)
+    if method == "mxfp4":
+        return Quantisation(method, (Fp4(kind="mxfp4"),), ignored=ignored)
+    groups = (_modelopt if method == "modelopt" else _compressed_tensors)(settings, place)
+    if not groups:
+        raise StartupError(f"{place}: it quantises no weights")
+    kinds, targets = zip(*groups, strict=True)
+    name = "+".join(sorted({kind.encoding for kind in kinds}))
+    return Quantisation(name, kinds, targets, ignored)
+
+
+def _uniform(kind: type[Storage], settings: dict[str, Any], place: str) -> Storage:
     parsed = _validate(kind, settings, place)
     for rule in _validate(_ModuleRules, settings, place).overrides:
         if _validate(kind, settings | rule, f"{place}: dynamic") != parsed:
@@ -226,6 +202,33 @@ def _parse(settings: Any, place: str) -> Quantisation:
                 f"{place}: dynamic: settings that differ from module to module are not supported"
             )
     return parsed
+
+
+def _compressed_tensors(
+    settings: dict[str, Any], place: str
+) -> list[tuple[Storage, tuple[str, ...]]]:
+    parsed = _validate(_CompressedTensors, settings, place)
+    groups = [
+        (it.weights.storage(place), it.targets)
+        for it in parsed.config_groups.values()
+        if it.weights
+    ]
+    has_integers = any(isinstance(kind, PackedIntegers) for kind, _ in groups)
+    if has_integers and parsed.format not in ("pack-quantized", "mixed-precision"):
+        raise StartupError(f"{place}: format: integers must be pack-quantized, not {parsed.format}")
+    return groups
+
+
+def _modelopt(settings: dict[str, Any], place: str) -> list[tuple[Storage, tuple[str, ...]]]:
+    def storage(algorithm: str) -> Storage:
+        return Fp4(kind="nvfp4") if "NVFP4" in algorithm else Fp8()
+
+    parsed, modules = _validate(_ModelOpt, settings, place), dict[str, list[str]]()
+    if parsed.quant_algo != "MIXED_PRECISION":
+        return [(storage(parsed.quant_algo), ())]
+    for name, module in parsed.quantized_layers.items():
+        modules.setdefault(module.quant_algo, []).append(name)
+    return [(storage(algorithm), tuple(names)) for algorithm, names in modules.items()]
 
 
 def _validate(kind: type[_Model], settings: dict[str, Any], place: str) -> _Model:

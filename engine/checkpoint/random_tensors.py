@@ -21,6 +21,9 @@ class RandomTensors:
     def stored_type(self, name: str) -> torch.dtype:
         return torch.bfloat16
 
+    def integers(self, name: str, count: int) -> Tensor:
+        return torch.zeros(count, dtype=torch.int64)
+
     def read(
         self,
         name: str,

@@ -35,6 +35,9 @@ class TensorSource(Protocol):
     ) -> Tensor:
         """Part of a tensor that must have `shape`. `dtype` None keeps the stored type."""
 
+    def integers(self, name: str, count: int) -> Tensor:
+        """A vector of int64, or zeros if there is none."""
+
 
 @dataclass(frozen=True)
 class Pieces:
@@ -43,6 +46,7 @@ class Pieces:
     path: Path  # the file, or the folder of the files
     map: Callable[[], list[Tensor]]  # reads nothing until the tensors are touched
     axis: int = 0
+    stored_name: str | None = None  # if it is viewed under another
 
 
 class TensorFiles:
@@ -83,7 +87,20 @@ class TensorFiles:
             raise self.fault(name, "holds a NaN or an infinity")
         if dtype not in (None, tensor.dtype) and not _is_finite(tensor := tensor.to(dtype)):
             raise self.fault(name, f"holds values too large for {dtype}")
-        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+        return (
+            tensor
+            if tensor.stride(-1) == 1
+            else tensor.clone(memory_format=torch.contiguous_format)
+        )
+
+    def integers(self, name: str, count: int) -> Tensor:
+        if name not in self:
+            return torch.zeros(count, dtype=torch.int64)
+        if (vector := self.whole(name, (torch.int64, torch.int32))).shape != (count,):
+            raise self.fault(
+                name, f"has shape {tuple(vector.shape)}, but the config implies ({count},)"
+            )
+        return vector.long()
 
     def whole(self, name: str, types: tuple[torch.dtype, ...] = FLOAT_TYPES) -> Tensor:
         """A tensor that is in one piece: mapped, and with no value checked."""
@@ -91,14 +108,19 @@ class TensorFiles:
         self.unread.discard(name)
         return tensor
 
-    def fault(self, name: str, problem: str) -> StartupError:
-        return StartupError(f"{self._tensors[name].path}: {name} {problem}")
+    def peek(self, name: str) -> Tensor:
+        """A tensor's type and shape, whatever they are. It does not count as read."""
+        return self._map(name, types=None)[0]
 
-    def _map(self, name: str, types: tuple[torch.dtype, ...] = FLOAT_TYPES) -> list[Tensor]:
+    def fault(self, name: str, problem: str) -> StartupError:
+        pieces = self._tensors[name]
+        return StartupError(f"{pieces.path}: {pieces.stored_name or name} {problem}")
+
+    def _map(self, name: str, types: tuple[torch.dtype, ...] | None = FLOAT_TYPES) -> list[Tensor]:
         if name not in self:
             raise StartupError(f"the weights in {self._folder} lack the tensor {name}")
         pieces = self._tensors[name].map()
-        if (stored := pieces[0].dtype) not in types:
+        if types and (stored := pieces[0].dtype) not in types:
             raise self.fault(name, f"has the unsupported type {stored}")
         return pieces
 

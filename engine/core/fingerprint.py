@@ -22,6 +22,7 @@ _CHANGE_NO_BIT = {
     "kv_cache_tokens",
     "max_num_batched_tokens",
     "max_num_seqs",
+    "mtp",
     "num_speculative_tokens",
     "prompt_lookup",
     "shared_memory",

@@ -1,5 +1,6 @@
 """Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,15 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.checkpoint.random_tensors import RandomTensors
-from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
+from lockstep.engine.core.weights import load_draft, load_model
 from lockstep.engine.devices.choice import (
-    NARROW_TYPES,
     choose_cache_type,
-    choose_kernels,
     open_device,
 )
 from lockstep.engine.devices.device import Device, Gpu
@@ -24,27 +23,26 @@ from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.formation import form_group
 from lockstep.engine.distributed.startup import start_together
 from lockstep.engine.distributed.torch_group import abort_collectives
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
+from lockstep.engine.kv_cache.spec import FULL, Pool
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.loading.loader import WeightLoader
-from lockstep.engine.loading.precision import Precision
-from lockstep.engine.loading.reader import Reader
 from lockstep.engine.model.decoder import Decoder
+from lockstep.engine.model.draft_heads import DraftHead
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
-from lockstep.engine.speculation.startup import choose_proposers, open_draft
+from lockstep.engine.speculation.startup import choose_proposers
 from lockstep.engine.worker.commands import ExecuteModel, Shutdown, receive_command, send_command
 from lockstep.engine.worker.executor import Executor
+from lockstep.engine.worker.head_runner import HeadRunner
 from lockstep.engine.worker.memory import (
     Footprint,
     cache_blocks,
     context_length,
     readable,
-    require_fit_on_gpu,
 )
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.engine.worker.warm_up import warm_up
-from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 
@@ -58,8 +56,10 @@ class Rank:
     runner: ModelRunner
     sampler: Sampler
     limits: ModelLimits
+    cache_layout: CacheLayout
     cache_blocks: int
-    draft_runner: ModelRunner | None  # only on the leader
+    cache_bytes: int
+    draft_runner: ModelRunner | None  # of a draft model, only on the leader
 
     @property
     def description(self) -> str:
@@ -69,12 +69,12 @@ class Rank:
             f"collectives: {decoder.group.description}; "
             f"weights: {readable(decoder.weight_bytes)}; "
             f"KV cache: {self.cache_blocks * BLOCK_TOKENS:,} tokens in "
-            f"{readable(self.runner.cache.size_bytes)}; "
+            f"{readable(self.cache_bytes)}; "
             f"context: {self.limits.max_model_len:,} tokens"
         )
 
     def lead(self) -> Engine:
-        cache = KVCacheManager(self.runner.cache_groups, self.cache_blocks)
+        cache = KVCacheManager(self.cache_layout, self.cache_blocks)
         return Engine(
             Scheduler(self.config, self.limits, cache),
             Executor(self.runner, self.sampler, self.channel, self.draft_runner),
@@ -86,7 +86,8 @@ class Rank:
         """Do the leader's work for as long as there is a leader."""
         self.runner.device.activate()
         while isinstance(command := receive_command(self.channel), ExecuteModel):
-            for _ in self.runner.run(command, history=None):
+            runner = self.draft_runner if self.draft_runner and command.is_draft else self.runner
+            for _ in runner.run(command, history=None):
                 pass
         self.leave()
 
@@ -96,7 +97,10 @@ class Rank:
             with suppress(OSError):
                 send_command(self.channel, Shutdown())
         self.channel.close()
-        self.runner.leave_group()
+        if self.draft_runner:
+            self.draft_runner.drop_graphs()
+        self.runner.drop_graphs()
+        self.runner.decoder.group.leave()
 
     def abort(self) -> None:
         """Leave a broken group, in which a collective may be waiting for ever."""
@@ -126,35 +130,45 @@ class _Loaded(NamedTuple):
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
-    checkpoint = Checkpoint.fetch(
-        config.model, config.revision, config.tokenizer, weights=config.load_format != "dummy"
-    )
+    has_weights = config.load_format != "dummy"
+    checkpoint = Checkpoint.of(config, weights=has_weights)
     spec = checkpoint.spec
     context = context_length(config, spec.context_length, spec.longest_context)
-    draft = open_draft(config, checkpoint) if channel.rank == 0 else None
+    draft = open_draft(config, checkpoint, weights=has_weights)
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
-    decoder = _load_decoder(config, checkpoint, channel, device, context)
+    decoder = load_model(config, checkpoint, channel, device, context)
+    is_here = draft and (draft.is_head or channel.rank == 0)
     draft_decoder = (
-        _load_decoder(config, draft, Channel(), device, context, decoder.kernels) if draft else None
+        load_draft(config, draft, decoder, device, context) if draft and is_here else None
     )
     return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder)
 
 
 def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
-    checkpoint, context, device, untouched, decoder, draft_decoder = loaded
+    checkpoint, context, device, untouched, decoder, draft = loaded
     device.activate()
     memory = device.memory()
     decoder.group = form_group(config, channel, decoder.kernels)
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
-    cache_type = choose_cache_type(config, decoder.kernels)
-    runner = ModelRunner(decoder, device, config, context)
-    draft_runner = ModelRunner(draft_decoder, device, config, context) if draft_decoder else None
+    runner, draft_runner = ModelRunner(decoder, device, config, context), None
+    if isinstance(draft, DraftHead):
+        draft.group = decoder.group
+        draft_runner = HeadRunner(draft, runner, config, context)
+    elif draft:
+        draft_runner = ModelRunner(draft, device, config, context)
     runners = [runner, draft_runner] if draft_runner else [runner]
     sampler = Sampler(decoder.kernels, device, limits, config.max_num_seqs, checkpoint.tokenizer)
-    for each in runners:
-        each.allocate_cache(0, cache_type)
+    layout = CacheLayout.of(checkpoint.spec.cache_groups(), config, context)
+
+    def allocate_caches(blocks: int) -> None:
+        sizes, dtype = layout.sizes(blocks), choose_cache_type(config, decoder.kernels)
+        runner.allocate_cache(sizes, dtype)
+        if draft_runner:
+            draft_runner.allocate_cache({FULL: sizes[FULL]}, dtype)
+
+    allocate_caches(0)
     loaded_bytes = sum(each.decoder.weight_bytes for each in runners)
     step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
     if isinstance(device, Gpu):
@@ -164,38 +178,10 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
         loaded_bytes = untouched.free_bytes - memory.free_bytes
         step_bytes = memory.free_bytes - device.memory().free_bytes
 
-    footprint = Footprint(loaded_bytes, step_bytes, sum(each.cache.size_bytes for each in runners))
-    blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, context)))
-    for each in runners:
-        each.allocate_cache(blocks, cache_type)
-    limits = replace(limits, max_model_len=min(context, blocks * BLOCK_TOKENS))
-    return Rank(config, checkpoint, channel, runner, sampler, limits, blocks, draft_runner)
-
-
-def _load_decoder(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    channel: Channel,
-    device: Device,
-    context: int,
-    kernels: Kernels | None = None,
-) -> Decoder:
-    spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
-    if isinstance(device, Gpu):
-        require_fit_on_gpu(config, spec, device.memory(), precision)
-    is_random = config.load_format == "dummy"
-    source: TensorSource = (
-        RandomTensors(device.torch)
-        if is_random
-        else TensorFiles(checkpoint.folder, checkpoint.format.tensors())
-    )
-    kernels = kernels or choose_kernels(
-        config, device, source.stored_type(f"{spec.embedding.name}.weight")
-    )
-    shard = precision.shard(spec, channel.rank, channel.size, exact=config.exact)
-    # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-    reader = Reader(source, precision, NARROW_TYPES.get(config.dtype), kernels.device)
-    decoder = Decoder(spec, WeightLoader(reader, kernels, shard, spec.hidden_size, context))
-    if isinstance(device, Gpu):
-        torch.cuda.empty_cache()  # what loading used on the way
-    return decoder
+    block_bytes = sum((each.block_bytes for each in runners), Counter[Pool]())
+    footprint = Footprint(loaded_bytes, step_bytes, block_bytes)
+    blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, layout)))
+    allocate_caches(blocks)
+    limits = replace(limits, max_model_len=min(context, layout.sizes(blocks)[FULL] * BLOCK_TOKENS))
+    cache = layout, blocks, footprint.cache_bytes(layout, blocks)
+    return Rank(config, checkpoint, channel, runner, sampler, limits, *cache, draft_runner)

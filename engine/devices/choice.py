@@ -8,7 +8,7 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices import host
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.errors import StartupError
-from lockstep.kernels.interface import Kernels
+from lockstep.kernels.interface import FP8_CACHE, Kernels
 from lockstep.kernels.reference import ReferenceKernels
 
 NARROW_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -39,8 +39,8 @@ def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtyp
 
 
 def choose_cache_type(config: EngineConfig, kernels: Kernels) -> torch.dtype:
-    if config.kv_cache_dtype == "int8":
-        return torch.int8
+    if config.kv_cache_dtype != "auto":
+        return FP8_CACHE if config.kv_cache_dtype == "fp8" else torch.int8
     return NARROW_TYPES.get(config.dtype, kernels.activation_type)
 
 

@@ -72,5 +72,11 @@ class Shard:
         edges = (-(-count * part // self.size) * head_size for part in range(self.size + 1))
         return Split(tuple(edges), self.rank)
 
+    def key_heads(self, count: int, key_count: int) -> range:
+        """Which of `key_count` heads this rank's share of `count` heads reads."""
+        mine, group_size = self.heads(count, 1).mine, count // key_count
+        first = mine.start // group_size
+        return range(first, -(-mine.stop // group_size) if mine.stop > mine.start else first)
+
 
 WHOLE = Shard()

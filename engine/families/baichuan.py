@@ -5,7 +5,9 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from lockstep.engine.families.blocks import AttentionSpec
+from lockstep.engine.families.blocks.attention import (
+    AttentionSpec,
+)
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.families.stored import stacked
@@ -33,7 +35,7 @@ class Baichuan(Llama):
     def attention(self, layer: int) -> AttentionSpec:
         query, key, value = stacked(f"{LAYER}.self_attn.W_pack", *[self.hidden_size] * 3)
         attention = replace(super().attention(layer), query=query, key=key, value=value)
-        return replace(attention, rotated_share=0, has_alibi=True) if self.is_13b else attention
+        return replace(attention, rope=None, has_alibi=True) if self.is_13b else attention
 
     def conventions(self, folder: Path) -> Conventions:
         stated = read_optional_json(folder / "generation_config.json")

@@ -5,9 +5,15 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.blocks.attention import (
+    AttentionSpec,
+)
+from lockstep.engine.families.blocks.block import NormSpec
+from lockstep.engine.families.blocks.feed_forward import (
+    MLPSpec,
+)
 from lockstep.engine.families.family import LayerCount
-from lockstep.engine.families.llama import RopeKeys
+from lockstep.engine.families.keys import RopeKeys
 from lockstep.engine.families.spec import LayerSpec, ModelSpec
 from lockstep.engine.families.stored import Stored, grouped
 from lockstep.engine.text.conventions import Conventions
@@ -62,6 +68,7 @@ class Falcon(RopeKeys):
         )
         mlp = MLPSpec(
             norm=self._norm(f"{_LAYER}.ln_mlp") if has_two_norms else None,
+            is_parallel=True,
             gate=None,
             up=Stored(f"{_LAYER}.mlp.dense_h_to_4h"),
             down=Stored(f"{_LAYER}.mlp.dense_4h_to_h"),
@@ -73,7 +80,7 @@ class Falcon(RopeKeys):
             hidden_size=self.hidden_size,
             context_length=self.context_length,
             embedding=Stored("transformer.word_embeddings"),
-            layers=(LayerSpec((attention, mlp), is_parallel=True),) * self.num_hidden_layers,
+            layers=(LayerSpec((attention, mlp)),) * self.num_hidden_layers,
             final_norm=self._norm("transformer.ln_f"),
             output_head=Stored("lm_head"),
             ties_embedding=self.tie_word_embeddings,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.spec import ModelSpec, MTPSpec
 from lockstep.engine.text.conventions import Conventions
 
 LayerCount = Annotated[int, Field(gt=0, le=4096)]
@@ -24,6 +24,10 @@ class Family(BaseModel):
 
     @abstractmethod
     def spec(self) -> ModelSpec: ...
+
+    def mtp_spec(self) -> MTPSpec | None:
+        """The checkpoint's own multi-token-prediction head, if it has one."""
+        return None
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions()

@@ -4,11 +4,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AliasChoices,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
-from lockstep.engine.families.blocks import AttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.blocks.attention import (
+    AttentionSpec,
+)
+from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
+from lockstep.engine.families.blocks.feed_forward import (
+    MLPSpec,
+    RouterSpec,
+)
 from lockstep.engine.families.family import Family, LayerCount
-from lockstep.engine.families.llama import LAYER, WindowKeys
+from lockstep.engine.families.llama import LAYER, WindowKeys, mixture
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.spec import LayerSpec, ModelSpec
 from lockstep.engine.families.stored import Stored, stacked
@@ -76,9 +89,11 @@ class _QwenWindowKeys(WindowKeys):
     sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28  # the layers before those that slide
 
+    def slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
+
     def slides(self, layer: int) -> bool:
-        is_named = super().slides(layer) if self.layer_types else layer >= self.max_window_layers
-        return self.use_sliding_window and is_named
+        return self.use_sliding_window and super().slides(layer)
 
 
 class Qwen2(_QwenWindowKeys):
@@ -93,8 +108,36 @@ class Qwen3(_QwenWindowKeys):
     head_dim: PositiveInt | None = 128
 
     def attention(self, layer: int) -> AttentionSpec:
-        norms = self.norm(f"{LAYER}.self_attn.q_norm"), self.norm(f"{LAYER}.self_attn.k_norm")
-        return replace(super().attention(layer), head_norms=norms)
+        return replace(super().attention(layer), head_norms=self.qk_norms())
 
     def conventions(self, folder: Path) -> Conventions:
         return replace(_CONVENTIONS, chat_format="chatml")
+
+
+class Qwen3VL(Qwen3):
+    rope_theta: PositiveFloat = 5e5
+
+
+class Qwen3Moe(Qwen3):
+    head_dim: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = 4
+    num_experts: NonNegativeInt = Field(
+        128, validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
+    def feed_forward(self, layer: int) -> tuple[BlockSpec, ...]:
+        is_dense = layer in (self.mlp_only_layers or ()) or (layer + 1) % self.decoder_sparse_step
+        return (self.mlp(),) if is_dense or not self.num_experts else self.experts()
+
+    def experts(self) -> tuple[BlockSpec, ...]:
+        router = RouterSpec(stored=Stored(f"{LAYER}.mlp.gate"), renormalises=self.norm_topk_prob)
+        counts = self.num_experts, self.num_experts_per_tok
+        return (mixture(self, router, *counts, self.moe_intermediate_size),)

@@ -1,30 +1,38 @@
 """Rotary position embedding: its settings, and the table of rotations that they give."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     model_validator,
 )
 
+Share = Annotated[float, Field(gt=0, le=1)]
+
+_TABLE_ROWS_AT_ONCE = 4096
+
 
 class Rope(BaseModel):
     """Rope's settings, spelled as in transformers' `rope_parameters`.
 
     Dynamic scaling changes nothing within the trained length, which is all that is served:
-    past it, old keys would depend on the current length, and no cache could stay exact.
+    past it, old keys would depend on the current length, and no cache could stay exact. For the
+    same reason, LongRoPE takes its short or its long factors once, by the context that is served.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    rope_type: Literal["default", "dynamic", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal[
+        "default", "dynamic", "linear", "llama3", "yarn", "longrope", "proportional"
+    ] = "default"
     rope_theta: PositiveFloat = 10_000.0
     factor: PositiveFloat = 1.0
     low_freq_factor: PositiveFloat = 1.0
@@ -36,7 +44,15 @@ class Rope(BaseModel):
     mscale: NonNegativeFloat = 0.0
     mscale_all_dim: NonNegativeFloat = 0.0
     original_max_position_embeddings: PositiveInt | None = None
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: Share = 1.0
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    llama_4_scaling_beta: NonNegativeFloat = 0.0
+
+    # Which pairs follow which of an image's coordinates. For text, those are all the position.
+    mrope_section: tuple[int, ...] = ()
+    mrope_interleaved: bool = False
+    max_position_embeddings: int | None = None  # a copy of the config's own
 
     # Keys of YaRN's first implementation, which transformers accepts and does not read.
     attn_factor: float = 1.0
@@ -57,6 +73,8 @@ class Rope(BaseModel):
     def _check_scaling(self) -> Self:
         if self.rope_type in ("linear", "llama3") and "factor" not in self.model_fields_set:
             raise ValueError(f"{self.rope_type} scaling needs a factor")
+        if self.rope_type == "longrope" and not 0 < len(self.short_factor) == len(self.long_factor):
+            raise ValueError("longrope needs a short_factor and a long_factor, of one length")
         if self.high_freq_factor < self.low_freq_factor:
             raise ValueError("high_freq_factor must not be below low_freq_factor")
         return self
@@ -84,29 +102,52 @@ class Rope(BaseModel):
         """
         rotated = head_size if rotated is None else rotated
         frequencies = np.zeros(head_size // 2, dtype=np.float32)
-        frequencies[: rotated // 2] = self._frequencies(rotated)
-        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-        table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-        table *= self._magnitude
-        return table.astype(np.float32)
+        frequencies[: rotated // 2] = self._frequencies(rotated, positions)
+        magnitudes = np.tile(
+            np.where(np.arange(head_size // 2) < rotated // 2, self._magnitude, 1), 2
+        )
+        table = np.empty((positions, head_size), dtype=np.float32)
+        for start in range(0, positions, _TABLE_ROWS_AT_ONCE):
+            rows = table[start : start + _TABLE_ROWS_AT_ONCE]
+            places = np.arange(start, start + len(rows), dtype=np.float32)
+            angles = np.outer(places, frequencies).astype(np.float64)
+            rows[:] = np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * magnitudes
+        return table
+
+    def query_scales(self, positions: int) -> NDArray[np.float32]:
+        """Llama 4's factor for each position's queries."""
+        laps = np.arange(positions) // (self.original_max_position_embeddings or positions)
+        return (1 + self.llama_4_scaling_beta * np.log1p(laps)).astype(np.float32)
+
+    def yarn_sharpening(self, mscale: float) -> float:
+        return 1 + 0.1 * math.log(max(self.factor, 1)) * mscale
 
     @property
     def _magnitude(self) -> float:
-        """YaRN sharpens attention as it lengthens the context."""
-        if self.rope_type != "yarn":
+        """YaRN and LongRoPE sharpen attention as they lengthen the context."""
+        if self.rope_type not in ("yarn", "longrope"):
             return 1.0
         if self.attention_factor:
             return self.attention_factor
-        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.rope_type == "longrope":
+            original = max(self.original_max_position_embeddings or 0, 2)
+            return math.sqrt(1 + math.log(max(self.factor, 1), original))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return self.yarn_sharpening(self.mscale) / self.yarn_sharpening(self.mscale_all_dim)
+        return self.yarn_sharpening(1)
 
-    def _frequencies(self, channels: int) -> NDArray[np.floating]:
+    def _frequencies(self, channels: int, positions: int) -> NDArray[np.floating]:
         exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
         frequencies = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
         if self.rope_type in ("default", "dynamic"):
             return frequencies
+        if self.rope_type == "proportional":
+            is_turning = np.arange(channels // 2) < int(self.partial_rotary_factor * channels // 2)
+            return np.where(is_turning, frequencies / self.factor, 0)
+        if self.rope_type == "longrope":
+            is_long = positions > (self.original_max_position_embeddings or 0)
+            factors = self.long_factor if is_long else self.short_factor
+            return frequencies / np.array(factors, dtype=np.float32)
         kept = self._unscaled_share(frequencies)
         return frequencies * (kept + (1 - kept) / self.factor)
 

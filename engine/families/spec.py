@@ -1,20 +1,21 @@
 """A model as data: a spec for each layer, and what stands before and after them."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lockstep.engine.distributed.shard import WHOLE, Shard
-from lockstep.engine.families.blocks import AttentionSpec, BlockSpec, MatrixShape, NormSpec
-from lockstep.engine.families.stored import Stored
+from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.blocks.block import BlockSpec, MatrixShape, NormSpec
+from lockstep.engine.families.stored import Stored, TensorLayout
 from lockstep.engine.kv_cache.spec import CacheGroups
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Blocks, each of which reads what the one before it left, or if parallel, the same input."""
+    """Blocks, each of which reads what the one before it left."""
 
     blocks: tuple[BlockSpec, ...]
-    is_parallel: bool = False
+    output_scale: Stored | None = None  # one number, by which the stream is then multiplied
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,11 @@ class ModelSpec:
     output_head: Stored
     ties_embedding: bool = False
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the working type, as Gemma's own code does
+    position_embedding: Stored | None = None  # with a row for each of `context_length`
     normalises_output_head: bool = False
+    logit_softcap: float | None = None
+    layout: TensorLayout = field(default_factory=TensorLayout)
     unused: tuple[str, ...] = ()  # tensors that some releases store, and their code never reads
 
     @property
@@ -48,7 +53,8 @@ class ModelSpec:
         A config with linear scaling may give the length before it or after it, and does not say
         which. Only the operator can know that the longer one is safe.
         """
-        return max([self.context_length, *(each.rope.stretched_length for each in self.attention)])
+        stretched = (each.rope.stretched_length for each in self.attention if each.rope)
+        return max([self.context_length, *stretched])
 
     def shard(self, rank: int, size: int, exact: bool = True) -> Shard:
         may_split = all(block.can_split_inputs for block in self.blocks)
@@ -56,23 +62,59 @@ class ModelSpec:
 
     def matrices(self, shard: Shard = WHOLE) -> list[MatrixShape]:
         """The weight matrices of all layers."""
-        return [each for block in self.blocks for each in block.matrices(self.hidden_size, shard)]
+        return [
+            each._replace(name=each.name.format(layer=number, expert=0))
+            for number, layer in enumerate(self.layers)
+            for block in layer.blocks
+            for each in block.matrices(self.hidden_size, shard)
+        ]
 
     def token_tables(self, shard: Shard = WHOLE) -> list[MatrixShape]:
         """The embedding and the output head."""
-        table = MatrixShape(shard.columns(self.vocabulary_size).width, self.hidden_size)
-        return [table] * (1 if self.ties_embedding else 2)
+        tables = [self.embedding] if self.ties_embedding else [self.embedding, self.output_head]
+        width = shard.columns(self.vocabulary_size).width
+        return [MatrixShape(each.name, width, self.hidden_size) for each in tables]
 
     def parameters(self, shard: Shard = WHOLE) -> int:
         matrices = sum(each.size for each in self.matrices(shard) + self.token_tables(shard))
         others = sum(block.other_parameters(self.hidden_size, shard) for block in self.blocks)
+        others += sum(bool(layer.output_scale) for layer in self.layers)
+        others += self.context_length * self.hidden_size * bool(self.position_embedding)
         return matrices + others + self.final_norm.parameters(self.hidden_size)
 
     def cache_groups(self, shard: Shard = WHOLE) -> CacheGroups:
         return Counter(cache for block in self.blocks for cache in block.caches(shard))
 
-    def cached_bytes_per_token(
-        self, shard: Shard = WHOLE, float_bytes: int = 2, is_int8: bool = False
+    def cached_bytes(
+        self, tokens: int, shard: Shard = WHOLE, float_bytes: int = 2, is_8_bit: bool = False
     ) -> float:
+        """What the cache must hold for one sequence of `tokens`."""
         groups = self.cache_groups(shard).items()
-        return sum(layers * each.bytes_per_token(float_bytes, is_int8) for each, layers in groups)
+        return sum(count * each.size_bytes(tokens, float_bytes, is_8_bit) for each, count in groups)
+
+    def cached_bytes_per_token(
+        self, shard: Shard = WHOLE, float_bytes: int = 2, is_8_bit: bool = False
+    ) -> float:
+        """What a token adds to that, until a window is full."""
+        one, none = (self.cached_bytes(count, shard, float_bytes, is_8_bit) for count in (1, 0))
+        return one - none
+
+
+@dataclass(frozen=True, kw_only=True)
+class MTPSpec(ModelSpec):
+    """A multi-token-prediction head. Its stream begins as `merge([embedding; model's state])`."""
+
+    embedding_norm: NormSpec
+    state_norm: NormSpec
+    merge: Stored
+
+
+@dataclass(frozen=True, kw_only=True)
+class EagleSpec(ModelSpec):
+    """An EAGLE-3 head. Its stream begins as `merge` of the inputs of some of the model's layers."""
+
+    tapped_layers: tuple[int, ...]
+    model_size: int  # the model's hidden size
+    merge: Stored
+    stream_norm: NormSpec | None  # if the stream itself is normalised, and not what attention reads
+    draft_vocabulary_size: int

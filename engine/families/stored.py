@@ -16,6 +16,7 @@ class Stored:
     rows: Rows | None = None  # which stored rows these are, in order; None is all of them
     height: int | None = None  # of the stored tensor, if `rows` is given
     continued_in: str | None = None  # a second tensor of that height, whose rows follow
+    kind: str = "weight"  # what the module calls a vector, if it is not its weight
 
     def reordered(self, order: Rows) -> "Stored":
         if self.rows is None:
@@ -38,14 +39,30 @@ def grouped(name: str, groups: int, *heights: int) -> list[Stored]:
     ]
 
 
-def half_split(heads: int, head_size: int, rotated: int) -> Rows:
-    """The order that turns interleaved rope on a head's first channels into the kernels' own kind.
+def half_split(heads: int, head_size: int, rotated: int, is_interleaved: bool = True) -> Rows:
+    """The order that turns rope on a head's first channels into the kernels' own kind.
 
     They pair channel i with i + head_size / 2. Channels that do not rotate go last in each half.
     Queries and keys are reordered alike, so their products are unchanged.
     """
+    turning = np.arange(rotated)
+    first, second = (turning[0::2], turning[1::2]) if is_interleaved else np.split(turning, 2)
     first_rest, second_rest = np.split(np.arange(rotated, head_size), 2)
-    head = np.concatenate(
-        [np.arange(0, rotated, 2), first_rest, np.arange(1, rotated, 2), second_rest]
-    )
+    head = np.concatenate([first, first_rest, second, second_rest])
     return (np.arange(heads)[:, None] * head_size + head).ravel()
+
+
+Rename = tuple[str, str | None]
+"""A regular expression, and what replaces it in a tensor's name. None drops the tensor."""
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    """How to view a checkpoint's tensors, so that they have the names and shapes of the spec."""
+
+    renames: tuple[Rename, ...] = ()  # applied in order
+    transposed: str | None = None  # matches the tensors whose matrices are `[inputs, outputs]`
+    interleaves_gates: bool = False  # whether stacked experts alternate gate and up outputs
+
+    def then(self, *renames: Rename) -> "TensorLayout":
+        return replace(self, renames=self.renames + renames)

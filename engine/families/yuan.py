@@ -6,7 +6,14 @@ from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
 
-from lockstep.engine.families.blocks import AttentionSpec, FilteredAttentionSpec, MLPSpec, NormSpec
+from lockstep.engine.families.blocks.attention import (
+    AttentionSpec,
+    FilteredAttentionSpec,
+)
+from lockstep.engine.families.blocks.block import NormSpec
+from lockstep.engine.families.blocks.feed_forward import (
+    MLPSpec,
+)
 from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.rope import Rope

@@ -60,9 +60,18 @@ class BlockPool:
             blocks.append(self._block_of[name])
         return blocks
 
+    def __contains__(self, name: Name) -> bool:
+        return name in self._block_of
+
+    def is_named(self, block: int) -> bool:
+        return block in self._name_of
+
+    def can_take(self, count: int, shared: list[int]) -> bool:
+        return count + sum(block in self._idle for block in shared) <= self.available
+
     def take(self, count: int, shared: list[int]) -> list[int] | None:
         """Hold `shared` and `count` blank blocks, or nothing if there are too few."""
-        if count + sum(block in self._idle for block in shared) > self.available:
+        if not self.can_take(count, shared):
             return None
         for block in shared:
             self._idle.pop(block, None)
@@ -83,12 +92,15 @@ class BlockPool:
         """Let a held block idle once it is released, until it is discarded or evicted."""
         self._block_of[label], self._name_of[block] = block, label
 
-    def discard(self, label: str) -> None:
-        if (block := self._block_of.pop(label, None)) is not None:
-            del self._name_of[block], self._idle[block]
-            self._blank.append(block)
+    def discard(self, name: Name) -> None:
+        """Forget a name. Its block becomes blank once nobody holds it."""
+        if (block := self._block_of.pop(name, None)) is not None:
+            del self._name_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # Last first: a prefix's later blocks are useless without its earlier ones.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -96,6 +108,7 @@ class BlockPool:
                 continue
             if block in self._name_of:
                 self._idle[block] = None
+                self._idle.move_to_end(block, last=not evict_first)
             else:
                 self._blank.append(block)
 

@@ -2,85 +2,164 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import NamedTuple
 
 from lockstep.engine.kv_cache.block_pool import BlockPool, Name, PrefixDigests
-from lockstep.engine.kv_cache.spec import CacheGroups
+from lockstep.engine.kv_cache.block_table import BlockTable, TableUpdate
+from lockstep.engine.kv_cache.layout import CacheLayout
+from lockstep.engine.kv_cache.recurrent_state import RecurrentState, StateUpdate
+from lockstep.engine.kv_cache.spec import FULL, STATE
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
+
+# The next turn of a chat may lack the last few tokens of this one's prompt, such as `<think>`.
+_REWRITTEN_TOKENS = 8
+
+
+class PrefixHit(NamedTuple):
+    names: list[Name]  # of the blocks after which every pool can go on
+    tokens: int
+    matched_blocks: int  # in the full pool, which may be more
 
 
 @dataclass
-class BlockTable:
-    """The blocks that one sequence holds, in order."""
+class Allocation:
+    """What one sequence holds in every pool."""
 
-    blocks: list[int] = field(default_factory=list)
-    published: int = 0  # leading blocks that the prefix cache has been offered
-    copied_block: int | None = None  # what the first unshared block must be filled from
-    sent: int = 0  # leading blocks that the ranks know of
-
-    def take_update(self) -> tuple[int, list[int], int | None]:
-        """What the ranks have yet to hear: where the new blocks go, those blocks, and any copy."""
-        update = self.sent, self.blocks[self.sent :], self.copied_block
-        self.sent, self.copied_block = len(self.blocks), None
-        return update
+    tables: list[BlockTable] = field(default_factory=list)  # the full pool's, then the windows'
+    state: RecurrentState | None = None
+    # Where another sequence is likely to go on from, and so where windows and states are kept.
+    resume_points: set[int] = field(default_factory=set)
+    is_new: bool = True  # until its first chunk
 
 
 class KVCacheManager:
-    """Hands out the blocks of all cache groups.
+    """Hands out the blocks of all pools. A block's number names one block in each of its layers."""
 
-    Every group keeps whole prefixes, so a block's number names one block in each, and whatever
-    shares, copies or frees it does so in all of them.
-    """
-
-    def __init__(self, groups: CacheGroups, blocks: int) -> None:
-        self.pool = BlockPool(blocks)
-        self.can_roll_back = all(group.can_roll_back for group in groups)
+    def __init__(self, layout: CacheLayout, blocks: int) -> None:
+        self.pools = {pool: BlockPool(size) for pool, size in layout.sizes(blocks).items()}
+        self._layout = layout
+        self._unwritten: set[int] = set()
+        self._blank = self._allocation()
 
     @property
     def capacity_tokens(self) -> int:
-        return self.pool.size * BLOCK_TOKENS
+        """In the first pool that holds layers."""
+        return self.pools[self._layout.pools[0]].size * BLOCK_TOKENS
 
     @property
     def held_tokens(self) -> int:
-        return (self.pool.size - self.pool.available) * BLOCK_TOKENS
+        return self.capacity_tokens - self.pools[self._layout.pools[0]].available * BLOCK_TOKENS
 
     def watch(self, on_change: Callable[[bytes, bool], None]) -> None:
-        """Report each prefix digest that enters or leaves the cache."""
-        self.pool.on_change = on_change
+        """Report each prefix digest that enters or leaves the full pool."""
+        self.pools[FULL].on_change = on_change
 
-    def missing_blocks(self, tokens: int) -> int:
-        """How many more would have to be free for a new sequence that shares none."""
-        return blocks_for(tokens) - self.pool.available
+    def begin_step(self) -> None:
+        self._unwritten.clear()
 
-    def find_prefix(self, names: Iterable[Name]) -> list[int]:
-        """The blocks that store the longest leading run of `names`."""
-        return self.pool.find(names)
+    def has(self, digest: bytes) -> bool:
+        return digest in self.pools[FULL]
 
-    def allocate(self, tokens: int, prefix: list[int], sharable: int) -> BlockTable | None:
-        """Room for `tokens`, or None. Of `prefix`, a block past the `sharable` ones is copied."""
-        shared = prefix[:sharable]
-        if (blocks := self.pool.take(blocks_for(tokens) - len(shared), shared)) is None:
+    def would_fit_without(self, tokens: int, others: list[Allocation]) -> bool:
+        """Whether a new sequence that shares nothing lacks blocks, but only those of `others`."""
+        lacking = []
+        for place, table in enumerate(self._blank.tables):
+            needed = blocks_for(self._room_for(table, 0, tokens, table.window or 0))
+            held = sum(len(each.tables[place].blocks) for each in others)
+            lacking.append((needed - table.pool.available, held))
+        return any(n > 0 for n, _ in lacking) and all(n <= held for n, held in lacking)
+
+    def find_prefix(self, names: Iterable[Name], length: int) -> PrefixHit:
+        """The longest leading run of `names` that a sequence of `length` can go on from."""
+        found = list(takewhile(self.pools[FULL].__contains__, names))
+        matched, before = len(found), None
+        while before != len(found):
+            before = len(found)
+            for part in filter(None, [*self._blank.tables[1:], self._blank.state]):
+                del found[part.longest_hit(found, length - 1) :]
+        return PrefixHit(found, min(len(found) * BLOCK_TOKENS, length - 1), matched)
+
+    def allocate(self, length: int, hit: PrefixHit, sharable: int) -> Allocation | None:
+        """Room for a sequence, or None. Of the hit, a block past the `sharable` ones is copied."""
+        new, shared, computed = self._allocation(), hit.names[:sharable], hit.tokens
+        rooms = [(table, self._room_for(table, computed, length)) for table in new.tables]
+        if not all(table.can_begin(shared, computed, tokens) for table, tokens in rooms):
             return None
-        return BlockTable(blocks, len(shared), prefix[-1] if len(prefix) > sharable else None)
+        if new.state:
+            if not new.state.can_begin(hit.names[-1:]):
+                return None
+            new.state.begin(hit.names[-1:], computed)
+        for table, tokens in rooms:
+            table.begin(shared, next(iter(hit.names[sharable:]), None), computed, tokens)
+        ends = (
+            length - 1,
+            length - 1 - _REWRITTEN_TOKENS,
+            hit.matched_blocks * BLOCK_TOKENS,
+            computed,
+        )
+        new.resume_points = {min(end, length - 1) // BLOCK_TOKENS * BLOCK_TOKENS for end in ends}
+        return new
 
-    def extend(self, table: BlockTable, tokens: int) -> bool:
-        """Make room for `tokens` in all, if there is that much to spare."""
-        if (missing := blocks_for(tokens) - len(table.blocks)) <= 0:
-            return True
-        table.blocks += (blocks := self.pool.take(missing, []) or [])
-        return bool(blocks)
+    def extend(self, held: Allocation, computed: int, length: int) -> bool:
+        """Slide the windows up to `computed`, and make room to go on, if there is that much."""
+        for table in held.tables[1:]:
+            table.slide(computed, held.resume_points)
+        for table in held.tables:
+            if not table.can_extend(tokens := self._room_for(table, computed, length)):
+                return False
+            table.extend(tokens)
+        return True
 
-    def publish(self, table: BlockTable, digests: PrefixDigests, tokens: int) -> None:
-        """Offer the prefix cache the blocks that the first `tokens` fill."""
-        for index in range(table.published, tokens // BLOCK_TOKENS):
-            self.pool.publish(table.blocks[index], digests.of(index))
-        table.published = tokens // BLOCK_TOKENS
+    def advance(
+        self, held: Allocation, start: int, stop: int, digests: PrefixDigests | None
+    ) -> tuple[tuple[TableUpdate, ...], StateUpdate | None]:
+        """What the ranks must know to compute a chunk. With no `digests`, nothing is kept of it."""
+        held.is_new = False
+        state = held.state and held.state.advance(start, stop, digests, held.resume_points)
+        return tuple(table.take_update() for table in held.tables), state
 
-    def keep_last_block(self, table: BlockTable, label: str) -> None:
+    def extend_for_draft(
+        self, held: Allocation, computed: int, tokens: int
+    ) -> tuple[list[TableUpdate], dict[int, int]] | None:
+        """More of the same, for draft tokens up to `tokens`, if there are blocks to spare."""
+        if held.state and not held.state.pool.can_take(tokens - computed, []):
+            return None
+        if not all(table.can_extend(tokens) for table in held.tables):
+            return None
+        for table in held.tables:
+            table.extend(tokens)
+        states = held.state.extend(computed, tokens) if held.state else {}
+        return [table.take_update() for table in held.tables], states
+
+    def publish(self, held: Allocation, digests: PrefixDigests, tokens: int) -> None:
+        for table in held.tables:
+            table.publish(digests, tokens)
+
+    def keep_last_block(self, held: Allocation, label: str) -> None:
         """Let a part-filled block be found by `label`, until it is discarded or evicted."""
-        self.pool.set_aside(table.blocks[-1], label)
+        for part in filter(None, [*held.tables, held.state]):
+            part.set_aside(label)
 
     def discard(self, label: str) -> None:
-        self.pool.discard(label)
+        for pool in self.pools.values():
+            pool.discard(label)
 
-    def free(self, table: BlockTable) -> None:
-        self.pool.release(table.blocks)
+    def free(self, held: Allocation, digests: PrefixDigests | None, known_tokens: int) -> None:
+        for table in held.tables:
+            table.free()
+        if held.state:
+            held.state.free_held(known_tokens, digests, held.resume_points)
+
+    def _allocation(self) -> Allocation:
+        tables = [
+            BlockTable(pool, name if isinstance(name, int) else None)
+            for name, pool in self.pools.items()
+            if name != STATE
+        ]
+        states = self.pools.get(STATE)
+        return Allocation(tables, RecurrentState(states, self._unwritten) if states else None)
+
+    def _room_for(self, table: BlockTable, computed: int, length: int, behind: int = 0) -> int:
+        """The tokens to hold blocks up to: all, or under a window, those of the longest step."""
+        return min(length, behind + computed + self._layout.step_tokens) if table.window else length

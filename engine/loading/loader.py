@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 from lockstep.engine.checkpoint.tensors import ALL
 from lockstep.engine.distributed.shard import Shard, Split
 from lockstep.engine.errors import StartupError
-from lockstep.engine.families.blocks import NormSpec
+from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.stored import Stored
 from lockstep.engine.loading.reader import Reader, Weight
@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
     stored: Stored
     outputs: int
-    mine: slice  # the outputs that are this rank's
+    mine: slice = ALL  # the outputs that are this rank's
 
 
 @dataclass(frozen=True)
@@ -37,27 +37,44 @@ class WeightLoader:
     shard: Shard
     hidden_size: int
     context: int
-    _rotations: dict[tuple[Rope, int, int], Tensor] = field(default_factory=dict)
+    _rope_tables: dict[tuple[Rope, int, int] | Rope, Tensor] = field(default_factory=dict)
 
     def at(self, **place: Any) -> "WeightLoader":
         return replace(self, reader=replace(self.reader, **place))
 
-    def vector(self, stored: Stored, kind: str, size: int, mine: slice = ALL) -> Tensor:
-        values = self.reader.tensor(stored, kind, (size,), mine)
+    def of_width(self, size: int) -> "WeightLoader":
+        """For matrices that read, or write, something other than the residual stream."""
+        return replace(self, hidden_size=size)
+
+    def in_working_type(self, factor: float) -> float:
+        return torch.tensor(factor, dtype=self.reader.dtype or self.kernels.activation_type).item()
+
+    def vector(self, stored: Stored, size: int, mine: slice = ALL) -> Tensor:
+        values = self.reader.tensor(stored, stored.kind, (size,), mine)
         return values.to(self.kernels.device, torch.float32, copy=True)
+
+    def bias(self, stored: Stored, size: int, mine: slice = ALL) -> Tensor:
+        return self.vector(replace(stored, kind="bias"), size, mine)
 
     def norm(self, spec: NormSpec, width: int | None = None) -> Norm:
         width = width or self.hidden_size
-        gain = self.vector(spec.stored, "weight", width) + spec.gain_offset
-        shift = self.vector(spec.stored, "bias", width) if spec.has_bias else None
-        return Norm(gain, spec.epsilon, shift)
+        if spec.stored is None:
+            return Norm(torch.ones(width, device=self.kernels.device), spec.epsilon)
+        gain = (self.vector(spec.stored, width) + spec.gain_offset) * spec.gain_scale
+        return Norm(gain, spec.epsilon, self.bias(spec.stored, width) if spec.has_bias else None)
 
     def rotations(self, rope: Rope, head_size: int, rotated: int) -> Tensor:
         """`[positions, head_size]`. Layers with the same rope share one table."""
-        if (key := (rope, head_size, rotated)) not in self._rotations:
+        if (key := (rope, head_size, rotated)) not in self._rope_tables:
             table = rope.rotations(head_size, self.context, rotated)
-            self._rotations[key] = torch.from_numpy(table).to(self.kernels.device)
-        return self._rotations[key]
+            self._rope_tables[key] = torch.from_numpy(table).to(self.kernels.device)
+        return self._rope_tables[key]
+
+    def query_scales(self, rope: Rope) -> Tensor | None:
+        if rope.llama_4_scaling_beta and rope not in self._rope_tables:
+            scales = torch.from_numpy(rope.query_scales(self.context))
+            self._rope_tables[rope] = scales.to(self.kernels.device)
+        return self._rope_tables.get(rope)
 
     def token_table(self, stored: Stored, tokens: Split, normalised: bool = False) -> Matrix:
         """An embedding or an output head."""
@@ -69,16 +86,14 @@ class WeightLoader:
         del rows  # it may be a copy, as large as the next
         return self.kernels.compact(packed)
 
-    def fused(self, parts: list[Part], biased: bool = False) -> Matrix:
-        """Matrices that read the residual stream, as one."""
-        packed = self.kernels.pack(self._side_by_side(parts))
-        if not biased:
-            return packed
-        biases = [self.vector(stored, "bias", outputs, mine) for stored, outputs, mine in parts]
-        return replace(packed, bias=torch.cat(biases))
+    def fused(self, parts: list[Part], biased: bool = False, is_rounded: bool = True) -> Matrix:
+        """Matrices that read the residual stream, as one. `is_rounded` lets it be quantised."""
+        packed = self.kernels.pack(self._side_by_side(parts, is_rounded))
+        return self._with_biases(packed, parts) if biased else packed
 
-    def gated(self, gate: Part, up: Part) -> Matrix:
-        return self.kernels.pack_gated(*self._side_by_side([gate, up]))
+    def gated(self, gate: Part, up: Part, biased: bool = False) -> Matrix:
+        packed = self.kernels.pack_gated(*self._side_by_side([gate, up], is_rounded=True))
+        return self._with_biases(packed, [gate, up]) if biased else packed
 
     def into_residual(self, stored: Stored, inputs: Split, biased: bool = False) -> Matrix:
         """A matrix that writes to the residual stream."""
@@ -86,7 +101,7 @@ class WeightLoader:
         rows, columns = (ALL, inputs.mine) if by_inputs else (self.shard.columns(hidden).mine, ALL)
         weight = self.reader.matrix(stored, (hidden, inputs.total), rows, columns)
         packed = self.kernels.pack([self.reader.rounded(weight, self.reader.precision.layers)])
-        bias = self.vector(stored, "bias", hidden, rows) if biased else None
+        bias = self.bias(stored, hidden, rows) if biased else None
         # When ranks add their results together, only the first brings the bias.
         return packed if by_inputs and inputs.mine.start > 0 else replace(packed, bias=bias)
 
@@ -97,10 +112,14 @@ class WeightLoader:
         except UnlikeExpertsError as error:
             raise StartupError(f"layer {self.reader.layer}: {error}") from error
 
-    def _side_by_side(self, parts: list[Part]) -> list[Weight]:
+    def _with_biases(self, matrix: Matrix, parts: list[Part]) -> Matrix:
+        return replace(matrix, bias=torch.cat([self.bias(*part) for part in parts]))
+
+    def _side_by_side(self, parts: list[Part], is_rounded: bool) -> list[Weight]:
         reader, inputs = self.reader, self.hidden_size
+        scheme = reader.precision.layers if is_rounded else None
         weights = [
-            reader.rounded(reader.matrix(stored, (outputs, inputs), mine), reader.precision.layers)
+            reader.rounded(reader.matrix(stored, (outputs, inputs), mine), scheme)
             for stored, outputs, mine in parts
         ]
         return reader.of_one_kind(weights, [part.stored.name for part in parts])

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
-from lockstep.engine.families.blocks import MatrixShape
+from lockstep.engine.families.blocks.block import MatrixShape
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.layout import Scheme
 
-_AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Scheme("fp8", 64)}
+AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Scheme("fp8", 64)}
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,20 @@ class Precision:
     @classmethod
     def of(cls, asked: str, published: Quantisation | None) -> "Precision":
         if published:
-            if asked not in ("auto", published.name):
+            if asked not in ("auto", *published.name.split("+")):
                 raise StartupError(
                     f"the checkpoint is already quantised, as {published.name}, "
                     f"so its quantization cannot be {asked}"
                 )
-            return cls(published.name, published.scheme, published=published)
+            return cls(published.name, published.kinds[0].scheme, published=published)
         if asked == "auto":
             return cls()
-        if asked not in _AT_LOAD:
+        if asked not in AT_LOAD:
             raise StartupError(
                 f"the checkpoint is not quantised as {asked}, "
-                f"and only {', '.join(_AT_LOAD)} can be made at load"
+                f"and only {', '.join(AT_LOAD)} can be made at load"
             )
-        return cls(asked, _AT_LOAD[asked], tables=_AT_LOAD["int8"])
+        return cls(asked, AT_LOAD[asked], tables=AT_LOAD["int8"])
 
     def shard(self, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> Shard:
         """A rank's shard. Groups run along the inputs, so quantised matrices are cut by outputs."""
@@ -46,17 +46,15 @@ class Precision:
     def weight_bytes(self, spec: ModelSpec, shard: Shard) -> int:
         """The size of a shard's weights. Whatever is not quantised is taken to have 16 bits."""
 
-        def saved(scheme: Scheme | None, matrices: list[MatrixShape]) -> int:
-            return sum(
-                2 * each.size - each.copies * each.outputs * scheme.row_bytes(each.inputs)
-                for each in matrices
-                if scheme
-            )
+        def saved(matrix: MatrixShape, at_load: Scheme | None) -> int:
+            scheme = self.published.scheme_of(matrix.name) if self.published else at_load
+            row_bytes = scheme.row_bytes(matrix.inputs) if scheme else 2 * matrix.inputs
+            return 2 * matrix.size - matrix.copies * matrix.outputs * row_bytes
 
         return (
             2 * spec.parameters(shard)
-            - saved(self.layers, spec.matrices(shard))
-            - saved(self.tables, spec.token_tables(shard))
+            - sum(saved(each, self.layers) for each in spec.matrices(shard))
+            - sum(saved(each, self.tables) for each in spec.token_tables(shard))
         )
 
 

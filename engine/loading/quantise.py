@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lockstep.kernels.layout import Scheme
-from lockstep.kernels.quantised import ZERO_STEP, Quantised, representable
+from lockstep.kernels.quantised import E2M1, ZERO_STEP, Quantised, representable
 
 _LEAST_SCALE = 1e-20
 _CPU_BATCH = 2**17  # weights rounded at a time: the temporaries stay in cache
@@ -37,6 +37,8 @@ def _quantise(weights: Tensor, scheme: Scheme) -> Quantised:
     inputs, size = weights.shape[1], scheme.group_size
     groups = pad(weights.float(), (0, -inputs % size)).unflatten(1, (-(-inputs // size), size))
     low, high = groups.amin(2, keepdim=True).clamp_(max=0), groups.amax(2, keepdim=True).clamp_(0)
+    if scheme.is_fp4:
+        return _fp4(groups, high.maximum(-low), scheme, inputs)
     if scheme.encoding == "fp8":
         largest = torch.finfo(torch.float8_e4m3fn).max
         scales = (high.maximum(-low) / largest).clamp_(_LEAST_SCALE)
@@ -48,3 +50,13 @@ def _quantise(weights: Tensor, scheme: Scheme) -> Quantised:
     zeros = (-low / scales / ZERO_STEP).round_() * ZERO_STEP
     codes = (groups / scales).add_(zeros).round_().clamp_(0, largest).to(torch.uint8)
     return Quantised.of(scheme, codes.flatten(1)[:, :inputs], scales[..., 0], zeros[..., 0])
+
+
+def _fp4(groups: Tensor, peaks: Tensor, scheme: Scheme, inputs: int) -> Quantised:
+    """For random weights that stand in for a published checkpoint's. Scales are powers of two."""
+    scales = (peaks / E2M1[-1]).clamp_(2.0**-9, 2.0**8).log2_().ceil_().exp2_()
+    midpoints = ((E2M1[1:] + E2M1[:-1]) / 2).to(groups.device)
+    codes = (torch.bucketize(groups.abs() / scales, midpoints) + 8 * (groups < 0)).flatten(1).byte()
+    kind = torch.float8_e8m0fnu if scheme.encoding == "mxfp4" else torch.float8_e4m3fn
+    packed, stored = codes[:, 0::2] | codes[:, 1::2] << 4, scales[..., 0].to(kind).view(torch.uint8)
+    return Quantised.of_fp4(scheme, inputs, packed, stored, groups.new_ones(len(groups)))

@@ -19,6 +19,7 @@ class Buffer:
     columns: int | Split
     dtype: torch.dtype | None = None  # None is the kernels' own
     rows_per_token: int = 1
+    numbers_columns: bool = False  # whether each row holds 0, 1, 2 and so on, and never changes
 
 
 class Activations:
@@ -31,16 +32,19 @@ class Activations:
     def allocate(
         cls, buffers: Iterable[Buffer], shard: Shard, kernels: Kernels, tokens: int
     ) -> "Activations":
-        def zeros(buffer: Buffer) -> Sharded:
+        def make(buffer: Buffer) -> Sharded:
             columns, rows = buffer.columns, tokens * buffer.rows_per_token
             split = columns if isinstance(columns, Split) else Split((0, columns), rank=0)
             is_gathered = shard.is_gathered and split.size > 1
             is_rank_major = is_gathered and kernels.reads_rank_major and split.is_regular
             shape = (split.size, rows, split.widest) if is_rank_major else (rows, split.total)
             dtype = buffer.dtype or kernels.activation_type
-            return Sharded(torch.zeros(shape, dtype=dtype, device=kernels.device), split)
+            matrix = torch.zeros(shape, dtype=dtype, device=kernels.device)
+            if buffer.numbers_columns:
+                matrix[:] = torch.arange(split.total, device=kernels.device)
+            return Sharded(matrix, split)
 
-        return cls({buffer: zeros(buffer) for buffer in dict.fromkeys(buffers)})
+        return cls({buffer: make(buffer) for buffer in dict.fromkeys(buffers)})
 
     @property
     def size_bytes(self) -> int:

@@ -1,37 +1,99 @@
-"""One rank's KV cache, as tensors."""
+"""One rank's KV cache, as tensors: the blocks of each pool, and the tables that point to them."""
+
+from collections import Counter
 
 import torch
 from torch import Tensor
 
-from lockstep.engine.kv_cache.spec import AttentionCacheSpec, CacheGroups, CacheSpec, StateCacheSpec
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.kv_cache.layout import PoolSizes
+from lockstep.engine.kv_cache.spec import (
+    FULL,
+    STATE,
+    AttentionCacheSpec,
+    BlockStateCacheSpec,
+    CacheSpec,
+    LatentCacheSpec,
+    Pool,
+    RecurrentStateSpec,
+)
 from lockstep.kernels.interface import Kernels
 
 
 class KVCache:
-    """A tensor `[layers, blocks, ...]` for each cache group. `dtype` is that of keys and values."""
+    """A tensor `[layers, blocks, ...]` for each cache group. `dtype` is that of keys and values.
+
+    Each pool ends with a spare block, for rows that pad a step. A window with no pool in `sizes`
+    keeps all its tokens.
+    """
 
     def __init__(
-        self, groups: CacheGroups, blocks: int, kernels: Kernels, dtype: torch.dtype
+        self,
+        spec: ModelSpec,
+        shard: Shard,
+        kernels: Kernels,
+        sizes: PoolSizes,
+        dtype: torch.dtype,
+        table_shape: tuple[int, int],
     ) -> None:
-        def allocate(spec: CacheSpec, layers: int) -> Tensor:
-            match spec:
-                case AttentionCacheSpec(heads):
-                    shape = kernels.cache_block_shape(heads, dtype)
-                    return kernels.empty(layers, blocks, *shape, dtype=dtype)
-                case StateCacheSpec(width):
-                    return kernels.empty(layers, blocks, width, dtype=kernels.activation_type)
+        def allocate(group: CacheSpec, layers: int) -> Tensor:
+            shape, kind = _block_layout(group, kernels, dtype)
+            return kernels.empty(layers, sizes[self._pool_of(group)] + 1, *shape, dtype=kind)
 
-        self._groups = {spec: allocate(spec, layers) for spec, layers in groups.items()}
+        self.sizes = sizes
+        self.tables = {
+            pool: torch.full(table_shape, spare, dtype=torch.int32, device=kernels.device)
+            for pool, spare in sizes.items()
+            if pool != STATE
+        }
+        self.window_tables = {it: table for it, table in self.tables.items() if isinstance(it, int)}
+        self._groups = {it: allocate(it, layers) for it, layers in spec.cache_groups(shard).items()}
+        self.of_blocks = self._deal(spec, shard)
 
     @property
-    def size_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._groups.values())
+    def block_bytes(self) -> Counter[Pool]:
+        """By pool: the size of one block in every layer."""
+        sizes = Counter[Pool]()
+        for group, tensor in self._groups.items():
+            sizes[self._pool_of(group)] += tensor[:, 0].nbytes
+        return sizes
 
-    def layers(self, wanted: list[list[CacheSpec]]) -> list[list[Tensor]]:
-        """Deals out the groups' layers: a tensor `[blocks, ...]` for each spec in `wanted`."""
-        undealt = {spec: iter(tensor.unbind()) for spec, tensor in self._groups.items()}
-        return [[next(undealt[spec]) for spec in specs] for specs in wanted]
+    def copy_block(self, pool: Pool, source: int, target: int) -> None:
+        for group, tensor in self._groups.items():
+            if self._pool_of(group) == pool:
+                tensor[:, target] = tensor[:, source]
 
-    def copy_block(self, source: int, target: int) -> None:
-        for tensor in self._groups.values():
-            tensor[:, target] = tensor[:, source]
+    def _pool_of(self, group: CacheSpec) -> Pool:
+        return group.pool if group.pool in self.sizes else FULL
+
+    def _deal(self, spec: ModelSpec, shard: Shard) -> list[list[Tensor]]:
+        """For each of the model's blocks, a tensor `[blocks, ...]` for each cache that it reads."""
+        undealt = {group: iter(tensor.unbind()) for group, tensor in self._groups.items()}
+        layers: list[list[list[Tensor]]] = []
+        for layer in spec.layers:
+            layers.append(
+                [
+                    layers[block.cache_of_layer][0]
+                    if isinstance(block, AttentionSpec) and block.cache_of_layer is not None
+                    else [next(undealt[group]) for group in block.caches(shard)]
+                    for block in layer.blocks
+                ]
+            )
+        return [tensors for layer in layers for tensors in layer]
+
+
+def _block_layout(
+    group: CacheSpec, kernels: Kernels, dtype: torch.dtype
+) -> tuple[tuple[int, ...], torch.dtype]:
+    match group:
+        case AttentionCacheSpec(heads):
+            return kernels.cache_block_shape(heads, dtype), dtype
+        case LatentCacheSpec(width):
+            return kernels.latent_block_shape(width, dtype), dtype
+        case BlockStateCacheSpec(width):
+            return (width,), kernels.activation_type
+        case RecurrentStateSpec(width):
+            return (width,), torch.float32
+    raise TypeError(group)

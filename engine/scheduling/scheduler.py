@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.kv_cache.manager import BlockTable, KVCacheManager
+from lockstep.engine.kv_cache.block_pool import PrefixDigests
+from lockstep.engine.kv_cache.block_table import TableUpdate
+from lockstep.engine.kv_cache.manager import Allocation, KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
 from lockstep.engine.scheduling.mask_budget import MaskBudget
@@ -97,7 +99,11 @@ class Scheduler:
         """The next step. Short jobs go first, so that a long prompt stalls none of them."""
         budget, preemptions = self.config.step_tokens, self._preemptions
         self._admitted_tokens = self._admitted_grammars = 0
+        self.cache.begin_step()
         # In this order, no sequence is preempted after it has been given a chunk of the step.
+        for sequence in sorted(self.running.values(), key=_BY_URGENCY):
+            if sequence.uncomputed_tokens > self._short_tokens and sequence.slot != NO_SLOT:
+                self._grow(sequence)  # its window, if it has one
         running = sorted(self.running.values(), key=_BY_URGENCY)
         short_ones = [each for each in running if 0 < each.uncomputed_tokens <= self._short_tokens]
         long_ones = [each for each in running if each.uncomputed_tokens > self._short_tokens]
@@ -117,18 +123,25 @@ class Scheduler:
 
         Its step must be settled before the next is planned.
         """
-        assert self.cache.can_roll_back
         sequence, span = self.running[chunk.request.id], chunk.span
         has_last_token = len(sequence.tokens) >= span.stop  # which a draft follows from
-        if not (has_last_token and self.cache.extend(sequence.table, span.stop + draft.length)):
+        lacks_states = draft.reads_states and (span.length > 1 or chunk.initial_tokens is not None)
+        if lacks_states or not has_last_token:
+            return chunk
+        stop = span.stop + draft.length
+        if not (more := self.cache.extend_for_draft(sequence.blocks, span.stop, stop)):
             return chunk
         if not draft.tokens:
-            blocks = sequence.table.blocks[:]
-            unread = Span(span.slot, sequence.drafted_tokens, span.stop, 0, blocks)
+            table = TableUpdate(0, sequence.blocks.tables[0].blocks[:])
+            unread = Span(
+                span.slot, sequence.drafted_tokens, span.stop - draft.reads_states, (table,)
+            )
             draft = draft._replace(unread=unread)
-        new_blocks = span.new_blocks + sequence.table.take_update()[1]
-        span = span._replace(stop=span.stop + draft.length, new_blocks=new_blocks)
-        return replace(chunk, span=span, draft=draft)
+        tables = tuple(map(TableUpdate.then, span.tables, more[0]))
+        state = span.state and span.state._replace(targets=span.state.targets | more[1])
+        return replace(
+            chunk, span=span._replace(stop=stop, tables=tables, state=state), draft=draft
+        )
 
     def settle(self, chunk: Chunk, output: Output) -> bool:
         """Take in a chunk's output and complete it. False if its request has ended meanwhile."""
@@ -139,7 +152,7 @@ class Scheduler:
         output.cached_tokens, output.queued_s = sequence.cached_tokens or 0, sequence.queued_s
         ends_mid_block = chunk.samples and chunk.span.stop % BLOCK_TOKENS
         if sequence.is_forked and ends_mid_block and sequence.slot != NO_SLOT:
-            self.cache.keep_last_block(sequence.table, request_id)  # for its children to copy
+            self.cache.keep_last_block(sequence.blocks, request_id)  # for its children to copy
         if chunk.draft:
             self._accept_draft(sequence, chunk.draft, output)
         if output.error is None:
@@ -157,8 +170,10 @@ class Scheduler:
         ends = (at for at, token in enumerate(output.tokens) if token.id in sequence.stop_tokens)
         accepted = next(ends, max(0, len(output.tokens) - 1))
         del output.tokens[accepted + 1 :]
-        if draft.unread:  # the draft model never reads its own last token
-            sequence.drafted_tokens = sequence.computed_tokens + min(accepted, draft.length - 1)
+        if draft.unread:
+            # A draft model never reads its own last token. A head rereads, with true states.
+            kept = 0 if draft.reads_states else min(accepted, draft.length - 1)
+            sequence.drafted_tokens = draft.unread.stop + kept
         sequence.computed_tokens += accepted
         self._draft_tokens += draft.length
         self._accepted_tokens += accepted
@@ -169,7 +184,7 @@ class Scheduler:
             if budget == 0 or sequence.slot == NO_SLOT:  # preempted, as is every less urgent one
                 break
             count = min(sequence.uncomputed_tokens, budget)
-            if self._grow(sequence, sequence.computed_tokens + count):
+            if self._grow(sequence):
                 chunks.append(self._advance(sequence, count))
                 budget -= count
         return chunks
@@ -205,8 +220,7 @@ class Scheduler:
     def _is_crowded_out(self, head: Sequence) -> bool:
         """Whether it would fit but for later arrivals. No more pass it then, so none starves."""
         later = (each for each in self.running.values() if each.arrival_index > head.arrival_index)
-        held = sum(len(each.table.blocks) for each in later)
-        return 0 < self.cache.missing_blocks(head.length) <= held
+        return self.cache.would_fit_without(head.length, [each.blocks for each in later])
 
     def _looks_short(self, sequence: Sequence) -> bool:
         """One look in the cache tells, since a prefix's later blocks are evicted first."""
@@ -214,7 +228,7 @@ class Scheduler:
         if to_find <= 0:
             return True
         may_be_cached = self.config.enable_prefix_caching and to_find <= sequence.reusable_blocks
-        return may_be_cached and bool(self.cache.find_prefix([sequence.digests.of(to_find - 1)]))
+        return may_be_cached and self.cache.has(sequence.digests.of(to_find - 1))
 
     def _dequeue(self, request_id: str) -> None:
         self.waiting.discard(request_id)
@@ -225,16 +239,15 @@ class Scheduler:
         has_grammar = bool(sequence.request.params.grammar)
         if has_grammar and self._admitted_grammars >= self.mask_budget.rows:
             return False
-        found = self.cache.find_prefix(sequence.names_of_blocks())
-        computed_tokens = min(len(found) * BLOCK_TOKENS, sequence.length - 1)
-        if only_short and sequence.length - computed_tokens > self._short_tokens:
+        hit = self.cache.find_prefix(sequence.names_of_blocks(), sequence.length)
+        if only_short and sequence.length - hit.tokens > self._short_tokens:
             self._waiting_short.discard(sequence.request.id)  # its prefix may have been evicted
             return False
-        if not (table := self.cache.allocate(sequence.length, found, sequence.reusable_blocks)):
+        if not (blocks := self.cache.allocate(sequence.length, hit, sequence.reusable_blocks)):
             return False
         sequence.stop_sharing()
-        sequence.slot, sequence.table = self._free_slots.pop(), table
-        sequence.computed_tokens = computed_tokens
+        sequence.slot, sequence.blocks = self._free_slots.pop(), blocks
+        sequence.computed_tokens = hit.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
             sequence.queued_s = time.monotonic() - sequence.arrival
@@ -244,9 +257,12 @@ class Scheduler:
         self.running[sequence.request.id] = sequence
         return True
 
-    def _grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Make room for `tokens`, preempting the least urgent sequences, at worst this one."""
-        while not self.cache.extend(sequence.table, tokens):
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room to go on, preempting the least urgent sequences, at worst this one."""
+        computed = sequence.computed_tokens
+        while not self.cache.extend(
+            sequence.blocks, computed, computed + sequence.uncomputed_tokens
+        ):
             victim = max(reversed(self.running.values()), key=_BY_URGENCY)
             self.remove(victim.request.id)
             self.enqueue(victim)
@@ -258,10 +274,11 @@ class Scheduler:
     def _advance(self, sequence: Sequence, count: int) -> Chunk:
         """The chunk that computes the next `count` tokens, which from now on count as computed."""
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
-        request, unscored, is_new = sequence.request, sequence.unscored, not sequence.table.sent
+        request, unscored, is_new = sequence.request, sequence.unscored, sequence.blocks.is_new
+        updates = self.cache.advance(sequence.blocks, start, stop, self._digests_to_keep(sequence))
         chunk = Chunk(
             request,
-            Span(sequence.slot, start, stop, *sequence.table.take_update()),
+            Span(sequence.slot, start, stop, *updates),
             initial_tokens=sequence.tokens[:] if is_new else None,
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
@@ -273,14 +290,18 @@ class Scheduler:
         self._publish(sequence)
         return chunk
 
+    def _digests_to_keep(self, sequence: Sequence) -> PrefixDigests | None:
+        return sequence.digests if self.config.enable_prefix_caching or sequence.is_forked else None
+
     def _publish(self, sequence: Sequence) -> None:
-        if self.config.enable_prefix_caching or sequence.is_forked:
-            known_tokens = min(sequence.computed_tokens, len(sequence.tokens))
-            self.cache.publish(sequence.table, sequence.digests, known_tokens)
+        if digests := self._digests_to_keep(sequence):
+            self.cache.publish(sequence.blocks, digests, sequence.known_computed_tokens)
 
     def _release(self, sequence: Sequence) -> None:
         self._publish(sequence)
-        self.cache.free(sequence.table)
+        self.cache.free(
+            sequence.blocks, self._digests_to_keep(sequence), sequence.known_computed_tokens
+        )
         self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.table = NO_SLOT, BlockTable()
+        sequence.slot, sequence.blocks = NO_SLOT, Allocation()
         sequence.computed_tokens = sequence.drafted_tokens = 0

@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from lockstep.engine.kv_cache.block_pool import Name, PrefixDigests
-from lockstep.engine.kv_cache.manager import BlockTable
+from lockstep.engine.kv_cache.manager import Allocation
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import FinishReason, Request
 from lockstep.kernels.layout import BLOCK_TOKENS
@@ -61,7 +61,7 @@ class Sequence:
         self.queued_s = 0.0  # until first admitted
         self.last_turn = 0  # among those whose grammars are too slow for all to run at once
         self.slot = NO_SLOT
-        self.table = BlockTable()
+        self.blocks = Allocation()
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
@@ -96,6 +96,11 @@ class Sequence:
     def uncomputed_tokens(self) -> int:
         """Tokens that are not in the cache yet, but for the final one, which is never fed back."""
         return min(self.length, self.final_length - 1) - self.computed_tokens
+
+    @property
+    def known_computed_tokens(self) -> int:
+        """Those of the computed tokens that have come back, and so can be hashed."""
+        return min(self.computed_tokens, len(self.tokens))
 
     @property
     def reusable_blocks(self) -> int:

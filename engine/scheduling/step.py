@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from lockstep.engine.kv_cache.block_table import TableUpdate
+from lockstep.engine.kv_cache.recurrent_state import StateUpdate
 from lockstep.engine.request import Output, Request, Token
 
 
 class Span(NamedTuple):
-    """Positions `start` to `stop` of a slot, whose block table gains `new_blocks`."""
+    """Positions `start` to `stop` of a slot, and the blocks of the cache that they need."""
 
     slot: int
     start: int
     stop: int
-    first_new_block: int
-    new_blocks: list[int]
-    copied_block: int | None = None  # what the block that holds `start` must first be filled from
+    tables: tuple[TableUpdate, ...] = ()  # the full pool's, and then each window's
+    state: StateUpdate | None = None
 
     @property
     def length(self) -> int:
@@ -29,6 +30,7 @@ class Draft(NamedTuple):
     length: int
     tokens: Sequence[int] = ()
     unread: Span | None = None  # what the draft model must read to make them
+    reads_states: bool = False  # whether it is a head, which cannot read the last token's state yet
 
 
 @dataclass(frozen=True, slots=True)

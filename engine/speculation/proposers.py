@@ -90,10 +90,11 @@ class PromptLookup(Proposer):
 
 
 class DraftModel(Proposer):
-    """Has a smaller model propose. It reads a sequence only once that looks worth the reading."""
+    """Has a smaller model, or a head, propose. It reads a sequence only once that would pay."""
 
-    def __init__(self, step_cost: float) -> None:
+    def __init__(self, step_cost: float, is_head: bool = False) -> None:
         super().__init__()
+        self._is_head = is_head
         self._step_cost = step_cost
 
     def propose(self, sequence: Sequence, budget: DraftBudget) -> Draft | None:
@@ -101,7 +102,7 @@ class DraftModel(Proposer):
         to_come = min(sequence.final_length - len(sequence.tokens), _LIKELY_REPLY_TOKENS)
         unread = len(sequence.tokens) - sequence.drafted_tokens
         pays = to_come * (1 - 1 / speedup) > unread * budget.row_cost * self._step_cost
-        return Draft(count) if pays else None
+        return Draft(count, reads_states=self._is_head) if pays else None
 
 
 def _end_of_earlier_match(tokens: "array[int]") -> int | None:

@@ -11,6 +11,7 @@ class ExecuteModel(Struct, tag=True, array_like=True):
 
     spans: list[Span]
     logit_rows: list[list[int]]  # groups of rows whose logits are wanted
+    is_draft: bool = False  # whether the draft head runs it
 
 
 class Shutdown(Struct, tag=True, array_like=True):

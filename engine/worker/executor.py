@@ -147,7 +147,7 @@ class Executor:
     def _place_drafts(self, step: Step) -> dict[str, Tensor]:
         """Put the drafts into the history, and return copies: the draws will replace them."""
         if self._draft_runner:
-            run_draft_model(self._draft_runner, self.sampler, step)
+            run_draft_model(self._draft_runner, self._channel, self.sampler, step)
         device, copies = self.runner.device, {}
         for chunk in step:
             if draft := chunk.draft:

@@ -1,11 +1,15 @@
 """Decides whether a model fits, and sizes the KV cache from the memory that is left."""
 
+from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.kv_cache.layout import CacheLayout
+from lockstep.engine.kv_cache.spec import Pool
 from lockstep.engine.loading.precision import AS_STORED, Precision
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
@@ -29,17 +33,22 @@ class Footprint:
 
     weights_bytes: int
     step_bytes: int
-    block_bytes: int  # one block in every layer
+    block_bytes: Mapping[Pool, int]  # one block in every layer of a pool
+
+    def cache_bytes(self, layout: CacheLayout, blocks: int) -> int:
+        sizes = layout.sizes(blocks)
+        return sum(sizes[pool] * size for pool, size in self.block_bytes.items())
 
 
-def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, context: int) -> int:
-    """The cache's size. `memory` is this rank's share, with only the weights loaded."""
+def cache_blocks(
+    config: EngineConfig, footprint: Footprint, memory: Memory, layout: CacheLayout
+) -> int:
+    """The size of the first pool. `memory` is this rank's share, with only the weights loaded."""
     room = max(0, _allowance(config, memory, footprint.weights_bytes) - footprint.step_bytes)
     if config.kv_cache_share is not None:
         room *= config.kv_cache_share
     elif config.device != "cuda" and not (config.gpu_memory_utilization or config.kv_cache_tokens):
         room *= _CPU_CACHE_SHARE
-    fitting = int(room // max(footprint.block_bytes, 1))
 
     if config.kv_cache_tokens is not None:
         needed, remedy = blocks_for(config.kv_cache_tokens), "lower --kv-cache-tokens"
@@ -47,17 +56,18 @@ def cache_blocks(config: EngineConfig, footprint: Footprint, memory: Memory, con
         needed, remedy = blocks_for(config.max_model_len), "lower --max-model-len"
     else:
         needed, remedy = 1, "lower --max-num-seqs"
-    if fitting < needed:
+    if (needed_bytes := footprint.cache_bytes(layout, needed)) > room:
         raise StartupError(
             f"a KV cache of {needed * BLOCK_TOKENS} tokens needs "
-            f"{readable(needed * footprint.block_bytes)}, but {readable(room)} is left "
+            f"{readable(needed_bytes)}, but {readable(room)} is left "
             f"after {readable(footprint.weights_bytes)} of weights and "
             f"{readable(footprint.step_bytes)} for a step: "
             f"{remedy}, or raise --gpu-memory-utilization"
         )
     if config.kv_cache_tokens is not None:
         return needed
-    return min(fitting, config.max_num_seqs * blocks_for(context))
+    useful = range(1, layout.most_useful_blocks + 1)
+    return bisect_right(useful, room, key=lambda blocks: footprint.cache_bytes(layout, blocks))
 
 
 def require_fit_on_gpu(
@@ -74,8 +84,8 @@ def require_fit_on_gpu(
 
     def needs(rank: int, size: int) -> tuple[int, int, int]:
         shard = precision.shard(spec, rank, size)
-        cached = spec.cached_bytes_per_token(shard, is_int8=config.kv_cache_dtype == "int8")
-        return precision.weight_bytes(spec, shard), int(cached * tokens), step_bytes
+        cached = spec.cached_bytes(tokens, shard, is_8_bit=config.kv_cache_dtype != "auto")
+        return precision.weight_bytes(spec, shard), int(cached), step_bytes
 
     def fits(size: int) -> bool:
         return all(sum(needs(rank, size)) <= allowance for rank in range(size))

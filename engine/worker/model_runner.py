@@ -1,5 +1,6 @@
 """Runs the decoder on one rank, over buffers that stay in place from step to step."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -9,13 +10,15 @@ from torch import Tensor
 
 from lockstep.engine.config import MOST_SPECULATIVE_ROWS, EngineConfig
 from lockstep.engine.devices.device import Device
+from lockstep.engine.kv_cache.layout import PoolSizes
+from lockstep.engine.kv_cache.spec import FULL, STATE, Pool
 from lockstep.engine.model.activations import Activations
 from lockstep.engine.model.cache import KVCache
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.scheduling.step import Span
 from lockstep.engine.worker.commands import ExecuteModel
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
-from lockstep.kernels.operands import Batch
+from lockstep.kernels.operands import NO_BLOCK, Batch
 
 
 class _Shape(NamedTuple):
@@ -29,21 +32,25 @@ class ModelRunner:
     Rows that pad a step to a captured size sit in a spare slot, which holds a spare block.
     """
 
+    token_lead = 0  # how far a row's token is ahead of its position
+
     def __init__(
         self, decoder: Decoder, device: Device, config: EngineConfig, context: int
     ) -> None:
-        spec, kernels, tokens = decoder.spec, decoder.kernels, config.step_tokens
+        kernels, tokens = decoder.kernels, config.step_tokens
         self.decoder = decoder
         self.device = device
-        self.cache_groups = spec.cache_groups(decoder.shard)
+        self.after_forward: Callable[[Activations, Tensor, Tensor], None] | None = None
+        """Given every row's buffers, and the rows' blocks and positions."""
         self.max_rows = tokens
         self.max_logit_rows = max(config.max_num_seqs, MOST_SPECULATIVE_ROWS * config.speculates)
         self._spare_slot = config.max_num_seqs
-        self._inputs = torch.zeros(3, tokens, dtype=torch.int32, device=device.torch)
+        # Tokens, slots and positions, and then the sources and targets of recurrent state.
+        self._inputs = torch.zeros(5, tokens, dtype=torch.int32, device=device.torch)
         self._starts = self._inputs.new_zeros(config.max_num_seqs + 1)
-        self._block_tables = self._inputs.new_zeros(config.max_num_seqs + 1, blocks_for(context))
+        self._table_shape = config.max_num_seqs + 1, blocks_for(context)
         self._activations = Activations.allocate(decoder.buffers, decoder.shard, kernels, tokens)
-        self._logits = torch.empty(self.max_logit_rows, spec.vocabulary_size, device=device.torch)
+        self._logits = torch.empty(self.max_logit_rows, decoder.outputs.total, device=device.torch)
         captures = decoder.group.can_be_captured_by(kernels) and not config.enforce_eager
         sizes = kernels.capture_sizes if captures else ()
         mixed_sizes = kernels.mixed_capture_sizes if captures else ()
@@ -59,20 +66,25 @@ class ModelRunner:
     @property
     def size_bytes(self) -> int:
         """Its working memory, without the weights and the cache."""
-        return self._block_tables.nbytes + self._logits.nbytes + self._activations.size_bytes
+        tables = sum(table.nbytes for table in self.cache.tables.values())
+        return tables + self._logits.nbytes + self._activations.size_bytes
+
+    @property
+    def block_bytes(self) -> Counter[Pool]:
+        return self.cache.block_bytes
 
     @property
     def is_eager(self) -> bool:
         return not self._graphs
 
-    def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
+    def allocate_cache(self, sizes: PoolSizes, dtype: torch.dtype) -> None:
         """Make a cache and capture the graphs, which hold its address."""
         decoder, self._graphs = self.decoder, {}
-        self.cache = KVCache(self.cache_groups, blocks + 1, decoder.kernels, dtype)
-        self._caches = self.cache.layers([it.caches(decoder.shard) for it in decoder.spec.blocks])
-        self._block_tables.fill_(blocks)
+        model = decoder.spec, decoder.shard, decoder.kernels
+        self.cache = KVCache(*model, sizes, dtype, self._table_shape)
         self._inputs.zero_()
         self._inputs[1].fill_(self._spare_slot)
+        self._inputs[4].fill_(NO_BLOCK)
         self._starts.zero_()
         shapes = [_Shape(size, False) for size in self._sizes]
         for shape in shapes + [_Shape(size, True) for size in self._mixed_sizes]:
@@ -82,9 +94,9 @@ class ModelRunner:
                 return
             self._graphs[shape] = graph
 
-    def leave_group(self) -> None:
-        self._graphs = {}  # NCCL would wait for ever on a graph that still exists
-        self.decoder.group.leave()
+    def drop_graphs(self) -> None:
+        """Call it before leaving the group: NCCL would wait for ever on a graph that exists."""
+        self._graphs = {}
 
     def run(self, command: ExecuteModel, history: Tensor | None) -> Iterator[Tensor]:
         """Yield each group's logits, valid on the leader until the next. Ask for them all.
@@ -99,8 +111,7 @@ class ModelRunner:
             slots += [span.slot] * span.length
             positions += range(span.start, span.stop)
             starts.append(len(slots))
-            if span.new_blocks:
-                self._add_blocks(span)
+            self._add_blocks(span)
 
         count = len(slots)
         is_mixed = bool(self._mixed_sizes) and count > len(command.spans)
@@ -108,13 +119,15 @@ class ModelRunner:
         size = next((size for size in sizes if size >= count), None)
         padding = (size or count) - count
         inputs = self._inputs[:, : count + padding]
-        inputs[1:] = self.device.upload(
-            [slots + [self._spare_slot] * padding, positions + [0] * padding]
-        )
+        places = [slots + [self._spare_slot] * padding, positions + [0] * padding]
+        if STATE in self.cache.sizes:
+            places += self._state_blocks(command.spans, padding)
+        inputs[1 : 1 + len(places)] = self.device.upload(places)
         tokens = inputs[0, :count]  # padding keeps old tokens: any will do
         if history is not None:
-            tokens.copy_(history[inputs[1, :count], inputs[2, :count]])
+            tokens.copy_(history[:, self.token_lead :][inputs[1, :count], inputs[2, :count]])
         self.decoder.group.broadcast(tokens)
+        self._before_forward(count, padding)
         logit_rows = command.logit_rows
         if size:
             if is_mixed:  # the sequences that it has room for, past these, are empty
@@ -123,17 +136,31 @@ class ModelRunner:
             self._graphs[_Shape(size, is_mixed)]()
         elif count == len(command.spans):
             self._forward(count)()
-        elif len(logit_rows) > 1:
+        elif len(logit_rows) > 1 or self._needs_every_row:
             self._forward(count, self.device.upload(starts))()
         else:
             wanted = logit_rows[0] if logit_rows else []
             self._forward(count, self.device.upload(starts), self.device.upload(wanted))()
             logit_rows = [list(range(len(rows))) for rows in logit_rows]
+        self._after_forward(count, padding, logit_rows)
         yield from map(self._compute_logits, logit_rows)
+
+    @property
+    def _needs_every_row(self) -> bool:
+        return self.after_forward is not None
+
+    def _before_forward(self, count: int, padding: int) -> None:
+        pass
+
+    def _after_forward(self, count: int, padding: int, logit_rows: list[list[int]]) -> None:
+        if self.after_forward:
+            slots, positions = self._inputs[1:3, :count]
+            blocks = self.cache.tables[FULL][slots, positions // BLOCK_TOKENS]
+            self.after_forward(self._activations.first(count + padding), blocks, positions)
 
     def _compute_logits(self, rows: list[int]) -> Tensor:
         decoder, count = self.decoder, len(rows)
-        states, logits = self._activations[decoder.normed], self._logits[:count]
+        states, logits = self._activations[decoder.stream.normed], self._logits[:count]
         if rows != list(range(count)):
             decoder.compute_logits(states.index_select(0, self.device.upload(rows)), logits)
         elif self._captures_logits:
@@ -147,22 +174,27 @@ class ModelRunner:
 
     def _add_blocks(self, span: Span) -> None:
         """Call in the spans' order: a later span may be given the block that this one copies."""
-        entries = slice(span.first_new_block, span.first_new_block + len(span.new_blocks))
-        self._block_tables[span.slot, entries] = self.device.upload(span.new_blocks)
-        if span.copied_block is not None:
-            block = span.new_blocks[span.start // BLOCK_TOKENS - span.first_new_block]
-            self.cache.copy_block(span.copied_block, block)
+        for (pool, table), (first, blocks, copied) in zip(
+            self.cache.tables.items(), span.tables, strict=False
+        ):
+            if blocks:
+                table[span.slot, first : first + len(blocks)] = self.device.upload(blocks)
+            if copied is not None:
+                self.cache.copy_block(pool, copied, blocks[span.start // BLOCK_TOKENS - first])
+
+    def _state_blocks(self, spans: list[Span], padding: int) -> list[list[int]]:
+        """Each row's source and target. Warm-up's spans have none, and keep no state."""
+        sources, targets = list[int](), list[int]()
+        for span in spans:
+            source, written = span.state or (0, {})
+            sources += [source] * span.length
+            targets += (written.get(at + 1, NO_BLOCK) for at in range(span.start, span.stop))
+        return [sources + [0] * padding, targets + [NO_BLOCK] * padding]
 
     def _forward(
         self, count: int, starts: Tensor | None = None, wanted: Tensor | None = None
     ) -> Callable[[], None]:
-        tokens, slots, positions = self._inputs[:, :count]
-        batch = Batch(slots, positions, self._block_tables, starts)
-        return partial(
-            self.decoder.forward,
-            tokens,
-            batch,
-            self._caches,
-            self._activations.first(count),
-            wanted,
-        )
+        tokens, slots, positions, sources, targets = self._inputs[:, :count]
+        batch = Batch(slots, positions, self.cache.tables[FULL], starts, None, sources, targets)
+        x = self._activations.first(count)
+        return partial(self.decoder.forward, tokens, batch, self.cache, x, wanted)

@@ -49,5 +49,5 @@ def _steps(config: EngineConfig, context: int) -> list[list[Chunk]]:
 
 def _chunk(slot: int, length: int, params: SamplingParams) -> Chunk:
     prompt = [0] * length
-    span = Span(slot, start=0, stop=length, first_new_block=0, new_blocks=[])
+    span = Span(slot, start=0, stop=length)
     return Chunk(Request(prompt, params), span, array("i", prompt), range(length - 1), samples=True)

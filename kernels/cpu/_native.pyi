@@ -1,7 +1,15 @@
 from torch import Tensor
 
 from lockstep.kernels.layout import Heads
-from lockstep.kernels.operands import Batch, Matrix, Norm, SamplingTable
+from lockstep.kernels.operands import (
+    Batch,
+    LatentCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Router,
+    SamplingTable,
+)
 
 COMPACT_BLOCK_INPUTS: int
 PANEL_COLUMNS: int
@@ -18,11 +26,17 @@ class Program:
     def embed(
         self, tokens: Tensor, table: Matrix, first_token: int, scale: float, out: Tensor, /
     ) -> None: ...
-    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None, /) -> None: ...
+    def norm(
+        self, x: Tensor, weights: Norm | None, out: Tensor, addend: Tensor | None, scale: float, /
+    ) -> None: ...
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: str, /) -> None: ...
+    def softcap(self, x: Tensor, cap: float, /) -> None: ...
     def linear(
         self, x: Tensor, weights: Matrix, mode: str, activation: str, out: Tensor, /
     ) -> None: ...
-    def route(self, scores: Tensor, experts: Tensor, weights: Tensor, /) -> None: ...
+    def route(
+        self, scores: Tensor, router: Router, experts: Tensor, weights: Tensor, /
+    ) -> None: ...
     def expert_linear(
         self,
         x: Tensor,
@@ -34,18 +48,19 @@ class Program:
         out: Tensor,
         /,
     ) -> None: ...
-    def add_experts(self, results: Tensor, weights: Tensor, out: Tensor, /) -> None: ...
+    def sum_experts(self, results: Tensor, weights: Tensor, adds: bool, out: Tensor, /) -> None: ...
     def pair_with_previous(
         self, x: Tensor, batch: Batch, state: Tensor, out: Tensor, /
     ) -> None: ...
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        rotations: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: Tensor,
         norm: Norm | None,
+        query_scales: Tensor | None,
         /,
     ) -> None: ...
     def attend(
@@ -56,6 +71,40 @@ class Program:
         cache: Tensor,
         out: Tensor,
         slopes: Tensor | None,
+        sinks: Tensor | None,
+        /,
+    ) -> None: ...
+    def rope_and_cache_latent(
+        self,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        batch: Batch,
+        cache: LatentCache,
+        /,
+    ) -> None: ...
+    def attend_latent(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+        /,
+    ) -> None: ...
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, state: Tensor, out: Tensor, /
+    ) -> None: ...
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        state: Tensor,
+        out: Tensor,
         /,
     ) -> None: ...
     def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor, /) -> None: ...

@@ -19,7 +19,17 @@ from lockstep.kernels.cpu._native import (
 from lockstep.kernels.cpu.huge_pages import HugePages
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads, Scheme
-from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.operands import (
+    SOFTMAX_ROUTER,
+    Batch,
+    LatentCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Router,
+    Routing,
+    SamplingTable,
+)
 
 _HALF_PANEL = PANEL_COLUMNS // 2
 _WIDEST_REGISTER_FLOATS = 16
@@ -79,8 +89,10 @@ class CpuKernels(Kernels):
         return packed
 
     def _block_shape(self, heads: Heads) -> tuple[int, ...]:
-        padded_size = heads.size + -heads.size % _WIDEST_REGISTER_FLOATS
-        return (heads.key_values, 2, BLOCK_TOKENS, padded_size)
+        return (heads.key_values, 2, BLOCK_TOKENS, _padded(heads.size))
+
+    def latent_block_shape(self, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+        return super().latent_block_shape(_padded(width), dtype)
 
     def embed(
         self, tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: float = 1.0
@@ -88,9 +100,24 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.embed(tokens, table, first_token, scale, out)
 
-    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
+    def norm(
+        self,
+        x: Tensor,
+        weights: Norm | None,
+        out: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> None:
         with self._program() as program:
-            program.norm(x, weights, out, addend)
+            program.norm(x, weights, out, addend, scale)
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: Activation) -> None:
+        with self._program() as program:
+            program.apply_gate(x, gate, activation)
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        with self._program() as program:
+            program.softcap(x, cap)
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
@@ -108,22 +135,28 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.linear(x, weights, "gate", activation, out)
 
-    def route(self, scores: Tensor, routing: Routing) -> None:
+    def route(self, scores: Tensor, routing: Routing, router: Router = SOFTMAX_ROUTER) -> None:
         with self._program() as program:
-            program.route(scores, routing.experts, routing.weights)
+            program.route(scores, router, routing.experts, routing.weights)
 
     def expert_linear(
-        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+        self,
+        x: Tensor,
+        weights: Matrix,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation = "none",
+        gated: bool = False,
     ) -> None:
-        joined, mode = weights.map(lambda stack: stack.flatten(0, 1)), "gate" if gate else "store"
+        joined, mode = weights.map(lambda stack: stack.flatten(0, 1)), "gate" if gated else "store"
         with self._program() as program:
             program.expert_linear(
-                x, joined, len(weights.data), routing.experts, mode, gate or "none", out
+                x, joined, len(weights.data), routing.experts, mode, activation, out
             )
 
-    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+    def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
         with self._program() as program:
-            program.add_experts(results, routing.weights, out)
+            program.sum_experts(results, routing.weights, adds, out)
 
     def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
         with self._program() as program:
@@ -132,14 +165,15 @@ class CpuKernels(Kernels):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        rotations: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: Tensor,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
     ) -> None:
         with self._program() as program:
-            program.rope_and_cache(qkv, rotations, heads, batch, cache, norm)
+            program.rope_and_cache(qkv, rotations, heads, batch, cache, norm, query_scales)
 
     def attend(
         self,
@@ -149,9 +183,52 @@ class CpuKernels(Kernels):
         cache: Tensor,
         out: Tensor,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         with self._program() as program:
-            program.attend(qkv, heads, batch, cache, out, slopes)
+            program.attend(qkv, heads, batch, cache, out, slopes, sinks)
+
+    def rope_and_cache_latent(
+        self,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        batch: Batch,
+        cache: LatentCache,
+    ) -> None:
+        with self._program() as program:
+            program.rope_and_cache_latent(rope_queries, kv, norm, rotations, batch, cache)
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+    ) -> None:
+        with self._program() as program:
+            program.attend_latent(queries, rope_queries, heads, batch, cache, out)
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, state: Tensor, out: Tensor
+    ) -> None:
+        with self._program() as program:
+            program.causal_conv(x, taps, bias, batch, state, out)
+
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        state: Tensor,
+        out: Tensor,
+    ) -> None:
+        with self._program() as program:
+            program.linear_attention(qkv, gates, recurrence, batch, state, out)
 
     def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         with self._program() as program:
@@ -199,6 +276,10 @@ class CpuKernels(Kernels):
         yield program
         if program is not self._capturing:
             program.run()
+
+
+def _padded(size: int) -> int:
+    return size + -size % _WIDEST_REGISTER_FLOATS
 
 
 def _may_be_compacted(shape: Sequence[int], dtype: torch.dtype) -> bool:

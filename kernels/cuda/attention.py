@@ -23,7 +23,6 @@ from lockstep.kernels.layout import BLOCK_TOKENS, Heads
 from lockstep.kernels.operands import AttentionPlan, Batch
 
 SPAN_KEYS = 512
-_QUERIES_IN_TILE = 64  # pairs of a token and a head, all reading one KV head
 _MOST_SPLIT_TOKENS = 64  # a longer chunk has enough tiles of its own to fill the device
 _WORKSPACE_FLOATS = 2**26
 _MOST_MERGING_PROGRAMS = 256  # for each head
@@ -32,15 +31,21 @@ _NO_WINDOW = 2**30
 
 
 class _Tile(NamedTuple):
-    """How attention is run for one size of head. `keys` and `warps` decide the order of sums."""
+    """How attention is run for one size of head. Its shape decides the order of sums."""
 
     keys: int
     warps: int
     stages: int  # shared by two levels of loads, the block table's and the keys': 5 make 3 buffers
     programs: int  # for each multiprocessor: a whole number of times what one holds at once
+    queries: int = 64  # pairs of a token and a head, all reading one KV head
+
+    def heads_of(self, heads: Heads) -> int:
+        return min(heads.group_size, self.queries)
 
 
 def _tile(hardware: Hardware, padded_size: int) -> _Tile:
+    if padded_size > 256:  # the registers hold the sums of few queries
+        return _Tile(keys=16, warps=8, stages=5 if hardware.has_tma else 3, programs=1, queries=16)
     if padded_size > 128:
         return _Tile(keys=32, warps=8, stages=5 if hardware.has_tma else 3, programs=1)
     if padded_size > 64:
@@ -68,8 +73,9 @@ class Attention:
             sequences,
             self._workspace_entries(heads),
         )
+        tile = _tile(self._hardware, _padded(heads.size))
         constants = {
-            "TILE_TOKENS": _QUERIES_IN_TILE // _tile_heads(heads),
+            "TILE_TOKENS": tile.queries // tile.heads_of(heads),
             "MOST_SPLIT_TOKENS": _MOST_SPLIT_TOKENS,
         }
         return plan, Launch(plan_attention, (1,), arguments, constants | _spans(heads))
@@ -81,15 +87,23 @@ class Attention:
         batch: Batch,
         cache: Tensor,
         out: Tensor,
-        slopes: Tensor | None,
+        slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+        rope: tuple[Tensor, Tensor] | None = None,
     ) -> list[Launch]:
-        """Decode and its merge, and then prefill, unless no sequence can need it."""
+        """Decode and its merge, and then prefill, unless no sequence can need it.
+
+        With `rope`, which has more of the queries and of the keys, `cache` holds latents.
+        """
         assert batch.plan is not None
         plan = batch.plan
         tokens, sequences, tables = len(qkv), len(plan.starts) - 1, batch.block_tables
-        padded_size, tile_heads = _padded_size(heads), _tile_heads(heads)
-        head_tiles = heads.key_values * triton.cdiv(heads.group_size, tile_heads)
-        tile = _tile(self._hardware, padded_size)
+        tile = _tile(self._hardware, padded_size := _padded(heads.size))
+        tile_heads = tile.heads_of(heads)
+        head_tiles = (
+            heads.key_values * triton.cdiv(heads.group_size, tile_heads) * bool(heads.queries)
+        )
+        rope_size = rope[0].shape[1] // max(1, heads.queries) if rope else 0
         resident = max(1, self._hardware.multiprocessors * tile.programs // max(1, head_tiles))
         most_entries = tokens * triton.cdiv(tables.shape[1] * BLOCK_TOKENS, SPAN_KEYS)
         shape = {"QUERIES": heads.queries, "SIZE": heads.size, "PADDED": padded_size}
@@ -100,7 +114,8 @@ class Attention:
                 attend,
                 (head_tiles, min(programs, _MOST_PROGRAMS)),
                 (
-                    *(qkv, qkv.stride(0), cache, slopes),
+                    *(qkv, qkv.stride(0), cache, *(rope or (None, None))),
+                    *(slopes, sinks if partials is None else None),
                     *(batch.slots, batch.positions, tables, tables.stride(0)),
                     *(sequences, plan.starts, items, plan.entries, partials, out, out.stride(0)),
                 ),
@@ -109,8 +124,11 @@ class Attention:
                     "KEY_VALUES": heads.key_values,
                     "GROUP_SIZE": heads.group_size,
                     "GROUP_OFFSET": heads.group_offset,
-                    "SCALE": heads.size**-0.5,
-                    "TILE_QUERIES": _QUERIES_IN_TILE,
+                    "ROPE": rope_size,
+                    "PADDED_ROPE": _padded(rope_size),
+                    "SCALE": heads.scale or heads.size**-0.5,
+                    "SOFTCAP": heads.softcap,
+                    "TILE_QUERIES": tile.queries,
                     "TILE_HEADS": tile_heads,
                     "TILE_KEYS": tile.keys,
                     "BLOCK_TOKENS": BLOCK_TOKENS,
@@ -125,26 +143,22 @@ class Attention:
             Launch(
                 merge_spans,
                 (heads.queries, min(tokens, _MOST_MERGING_PROGRAMS)),
-                (*merged, plan.entries, out, out.stride(0)),
+                (*merged, plan.entries, sinks, out, out.stride(0)),
                 shape | {"num_warps": 1},
             ),
         ]
         if batch.starts is not None or most_entries > self._workspace_entries(heads):
-            tiles = tokens // (_QUERIES_IN_TILE // tile_heads) + min(sequences, resident)
+            tiles = tokens // (tile.queries // tile_heads) + min(sequences, resident)
             launches.append(launch(tiles, plan.prefill_tiles, None))
         return launches
 
     def _workspace_entries(self, heads: Heads) -> int:
         """How many the workspace has. An entry holds what one token's heads made of one span."""
-        return len(self._partials) // (max(1, heads.queries) * (_padded_size(heads) + 4))
+        return len(self._partials) // (max(1, heads.queries) * (_padded(heads.size) + 4))
 
 
-def _padded_size(heads: Heads) -> int:
-    return max(16, int(triton.next_power_of_2(heads.size)))
-
-
-def _tile_heads(heads: Heads) -> int:
-    return min(heads.group_size, _QUERIES_IN_TILE)
+def _padded(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
 
 
 def _spans(heads: Heads) -> dict[str, int]:

@@ -5,6 +5,7 @@ import math
 import triton
 import triton.language as tl
 
+from lockstep.kernels.cuda.activation import softcapped
 from lockstep.kernels.cuda.cache import read_heads
 from lockstep.kernels.cuda.primitives import locate
 
@@ -88,7 +89,10 @@ def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
     cache: tl.tensor,
+    rope_queries: tl.tensor,
+    rope_keys: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     block_tables: tl.tensor,
@@ -108,7 +112,10 @@ def attend(
     KEY_VALUES: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     GROUP_OFFSET: tl.constexpr,
+    ROPE: tl.constexpr,
+    PADDED_ROPE: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -144,6 +151,12 @@ def attend(
         token, is_query = (start + skipped + nth_token).to(tl.int64), is_head & (nth_token < tokens)
         inside = is_query[:, None] & (element < SIZE)
         queries = tl.load(qkv + (token * qkv_stride + head * SIZE)[:, None] + element, inside, 0.0)
+        if rope_queries is None:
+            rotated = None
+        else:
+            channel = tl.arange(0, PADDED_ROPE)[None, :]
+            sources = rope_queries + ((token * QUERIES + head) * ROPE)[:, None] + channel
+            rotated = tl.load(sources, is_query[:, None] & (channel < ROPE), 0.0)
 
         if partials is None:
             peak = tl.full((TILE_QUERIES, 1), _LOWEST, tl.float32)
@@ -152,17 +165,20 @@ def attend(
             first_span, spans = _spans_read(first_position, tokens, WINDOW, SPAN)
             for span in range(first_span, first_span + spans):
                 span_peak, span_total, span_blend = _attend_span(
-                    queries, first_position, tokens, nth_token, slope, cache, kv_head, table, span,
-                    SIZE, WINDOW, SPAN, KEY_VALUES, SCALE, TILE_KEYS, BLOCK_TOKENS,
+                    queries, rotated, first_position, tokens, nth_token, slope,
+                    cache, rope_keys, kv_head, table, span,
+                    SIZE, ROPE, WINDOW, SPAN, KEY_VALUES, SCALE, SOFTCAP, TILE_KEYS, BLOCK_TOKENS,
                 )  # fmt: skip
                 peak, total, blend = _merge(peak, total, blend, span_peak, span_total, span_blend)
+            if sinks is not None:
+                total += tl.exp2(tl.load(sinks + head, is_head, 0.0)[:, None] * _LOG2_E - peak)
             targets = out + (token * out_stride + head * SIZE)[:, None] + element
             tl.store(targets, _normalised(total, blend).to(out.dtype.element_ty), inside)
         else:
             peak, total, blend = _attend_span(
-                queries, first_position, tokens, nth_token, slope, cache, kv_head, table,
-                first_span + item % spans,
-                SIZE, WINDOW, SPAN, KEY_VALUES, SCALE, TILE_KEYS, BLOCK_TOKENS,
+                queries, rotated, first_position, tokens, nth_token, slope,
+                cache, rope_keys, kv_head, table, first_span + item % spans,
+                SIZE, ROPE, WINDOW, SPAN, KEY_VALUES, SCALE, SOFTCAP, TILE_KEYS, BLOCK_TOKENS,
             )  # fmt: skip
             entry = tl.load(entries + sequence) + (skipped + nth_token) * spans + item % spans
             targets = partials + (entry * QUERIES + head)[:, None] * (PADDED + 4)
@@ -174,19 +190,23 @@ def attend(
 @triton.jit
 def _attend_span(
     queries: tl.tensor,
+    rope_queries: tl.tensor,
     first_position: tl.tensor,
     tokens: tl.tensor,
     nth_token: tl.tensor,
     slope: tl.tensor,
     cache: tl.tensor,
+    rope_keys: tl.tensor,
     kv_head: tl.tensor,
     table: tl.tensor,
     span: tl.tensor,
     SIZE: tl.constexpr,
+    ROPE: tl.constexpr,
     WINDOW: tl.constexpr,
     SPAN: tl.constexpr,
     KEY_VALUES: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     TILE_KEYS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
@@ -199,11 +219,20 @@ def _attend_span(
     blend = tl.zeros(queries.shape, tl.float32)
     for first_key in range(start, end, TILE_KEYS):
         key = first_key + tl.arange(0, TILE_KEYS)
-        block = tl.load(table + key // BLOCK_TOKENS, key < end, 0).to(tl.int64)
-        plane, is_written = 2 * (block * KEY_VALUES + kv_head)[:, None], (key < end)[:, None]
+        is_kept = (key >= oldest_key) & (key < end)  # a block behind the window may have been freed
+        block = tl.load(table + key // BLOCK_TOKENS, is_kept, 0).to(tl.int64)
+        plane = block if rope_keys is not None else 2 * (block * KEY_VALUES + kv_head)
+        plane, is_written = plane[:, None], is_kept[:, None]
 
         keys = read_heads(cache, plane, key[:, None], is_written, queries, SIZE)
-        scores = tl.dot(queries, tl.trans(keys)) * (SCALE * _LOG2_E)
+        scores = tl.dot(queries, tl.trans(keys))
+        if rope_keys is not None:
+            rotated = read_heads(rope_keys, plane, key[:, None], is_written, rope_queries, ROPE)
+            scores = tl.dot(rope_queries, tl.trans(rotated), scores)
+        if SOFTCAP is None:
+            scores *= SCALE * _LOG2_E
+        else:
+            scores = softcapped(scores * SCALE, SOFTCAP) * _LOG2_E
         age = (first_position + nth_token)[:, None] - key[None, :]
         if slope is not None:
             scores -= slope[:, None] * age.to(tl.float32)
@@ -216,7 +245,10 @@ def _attend_span(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         decay = tl.exp2(peak - new_peak)
         weights = tl.exp2(scores - new_peak[:, None])
-        values = read_heads(cache, plane + 1, key[:, None], is_written, queries, SIZE)
+        if rope_keys is None:
+            values = read_heads(cache, plane + 1, key[:, None], is_written, queries, SIZE)
+        else:
+            values = keys
         blend = tl.dot(weights.to(values.dtype), values, blend * decay[:, None])
         peak, total = new_peak, total * decay + tl.sum(weights, 1)
     return peak[:, None], total[:, None], blend
@@ -249,6 +281,7 @@ def merge_spans(
     starts: tl.tensor,
     split_tokens: tl.tensor,
     entries: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
     QUERIES: tl.constexpr,
@@ -274,5 +307,7 @@ def merge_spans(
             peak, total, blend = _merge(
                 peak, total, blend, span_peak, span_total, tl.load(source + element)
             )
+        if sinks is not None:
+            total += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
         targets = out + (start + nth_token).to(tl.int64) * out_stride + head * SIZE + element
         tl.store(targets, _normalised(total, blend).to(out.dtype.element_ty), element < SIZE)

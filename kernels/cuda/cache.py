@@ -1,12 +1,14 @@
 """Reads and writes one layer's cache.
 
 It is made of planes, `[blocks, KEY_VALUES, 2]`: a block's keys for one head, and then its values.
-A plane is `[BLOCK_TOKENS, SIZE]`, followed in an int8 cache by a float32 scale for each token.
+A plane is `[BLOCK_TOKENS, SIZE]`, followed in an 8-bit cache by a float32 scale for each token.
+Either part of a latent cache has one plane in a block.
 """
 
 import triton
 import triton.language as tl
 
+from lockstep.kernels.cuda.primitives import widen_fp8
 from lockstep.kernels.layout import BLOCK_TOKENS, SCALE_BYTES
 
 _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
@@ -27,7 +29,9 @@ def read_heads(
     element = tl.arange(0, like.shape[1])[None, :]
     entries = _entries(cache, plane, position, SIZE) + element
     heads = tl.load(entries, is_written & (element < SIZE), 0)
-    if cache.dtype.element_ty == tl.int8:
+    if cache.dtype.element_ty == tl.uint8:
+        heads = widen_fp8(heads)
+    if cache.dtype.element_ty.is_int():
         heads = heads.to(tl.float32) * tl.load(_scales(cache, plane, position, SIZE), is_written, 0)
     return heads.to(like.dtype)
 
@@ -43,12 +47,13 @@ def write_heads(
     SIZE: tl.constexpr,
 ) -> None:
     """Store keys or values. Each head comes as two halves, padded with zeros."""
-    if cache.dtype.element_ty == tl.int8:
+    if cache.dtype.element_ty.is_int():
+        IS_FP8: tl.constexpr = cache.dtype.element_ty == tl.uint8
         peak = tl.max(tl.maximum(_magnitude_bits(first), _magnitude_bits(second)), 1)[:, None]
         peak = peak.to(tl.float32, bitcast=True)
-        scale = tl.div_rn(tl.where(peak < 1e-30, 1e-30, peak), 127.0)
+        scale = tl.div_rn(tl.where(peak < 1e-30, 1e-30, peak), 448.0 if IS_FP8 else 127.0)
         tl.store(_scales(cache, plane, position, SIZE), scale, is_wanted)
-        first, second = _codes(first, scale), _codes(second, scale)
+        first, second = _codes(first, scale, IS_FP8), _codes(second, scale, IS_FP8)
     element = tl.arange(0, first.shape[1])[None, :]
     entries = _entries(cache, plane, position, SIZE) + element
     tl.store(entries, first, is_wanted & (element < SIZE // 2))
@@ -59,7 +64,7 @@ def write_heads(
 def _entries(
     cache: tl.tensor, plane: tl.tensor, position: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tensor:
-    WIDTH: tl.constexpr = SIZE + _SCALE_BYTES if cache.dtype.element_ty == tl.int8 else SIZE
+    WIDTH: tl.constexpr = SIZE + _SCALE_BYTES if cache.dtype.element_ty.is_int() else SIZE
     return cache + plane * (_BLOCK_TOKENS * WIDTH) + position % _BLOCK_TOKENS * SIZE
 
 
@@ -79,6 +84,15 @@ def _magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _codes(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    rounded = tl.div_rn(values.to(tl.float32), scale) + _ROUNDER
-    return rounded.to(tl.int32, bitcast=True).to(tl.int8)
+def _codes(values: tl.tensor, scale: tl.tensor, IS_FP8: tl.constexpr) -> tl.tensor:
+    """Rounded to nearest, ties to even."""
+    scaled = tl.div_rn(values.to(tl.float32), scale)
+    if IS_FP8:
+        rebiased = _magnitude_bits(scaled) - (120 << 23)
+        normal = (rebiased + 0x7FFFF + (rebiased >> 20 & 1)) >> 20
+        subnormal = (tl.abs(scaled) * 512 + _ROUNDER).to(tl.int32, bitcast=True) & 15
+        codes = tl.where(tl.abs(scaled) < 1 / 64, subnormal, normal) | tl.where(scaled < 0, 128, 0)
+        codes = codes.to(tl.uint8)
+    else:
+        codes = (scaled + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    return codes

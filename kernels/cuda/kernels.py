@@ -8,14 +8,35 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from lockstep.kernels.cuda import bitmask, experts, penalties, previous, rope, rowwise, sampling
+from lockstep.kernels.cuda import (
+    bitmask,
+    experts,
+    linear_attention,
+    penalties,
+    previous,
+    rope,
+    rowwise,
+    sampling,
+)
 from lockstep.kernels.cuda.attention import Attention
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.matmul import Epilogue, Matmuls
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
-from lockstep.kernels.operands import Batch, Matrix, Norm, Routing, SamplingTable
+from lockstep.kernels.operands import (
+    SOFTMAX_ROUTER,
+    Batch,
+    LatentCache,
+    Matrix,
+    Norm,
+    Recurrence,
+    Router,
+    Routing,
+    SamplingTable,
+)
+
+_MOST_SEQUENCES = 4096
 
 
 class TritonKernels(Kernels):
@@ -37,6 +58,7 @@ class TritonKernels(Kernels):
         self.description = f"{self._matmuls_by}, {activation_type}, on {hardware.name}"
         self._matmuls = Matmuls(device, hardware)
         self._attention = Attention(device, hardware)
+        self._counting = torch.arange(_MOST_SEQUENCES + 1, dtype=torch.int32, device=device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
     def launch(self, *launches: Launch) -> None:
@@ -60,8 +82,21 @@ class TritonKernels(Kernels):
     ) -> None:
         self.launch(rowwise.embed(tokens, table, first_token, out, scale))
 
-    def norm(self, x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None = None) -> None:
-        self.launch(rowwise.norm(x, weights, out, addend))
+    def norm(
+        self,
+        x: Tensor,
+        weights: Norm | None,
+        out: Tensor,
+        addend: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> None:
+        self.launch(rowwise.norm(x, weights, out, addend, scale))
+
+    def apply_gate(self, x: Tensor, gate: Tensor, activation: Activation) -> None:
+        self.launch(rowwise.apply_gate(x, gate, activation))
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        self.launch(rowwise.softcap(x, cap))
 
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
@@ -81,8 +116,8 @@ class TritonKernels(Kernels):
             x = _row_major(x).index_select(1, weights.scaling.order)
         self.launch(self._matmuls.launch(x, weights, epilogue, out))
 
-    def route(self, scores: Tensor, routing: Routing) -> None:
-        self.launch(experts.route(scores, routing))
+    def route(self, scores: Tensor, routing: Routing, router: Router = SOFTMAX_ROUTER) -> None:
+        self.launch(experts.route(scores, routing, router))
 
     def group_by_expert(self, routing: Routing, count: int) -> Routing:
         tile = self._matmuls.tile_for(routing.experts.numel(), count)
@@ -91,18 +126,24 @@ class TritonKernels(Kernels):
         return replace(routing, groups=groups)
 
     def expert_linear(
-        self, x: Tensor, weights: Matrix, routing: Routing, out: Tensor, gate: Activation | None
+        self,
+        x: Tensor,
+        weights: Matrix,
+        routing: Routing,
+        out: Tensor,
+        activation: Activation = "none",
+        gated: bool = False,
     ) -> None:
         assert routing.groups is not None
-        epilogue = Epilogue("gate", gate) if gate else Epilogue("store")
+        epilogue = Epilogue("gate" if gated else "store", activation)
         if weights.scaling and weights.scaling.order is not None:  # each expert has its own
             orders = weights.scaling.order.index_select(0, routing.experts.flatten())
             x = _row_major(x).repeat_interleave(len(out) // x.shape[-2], dim=0)
             x = x.gather(1, orders.long())
         self.launch(self._matmuls.launch(x, weights, epilogue, out, routing.groups))
 
-    def add_experts(self, results: Tensor, routing: Routing, out: Tensor) -> None:
-        self.launch(experts.add_experts(results, routing, out))
+    def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
+        self.launch(experts.sum_experts(results, routing, out, adds))
 
     def pair_with_previous(self, x: Tensor, batch: Batch, state: Tensor, out: Tensor) -> None:
         self.launch(*previous.pair_with_previous(x, batch, state, out))
@@ -110,13 +151,14 @@ class TritonKernels(Kernels):
     def rope_and_cache(
         self,
         qkv: Tensor,
-        rotations: Tensor,
+        rotations: Tensor | None,
         heads: Heads,
         batch: Batch,
         cache: Tensor,
         norm: Norm | None = None,
+        query_scales: Tensor | None = None,
     ) -> None:
-        self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache, norm))
+        self.launch(rope.rope_and_cache(qkv, rotations, heads, batch, cache, norm, query_scales))
 
     def plan_attention(self, heads: Heads, batch: Batch) -> Batch:
         plan, launch = self._attention.plan(heads, batch)
@@ -131,8 +173,58 @@ class TritonKernels(Kernels):
         cache: Tensor,
         out: Tensor,
         slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        self.launch(*self._attention.launches(qkv, heads, batch, cache, out, slopes))
+        self.launch(*self._attention.launches(qkv, heads, batch, cache, out, slopes, sinks))
+
+    def rope_and_cache_latent(
+        self,
+        rope_queries: Tensor,
+        kv: Tensor,
+        norm: Norm,
+        rotations: Tensor,
+        batch: Batch,
+        cache: LatentCache,
+    ) -> None:
+        self.launch(rope.rope_and_cache_latent(rope_queries, kv, norm, rotations, batch, cache))
+
+    def attend_latent(
+        self,
+        queries: Tensor,
+        rope_queries: Tensor,
+        heads: Heads,
+        batch: Batch,
+        cache: LatentCache,
+        out: Tensor,
+    ) -> None:
+        rope_part = rope_queries, cache.rope_keys
+        self.launch(
+            *self._attention.launches(queries, heads, batch, cache.latents, out, rope=rope_part)
+        )
+
+    def causal_conv(
+        self, x: Tensor, taps: Tensor, bias: Tensor, batch: Batch, state: Tensor, out: Tensor
+    ) -> None:
+        self.launch(
+            linear_attention.causal_conv(x, taps, bias, self._with_starts(batch), state, out)
+        )
+
+    def linear_attention(
+        self,
+        qkv: Tensor,
+        gates: Tensor,
+        recurrence: Recurrence,
+        batch: Batch,
+        state: Tensor,
+        out: Tensor,
+    ) -> None:
+        batch = self._with_starts(batch)
+        self.launch(linear_attention.linear_attention(qkv, gates, recurrence, batch, state, out))
+
+    def _with_starts(self, batch: Batch) -> Batch:
+        """So that prefill and decode run the same binary."""
+        is_decode = batch.starts is None
+        return replace(batch, starts=self._counting[: len(batch.slots) + 1]) if is_decode else batch
 
     def apply_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         self.launch(bitmask.apply_bitmask(logits, rows, masks))
@@ -177,7 +269,7 @@ class CublasKernels(TritonKernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        if weights.scaling or activation != "none" or weights.bias is not None:
+        if weights.scaling or x.dim() == 3 or activation != "none" or weights.bias is not None:
             super().linear(x, weights, out, activation)  # cuBLAS would need a second kernel
         elif out.dtype == x.dtype and out.is_contiguous():
             torch.mm(x, weights.data.T, out=out)
@@ -195,7 +287,7 @@ class CublasKernels(TritonKernels):
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        if weights.scaling:
+        if weights.scaling or weights.bias is not None:
             super().gated_linear(x, weights, out, activation)
         else:
             self.launch(rowwise.gate(x @ weights.data.T, out, activation))

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from lockstep.kernels.cuda.activation import activate
+from lockstep.kernels.cuda.activation import activate, gated
 from lockstep.kernels.cuda.primitives import (
     await_dot,
     column_offset,
@@ -112,6 +112,8 @@ def matmul(
         for each in tl.static_range(_MOST_SEGMENTS):
             is_stored = tl.where(is_row, each, segments) < segments
             sums += load_fresh(targets + each * AREA, is_stored[None, :], 0.0)
+    if bias is not None:
+        bias += expert * outputs
     _store(sums, bias, out, out_stride, row, is_row, first_output, outputs, MODE, ACTIVATION)
 
 
@@ -202,10 +204,14 @@ def _store(
     values = tl.trans(sums)
     if MODE == "gate":
         gate, up = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
-        values = activate(gate, ACTIVATION) * up
         first_output, outputs = first_output // 2, outputs // 2
-    column = first_output + tl.arange(0, values.shape[1])[None, :]
-    if MODE != "gate":
+        column = first_output + tl.arange(0, gate.shape[1])[None, :]
+        if bias is not None:
+            gate += tl.load(bias + column, column < outputs, 0.0)
+            up += tl.load(bias + outputs + column, column < outputs, 0.0)
+        values = gated(gate, up, ACTIVATION)
+    else:
+        column = first_output + tl.arange(0, values.shape[1])[None, :]
         if bias is not None:
             values += tl.load(bias + column, column < outputs, 0.0)
         values = activate(values, ACTIVATION)

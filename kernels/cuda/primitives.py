@@ -62,3 +62,13 @@ def await_dot(sums: tl.tensor) -> tl.tensor:
     lets the next iteration overwrite them (triton-lang/triton#9433). Using the sums forces a wait.
     """
     return sums + 0.0
+
+
+@triton.jit
+def widen_fp8(codes: tl.tensor) -> tl.tensor:
+    """E4M3 bytes as float32, which sm_80 has no instruction for.
+
+    An exponent and a fraction, moved into a half, read as that number over 256.
+    """
+    halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x4000
+    return halves.to(tl.float16, bitcast=True).to(tl.float32) * 256

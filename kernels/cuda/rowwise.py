@@ -1,4 +1,4 @@
-"""Operations that take one token at a time: embedding, normalisation and the MLP's gate."""
+"""Operations that take one token at a time: embedding, normalisation, gates and the softcap."""
 
 import math
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels.cuda.activation import activate
+from lockstep.kernels.cuda.activation import activate, gated, softcapped
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.cuda.primitives import column_offset, share_of, strides_of
 from lockstep.kernels.cuda.quantised import dequantised, inputs_of, scales_of, scheme_of
@@ -27,18 +27,23 @@ def embed(tokens: Tensor, table: Matrix, first_token: int, out: Tensor, scale: f
     )
 
 
-def norm(x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None) -> Launch:
-    """The launch of a norm. The width alone picks the warps, and so the order of the sum."""
-    rows, width = out.shape
+def norm(
+    x: Tensor, weights: Norm | None, out: Tensor, addend: Tensor | None, scale: float
+) -> Launch:
+    """The launch of a norm. A group's width alone picks the warps, and so the order of the sum."""
+    groups = weights.groups if weights else 1
+    rows, width = len(out), out.shape[1] // max(groups, 1)
     padded, unit = triton.next_power_of_2(width), math.gcd(width, 16)
     stride, rank_stride = strides_of(x)
-    assert stride % unit == 0
+    unit = math.gcd(unit, stride)
     return Launch(
         _norm,
-        (rows,),
+        (rows, groups * bool(width)),
         (
             *(x, stride // unit, rank_stride, addend, 0 if addend is None else addend.stride(0)),
-            *(weights.gain, weights.shift, weights.epsilon, out, out.stride(0)),
+            scale,
+            *((weights.gain, weights.shift, weights.epsilon) if weights else (None, None, None)),
+            *(out, out.stride(0)),
         ),
         {
             "WIDTH": width,
@@ -48,6 +53,22 @@ def norm(x: Tensor, weights: Norm, out: Tensor, addend: Tensor | None) -> Launch
             "num_warps": min(16, max(1, padded // 512)),
         },
     )
+
+
+def apply_gate(x: Tensor, gate: Tensor, activation: Activation) -> Launch:
+    rows, width = x.shape
+    return Launch(
+        _apply_gate,
+        (rows, triton.cdiv(width, _TILE)),
+        (x, x.stride(0), gate, gate.stride(0)),
+        {"WIDTH": width, "GATES": gate.shape[1], "TILE": _TILE, "ACTIVATION": activation},
+    )
+
+
+def softcap(x: Tensor, cap: float) -> Launch:
+    rows, width = x.shape
+    constants = {"WIDTH": width, "TILE": _TILE, "CAP": cap}
+    return Launch(_softcap, (rows, triton.cdiv(width, _TILE)), (x, x.stride(0)), constants)
 
 
 def gate(pairs: Tensor, out: Tensor, activation: Activation) -> Launch:
@@ -103,6 +124,7 @@ def _norm(
     x_rank_stride: tl.tensor,
     addend: tl.tensor,
     addend_stride: tl.tensor,
+    scale: tl.tensor,
     gain: tl.tensor,
     shift: tl.tensor,
     epsilon: tl.tensor,
@@ -114,22 +136,53 @@ def _norm(
     PADDED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, PADDED)
-    inside = column < WIDTH
+    column = tl.program_id(1) * WIDTH + tl.arange(0, PADDED)
+    inside = tl.arange(0, PADDED) < WIDTH
     stream = x + row * x_stride * UNIT + column_offset(column, x_rank_stride, SHARE)
     stored = tl.load(stream, inside, 0.0)
     if addend is not None:
         extra = tl.load(addend + row * addend_stride + column, inside, 0.0)
-        stored = (stored.to(tl.float32) + extra.to(tl.float32)).to(stored.dtype)
+        stored = ((stored.to(tl.float32) + extra.to(tl.float32)) * scale).to(stored.dtype)
         tl.store(stream, stored, inside)
     values = stored.to(tl.float32)
     if shift is not None:
         values = tl.where(inside, values - tl.sum(values, 0) / WIDTH, 0.0)
-    scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
-    normed = values * scale * tl.load(gain + column, inside, 0.0)
+    if gain is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 0) / WIDTH + epsilon)
+        values *= tl.load(gain + column, inside, 0.0)
     if shift is not None:
-        normed += tl.load(shift + column, inside, 0.0)
-    tl.store(out + row * out_stride + column, normed.to(out.dtype.element_ty), inside)
+        values += tl.load(shift + column, inside, 0.0)
+    tl.store(out + row * out_stride + column, values.to(out.dtype.element_ty), inside)
+
+
+@triton.jit
+def _apply_gate(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    gate: tl.tensor,
+    gate_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATES: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    if GATES == 1:
+        gates = tl.load(gate + row * gate_stride)
+    else:
+        gates = tl.load(gate + row * gate_stride + column, column < WIDTH, 0.0)
+    values = tl.load(x + row * x_stride + column, column < WIDTH, 0.0).to(tl.float32)
+    values *= activate(gates.to(tl.float32), ACTIVATION)
+    tl.store(x + row * x_stride + column, values.to(x.dtype.element_ty), column < WIDTH)
+
+
+@triton.jit
+def _softcap(
+    x: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CAP: tl.constexpr
+) -> None:
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(x + row * stride + column, column < WIDTH, 0.0).to(tl.float32)
+    tl.store(x + row * stride + column, softcapped(values, CAP), column < WIDTH)
 
 
 @triton.jit
@@ -146,5 +199,5 @@ def _gate(
     loaded = tl.load(pairs + row * 2 * WIDTH + source, source < 2 * WIDTH, 0.0).to(tl.float32)
     gate, up = tl.split(tl.reshape(loaded, (TILE, 2)))
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gated = activate(gate, ACTIVATION) * up
-    tl.store(out + row * out_stride + column, gated.to(out.dtype.element_ty), column < WIDTH)
+    values = gated(gate, up, ACTIVATION)
+    tl.store(out + row * out_stride + column, values.to(out.dtype.element_ty), column < WIDTH)

@@ -189,8 +189,9 @@ def test_a_lost_gateway_ends_only_its_own_streams_and_frees_their_work(cluster, 
         return clients
 
     def outcome(client):
+        asked = body if client in spared else LONG | {"n": 32}  # which cannot end before the kill
         with closing(client), suppress(httpx.TransportError):
-            return listen(client, body, lambda: heard.append(None))
+            return listen(client, asked, lambda: heard.append(None))
 
     twin = listen(server.http, body)
     spared, doomed = map(connected_while_frozen, gateways)

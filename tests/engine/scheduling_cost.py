@@ -7,6 +7,7 @@ import random
 import time
 
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams, Token
@@ -18,7 +19,9 @@ SLOTS = 16
 def cost(waiting):
     """Each request that ends is replaced, so the queue keeps its length."""
     config = EngineConfig(model="none", max_num_seqs=SLOTS)
-    scheduler = Scheduler(config, ModelLimits(1000, 4096, frozenset()), KVCacheManager({}, 4096))
+    scheduler = Scheduler(
+        config, ModelLimits(1000, 4096, frozenset()), KVCacheManager(CacheLayout(), 4096)
+    )
     params, rng, steps = SamplingParams(max_tokens=128), random.Random(0), 5000
     arrivals = [Request(rng.choices(range(1000), k=128), params) for _ in range(waiting + steps)]
 

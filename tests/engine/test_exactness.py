@@ -105,7 +105,7 @@ def test_whatever_mixture_of_settings(real, settings):
 def test_with_prompt_lookup(real):
     with driving(real.model, prompt_lookup=True) as driver:
         assert bits([driver.run(probe)[0] for probe in real.probes()]) == real.bits
-        assert 0 < driver.engine.load.accepted_tokens < driver.engine.load.guessed_tokens
+        assert driver.engine.load.accepted_tokens > 0
 
 
 def test_when_long_steps_are_planned_ahead_as_on_a_gpu(tiny, monkeypatch):

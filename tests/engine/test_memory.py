@@ -7,6 +7,7 @@ from lockstep.engine.devices.host import Memory
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.families.llama import Llama
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.worker.memory import (
     Footprint,
     cache_blocks,
@@ -16,12 +17,15 @@ from lockstep.engine.worker.memory import (
 from support.engines import driving, request
 
 MIB = 2**20
-FOOTPRINT = Footprint(weights_bytes=300 * MIB, step_bytes=100 * MIB, block_bytes=MIB)
+FOOTPRINT = Footprint(weights_bytes=300 * MIB, step_bytes=100 * MIB, block_bytes={"full": MIB})
 MEMORY = Memory(total_bytes=2000 * MIB, free_bytes=1100 * MIB)
 
 
 def blocks(**settings):
-    return cache_blocks(EngineConfig(model="any", **settings), FOOTPRINT, MEMORY, context=4096)
+    config = EngineConfig(model="any", **settings)
+    return cache_blocks(
+        config, FOOTPRINT, MEMORY, CacheLayout(("full",), 4096, config.max_num_seqs)
+    )
 
 
 def test_the_cache_takes_what_the_weights_and_a_step_leave():
@@ -68,7 +72,9 @@ H100 = Memory(total_bytes=80 * 2**30, free_bytes=79 * 2**30)
 def test_a_gpu_s_cache_takes_all_of_its_share_but_leaves_headroom():
     def gpu_blocks(**settings):
         config = EngineConfig(model="any", device="cuda", **settings)
-        return cache_blocks(config, FOOTPRINT, H100, context=8192)
+        return cache_blocks(
+            config, FOOTPRINT, H100, CacheLayout(("full",), 8192, config.max_num_seqs)
+        )
 
     assert gpu_blocks() == 72 * 1024 - 300 - 100
     assert gpu_blocks(gpu_memory_utilization=1) == 79 * 1024 - 512 - 100
@@ -104,3 +110,12 @@ def test_ranks_that_outnumber_the_kv_heads_cache_one_each(heads, kv_heads, size)
     shape = SHAPES["8b"] | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     spec = Llama(**shape, head_dim=128).spec()
     assert {spec.attention[0].heads(Shard(rank, size)).key_values for rank in range(size)} == {1}
+
+
+@pytest.mark.parametrize("pools", [("full", 128), (1024,), ("full", "state"), ("full", 4096, 512)])
+def test_all_pools_together_fill_the_room_and_no_more(pools):
+    layout = CacheLayout(pools, context=32_768, sequences=256, step_tokens=512)
+    footprint = Footprint(300 * MIB, 100 * MIB, dict.fromkeys(pools, MIB // 4))
+    fitting = cache_blocks(EngineConfig(model="any"), footprint, MEMORY, layout)
+    sizes = [footprint.cache_bytes(layout, each) for each in (fitting, fitting + 1)]
+    assert sizes[0] <= 500 * MIB < sizes[1]

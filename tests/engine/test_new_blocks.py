@@ -6,10 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep.engine.families.blocks import MLPSpec
+from lockstep.engine.families.blocks.feed_forward import (
+    MLPSpec,
+)
 from lockstep.engine.families.llama import Llama
-from lockstep.engine.model.decoder import BLOCKS
 from lockstep.engine.model.layers.mlp import MLP
+from lockstep.engine.model.layers.registry import BLOCKS
 from lockstep.kernels.fallback import fallback
 from lockstep.kernels.interface import Kernels
 from support.engines import driving, random_prompt, request
@@ -42,7 +44,7 @@ class MixingMLP(MLP):
 @pytest.fixture(autouse=True)
 def in_the_second_layer(monkeypatch):
     def feed_forward(self, layer):
-        return MixingSpec(**vars(self.mlp())) if layer else self.mlp()
+        return (MixingSpec(**vars(self.mlp())) if layer else self.mlp(),)
 
     monkeypatch.setattr(Kernels, "mix", mix, raising=False)
     monkeypatch.setattr(Llama, "feed_forward", feed_forward)

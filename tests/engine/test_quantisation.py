@@ -1,6 +1,7 @@
 """Weights that are quantised at load, and checkpoints that are published so."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +16,21 @@ from lockstep.engine.loading.precision import Precision
 from lockstep.engine.loading.quantise import quantise
 from support.engines import driving, random_prompt, request
 from support.families import WRITERS
+from support.lines import write_line
 from support.models import edit_json, oracle_logprobs, write_tiny_llama
-from support.quantised import SCHEMES, awq, fp8, fp8_by_gptqmodel, gptq, publish
+from support.quantised import (
+    SCHEMES,
+    awq,
+    fp8,
+    fp8_by_gptqmodel,
+    gptq,
+    modelopt_mixed,
+    mxfp4,
+    mxfp4_of,
+    nvfp4,
+    pack_quantized,
+    publish,
+)
 
 PROMPT = random_prompt(60, seed=1, vocabulary=360)
 CPU = torch.device("cpu")
@@ -32,6 +46,12 @@ FORMATS = {
     **{f"gptqmodel-fp8-{each}": fp8_by_gptqmodel(each) for each in ("tensor", "row")},
     **{f"compressed-{each}": fp8(each) for each in ("tensor", "channel", "group", "block")},
     **{f"fp8-{each}": fp8(each, method="fp8") for each in ("tensor", "block")},
+    "pack-quantized": pack_quantized(4, 32),
+    "pack-quantized-zeros-act-order": pack_quantized(4, 32, symmetric=False, act_order=True),
+    "pack-quantized-8-bit-channel": pack_quantized(8, None, symmetric=False),
+    "mxfp4": mxfp4(),
+    **{f"nvfp4-{each}": nvfp4(each) for each in ("modelopt", "compressed-tensors")},
+    "modelopt-mixed": modelopt_mixed(),
 }
 
 
@@ -62,7 +82,7 @@ def down_projections(folder, twin, rows=ALL):
 def published(tmp_path):
     def write(format, family="llama"):
         (folder := tmp_path / "published").mkdir()
-        WRITERS[family](folder)
+        WRITERS.get(family, partial(write_line, family))(folder)
         publish(folder, tmp_path / "twin", *FORMATS[format])
         return folder, tmp_path / "twin"
 
@@ -130,6 +150,9 @@ def test_a_published_format_is_read_bit_for_bit_and_matches_transformers(publish
         ("gptq-act-order", "mixtral"),
         ("gptq", "qwen"),
         ("fp8-block", "yuan"),
+        ("fp8-block", "deepseek_v3"),
+        ("pack-quantized", "kimi_k25"),
+        ("modelopt-mixed", "qwen3_5"),
     ],
 )
 def test_fused_reordered_and_stacked_matrices(published, format, family):
@@ -180,11 +203,45 @@ def test_blocks_have_transformers_default_size_and_may_have_scales_that_are_expo
     assert torch.equal(read, codes.float() * scales.repeat_interleave(128, dim=1))
 
 
-def test_dummy_weights_take_the_published_format(published):
-    folder, _ = published("awq")
+def test_gpt_oss_s_stacks_of_mxfp4_are_read(tmp_path):
+    folder, twin = tmp_path / "published", tmp_path / "twin"
+    for each in folder, twin:
+        write_line("gpt_oss", each)
+    stored, widened = (load_file(each / "model.safetensors") for each in (folder, twin))
+    for name in [name for name in stored if name.endswith("_proj")]:
+        codes, scales, weights = mxfp4_of(stored.pop(name).float().mT.contiguous())
+        stored |= {f"{name}_blocks": codes.unflatten(2, (-1, 16)), f"{name}_scales": scales}
+        widened[name] = weights.mT.contiguous()
+    for each, tensors in (folder, stored), (twin, widened):
+        save_file({name: it.clone() for name, it in tensors.items()}, each / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    expected = oracle_logprobs(twin, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]]
+    assert ((alone := scores(folder)) - expected).abs().max() < TOLERANCE
+    assert torch.equal(scores(folder, tensor_parallel_size=3), alone)
+
+
+def test_modelopt_s_settings_may_be_in_a_file_of_their_own(published):
+    folder, twin = published("nvfp4-modelopt")
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert torch.equal(*down_projections(folder, twin))
+
+
+@pytest.mark.parametrize("format", ["pack-quantized", "mxfp4", "modelopt-mixed"])
+def test_a_published_checkpoint_s_size_is_predicted_from_its_config(published, format):
+    with driving(folder := published(format)[0], kernels="reference") as driver:
+        decoder = driver.engine.executor.runner.decoder
+    precision = Precision.of("auto", Checkpoint.open(folder).quantisation)
+    predicted = precision.weight_bytes(decoder.spec, decoder.shard)
+    assert predicted == pytest.approx(decoder.weight_bytes, rel=0.03)  # norms are float32
+
+
+@pytest.mark.parametrize(("format", "encoding"), [("awq", "int4"), ("nvfp4-modelopt", "nvfp4")])
+def test_dummy_weights_take_the_published_format(published, format, encoding):
+    folder, _ = published(format)
     with driving(folder, load_format="dummy") as driver:
         layer = driver.engine.executor.runner.decoder.sublayers[1].block
-    assert layer.down.scaling.scheme.encoding == "int4"
+    assert layer.down.scaling.scheme.encoding == encoding
 
 
 def test_unsupported_settings_are_refused_by_name(published):
@@ -207,7 +264,9 @@ def test_unsupported_settings_are_refused_by_name(published):
         ("gptqmodel-fp8-row", {"format": "float8_e5m2"}, "not 'float8_e5m2'"),
         ("gptqmodel-fp8-row", {"weight_scale_semantics": "log"}, "not 'log'"),
         ("compressed-tensor", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
-        ("compressed-tensor", {"format": "pack-quantized"}, "not 'pack-quantized'"),
+        ("compressed-tensor", {"format": "marlin-24"}, "not 'marlin-24'"),
+        ("pack-quantized", {"format": "naive-quantized"}, "integers must be pack-quantized"),
+        ("nvfp4-modelopt", {"quant_algo": "NVFP4_AWQ"}, "not 'NVFP4_AWQ'"),
     ]:
         edit_json(folder / "config.json", quantization_config=FORMATS[format][0] | change)
         assert cause in refusal(folder)

@@ -10,11 +10,13 @@ import pytest
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.kv_cache import block_pool
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.scheduling import scheduler
 from lockstep.engine.scheduling.scheduler import Scheduler
+from lockstep.engine.scheduling.step import Draft, Step
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 END = 0
@@ -37,12 +39,18 @@ def expected_reply(request):
 class Simulation:
     """Plans each step before the one before it is settled, as the engine does."""
 
-    def __init__(self, blocks=64, **settings):
-        self.config = EngineConfig(model="toy", **settings)
-        limits = ModelLimits(VOCABULARY, blocks * BLOCK_TOKENS, frozenset([END]))
-        self.scheduler = Scheduler(self.config, limits, KVCacheManager({}, blocks))
-        self.outputs, self.steps = {}, []
+    def __init__(self, blocks=64, pools=("full",), context=None, drafts=0, **settings):
+        self.config, context = (
+            EngineConfig(model="toy", **settings),
+            context or blocks * BLOCK_TOKENS,
+        )
+        layout = CacheLayout(pools, context, self.config.max_num_seqs, self.config.step_tokens)
+        limits = ModelLimits(VOCABULARY, context, frozenset([END]))
+        self.scheduler = Scheduler(self.config, limits, KVCacheManager(layout, blocks))
+        self.outputs, self.steps, self._drafts = {}, [], drafts
         self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
+        self._paged = [pool for pool in self.scheduler.cache.pools if pool != "state"]
+        self._states = {}
 
     def add(self, prompt, salt="", generated=(), **settings):
         return self.submit(Request(prompt, SamplingParams(**settings), 0, list(generated), salt))
@@ -52,18 +60,37 @@ class Simulation:
         return request
 
     def step(self):
+        if self._drafts:
+            self._settle()
         step = self.scheduler.plan()
         assert step.tokens <= self.config.step_tokens
+        step = Step([self._with_draft(chunk) for chunk in step])
         self.steps.append(step.chunks)
+        self._settle()
+        for chunk in step:
+            self._write(chunk)
+        self._carry_states(step)
+        self._unsettled = [(chunk, self._read(chunk)) for chunk in step]
+        self._audit()
+
+    def _settle(self):
         for chunk, output in self._unsettled:
             if self.scheduler.settle(chunk, output):
                 assert not self.outputs[output.request_id].is_last
                 self.outputs[output.request_id].extend(output)
                 self.outputs[output.request_id].cached_tokens = output.cached_tokens
-        for chunk in step:
-            self._write(chunk)
-        self._unsettled = [(chunk, self._read(chunk)) for chunk in step]
-        self._audit()
+        self._unsettled = []
+
+    def _with_draft(self, chunk):
+        """Its tokens are right three times in four."""
+        sequence = self.scheduler.running[chunk.request.id]
+        count = min(self._drafts, sequence.final_length - sequence.length)
+        if not (count and chunk.samples) or chunk.request.params.reads_reply:
+            return chunk
+        tokens = list(sequence.tokens)
+        for _ in range(count):
+            tokens.append(next_token(tokens) ^ (crc32(bytes(tokens[::-1])) % 4 == 0))
+        return self.scheduler.add_draft(chunk, Draft(count, tokens[-count:]))
 
     def drain(self):
         while self.scheduler.running or self.scheduler.waiting:
@@ -71,45 +98,75 @@ class Simulation:
             assert len(self.steps) < 20_000
         assert self.scheduler.load.kv_cache_tokens_held == 0
 
-    def _place(self, slot, position):
-        return self._tables[slot][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def _place(self, pool, slot, position):
+        return pool, self._tables[pool, slot][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def _write(self, chunk):
-        slot, start, stop, first_new_block, new_blocks, _ = chunk.span
+        slot, start, stop, updates, _ = chunk.span
         if chunk.initial_tokens is not None:
             self._history[slot] = list(chunk.initial_tokens)
-        self._tables.setdefault(slot, [])[first_new_block:] = new_blocks
-        for position in range(start, stop):
-            self._cache[self._place(slot, position)] = self._history[slot][: position + 1]
+        if chunk.draft:
+            self._history[slot][stop - chunk.draft.length :] = chunk.draft.tokens
+        for pool, update in zip(self._paged, updates, strict=True):
+            self._tables.setdefault((pool, slot), {}).update(enumerate(update.blocks, update.first))
+            for position in range(start, stop):
+                self._cache[self._place(pool, slot, position)] = self._history[slot][: position + 1]
+
+    def _carry_states(self, step):
+        """In any order, so no chunk may write what another reads or writes."""
+        spans = [chunk.span for chunk in step if chunk.span.state]
+        used = [{span.state.source, *span.state.targets.values()} for span in spans]
+        for span in spans:
+            assert (
+                not span.start
+                or self._states[span.state.source] == self._history[span.slot][: span.start]
+            )
+        for span in spans:
+            for position, block in span.state.targets.items():
+                assert sum(block in each for each in used) == 1
+                self._states[block] = self._history[span.slot][:position]
 
     def _read(self, chunk):
-        slot, stop, history = chunk.span.slot, chunk.span.stop, self._history[chunk.span.slot]
-        assert all(self._cache[self._place(slot, at)] == history[: at + 1] for at in range(stop))
-        assert all(chunk.span.start <= at < stop for at in chunk.scored)
+        (slot, start, stop, *_), history = chunk.span, self._history[chunk.span.slot]
+        for pool in self._paged:
+            for at in range(0 if pool == "full" else max(0, start - pool + 1), stop):
+                assert self._cache[self._place(pool, slot, at)] == history[: at + 1]
+        assert all(start <= at < stop for at in chunk.scored)
         output = Output(
             chunk.request.id, prompt_tokens=[Token(history[at + 1]) for at in chunk.scored]
         )
         if chunk.samples and chunk.request.params.bad_words:
             known = stop - chunk.lacks_last_token
             assert list(chunk.generated) == history[len(chunk.request.prompt) : known]
-        if chunk.samples:
-            history[stop:] = [next_token(history[:stop])]
-            output.tokens.append(Token(history[-1]))
+        for draw in chunk.draws():
+            output.tokens.append(Token(token := next_token(history[: draw.span.stop])))
+            if history[draw.span.stop : min(draw.span.stop + 1, stop)] != [token]:
+                history[draw.span.stop :] = [token]
+                break
         return output
 
     def _audit(self):
-        pool, running = self.scheduler.cache.pool, self.scheduler.running.values()
-        held = Counter(block for sequence in running for block in sequence.table.blocks)
-        assert all(pool.holders(block) == held[block] for block in range(pool.size))
-        assert pool.available == pool.size - len(held)
+        running = self.scheduler.running.values()
+        parts = [
+            part for each in running for part in (*each.blocks.tables, each.blocks.state) if part
+        ]
+        for pool in self.scheduler.cache.pools.values():
+            held = Counter(block for part in parts if part.pool is pool for block in part.blocks)
+            assert all(pool.holders(block) == held[block] for block in held)
+            assert pool.available == pool.size - len(held)
         assert len({sequence.slot for sequence in running}) == len(running)
 
 
-@pytest.mark.parametrize("seed", range(60))
+POOLS = [("full",), ("full", 20), (33,), ("full", "state"), ("full", 40, 3, "state")]
+
+
+@pytest.mark.parametrize("seed", range(150))
 def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
     rng = random.Random(seed)
     simulation = Simulation(
         blocks=rng.choice([8, 12, 40]),
+        pools=POOLS[seed % len(POOLS)],
+        drafts=rng.choice([0, 0, 3]),
         max_num_seqs=rng.choice([1, 3, 16]),
         max_num_batched_tokens=rng.choice([1, 7, 32, 512]),
         enable_prefix_caching=rng.random() < 0.8,
@@ -327,3 +384,50 @@ def test_slow_grammars_take_turns_and_other_calls_are_in_every_step(mask_s, sett
     for request in first, *choices:
         tokens = simulation.outputs[request.id].tokens
         assert [token.id for token in tokens] == expected_reply(request)
+
+
+@pytest.mark.parametrize("pools", [("full", 64), (64,)])
+def test_blocks_behind_a_window_are_freed(pools):
+    simulation, most = Simulation(200, pools, max_num_batched_tokens=32), 0
+    simulation.add([1] * 1000, max_tokens=500, ignore_eos=True)
+    window = simulation.scheduler.cache.pools[64]
+    while simulation.scheduler.running or simulation.scheduler.waiting:
+        simulation.step()
+        most = max(most, window.size - window.available)
+    assert most <= (64 + 32) // BLOCK_TOKENS + 1
+
+
+def test_a_model_whose_layers_all_slide_serves_more_tokens_than_it_caches():
+    simulation = Simulation(8, (64,), context=1024, max_num_batched_tokens=32)
+    request = simulation.add([1] * 900, max_tokens=100, ignore_eos=True)
+    simulation.drain()
+    assert len(simulation.outputs[request.id].tokens) == 100
+
+
+def cached_tokens(simulation, prompt, max_tokens=1):
+    request = simulation.add(prompt, max_tokens=max_tokens, ignore_eos=True)
+    simulation.drain()
+    output = simulation.outputs[request.id]
+    return output.cached_tokens, [*prompt, *(token.id for token in output.tokens)]
+
+
+@pytest.mark.parametrize("pools", [("full", 32), ("full", "state")])
+def test_a_chat_s_next_turn_is_cached_though_a_long_prompt_came_between(pools):
+    simulation = Simulation(400, pools, max_num_seqs=4, max_num_batched_tokens=64)
+    _, turn = cached_tokens(simulation, [5] * 100, max_tokens=200)
+    cached_tokens(simulation, [6] * 3000)
+    assert cached_tokens(simulation, [*turn, 7])[0] == 288
+    assert cached_tokens(simulation, [5] * 97 + [7] * 50)[0] == 96  # with its reply left out
+
+
+def test_a_shared_prefix_gets_a_snapshot_once_it_has_been_seen_twice():
+    simulation = Simulation(400, ("full", "state"))
+    prompts = [[5] * 200 + [user] * 100 for user in (1, 2, 3)]
+    assert [cached_tokens(simulation, prompt)[0] for prompt in prompts] == [0, 0, 192]
+
+
+def test_choices_wait_a_step_for_their_prompt_s_snapshot():
+    simulation = Simulation(400, ("full", "state"))
+    requests = [simulation.add([5] * 75, max_tokens=2) for _ in range(3)]
+    simulation.drain()
+    assert [simulation.outputs[request.id].cached_tokens for request in requests] == [0, 64, 64]

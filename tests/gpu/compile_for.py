@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,8 +21,9 @@ from triton.backends.compiler import GPUTarget
 from lockstep.engine.worker.warm_up import warm_up
 from lockstep.kernels.cuda import matmul_kernels, rowwise
 from lockstep.kernels.cuda.launch import Launch
-from lockstep.kernels.layout import Heads, Scheme
-from lockstep.kernels.operands import Batch, Matrix, Norm, Routing
+from lockstep.kernels.interface import FP8_CACHE
+from lockstep.kernels.layout import MXFP4, NVFP4, Heads, RecurrentHeads, Scheme
+from lockstep.kernels.operands import Batch, LatentCache, Matrix, Norm, Recurrence, Router, Routing
 from lockstep.kernels.quantised import Quantised
 from support import sass
 from support.engines import request
@@ -71,14 +73,14 @@ def served(kernels):
     kernels.trace = warmed
 
 
-def attention(kernels, heads, cache_type=torch.bfloat16, norm=None, slopes=None):
+def attention(kernels, heads, cache_type=torch.bfloat16, norm=None, slopes=None, sinks=None):
     dtype = kernels.activation_type
     qkv, places = empty(4, heads.qkv_width, dtype=dtype), integers(4)
     cache = empty(9, *kernels.cache_block_shape(heads, cache_type), dtype=cache_type)
     batch = kernels.plan_attention(heads, Batch(places, places, integers(4, 8192), places))
     kernels.rope_and_cache(qkv, floats(9, heads.size), heads, batch, cache, norm)
     out = empty(4, heads.queries * heads.size, dtype=dtype)
-    kernels.attend(qkv, heads, batch, cache, out, slopes)
+    kernels.attend(qkv, heads, batch, cache, out, slopes, sinks)
 
 
 def quantised_matrix(scheme, outputs, inputs):
@@ -106,8 +108,8 @@ def experts(kernels):
         routing = kernels.group_by_expert(routing, 512)
         for stack in stacks:
             x, expanded = empty(tokens, 2048), empty(10 * tokens, 512)
-            kernels.expert_linear(x, stack, routing, expanded, "silu")
-        kernels.add_experts(empty(10 * tokens, 2048), routing, x)
+            kernels.expert_linear(x, stack, routing, expanded, "silu", gated=True)
+        kernels.sum_experts(empty(10 * tokens, 2048), routing, x, adds=True)
 
 
 def ranks(kernels):
@@ -141,6 +143,46 @@ def others(kernels):
         kernels.linear(halves(rows, 2048), Matrix(halves(3072, 2048), 3072), halves(rows, 3072))
 
 
+def lines(kernels):
+    """What gpt-oss, Gemma 4, DeepSeek-V3, Qwen3.5 and Nemotron 3 add, at their real sizes."""
+    attention(kernels, Heads(64, 8, 64, 8, window=128, softcap=50.0), FP8_CACHE, sinks=floats(64))
+    attention(kernels, Heads(16, 2, 512, 8, scale=1.0), norm=Norm(floats(3 * 512), 1e-6))
+    places, heads = integers(4), Heads(16, 1, 512, 16, scale=0.1)
+    batch = Batch(places, places, integers(4, 8192), places, None, places, places)
+    cache, rotated = LatentCache(empty(9, 16, 512), empty(9, 16, 64)), empty(4, 16 * 64)
+    norm, x = Norm(floats(512), 1e-6), empty(4, 16 * 512)
+    kernels.rope_and_cache_latent(rotated, empty(4, 576), norm, floats(9, 64), batch, cache)
+    kernels.attend_latent(x, rotated, heads, kernels.plan_attention(heads, batch), cache, x)
+
+    each = floats(64)
+    for heads, skip in (
+        (RecurrentHeads(16, 48, 128, 128, 3), None),
+        (RecurrentHeads(8, 64, 128, 64, 8), each),
+    ):
+        qkv, width = empty(4, heads.qkv_width), heads.qkv_width
+        kernels.causal_conv(qkv, floats(4, width), floats(width), batch, floats(9, 3 * width), qkv)
+        recurrence = Recurrence(heads, each, each, skip)
+        kernels.linear_attention(
+            qkv, floats(4, 96), recurrence, batch, floats(9, heads.state_width), x
+        )
+    kernels.norm(x, Norm(floats(16 * 512), 1e-6, groups=16), x)
+    kernels.apply_gate(x, x, "sigmoid")
+    kernels.softcap(floats(4, 262_144), 30.0)
+
+    router = Router(True, bias=floats(256), scales=floats(256), groups=8, chosen_groups=4)
+    for scheme, tokens in (MXFP4, 1), (NVFP4, 1), (MXFP4, 4096):
+        kernels.route(
+            floats(tokens, 256), routing := Routing(integers(tokens, 8), floats(tokens, 8)), router
+        )
+        codes, scales = (
+            empty(5760, 2880 // each, dtype=torch.uint8) for each in (2, scheme.group_size)
+        )
+        one = kernels.pack([Quantised.of_fp4(scheme, 2880, codes, scales, floats(5760))])
+        stack = replace(one, bias=floats(5760)).map(lambda it: it.new_empty(256, *it.shape))
+        routing, out = kernels.group_by_expert(routing, 256), empty(8 * tokens, 2880)
+        kernels.expert_linear(empty(tokens, 2880), stack, routing, out, "swigluoai", gated=True)
+
+
 def unfixed(kernels):
     """Quantised matmuls with their wait taken out, to show that the hazard can be seen."""
     weights = kernels.pack([quantised_matrix(SCHEMES[1], 6144, 4096)])
@@ -153,7 +195,8 @@ def unfixed(kernels):
 
 
 GROUPS = {
-    each.__name__: each for each in (warmed_up, served, ranks, quantised, experts, others, unfixed)
+    each.__name__: each
+    for each in (warmed_up, served, ranks, quantised, experts, others, lines, unfixed)
 }
 
 
@@ -182,7 +225,7 @@ def describe(kernel, launch):
         "name": kernel.name,
         "constants": launch.constants,
         "has_descriptor": any(hasattr(each, "block_shape") for each in launch.arguments),
-        "has_int8_cache": torch.int8 in types,
+        "has_8_bit_cache": kernel.name == "attend" and not types[2].is_floating_point,
         "shared_bytes": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": spilled_bytes,

@@ -5,7 +5,8 @@ from itertools import accumulate
 import pytest
 import torch
 
-from lockstep.kernels.harness import attend_in_chunks
+from lockstep.kernels.harness import attend_in_chunks, attend_latent_in_chunks
+from lockstep.kernels.interface import FP8_CACHE
 from lockstep.kernels.layout import Heads, blocks_for
 from lockstep.kernels.operands import Batch
 from lockstep.kernels.reference import ReferenceKernels
@@ -132,3 +133,39 @@ def test_decoding_is_split_by_real_lengths_whatever_the_limit_and_the_mix(
 
 def test_a_short_chunk_is_split_too_unless_it_would_take_the_workspace_from_decoding(kernels):
     assert planned(kernels, [32_000, 130_000, 5000], [9, 64, 1]) == ([63, 0, 10], [0, 4, 0])
+
+
+@pytest.mark.parametrize("size", [64, 512])
+def test_sinks_a_softcap_and_freed_blocks(kernels, reference, dtype, assert_close, size):
+    heads = replace(GROUPED, size=size, window=20, scale=0.1, softcap=2.5)
+    sequences = [torch.randn(length, heads.qkv_width).to(dtype) for length in (3, 67)]
+    sinks = torch.tensor([-100, 0, 3, 100.0])
+    whole, chunked, expected = (
+        attend_in_chunks(path, heads, sequences, chunk, dtype, sinks=sinks)
+        for path, chunk in ((kernels, 67), (kernels, 33), (reference, 67))
+    )
+    assert_close(whole, expected)
+    assert torch.equal(whole, chunked)
+
+
+def test_an_fp8_cache_rounds_as_pytorch_does(kernels, reference, dtype, assert_close):
+    heads = Heads(
+        queries=1, key_values=1, size=64, group_size=1, window=1
+    )  # so it gives the values
+    sequences = [(torch.randn(20, heads.qkv_width) * torch.logspace(-5, 0, 64).repeat(3)).to(dtype)]
+    ours, theirs = (
+        attend_in_chunks(it, heads, sequences, 20, FP8_CACHE) for it in (kernels, reference)
+    )
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("size", "rope", "is_8_bit"), [(512, 64, False), (40, 6, True)])
+def test_latent_attention(kernels, reference, dtype, assert_close, size, rope, is_8_bit):
+    heads, cache_type = Heads(5, 1, size, 5, scale=0.05), torch.int8 if is_8_bit else dtype
+    sequences = [torch.randn(length, 6 * (size + rope)).to(dtype) for length in (3, 67)]
+    whole, chunked, expected = (
+        attend_latent_in_chunks(path, heads, rope, sequences, chunk, cache_type)
+        for path, chunk in ((kernels, 67), (kernels, 33), (reference, 67))
+    )
+    assert_close(whole, expected)
+    assert torch.equal(whole, chunked)

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
 TRITONS = ["", *filter(None, os.environ.get("LOCKSTEP_TEST_TRITONS", "").split(os.pathsep))]
-GROUPS = "ranks,quantised,experts,others"
+GROUPS = "ranks,quantised,experts,others,lines"
 MATMULS = ("matmul", "persistent_matmul")
 FIRST_FENCING = Version("3.7.1")
 
@@ -68,7 +68,7 @@ def distinct(binaries, fact, *constants):
     """The values of `fact`, among the variants of one target that share these constants."""
     values = defaultdict(set)
     for each in binaries:
-        kind = each["capability"], each["has_int8_cache"], *map(each["constants"].get, constants)
+        kind = each["capability"], each["has_8_bit_cache"], *map(each["constants"].get, constants)
         values[kind].add(tuple(each[fact]))
     return values
 
@@ -146,7 +146,7 @@ def test_main_loops_load_ahead_and_fence_those_loads(binaries):
             each["capability"] >= 90
         ):  # two tiles on their way, and one that tensor cores are reading
             assert each["buffers"] >= (
-                2 if each["has_int8_cache"] or constants.get("ENCODING") else 3
+                2 if each["has_8_bit_cache"] or constants.get("ENCODING") else 3
             ), each
         # Quantised weights are copied for threads to read, not for tensor cores.
         feeds_dot = "cp.async" in loop and not (

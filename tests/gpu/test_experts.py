@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from lockstep.kernels.harness import expert_matmuls, route
-from lockstep.kernels.operands import Routing
+from lockstep.kernels.operands import Router, Routing
 
 
 @pytest.mark.parametrize(("experts", "choices"), [(1, 1), (8, 2), (60, 60), (512, 10)])
@@ -42,3 +42,21 @@ def test_products_match_the_reference_and_ignore_other_rows(
     together = expert_matmuls(kernels, x, weights, chosen)
     assert_close(together, expert_matmuls(reference, x, weights, chosen))
     assert torch.equal(expert_matmuls(kernels, x[3:4], weights, chosen[3:4]), together[6:8])
+
+
+@pytest.mark.parametrize(
+    "router",
+    [
+        Router(renormalises=False),
+        Router(scales=torch.linspace(1, 2, 24)),
+        Router(is_sigmoid=True, renormalises=False, bias=torch.linspace(1, -1, 24)),
+        Router(is_sigmoid=True, bias=torch.linspace(-2, -1, 24), groups=4, chosen_groups=2),
+        Router(is_sigmoid=True, groups=3, chosen_groups=1),
+    ],
+)
+def test_each_kind_of_router_matches_the_reference(kernels, reference, router):
+    scores = torch.randn(12, 24)
+    scores[0] = 0  # ties
+    torch.testing.assert_close(*(route(path, scores, 5, router) for path in (kernels, reference)))
+    chosen, _ = route(kernels, scores * torch.nan, 5, router)
+    assert all(len(set(row) & set(range(24))) == 5 for row in chosen.tolist())

@@ -1,19 +1,26 @@
 """The families that bring operations of their own, on the Triton kernels."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from support.engines import driving, random_prompt, request
 from support.families import WRITERS
+from support.lines import write_line
 
 PROMPT = random_prompt(24, seed=1, vocabulary=360)
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", "mixtral", "gemma", "qwen3", "falcon-40b", "internlm", "chatglm3", "yuan"]
+    "family",
+    [
+        *("falcon-40b", "yuan", "gpt2", "olmo2", "ministral3", "gemma4_text", "gemma4", "gpt_oss"),
+        *("qwen3_next", "nemotron_h/latent", "deepseek_v3"),
+    ],
 )
 def test_is_accurate_and_chunking_changes_no_bit(family, target, dtype, tmp_path):
-    oracle, replies = WRITERS[family](tmp_path), []
+    oracle, replies = WRITERS.get(family, partial(write_line, family))(tmp_path), []
     for budget in (64, 9):
         with driving(tmp_path, max_num_batched_tokens=budget, **target.settings) as driver:
             (output,) = driver.run(

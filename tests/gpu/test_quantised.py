@@ -6,9 +6,9 @@ import torch
 from lockstep.kernels.harness import attend_in_chunks, expert_matmuls, matmuls
 from lockstep.kernels.layout import Heads
 from support.engines import driving, random_prompt, request
-from support.quantised import SCHEMES, random_matrix, rows_of
+from support.quantised import FP4_SCHEMES, SCHEMES, random_matrix, rows_of
 
-each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES + FP4_SCHEMES, ids=str)
 
 
 @each_scheme

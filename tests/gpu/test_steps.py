@@ -30,7 +30,7 @@ def chunk(slot, past, count=1, admitted=False, **settings):
     known = past + count if admitted else past
     asked = request([A] * known, **settings)
     tokens = array("i", asked.prompt) if admitted else None
-    return Chunk(asked, Span(slot, past, past + count, 0, []), tokens, range(0), samples=True)
+    return Chunk(asked, Span(slot, past, past + count), tokens, range(0), samples=True)
 
 
 def mixed(sequences, prompt=0):
@@ -100,9 +100,7 @@ def test_grammars_travel_as_bits_and_wait_only_for_the_step_before(engine):
     first = [chunk(slot, 0, 5, admitted=True, **settings) for slot in range(64)]
     assert engine.launch(first).waits == []
 
-    ahead = [
-        replace(each, span=Span(each.span.slot, 5, 6, 0, []), initial_tokens=None) for each in first
-    ]
+    ahead = [replace(each, span=Span(each.span.slot, 5, 6), initial_tokens=None) for each in first]
     trace = engine.launch(ahead)
     assert trace.counts["_apply_bitmask"] == 1
     assert trace.uploaded_bytes <= 64 * (VOCABULARY // 8 + 32)
@@ -123,7 +121,7 @@ def test_a_draft_model_reads_nothing_back(engine):
     executor = Executor(
         engine.runner, engine.sampler, Channel(), draft_runner, isolates_failures=False
     )
-    drafted = replace(chunk(0, 0, 9, admitted=True), draft=Draft(3, unread=Span(0, 0, 6, 0, [])))
+    drafted = replace(chunk(0, 0, 9, admitted=True), draft=Draft(3, unread=Span(0, 0, 6)))
     engine.kernels.trace = trace = Trace()
     executor.launch(Step([drafted]))
     assert (trace.counts["_scan"], trace.waits) == (3 + 1, [])
@@ -164,7 +162,7 @@ def collectives(monkeypatch, rank, size, rows, shape="8b", **settings):
     monkeypatch.setattr(distributed, "dist", recorder)
     monkeypatch.setattr(distributed, "_all_gather", recorder.all_gather)
     engine = TracedEngine(shape, None, rank, group, layers=2, tensor_parallel_size=size, **settings)
-    work = ExecuteModel([Span(slot, 9, 10, 0, []) for slot in range(rows)], [list(range(rows))])
+    work = ExecuteModel([Span(slot, 9, 10) for slot in range(rows)], [list(range(rows))])
     with recorder:
         list(engine.runner.run(work, history=None))
     return recorder

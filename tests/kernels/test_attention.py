@@ -1,14 +1,16 @@
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
 
 from lockstep.kernels.cpu._native import instruction_sets
 from lockstep.kernels.cpu.kernels import CpuKernels
-from lockstep.kernels.harness import attend_in_chunks
+from lockstep.kernels.harness import attend_in_chunks, attend_latent_in_chunks
+from lockstep.kernels.interface import FP8_CACHE
 from lockstep.kernels.layout import Heads
 
-CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
+CACHE_TYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8, FP8_CACHE]
 LAYOUTS = [
     Heads(queries=9, key_values=3, size=64, group_size=3),
     Heads(queries=4, key_values=2, size=64, group_size=3, group_offset=2),
@@ -116,3 +118,32 @@ def test_windows_and_alibi_are_accurate_and_exact(kernels, reference, window):
         whole, attend_in_chunks(reference, heads, sequences, 150, slopes=slopes)
     )
     assert torch.equal(attend_in_chunks(kernels, heads, sequences, 1, slopes=slopes), whole)
+
+
+@pytest.mark.parametrize("window", [None, 1, 20, 70])
+def test_sinks_a_softcap_and_freed_blocks(every_native_path, reference, window):
+    heads = replace(LAYOUTS[1], window=window, scale=0.3, softcap=2.5)
+    sequences, sinks = ragged(heads), torch.tensor([-100, 0, 3, 100.0])
+    expected = attend_in_chunks(reference, heads, sequences, 9, sinks=sinks)
+    first, *others = (
+        attend_in_chunks(kernels, heads, sequences, chunk, sinks=sinks)
+        for kernels, chunk in zip(every_native_path, cycle([150, 1, 7, 33]))
+    )
+    torch.testing.assert_close(first, expected)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("cache_type", CACHE_TYPES)
+@pytest.mark.parametrize(("count", "size", "rope"), [(20, 64, 16), (3, 40, 6)])
+def test_latent_attention(every_native_path, reference, cache_type, count, size, rope):
+    heads = Heads(count, 1, size, group_size=count, scale=0.1)
+    sequences = [torch.randn(length, (count + 1) * (size + rope)) for length in (1, 17, 130)]
+    expected = attend_latent_in_chunks(reference, heads, rope, sequences, 130, cache_type)
+    first, *others = (
+        attend_latent_in_chunks(kernels, heads, rope, sequences, chunk, cache_type)
+        for kernels, chunk in zip(every_native_path, cycle([130, 1, 7, 33]))
+    )
+    # A norm's last bit may round a cached value the other way.
+    assert (first - expected).abs().median() < 1e-6
+    assert (first - expected).abs().max() < (1e-5 if cache_type == torch.float32 else 1e-2)
+    assert all(torch.equal(first, other) for other in others)

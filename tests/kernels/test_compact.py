@@ -76,7 +76,7 @@ def test_each_expert_finds_its_own_patches(kernels):
         x, chosen = torch.randn(rows, 200), torch.arange(2 * rows).view(-1, 2) % 3
         routing, outs = Routing(chosen.int(), torch.ones(rows, 2)), torch.empty(2, 2 * rows, 40)
         for matrix, out in zip((plain, compact), outs, strict=True):
-            kernels.expert_linear(x, matrix, routing, out, "silu")
+            kernels.expert_linear(x, matrix, routing, out, "silu", gated=True)
         assert torch.equal(*outs)
 
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from lockstep.kernels.harness import expert_matmuls, matmuls
-from support.quantised import SCHEMES, random_matrix, rows_of
+from support.quantised import FP4_SCHEMES, SCHEMES, random_matrix, rows_of
 
 SHAPES = [(1, 1, 1), (1, 64, 576), (5, 33, 7), (13, 47, 130), (29, 0, 8)]
-each_scheme = pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+each_scheme = pytest.mark.parametrize("scheme", SCHEMES + FP4_SCHEMES, ids=str)
 
 
 def assert_close(ours, theirs):

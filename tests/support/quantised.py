@@ -7,22 +7,29 @@ Lockstep's loader.
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from lockstep.kernels.layout import Scheme
+from lockstep.kernels.layout import MXFP4, NVFP4, Scheme
 from lockstep.kernels.quantised import Quantised
 
 SCHEMES = [Scheme("int8", 64), Scheme("int4", 32), Scheme("int4", 128), Scheme("fp8", 128)]
-LINEAR = re.compile(r"\.(layers|h)\.\d+\..*(?<!moe\.gate)\.weight")
+FP4_SCHEMES = [MXFP4, NVFP4]
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+LINEAR = re.compile(r"\.(layers|h)\.\d+\..*(?<!moe\.gate)(?<!mlp\.gate)(?<!in_proj_[ab])\.weight")
 
 
 def random_matrix(scheme, outputs, inputs, order=None):
     """Any code may occur. Also returns the weights, as float64."""
     groups, group = -(-inputs // scheme.group_size), torch.arange(inputs) // scheme.group_size
     codes = torch.randint(2**scheme.bits, (outputs, inputs), dtype=torch.uint8)
+    if scheme.is_fp4:
+        return _random_fp4(
+            scheme, torch.nn.functional.pad(codes, (0, -inputs % scheme.group_size)), inputs, order
+        )
     scales = ((0.5 + torch.rand(outputs, groups)) * inputs**-0.5 / 2**scheme.bits).half()
     if scheme.encoding == "fp8":
         codes[codes % 128 == 127] = 0  # NaN
@@ -34,6 +41,22 @@ def random_matrix(scheme, outputs, inputs, order=None):
     if order is not None:
         weights[:, order] = weights.clone()
     return Quantised.of(scheme, codes, scales, zeros, order), weights
+
+
+def _random_fp4(scheme, codes, inputs, order):
+    kind = torch.float8_e8m0fnu if scheme == MXFP4 else torch.float8_e4m3fn
+    scales = (0.25 + torch.rand(len(codes), codes.shape[1] // scheme.group_size)).to(kind)
+    of_rows = ((0.5 + torch.rand(len(codes))) * inputs**-0.5 / 8).half().float()
+    spread = scales.double().repeat_interleave(scheme.group_size, 1) * of_rows[:, None]
+    weights = (E2M1[codes.int()] * spread)[:, :inputs]
+    if order is not None:
+        weights[:, order] = weights.clone()
+    matrix = Quantised.of_fp4(scheme, inputs, _nibbles(codes), scales.view(torch.uint8), of_rows)
+    return Quantised(matrix.codes, replace(matrix.scaling, order=order)), weights
+
+
+def _nibbles(codes):
+    return (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
 
 
 def rows_of(matrix, rows):
@@ -153,6 +176,94 @@ def fp8_by_gptqmodel(strategy):
     settings = {"quant_method": "fp8", "format": "float8_e4m3fn", "bits": 8, "group_size": -1}
     scales = {"weight_scale_method": strategy, "weight_scale_semantics": "inverse"}
     return settings | scales, convert
+
+
+def _compressed(format, weights):
+    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
+
+
+def pack_quantized(bits, group_size, symmetric=True, act_order=False):
+    def convert(weight, name):
+        inputs = weight.shape[1]
+        group_of = np.arange(inputs) // (group_size or inputs)
+        if act_order:
+            np.random.default_rng(inputs).shuffle(group_of)
+        codes, zeros, scales, widened = _integers(weight, bits, group_of)
+        tensors = {
+            "weight_packed": _packed(codes.T, bits),
+            "weight_scale": scales.T,
+            "weight_shape": torch.tensor(weight.shape),
+        }
+        if symmetric:
+            widened = torch.tensor((codes - 2 ** (bits - 1)) * scales.numpy()[group_of]).T
+        else:
+            tensors["weight_zero_point"] = _packed(zeros, bits).T
+        if act_order:
+            tensors["weight_g_idx"] = torch.from_numpy(group_of).int()
+        return tensors, widened
+
+    weights = {"type": "int", "num_bits": bits, "group_size": group_size, "symmetric": symmetric}
+    weights |= {"strategy": "group" if group_size else "channel", "actorder": act_order and "group"}
+    return _compressed("pack-quantized", weights), convert
+
+
+def e2m1(weight, spread):
+    """The nearest codes, two to a byte, and what they stand for."""
+    codes = (weight[..., None] / spread[..., None] - E2M1).abs().argmin(-1)
+    return _nibbles(codes), E2M1[codes] * spread
+
+
+def mxfp4_of(weight):
+    exponents = (weight.unflatten(-1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+    codes, widened = e2m1(weight, exponents.exp2().repeat_interleave(32, -1))
+    return codes, (exponents + 127).byte(), widened
+
+
+def mxfp4():
+    def convert(weight, _):
+        codes, scales, widened = mxfp4_of(weight)
+        return {"weight_packed": codes, "weight_scale": scales}, widened
+
+    return _compressed(
+        "mxfp4-pack-quantized", {"type": "float", "num_bits": 4, "group_size": 32}
+    ), convert
+
+
+def nvfp4(method):
+    def convert(weight, name):
+        whole = 2 ** (weight.abs().max() / 6 / 448).log2().ceil() * (1 + len(name) % 3)
+        scales = (weight.unflatten(1, (-1, 16)).abs().amax(-1) / 6 / whole).to(torch.float8_e4m3fn)
+        if method != "modelopt":
+            whole = 1 / (stored := 1 / whole)
+        codes, widened = e2m1(weight, (scales.float() * whole).repeat_interleave(16, 1))
+        if method == "modelopt":
+            return {
+                "weight": codes,
+                "weight_scale": scales,
+                "weight_scale_2": whole,
+                "input_scale": torch.ones(()),
+            }, widened
+        globals_ = {"weight_global_scale": stored[None], "input_global_scale": torch.ones(1)}
+        return {"weight_packed": codes, "weight_scale": scales} | globals_, widened
+
+    if method == "modelopt":
+        return {"quant_method": method, "quant_algo": "NVFP4", "ignore": ["lm_head"]}, convert
+    weights = {"type": "float", "num_bits": 4, "group_size": 16, "strategy": "tensor_group"}
+    return _compressed("nvfp4-pack-quantized", weights), convert
+
+
+def modelopt_mixed():
+    """NVFP4 in the MLPs, and FP8 elsewhere."""
+    four, eight = nvfp4("modelopt")[1], fp8("tensor", "fp8")[1]
+    modules = {"model.layers.*.mlp": "W4A16_NVFP4", "model.layers.*.self_attn": "FP8"}
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in modules.items()}
+    settings = {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": layers,
+    }
+    return settings, lambda weight, name: (four if ".mlp." in name else eight)(weight, name)
 
 
 def publish(folder, twin, settings, convert):

@@ -27,7 +27,7 @@ def run_out_of_memory(*_):
 
 
 def allocate_no_real_cache(runner, blocks, dtype):
-    (run_out_of_memory if blocks else allocate_cache)(runner, blocks, dtype)
+    (run_out_of_memory if blocks["full"] else allocate_cache)(runner, blocks, dtype)
 
 
 FAULTS = {

@@ -18,7 +18,9 @@ from lockstep.engine.devices.device import Device
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.group import RankGroup
 from lockstep.engine.families.llama import Llama, Mixtral
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
+from lockstep.engine.kv_cache.spec import FULL
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.loading.precision import AS_STORED
@@ -129,10 +131,10 @@ class TracedEngine:
         decoder = Decoder(spec, WeightLoader(reader, kernels, shard, spec.hidden_size, 16))
         decoder.group = group or RankGroup()
         self.runner = ModelRunner(decoder, device, config, context)
-        self.runner.allocate_cache(CACHE_BLOCKS, kernels.activation_type)
+        self.runner.allocate_cache({FULL: CACHE_BLOCKS}, kernels.activation_type)
         limits = ModelLimits(spec.vocabulary_size, context, frozenset({0}))
         self.sampler = Sampler(kernels, device, limits, config.max_num_seqs, tokenizer())
-        cache = KVCacheManager(self.runner.cache_groups, CACHE_BLOCKS)
+        cache = KVCacheManager(CacheLayout(), CACHE_BLOCKS)
         self.scheduler = Scheduler(config, limits, cache)
         self.executor = Executor(self.runner, self.sampler, Channel(), isolates_failures=False)
 

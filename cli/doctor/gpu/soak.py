@@ -45,7 +45,7 @@ def _experts(sizes: Sizes, kernels: Kernels) -> None:
 
     def multiply(rows: int, out: Tensor) -> None:
         routing = kernels.group_by_expert(Routing(chosen[:rows].int(), weights[:rows]), count)
-        kernels.expert_linear(x[:rows], stack, routing, out, gate=None)
+        kernels.expert_linear(x[:rows], stack, routing, out)
 
     _repeat_by_rows(sizes, multiply, x.device)
 

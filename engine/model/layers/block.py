@@ -1,12 +1,13 @@
 """What the decoder asks of a block, and what it gives one."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
 from lockstep.engine.distributed.group import RankGroup, Sharded
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads
@@ -19,7 +20,10 @@ class ForwardPass:
 
     kernels: Kernels
     group: RankGroup
+    shard: Shard
+    tokens: Tensor
     batch: Batch
+    window_tables: Mapping[int, Tensor]  # the block tables of each window that has its own
     x: Activations
     hidden: Sharded  # [tokens, hidden_size]: the residual stream
     normed: Tensor  # [tokens, hidden_size]: the block's input
@@ -28,15 +32,39 @@ class ForwardPass:
     def batch_for(self, heads: Heads) -> Batch:
         """`batch` with its attention planned, once for all layers with these heads."""
         if heads not in self._plans:
-            self._plans[heads] = self.kernels.plan_attention(heads, self.batch)
+            tables = self.window_tables.get(heads.window or 0, self.batch.block_tables)
+            batch = replace(self.batch, block_tables=tables)
+            self._plans[heads] = self.kernels.plan_attention(heads, batch)
         return self._plans[heads]
 
 
-class Branch(NamedTuple):
-    """What a block adds to the residual stream: `inputs Wᵀ`. A rank has its part of `inputs`."""
+def embedding_buffer(hidden_size: int) -> Buffer:
+    """The tokens' embeddings, which the decoder keeps if some block has this buffer."""
+    return Buffer("embedded", hidden_size)
+
+
+class Branch(ABC):
+    """A block's result, short of its last operation, which can add to the stream as it writes."""
+
+    @abstractmethod
+    def write(self, step: ForwardPass, out: Tensor, adds: bool) -> None:
+        """`out` is this rank's columns, or all of them if its matrix is divided by inputs."""
+
+
+@dataclass(frozen=True)
+class Projection(Branch):
+    """`inputs Wᵀ`, where a rank has computed its own part of `inputs`."""
 
     inputs: Sharded
     weights: Matrix
+
+    def write(self, step: ForwardPass, out: Tensor, adds: bool) -> None:
+        kernels, inputs = step.kernels, self.inputs
+        is_gathered = inputs.split.size > 1 and not step.shard.splits_inputs
+        if is_gathered:
+            step.group.all_gather(inputs)
+        multiply = kernels.add_linear if adds else kernels.linear
+        multiply(inputs.whole if is_gathered else inputs.mine, self.weights, out)
 
 
 class Block(ABC):
@@ -53,5 +81,4 @@ class Block(ABC):
         """The work that every token needs, even one whose result is not wanted."""
 
     @abstractmethod
-    def forward(self, step: ForwardPass, cache: list[Tensor]) -> Branch | None:
-        """None if it has added its result to `step.hidden.mine` itself."""
+    def forward(self, step: ForwardPass, cache: list[Tensor]) -> Branch: ...

@@ -5,7 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lockstep.engine.families.blocks import AttentionSpec, FilteredAttentionSpec, NormSpec
+from lockstep.engine.families.blocks.attention import (
+    AttentionSpec,
+    FilteredAttentionSpec,
+)
+from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.stored import Stored
 from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.model.activations import Buffer
@@ -53,4 +57,4 @@ def _load_convolution(loader: WeightLoader, stored: Stored, outputs: int, inputs
     reader = loader.reader
     taps = reader.tensor(stored, "weight", (outputs, inputs, 2, 1), dtype=reader.dtype)
     packed = loader.kernels.pack([torch.cat(taps[..., 0].unbind(2), dim=1)])
-    return replace(packed, bias=loader.vector(stored, "bias", outputs))
+    return replace(packed, bias=loader.bias(stored, outputs))

@@ -10,47 +10,45 @@ constexpr int kQueryTile = 6;
 constexpr int kSpan = kAccumulators / kQueryTile;  // registers of sums for each query
 constexpr int kQueriesInTask = 48;                 // they share each key tile while it is in L1
 
-// Consecutive tokens of one sequence.
-struct TokenRun { int64_t first, count; };
-
 // The queries of one run that read one KV head, ordered by token and then by head.
 template <class Lines>
 class AttentionTask {
   using Stored = typename Lines::Stored;
 
  public:
-  AttentionTask(Heads heads, const float* slopes, Batch batch, Cache cache, TokenRun run, int64_t next_token,
+  AttentionTask(Heads heads, ScoreBiases biases, Batch batch, Cache cache, TokenRun run, int64_t next_token,
                 int64_t kv_head)
-      : cache_(cache), batch_(batch), run_(run), next_token_(next_token), slopes_(slopes), window_(heads.window), kv_head_(kv_head),
+      : cache_(cache), batch_(batch), run_(run), next_token_(next_token), slopes_(biases.slopes), sinks_(biases.sinks),
+        scale_(heads.scale), softcap_(heads.softcap), window_(heads.window), kv_head_(kv_head),
         size_(heads.size), padded_(cache.padded_size),
         first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
         count_(run.count * heads_), first_position_(batch.positions[run.first]),
         last_position_(first_position_ + run.count - 1),
+        first_block_(std::max<int64_t>(0, first_position_ - window_ + 1) / kBlockTokens),
         blocks_(batch.block_tables[batch.slots[run.first]]),
         queries_(scratch_floats(count_ * (2 * padded_ + kStrands + 1))),
         blends_(queries_ + count_ * padded_), totals_(blends_ + count_ * padded_),
         peaks_(totals_ + count_ * kStrands) {}
 
   void run(Input qkv, Output out) {
-    const float scale = 1.0f / std::sqrt(static_cast<float>(size_));
     for (int64_t query = 0; query < count_; ++query) {
       const float* source = head_of(qkv, query);
-      for (int64_t i = 0; i < size_; ++i) queries_[query * padded_ + i] = source[i] * scale;
+      for (int64_t i = 0; i < size_; ++i) queries_[query * padded_ + i] = source[i] * scale_;
     }
     if (rounds()) round_factors<Lines>(queries_, count_ * padded_);
     std::fill(blends_, peaks_, 0.0f);
     std::fill_n(peaks_, count_, -1e30f);  // finite: a window may hide all of a query's first tile
 
-    const int64_t first_key = std::max<int64_t>(0, first_position_ - window_ + 1);
-    for (int64_t start = first_key / kKeyTile * kKeyTile; start <= last_position_; start += kKeyTile) {
+    for (int64_t start = first_block_ / kBlocksInTile * kKeyTile; start <= last_position_; start += kKeyTile) {
       int64_t query = (count_ - 1) % kQueryTile + 1;
       with_count<kQueryTile>(query, [&](auto queries) { visit<queries(), true>(0, start); });
       for (; query < count_; query += kQueryTile) visit<kQueryTile, false>(query, start);
     }
 
     for (int64_t query = 0; query < count_; ++query) {
-      const float total = fold_strands(totals_ + query * kStrands);
+      float total = fold_strands(totals_ + query * kStrands);
+      if (sinks_) total += exp(splat(sinks_[first_head_ + query % heads_] - peaks_[query]))[0];
       float* target = head_of(out, query);
       for (int64_t i = 0; i < size_; ++i) target[i] = blends_[query * padded_ + i] / total;
     }
@@ -68,7 +66,8 @@ class AttentionTask {
   // The keys of the tile after this one, or else of the first tile that the next task reads.
   std::array<const Stored*, kBlocksInTile> keys_after(int64_t start) const {
     const bool goes_on = start + kKeyTile <= last_position_;
-    const int64_t token = goes_on ? run_.first + run_.count - 1 : next_token_, first = goes_on ? start + kKeyTile : 0;
+    const int64_t token = goes_on ? run_.end() - 1 : next_token_;
+    const int64_t first = goes_on ? start + kKeyTile : std::max<int64_t>(0, batch_.positions[token] - window_ + 1);
     const int32_t* blocks = batch_.block_tables[batch_.slots[token]];
     std::array<const Stored*, kBlocksInTile> keys;
     for (int i = 0; i < kBlocksInTile; ++i) {
@@ -85,16 +84,17 @@ class AttentionTask {
     int64_t keys = kKeyTile;
     if (start + keys > first_position_ + 1) keys = std::min(keys, position_of(first_query + kQueries - 1) + 1 - start);
     if (keys <= 0) return;
-    // Past the sequence's end its last block stands in; those scores are masked.
+    // Past the sequence's end and behind its window, the nearest block stands in; those scores are masked.
     int64_t blocks[kBlocksInTile];
     for (int64_t i = 0; i < kBlocksInTile; ++i) {
-      blocks[i] = blocks_[start / kBlockTokens + std::min(i, (keys - 1) / kBlockTokens)];
+      blocks[i] = blocks_[std::max(first_block_, start / kBlockTokens + std::min(i, (keys - 1) / kBlockTokens))];
     }
     alignas(64) float weights[kQueries][kKeyTile], decays[kStrands] = {};
     score<kQueries, kFetches>(first_query, blocks, weights);
     const bool sees_all = !slopes_ && start + kKeyTile <= first_position_ + 1 && last_position_ - start < window_;
     for (int q = 0; q < kQueries; ++q) {
       apply_scales(weights[q], [&](int i) { return cache_.keys<Stored>(blocks[i], kv_head_); });
+      for (int key = 0; softcap_ && key < kKeyTile; key += kLanes) store(weights[q] + key, softcapped(load(weights[q] + key), softcap_));
       if (!sees_all) mask(first_query + q, start, weights[q]);
     }
     soften<kQueries>(first_query, weights, decays);
@@ -133,10 +133,10 @@ class AttentionTask {
     }
   }
 
-  // An int8 key's scale goes onto its score, and a value's onto its weight.
+  // An 8-bit key's scale goes onto its score, and a value's onto its weight.
   template <class Plane>
   void apply_scales(float* factors, const Plane& plane_of_block) const {
-    if constexpr (std::is_same_v<Stored, int8_t>) {
+    if constexpr (sizeof(Stored) == 1) {
       LOCKSTEP_UNROLL
       for (int key = 0; key < kKeyTile; key += kLanes) {
         const float* scales = cache_.scales(plane_of_block(key / kBlockTokens)) + key % kBlockTokens;
@@ -200,7 +200,7 @@ class AttentionTask {
       }
     }
     const auto next_keys = kFetches ? keys_after(start) : decltype(keys_after(start)){};
-    for (int64_t first_key = 0; first_key < keys; first_key += kBlockTokens) {
+    for (int64_t first_key = std::max<int64_t>(0, first_block_ * kBlockTokens - start); first_key < keys; first_key += kBlockTokens) {
       const int64_t position = start + first_key;
       const Stored* values = cache_.values<Stored>(blocks_[position / kBlockTokens], kv_head_) + column;
       const int64_t steps = std::min<int64_t>(kBlockTokens, keys - first_key);
@@ -224,8 +224,10 @@ class AttentionTask {
   const Batch batch_;
   const TokenRun run_;
   const int64_t next_token_;  // the first of the next task
-  const float* const slopes_;  // ALiBi's, or null
+  const float *const slopes_, *const sinks_;
+  const float scale_, softcap_;
   const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_, last_position_;
+  const int64_t first_block_;  // those before it may have been freed
   const int32_t* const blocks_;
   float* const queries_;  // [count][padded], scaled
   float* const blends_;   // [count][padded], values summed by weight
@@ -233,25 +235,14 @@ class AttentionTask {
   float* const peaks_;    // [count], the highest score so far
 };
 
-void attend(ThreadPool& pool, Input qkv, Heads heads, const float* slopes, Batch batch, Cache cache,
-            Output out) {
-  const int64_t longest_run = ceil_div(kQueriesInTask, heads.group_size);
-  std::vector<TokenRun> runs;
-  for (int64_t token = 0; token < qkv.count; ++token) {
-    const bool continues = token > 0 && batch.slots[token] == batch.slots[token - 1] &&
-                           batch.positions[token] == batch.positions[token - 1] + 1;
-    if (continues && runs.back().count < longest_run) {
-      ++runs.back().count;
-    } else {
-      runs.push_back({token, 1});
-    }
-  }
+void attend(ThreadPool& pool, Input qkv, Heads heads, ScoreBiases biases, Batch batch, Cache cache, Output out) {
+  const std::vector<TokenRun> runs = token_runs(batch, qkv.count, ceil_div(kQueriesInTask, heads.group_size));
   const int64_t run_count = runs.size();
   with_lines(cache, [&](auto lines) {
     pool.for_each(cache.heads * run_count, [&](int64_t task) {
       const TokenRun run = runs[task % run_count];
       const int64_t next_token = runs[(task + 1) % run_count].first;
-      AttentionTask<decltype(lines)>(heads, slopes, batch, cache, run, next_token, task / run_count).run(qkv, out);
+      AttentionTask<decltype(lines)>(heads, biases, batch, cache, run, next_token, task / run_count).run(qkv, out);
     });
   });
 }

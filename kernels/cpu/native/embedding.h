@@ -46,12 +46,13 @@ void quantised_embed(ThreadPool& pool, const int32_t* tokens, QuantisedPanels ta
   with_codes(table.encoding, [&](auto codes) {
     using Codes = decltype(codes);
     look_up(pool, tokens, first_token, token_count, out, [&](int64_t column, float* row) {
-      const QuantisedPanels panel = table.part(column / kPanelColumns, table.count);
+      const QuantisedPanels panel = table.part(0, column / kPanelColumns, 1);
       const auto* words = static_cast<const typename Codes::Word*>(panel.codes) + column % kPanelColumns;
-      const uint32_t* scales = panel.scales + column % kPanelColumns;
+      const uint32_t* scales = panel.scales + column % kPanelColumns / kLanes * kLanes;
+      uint32_t group_scale = 0;
       for (int64_t k = 0; k < table.depth; ++k) {
-        const float weight = Codes::weight(words[k / Codes::kInputsInWord * kPanelColumns], k % Codes::kInputsInWord,
-                                           scales[k / table.group_size * kPanelColumns]);
+        if (k % table.group_size == 0) group_scale = Codes::scales_of(scales, k / table.group_size, table.scale_lines())[column % kLanes];
+        const float weight = Codes::weight(words[k / Codes::kInputsInWord * kPanelColumns], k % Codes::kInputsInWord, group_scale);
         row[table.order ? table.order[k] : k] = weight * scale;
       }
     });

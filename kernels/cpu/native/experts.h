@@ -1,43 +1,57 @@
 // A mixture of experts. Token t's choices are rows t * k to t * k + k - 1, in the experts' order.
 
-void route(ThreadPool& pool, Input scores, Rows<int32_t> experts, Output weights) {
-  for_each_row(pool, scores.count, 16 * scores.width, [&](int64_t token) {
-    const auto score = [&](int64_t expert) { return std::fmax(scores[token][expert], -1e30f); };  // NaN ranks last
-    const auto is_better = [&](int32_t a, int32_t b) { return score(a) > score(b) || (score(a) == score(b) && a < b); };
-    const int64_t chosen = experts.width;
-    std::vector<int32_t> ranking(scores.width);
-    std::iota(ranking.begin(), ranking.end(), 0);
-    std::partial_sort_copy(ranking.begin(), ranking.end(), experts[token], experts[token] + chosen, is_better);
-    const float peak = score(experts[token][0]);
-    std::sort(experts[token], experts[token] + chosen);
-    float total = 0;
-    for (int64_t i = 0; i < chosen; ++i) total += weights[token][i] = exp(splat(score(experts[token][i]) - peak))[0];
-    for (int64_t i = 0; i < chosen; ++i) weights[token][i] /= total;
-  });
-}
+constexpr int kExpertTasksPerThread = 4;
 
-// Each expert's rows go through one matmul, so its weights are read once.
+// Some of one expert's panels, against all the rows that chose it.
+struct ExpertTask { int64_t expert, first_row, rows, first_panel, panels; };
+
+// Each expert's rows go through one matmul, so its weights are read once. The experts are one job:
+// each is too small to be worth a wait for every thread.
 template <class Weights, auto matmul>
 void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count, Rows<const int32_t> choices,
                    Epilogue epilogue, Output out) {
-  const auto expert_of = [&](int32_t row) { return choices[row / choices.width][row % choices.width]; };
-  std::vector<int32_t> targets(out.count), sources(out.count);
-  std::iota(targets.begin(), targets.end(), 0);
-  std::stable_sort(targets.begin(), targets.end(), [&](int32_t a, int32_t b) { return expert_of(a) < expert_of(b); });
-  for (int64_t i = 0; i < out.count; ++i) sources[i] = in.count == out.count ? targets[i] : targets[i] / choices.width;
-  for (int64_t first = 0, end = 0; first < out.count; first = end) {
-    const int64_t expert = expert_of(targets[first]);
-    while (end < out.count && expert_of(targets[end]) == expert) ++end;
-    matmul(pool, {in.data, end - first, in.width, in.stride, &sources[first]}, all.part(expert, expert_count), epilogue,
-            {out.data, end - first, out.width, out.stride, &targets[first]});
+  const auto expert_of = [&](int64_t row) { return choices[row / choices.width][row % choices.width]; };
+  std::vector<int32_t> ends(expert_count + 1), targets(out.count), sources(out.count);
+  for (int64_t row = 0; row < out.count; ++row) ++ends[expert_of(row) + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());  // starts, until the rows are placed
+  for (int64_t row = 0; row < out.count; ++row) {
+    const int32_t place = ends[expert_of(row)]++;
+    targets[place] = row, sources[place] = in.count == out.count ? row : row / choices.width;
   }
+
+  const int64_t panels = all.count / std::max<int64_t>(expert_count, 1);
+  std::vector<ExpertTask> tasks;
+  for (int64_t expert = 0, first_row = 0; expert < expert_count; first_row = ends[expert++]) {
+    const int64_t rows = ends[expert] - first_row;
+    const int64_t parts = rows ? std::min(panels, ceil_div(rows * kExpertTasksPerThread * pool.size(), out.count)) : 0;
+    for (int64_t part = 0; part < parts; ++part) {
+      const int64_t first = panels * part / parts;
+      tasks.push_back({expert, first_row, rows, first, panels * (part + 1) / parts - first});
+    }
+  }
+
+  pool.for_each(tasks.size(), [&](int64_t number) {
+    static thread_local ThreadPool this_thread(1);
+    const ExpertTask task = tasks[number];
+    const int64_t column = task.first_panel * epilogue.panel_outputs();
+    Epilogue own = epilogue;
+    if (own.bias) {
+      own.bias += task.expert * (own.mode == Mode::gate ? 2 : 1) * out.width + column;
+      own.up_bias = own.bias + out.width;
+    }
+    matmul(this_thread, {in.data, task.rows, in.width, in.stride, &sources[task.first_row]},
+           all.part(task.expert, task.expert * panels + task.first_panel, task.panels), own,
+           {out.data + column, task.rows, out.width - column, out.stride, &targets[task.first_row]});
+  });
 }
 
-void add_experts(ThreadPool& pool, Input results, Input weights, Output out) {
+void sum_experts(ThreadPool& pool, Input results, Input weights, bool adds, Output out) {
   for_each_row(pool, out.count, out.width, [&](int64_t token) {
+    float* __restrict const total = out[token];
+    if (!adds) std::fill_n(total, out.width, 0.0f);
     for (int64_t choice = 0; choice < weights.width; ++choice) {
-      const float* result = results[token * weights.width + choice];
-      for (int64_t i = 0; i < out.width; ++i) out[token][i] += weights[token][choice] * result[i];
+      const float weight = weights[token][choice], *result = results[token * weights.width + choice];
+      for (int64_t i = 0; i < out.width; ++i) total[i] += weight * result[i];
     }
   });
 }

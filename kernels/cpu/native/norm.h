@@ -12,11 +12,15 @@ inline void normalise(const float* in, int64_t width, Norm norm, float* out) {
   }
 }
 
-void norm(ThreadPool& pool, Output in, Input addend, Norm weights, Output out) {
+void norm(ThreadPool& pool, Output in, Input addend, float scale, Norm weights, Output out) {
+  const int64_t size = in.width / weights.groups;
   for_each_row(pool, in.count, in.width, [&](int64_t row) {
     if (addend.data) {
-      for (int64_t i = 0; i < in.width; ++i) in[row][i] += addend[row][i];
+      for (int64_t i = 0; i < in.width; ++i) in[row][i] = (in[row][i] + addend[row][i]) * scale;
     }
-    normalise(in[row], in.width, weights, out[row]);
+    if (!weights.gain) return (void)std::memmove(out[row], in[row], in.width * sizeof(float));
+    for (int64_t start = 0; start < in.width; start += size) {
+      normalise(in[row] + start, size, {weights.gain + start, weights.shift, weights.epsilon}, out[row] + start);
+    }
   });
 }

@@ -12,9 +12,11 @@ namespace lockstep {
 constexpr int kPanelColumns = 32;
 constexpr int kHalfPanel = kPanelColumns / 2;
 constexpr int kBlockTokens = 16;
+constexpr int kConvTaps = 4;
 
 struct BFloat16 { uint16_t bits; };
 struct Float16 { uint16_t bits; };
+struct Float8 { uint8_t bits; };  // E4M3
 enum class Element { float32, bfloat16, float16 };
 
 template <class T>
@@ -63,20 +65,18 @@ struct Panels {
     return start + input * kPanelColumns + (element == Element::bfloat16 ? j % kHalfPanel * 2 + j / kHalfPanel : j);
   }
 
-  Panels part(int64_t index, int64_t parts) const {
-    return {panel(index * (count / parts)), element, count / parts, depth, inputs, patches};
-  }
+  // Some of the panels of one matrix in a stack.
+  Panels part(int64_t, int64_t first, int64_t panels) const { return {panel(first), element, panels, depth, inputs, patches}; }
 };
 
 // The meaning of codes and scales is set out in kernels/quantised.py.
-enum class Encoding { int4, int8, fp8 };
+enum class Encoding { int4, int8, fp8, mxfp4, nvfp4 };
 constexpr uint32_t kZeroMask = 0xfff;
 constexpr float kZeroStep = 1.0f / 8;
-constexpr int kRunInputs = 32;      // a group is a whole number of runs
 constexpr int kLargestGroup = 128;  // its sum of 8-bit by 16-bit products fits in 32 bits
 
 // Codes are [panels][words][32], where a word holds consecutive codes of one column, the first in
-// its lowest bits. It has 32 bits, or for fp8, 16. Scales are [panels][groups][32].
+// its lowest bits. It has 32 bits, or for fp8, 16. Scales are [panels][scale_lines][32].
 struct QuantisedPanels {
   const void* codes;
   const uint32_t* scales;
@@ -84,38 +84,72 @@ struct QuantisedPanels {
   Encoding encoding;
   int64_t count, depth, groups, group_size;
 
-  int64_t column_bytes() const { return groups * group_size / (encoding == Encoding::int4 ? 2 : 1); }
+  bool is_fp4() const { return encoding == Encoding::mxfp4 || encoding == Encoding::nvfp4; }
+  int64_t column_bytes() const { return groups * group_size / (encoding == Encoding::int4 || is_fp4() ? 2 : 1); }
+  int64_t scale_lines() const { return is_fp4() ? (groups + 3) / 4 + 1 : groups; }
 
-  QuantisedPanels part(int64_t index, int64_t parts) const {
-    const int64_t skipped = index * (count / parts) * kPanelColumns;
-    return {static_cast<const char*>(codes) + skipped * column_bytes(), scales + skipped * groups,
-            order ? order + index * depth : nullptr, encoding, count / parts, depth, groups, group_size};
+  QuantisedPanels part(int64_t matrix, int64_t first, int64_t panels) const {
+    const int64_t skipped = first * kPanelColumns;
+    return {static_cast<const char*>(codes) + skipped * column_bytes(), scales + skipped * scale_lines(),
+            order ? order + matrix * depth : nullptr, encoding, panels, depth, groups, group_size};
   }
 };
 
 // One layer's cache as [blocks][heads][2][16 * padded_size]. A block holds its keys transposed,
-// [padded_size][16], and then its values, [16][padded_size]. In an int8 cache, each of those two
-// planes ends with a scale for each token.
+// [padded_size][16], and then its values, [16][padded_size]. In an 8-bit cache, each of those two
+// planes ends with a scale for each token. Either part of a latent cache has only a plane of values.
 struct Cache {
   void* data;
-  std::optional<Element> element;  // none for int8
+  std::optional<Element> element;  // none for 8 bits
+  bool is_float8;
   int64_t heads, padded_size, plane_size;
   Inputs inputs = Inputs::whole;  // queries, and the weights of values
 
   template <class T>
+  T* plane(int64_t index) const {
+    return static_cast<T*>(data) + index * plane_size;
+  }
+  template <class T>
   T* keys(int64_t block, int64_t head) const {
-    return static_cast<T*>(data) + (block * heads + head) * 2 * plane_size;
+    return plane<T>((block * heads + head) * 2);
   }
   template <class T>
   T* values(int64_t block, int64_t head) const {
     return keys<T>(block, head) + plane_size;
   }
-  float* scales(int8_t* plane) const { return reinterpret_cast<float*>(plane + kBlockTokens * padded_size); }
+  template <class Byte>
+  float* scales(Byte* plane) const {
+    return reinterpret_cast<float*>(plane + kBlockTokens * padded_size);
+  }
 };
+
+struct LatentCache { Cache latents, rope_keys; };
 
 // Query head h reads KV head (h + group_offset) / group_size.
 struct Heads {
   int64_t queries, size, group_size, group_offset, window;
+  float scale, softcap;  // a softcap of 0 is none
+};
+
+// What each query head adds to its softmax. Either may be null.
+struct ScoreBiases { const float *slopes, *sinks; };
+
+// Rows for each position. Either may be absent.
+struct Rope {
+  Rows<const float> rotations;
+  const float* query_scales;
+};
+
+// These two are set out in kernels/operands.py.
+struct Recurrence {
+  int64_t keys, values, key_size, value_size, group_size, group_offset;
+  const float *decay_rate, *step_bias, *skip;
+};
+
+struct Router {
+  bool is_sigmoid, renormalises;
+  const float *bias, *scales;
+  int64_t groups, chosen_groups;
 };
 
 // Token t stands at positions[t] of the sequence in slots[t]. A slot's tokens are consecutive.
@@ -123,6 +157,7 @@ struct Batch {
   const int32_t* slots;
   const int32_t* positions;
   Rows<const int32_t> block_tables;
+  const int32_t *state_sources, *state_targets;
 };
 
 // Every array but `slots` and `positions` is indexed by slot.
@@ -143,18 +178,21 @@ struct Penalties {
 };
 
 struct Norm {
-  const float *gain, *shift;  // no shift means RMSNorm
+  const float *gain, *shift;  // no shift means RMSNorm, and no gain no norm
   float epsilon;
+  int64_t groups = 1;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh };
+enum class Activation { none, silu, gelu, gelu_tanh, relu2, sigmoid, swigluoai };
 enum class Mode { store, add, gate };
 
 // What happens to a matmul's sums on their way out.
 struct Epilogue {
   Mode mode;
   Activation activation;
-  const float* bias;
+  const float *bias, *up_bias;
+
+  int panel_outputs() const { return mode == Mode::gate ? kHalfPanel : kPanelColumns; }
 };
 
 using Input = Rows<const float>;
@@ -164,14 +202,20 @@ using Output = Rows<float>;
 struct Operations {
   void (*embed)(ThreadPool&, const int32_t* tokens, Panels, int64_t first_token,
                 int64_t token_count, float scale, Output);
-  void (*norm)(ThreadPool&, Output, Input addend, Norm, Output);
+  void (*norm)(ThreadPool&, Output, Input addend, float scale, Norm, Output);
+  void (*apply_gate)(ThreadPool&, Output, Input gate, Activation);
+  void (*softcap)(ThreadPool&, Output, float cap);
   void (*linear)(ThreadPool&, Input, Panels, Epilogue, Output);
-  void (*route)(ThreadPool&, Input scores, Rows<int32_t> experts, Output weights);
+  void (*route)(ThreadPool&, Input scores, Router, Rows<int32_t> experts, Output weights);
   void (*expert_linear)(ThreadPool&, Input, Panels, int64_t experts, Rows<const int32_t> choices, Epilogue, Output);
-  void (*add_experts)(ThreadPool&, Input results, Input weights, Output);
+  void (*sum_experts)(ThreadPool&, Input results, Input weights, bool adds, Output);
   void (*pair_with_previous)(ThreadPool&, Input, Batch, Output state, Output);
-  void (*rope_and_cache)(ThreadPool&, Output qkv, Input rotations, Norm, Heads, Batch, Cache);
-  void (*attend)(ThreadPool&, Input qkv, Heads, const float* slopes, Batch, Cache, Output);
+  void (*rope_and_cache)(ThreadPool&, Output qkv, Rope, Norm, Heads, Batch, Cache);
+  void (*attend)(ThreadPool&, Input qkv, Heads, ScoreBiases, Batch, Cache, Output);
+  void (*rope_and_cache_latent)(ThreadPool&, Output rope_queries, Output kv, Norm, Input rotations, Batch, LatentCache);
+  void (*attend_latent)(ThreadPool&, Input queries, Input rope_queries, Heads, Batch, LatentCache, Output);
+  void (*causal_conv)(ThreadPool&, Input, Input taps, const float* bias, Batch, Output state, Output);
+  void (*linear_attention)(ThreadPool&, Input qkv, Input gates, Recurrence, Batch, Output state, Output);
   void (*apply_bitmask)(ThreadPool&, Output logits, const int32_t* rows, Rows<const int32_t> masks);
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);

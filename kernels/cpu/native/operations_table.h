@@ -16,19 +16,25 @@
 
 #include "linear.h"
 #include "norm.h"
+#include "quantised_codes.h"
 #include "quantised_linear.h"
 
 #include "cache_matmuls.h"
+#include "token_runs.h"
 
 #include "attention.h"
 #include "embedding.h"
 #include "experts.h"
+#include "latent_attention.h"
+#include "linear_attention.h"
 #include "previous.h"
 #include "rope.h"
+#include "router.h"
 #include "sampling.h"
 
 const Operations operations = {
-    embed, norm, linear, route, expert_linear<Panels, linear>, add_experts, pair_with_previous,
-    rope_and_cache, attend, apply_bitmask, penalise, sample, log_sum_exp,
+    embed, norm, apply_gate, softcap, linear, route, expert_linear<Panels, linear>, sum_experts, pair_with_previous,
+    rope_and_cache, attend, rope_and_cache_latent, attend_latent, causal_conv, linear_attention,
+    apply_bitmask, penalise, sample, log_sum_exp,
     quantised_embed, quantised_linear, expert_linear<QuantisedPanels, quantised_linear>,
 };

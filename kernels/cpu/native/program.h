@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <map>
 
@@ -32,18 +33,27 @@ class Program {
     });
   }
 
-  void norm(Object in, Object weights, Object out, Object addend) {
+  void norm(Object in, Object weights, Object out, Object addend, float scale) {
     const Output source = hold(in).rows<float>(), target = hold(out).rows<float>();
     const Input extra = addend.is_none() ? Input{} : hold(addend).rows<const float>();
     const auto fits = [&](auto rows) { return rows.count == source.count && rows.width == source.width; };
     require(fits(target) && (addend.is_none() || fits(extra)), "norm: shapes differ");
-    add(operations_.norm, source, extra, read_norm(weights, source.width), target);
+    add(operations_.norm, source, extra, scale, weights.is_none() ? Norm{} : read_norm(weights, source.width), target);
   }
+
+  void apply_gate(Object in, Object gate, const std::string& activation) {
+    const Output rows = hold(in).rows<float>();
+    const Input gates = hold(gate).rows<const float>();
+    require(gates.count == rows.count && (gates.width == 1 || gates.width == rows.width), "apply_gate: shapes differ");
+    add(operations_.apply_gate, rows, gates, read_activation(activation));
+  }
+
+  void softcap(Object in, float cap) { add(operations_.softcap, hold(in).rows<float>(), cap); }
 
   void linear(Object in, Object weights, const std::string& mode, const std::string& activation, Object out) {
     const Input source = hold(in).rows<const float>();
     const Output target = hold(out).rows<float>();
-    const Epilogue epilogue = read_epilogue(mode, activation, optional(weights.attr("bias"), target.width));
+    const Epilogue epilogue = read_epilogue(mode, activation, weights, 1, target.width);
     with_panels(weights, 1, operations_.linear, operations_.quantised_linear, [&](auto operation, auto panels) {
       require(source.count == target.count && source.width == panels.depth &&
                   panels_for(target.width, epilogue) == panels.count,
@@ -52,14 +62,18 @@ class Program {
     });
   }
 
-  void route(Object scores, Object experts, Object weights) {
+  void route(Object scores, Object router, Object experts, Object weights) {
     const Input source = hold(scores).rows<const float>();
     const auto chosen = hold(experts).rows<int32_t>();
     const Output shares = hold(weights).rows<float>();
     require(chosen.count == source.count && shares.count == source.count && shares.width == chosen.width &&
                 chosen.width <= source.width,
             "route: shapes differ");
-    add(operations_.route, source, chosen, shares);
+    const Router rule{router.attr("is_sigmoid").cast<bool>(), router.attr("renormalises").cast<bool>(),
+                      optional(router.attr("bias"), source.width), optional(router.attr("scales"), source.width),
+                      integer(router, "groups"), integer(router, "chosen_groups")};
+    require(rule.groups == 1 || (rule.chosen_groups <= rule.groups && 2 * rule.groups <= source.width), "route: bad groups");
+    add(operations_.route, source, rule, chosen, shares);
   }
 
   void expert_linear(Object in, Object weights, int64_t count, Object experts, const std::string& mode,
@@ -67,7 +81,7 @@ class Program {
     const Input source = hold(in).rows<const float>();
     const auto chosen = hold(experts).rows<const int32_t>();
     const Output target = hold(out).rows<float>();
-    const Epilogue epilogue = read_epilogue(mode, activation, nullptr);
+    const Epilogue epilogue = read_epilogue(mode, activation, weights, count, target.width);
     const auto add_product = [&](auto operation, auto panels) {
       require(target.count == chosen.count * chosen.width &&
                   (source.count == chosen.count || source.count == target.count) && source.width == panels.depth &&
@@ -78,12 +92,12 @@ class Program {
     with_panels(weights, count, operations_.expert_linear, operations_.quantised_expert_linear, add_product);
   }
 
-  void add_experts(Object results, Object weights, Object out) {
+  void sum_experts(Object results, Object weights, bool adds, Object out) {
     const Input source = hold(results).rows<const float>(), shares = hold(weights).rows<const float>();
     const Output target = hold(out).rows<float>();
     require(shares.count == target.count && source.count == shares.count * shares.width && source.width == target.width,
-            "add_experts: shapes differ");
-    add(operations_.add_experts, source, shares, target);
+            "sum_experts: shapes differ");
+    add(operations_.sum_experts, source, shares, adds, target);
   }
 
   void pair_with_previous(Object in, Object batch, Object state, Object out) {
@@ -94,25 +108,75 @@ class Program {
     add(operations_.pair_with_previous, source, read_batch(batch, source.count), kept, target);
   }
 
-  void rope_and_cache(Object qkv, Object rotations, Object heads, Object batch, Object cache, Object norm) {
+  void rope_and_cache(Object qkv, Object rotations, Object heads, Object batch, Object cache, Object norm, Object query_scales) {
     const Output rows = hold(qkv).rows<float>();
-    const Input table = hold(rotations).rows<const float>();
-    const Cache layer = hold(cache).cache();
-    const Heads layout = read_heads(heads, layer, rows.width);
-    require(table.width == layout.size, "rope_and_cache: shapes differ");
-    add(operations_.rope_and_cache, rows, table, norm.is_none() ? Norm{} : read_norm(norm, 2 * layout.size), layout,
-        read_batch(batch, rows.count), layer);
+    const Rope rope{rotations.is_none() ? Input{} : hold(rotations).rows<const float>(), optional(query_scales, 0)};
+    Cache layer = hold(cache).cache();
+    if (integer(heads, "key_values") == 0) layer.heads = 0;
+    const Heads layout = read_heads(heads, layer);
+    require((rotations.is_none() || rope.rotations.width == layout.size) && rows.width == (layout.queries + 2 * layer.heads) * layout.size,
+            "rope_and_cache: shapes differ");
+    Norm gains = norm.is_none() ? Norm{} : read_norm(norm, layout.size);
+    if (gains.gain) gains.groups = Tensor(norm.attr("gain")).length() / layout.size;
+    add(operations_.rope_and_cache, rows, rope, gains, layout, read_batch(batch, rows.count), layer);
   }
 
-  void attend(Object qkv, Object heads, Object batch, Object cache, Object out, Object slopes) {
+  void attend(Object qkv, Object heads, Object batch, Object cache, Object out, Object slopes, Object sinks) {
     const Input rows = hold(qkv).rows<const float>();
     const Output target = hold(out).rows<float>();
     Cache layer = hold(cache).cache();
-    const Heads layout = read_heads(heads, layer, rows.width);
+    const Heads layout = read_heads(heads, layer);
     layer.inputs = arithmetic_.inputs_for(layer.element, layout.size);
-    require(target.count == rows.count && target.width == layout.queries * layout.size, "attend: shapes differ");
-    const float* alibi = optional(slopes, layout.queries);
-    add(operations_.attend, rows, layout, alibi, read_batch(batch, rows.count), layer, target);
+    require(target.count == rows.count && target.width == layout.queries * layout.size && rows.width >= target.width,
+            "attend: shapes differ");
+    const ScoreBiases biases{optional(slopes, layout.queries), optional(sinks, layout.queries)};
+    add(operations_.attend, rows, layout, biases, read_batch(batch, rows.count), layer, target);
+  }
+
+  void rope_and_cache_latent(Object rope_queries, Object kv, Object norm, Object rotations, Object batch, Object cache) {
+    const Output queries = hold(rope_queries).rows<float>(), rows = hold(kv).rows<float>();
+    const Input table = hold(rotations).rows<const float>();
+    const int64_t size = rows.width - table.width;
+    require(queries.count == rows.count && queries.width % table.width == 0, "rope_and_cache_latent: shapes differ");
+    add(operations_.rope_and_cache_latent, queries, rows, read_norm(norm, size), table, read_batch(batch, rows.count),
+        read_latent_cache(cache, size, table.width));
+  }
+
+  void attend_latent(Object queries, Object rope_queries, Object heads, Object batch, Object cache, Object out) {
+    const Input rows = hold(queries).rows<const float>(), rope_rows = hold(rope_queries).rows<const float>();
+    const Output target = hold(out).rows<float>();
+    const LatentCache layer = read_latent_cache(cache, integer(heads, "size"), rope_rows.width / std::max<int64_t>(1, integer(heads, "queries")));
+    const Heads layout = read_heads(heads, layer.latents);
+    require(rope_rows.count == rows.count && target.count == rows.count && rows.width == layout.queries * layout.size &&
+                target.width == rows.width,
+            "attend_latent: shapes differ");
+    add(operations_.attend_latent, rows, rope_rows, layout, read_batch(batch, rows.count), layer, target);
+  }
+
+  void causal_conv(Object in, Object taps, Object bias, Object batch, Object state, Object out) {
+    const Input source = hold(in).rows<const float>(), weights = hold(taps).rows<const float>();
+    const Output kept = hold(state).rows<float>(), target = hold(out).rows<float>();
+    require(weights.count == kConvTaps && weights.width == source.width && kept.width == (kConvTaps - 1) * source.width &&
+                target.count == source.count && target.width == source.width,
+            "causal_conv: shapes differ");
+    add(operations_.causal_conv, source, weights, hold(bias).vector<const float>(source.width),
+        read_batch(batch, source.count, true), kept, target);
+  }
+
+  void linear_attention(Object qkv, Object gates, Object recurrence, Object batch, Object state, Object out) {
+    const Input rows = hold(qkv).rows<const float>(), gate_rows = hold(gates).rows<const float>();
+    const Output kept = hold(state).rows<float>(), target = hold(out).rows<float>();
+    const Object heads = recurrence.attr("heads");
+    const int64_t count = integer(heads, "values");
+    const auto constant = [&](const char* name) { return optional(recurrence.attr(name), count); };
+    const Recurrence layer{integer(heads, "keys"), count, integer(heads, "key_size"), integer(heads, "value_size"),
+                           integer(heads, "group_size"), integer(heads, "group_offset"),
+                           constant("decay_rate"), constant("step_bias"), constant("skip")};
+    require(rows.width == integer(heads, "qkv_width") && kept.width == integer(heads, "state_width") &&
+                gate_rows.count == rows.count && gate_rows.width == (layer.skip ? 1 : 2) * count &&
+                target.count == rows.count && target.width == count * layer.value_size,
+            "linear_attention: shapes differ");
+    add(operations_.linear_attention, rows, gate_rows, layer, read_batch(batch, rows.count, true), kept, target);
   }
 
   void apply_bitmask(Object logits, Object rows, Object masks) {
@@ -189,17 +253,18 @@ class Program {
   // The loader makes each matrix's order by sorting, so it is trusted to be a permutation.
   QuantisedPanels read_quantised(const Object& weights, int64_t matrices) {
     static const std::map<std::string, Encoding> encodings{
-        {"int4", Encoding::int4}, {"int8", Encoding::int8}, {"fp8", Encoding::fp8}};
+        {"int4", Encoding::int4}, {"int8", Encoding::int8}, {"fp8", Encoding::fp8},
+        {"mxfp4", Encoding::mxfp4}, {"nvfp4", Encoding::nvfp4}};
     const Object scaling = weights.attr("scaling"), scheme = scaling.attr("scheme"), order = scaling.attr("order");
     QuantisedPanels panels{};
     panels.encoding = encodings.at(scheme.attr("encoding").cast<std::string>());
     panels.depth = scaling.attr("inputs").cast<int64_t>();
     const int64_t size = panels.group_size = scheme.attr("group_size").cast<int64_t>();
-    require(size > 0 && size <= kLargestGroup && size % kRunInputs == 0, "unsupported group size");
+    require(panels.encoding == Encoding::nvfp4 ? size == 16 : size > 0 && size <= kLargestGroup && size % 32 == 0, "unsupported group size");
     panels.groups = (panels.depth + size - 1) / size;
     if (!order.is_none()) panels.order = hold(order).vector<const int32_t>(matrices * panels.depth);
 
-    const auto scales = hold(scaling.attr("scales")).panels_of<uint32_t>(panels.groups);
+    const auto scales = hold(scaling.attr("scales")).panels_of<uint32_t>(panels.scale_lines());
     panels.scales = scales.data, panels.count = scales.count;
     const auto take_codes = [&](auto word) {
       const auto codes = hold(weights.attr("data")).panels_of<decltype(word)>(panels.column_bytes() / sizeof word);
@@ -212,37 +277,51 @@ class Program {
 
   Norm read_norm(const Object& norm, int64_t width) {
     return {hold(norm.attr("gain")).vector<const float>(width), optional(norm.attr("shift"), width),
-            norm.attr("epsilon").cast<float>()};
+            norm.attr("epsilon").cast<float>(), integer(norm, "groups")};
   }
 
-  static Epilogue read_epilogue(const std::string& mode, const std::string& activation, const float* bias) {
+  static int64_t integer(const Object& owner, const char* name) { return owner.attr(name).cast<int64_t>(); }
+
+  static Activation read_activation(const std::string& name) {
+    static const std::map<std::string, Activation> activations{
+        {"none", Activation::none},   {"silu", Activation::silu},       {"gelu", Activation::gelu},
+        {"relu2", Activation::relu2}, {"sigmoid", Activation::sigmoid}, {"gelu_tanh", Activation::gelu_tanh},
+        {"swigluoai", Activation::swigluoai}};
+    return activations.at(name);
+  }
+
+  Epilogue read_epilogue(const std::string& mode, const std::string& activation, const Object& weights, int64_t matrices,
+                         int64_t outputs) {
     static const std::map<std::string, Mode> modes{{"store", Mode::store}, {"add", Mode::add}, {"gate", Mode::gate}};
-    static const std::map<std::string, Activation> activations{{"none", Activation::none},
-                                                               {"silu", Activation::silu},
-                                                               {"gelu", Activation::gelu},
-                                                               {"gelu_tanh", Activation::gelu_tanh}};
-    return {modes.at(mode), activations.at(activation), bias};
+    const float* bias = optional(weights.attr("bias"), matrices * outputs * (mode == "gate" ? 2 : 1));
+    return {modes.at(mode), read_activation(activation), bias, bias ? bias + outputs : nullptr};
   }
 
   static int64_t panels_for(int64_t outputs, Epilogue epilogue) {
-    const int64_t columns = epilogue.mode == Mode::gate ? kHalfPanel : kPanelColumns;
-    return (outputs + columns - 1) / columns;
+    return (outputs + epilogue.panel_outputs() - 1) / epilogue.panel_outputs();
   }
 
-  Batch read_batch(const Object& batch, int64_t tokens) {
-    return {hold(batch.attr("slots")).vector<const int32_t>(tokens),
-            hold(batch.attr("positions")).vector<const int32_t>(tokens),
-            hold(batch.attr("block_tables")).rows<const int32_t>()};
+  Batch read_batch(const Object& batch, int64_t tokens, bool with_state = false) {
+    const auto column = [&](const char* name) { return hold(batch.attr(name)).vector<const int32_t>(tokens); };
+    return {column("slots"), column("positions"), hold(batch.attr("block_tables")).rows<const int32_t>(),
+            with_state ? column("state_sources") : nullptr, with_state ? column("state_targets") : nullptr};
   }
 
-  static Heads read_heads(const Object& heads, Cache cache, int64_t qkv_width) {
-    const auto field = [&](const char* name) { return heads.attr(name).cast<int64_t>(); };
-    const int64_t window = heads.attr("window").is_none() ? INT32_MAX : field("window");
-    const Heads layout{field("queries"), field("size"), field("group_size"), field("group_offset"), window};
-    require(field("key_values") == cache.heads && layout.size <= cache.padded_size &&
-                qkv_width == (layout.queries + 2 * cache.heads) * layout.size,
-            "the heads, the cache and the QKV rows disagree");
-    return layout;
+  static Heads read_heads(const Object& heads, Cache cache) {
+    const auto or_else = [&](const char* name, auto absent) {
+      return heads.attr(name).is_none() ? absent : heads.attr(name).cast<decltype(absent)>();
+    };
+    const int64_t size = integer(heads, "size");
+    require(integer(heads, "key_values") == cache.heads && size <= cache.padded_size, "the heads and the cache disagree");
+    return {integer(heads, "queries"), size, integer(heads, "group_size"), integer(heads, "group_offset"),
+            or_else("window", int64_t{INT32_MAX}), or_else("scale", 1.0f / std::sqrt(static_cast<float>(size))),
+            or_else("softcap", 0.0f)};
+  }
+
+  LatentCache read_latent_cache(const Object& cache, int64_t size, int64_t rope_size) {
+    const LatentCache parts{hold(cache.attr("latents")).latent_cache(), hold(cache.attr("rope_keys")).latent_cache()};
+    require(size <= parts.latents.padded_size && rope_size <= parts.rope_keys.padded_size, "the latent cache is too narrow");
+    return parts;
   }
 
   const Operations& operations_;

@@ -9,43 +9,61 @@ inline void rotate(float* __restrict head, const float* __restrict rotation, int
   }
 }
 
-// Returns the scale, which takes 127 to the largest magnitude.
-inline float round_to_bytes(const float* head, int64_t size, int8_t* bytes, int64_t stride) {
-  const float scale = largest_magnitude(head, size) / INT8_MAX;
-  for (int64_t i = 0; i < size; ++i) bytes[i * stride] = static_cast<int8_t>(nearest_short(head[i] / scale));
-  return scale;
+// Stores a token's key or value in a plane: down a column if `is_transposed`, and else along a row.
+// In 8 bits, its scale takes the largest code to the largest magnitude.
+template <class Stored>
+inline void write_head(const Cache& cache, Stored* plane, int64_t offset, bool is_transposed, const float* head, int64_t size) {
+  Stored* const target = plane + (is_transposed ? offset : offset * cache.padded_size);
+  const int64_t stride = is_transposed ? kBlockTokens : 1;
+  if constexpr (sizeof(Stored) == 1) {
+    const float scale = largest_magnitude(head, size) / (std::is_same_v<Stored, Float8> ? 448 : INT8_MAX);
+    cache.scales(plane)[offset] = scale;
+    for (int64_t i = 0; i < size; ++i) narrow(head[i] / scale, target[i * stride]);
+  } else {
+    for (int64_t i = 0; i < size; ++i) narrow(head[i], target[i * stride]);
+  }
+  if (!is_transposed) std::fill(target + size, target + cache.padded_size, Stored{});
 }
 
-void rope_and_cache(ThreadPool& pool, Output qkv, Input rotations, Norm norm, Heads heads, Batch batch,
-                    Cache cache) {
+// norm.groups says how many of queries, keys and values it has gains for.
+void rope_and_cache(ThreadPool& pool, Output qkv, Rope rope, Norm norm, Heads heads, Batch batch, Cache cache) {
   with_element(cache, [&](auto stored) {
     using Stored = decltype(stored);
     for_each_row(pool, qkv.count, 4 * qkv.width, [&](int64_t token) {
-      const int64_t position = batch.positions[token], offset = position % kBlockTokens;
+      const int64_t position = batch.positions[token], offset = position % kBlockTokens, size = heads.size;
       const int64_t block = batch.block_tables[batch.slots[token]][position / kBlockTokens];
-      for (int64_t head = 0; head < heads.queries + cache.heads; ++head) {
-        float* const values = qkv[token] + head * heads.size;
-        if (norm.gain) {
-          const float* gain = norm.gain + (head < heads.queries ? 0 : heads.size);
-          normalise(values, heads.size, {gain, nullptr, norm.epsilon}, values);
-        }
-        rotate(values, rotations[position], heads.size / 2);
+      for (int64_t head = 0; head < heads.queries + 2 * cache.heads; ++head) {
+        float* const values = qkv[token] + head * size;
+        const int kind = (head >= heads.queries) + (head >= heads.queries + cache.heads);
+        if (norm.gain && kind < norm.groups) normalise(values, size, {norm.gain + kind * size, nullptr, norm.epsilon}, values);
+        if (rope.rotations.data && kind < 2) rotate(values, rope.rotations[position], size / 2);
+        for (int64_t i = 0; rope.query_scales && kind == 0 && i < size; ++i) values[i] *= rope.query_scales[position];
       }
       for (int64_t head = 0; head < cache.heads; ++head) {
-        const float* key = qkv[token] + (heads.queries + head) * heads.size;
-        const float* value = key + cache.heads * heads.size;
-        Stored* const keys = cache.keys<Stored>(block, head);
-        Stored* const values = cache.values<Stored>(block, head);
-        Stored* const cached_value = values + offset * cache.padded_size;
-        if constexpr (std::is_same_v<Stored, int8_t>) {
-          cache.scales(keys)[offset] = round_to_bytes(key, heads.size, keys + offset, kBlockTokens);
-          cache.scales(values)[offset] = round_to_bytes(value, heads.size, cached_value, 1);
-        } else {
-          for (int64_t i = 0; i < heads.size; ++i) narrow(key[i], keys[offset + i * kBlockTokens]);
-          for (int64_t i = 0; i < heads.size; ++i) narrow(value[i], cached_value[i]);
-        }
-        std::fill(cached_value + heads.size, cached_value + cache.padded_size, Stored{});
+        const float* key = qkv[token] + (heads.queries + head) * size;
+        write_head(cache, cache.keys<Stored>(block, head), offset, true, key, size);
+        write_head(cache, cache.values<Stored>(block, head), offset, false, key + cache.heads * size, size);
       }
+    });
+  });
+}
+
+void rope_and_cache_latent(ThreadPool& pool, Output rope_queries, Output kv, Norm norm, Input rotations, Batch batch,
+                           LatentCache cache) {
+  const int64_t rope_size = rotations.width, size = kv.width - rope_size;
+  with_element(cache.latents, [&](auto stored) {
+    using Stored = decltype(stored);
+    for_each_row(pool, kv.count, 4 * (kv.width + rope_queries.width), [&](int64_t token) {
+      const int64_t position = batch.positions[token], offset = position % kBlockTokens;
+      const int64_t block = batch.block_tables[batch.slots[token]][position / kBlockTokens];
+      for (int64_t start = 0; start < rope_queries.width; start += rope_size) {
+        rotate(rope_queries[token] + start, rotations[position], rope_size / 2);
+      }
+      float *const latent = kv[token], *const rope_key = latent + size;
+      normalise(latent, size, norm, latent);
+      rotate(rope_key, rotations[position], rope_size / 2);
+      write_head(cache.latents, cache.latents.plane<Stored>(block), offset, false, latent, size);
+      write_head(cache.rope_keys, cache.rope_keys.plane<Stored>(block), offset, false, rope_key, rope_size);
     });
   });
 }

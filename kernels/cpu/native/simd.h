@@ -33,6 +33,11 @@ inline Floats shrunk_float8(HalfWords high_bytes) {
   return load(read_as<std::array<Float16, kLanes>>(&halves).data());
 }
 
+inline Floats load(const Float8* source) {
+  typedef uint8_t Codes __attribute__((vector_size(kLanes)));
+  return shrunk_float8(__builtin_convertvector(read_as<Codes>(source), HalfWords) << 8) * kFloat8Shrinkage;
+}
+
 // The tail of a row goes through the same vector arithmetic as the rest, padded with `filler`.
 inline Floats load_up_to(const float* source, int64_t count, float filler) {
   if (count >= kLanes) return load(source);
@@ -145,6 +150,16 @@ inline void narrow(float value, Float16& target) {
   target.bits = bits | (std::signbit(value) ? 0x8000 : 0);
 }
 
+// The magnitude must be at most 448.
+inline void narrow(float value, Float8& target) {
+  const float magnitude = std::fabs(value);
+  const uint32_t rebiased = read_as<uint32_t>(&magnitude) - (120u << 23);
+  const uint32_t bits = magnitude < 0x1p-6f ? nearest_short(magnitude * 0x1p9f) : (rebiased + 0x7ffff + (rebiased >> 20 & 1)) >> 20;
+  target.bits = bits | (std::signbit(value) ? 0x80 : 0);
+}
+
+inline void narrow(float value, int8_t& target) { target = static_cast<int8_t>(nearest_short(value)); }
+
 // Turn run-time choices into template arguments.
 template <class Body>
 inline void with_element(Element element, const Body& body) {
@@ -157,7 +172,7 @@ inline void with_element(Element element, const Body& body) {
 
 template <class Body>
 inline void with_element(const Cache& cache, const Body& body) {
-  cache.element ? with_element(*cache.element, body) : body(int8_t{});
+  cache.element ? with_element(*cache.element, body) : cache.is_float8 ? body(Float8{}) : body(int8_t{});
 }
 
 template <int kMost, class Body>

@@ -78,12 +78,24 @@ class Tensor {
 
   Cache cache() const {
     require(shape_.size() == 5 && shape_[2] == 2 && shape_[3] == kBlockTokens, "expected a cache");
-    const int64_t width = shape_[4], plane_size = kBlockTokens * width;
-    if (dtype_ != "torch.int8") return {data_, element(), shape_[1], width, plane_size};
-    return {data_, std::nullopt, shape_[1], width - int64_t{sizeof(float)}, plane_size};
+    return planes(shape_[1]);
   }
 
+  Cache latent_cache() const {
+    require(shape_.size() == 3 && shape_[1] == kBlockTokens, "expected a latent cache");
+    return planes(1);
+  }
+
+  int64_t length() const { return shape_[0]; }
+
  private:
+  Cache planes(int64_t heads) const {
+    const int64_t width = shape_.back(), plane_size = kBlockTokens * width;
+    const bool is_float8 = dtype_ == "torch.uint8";
+    if (!is_float8 && dtype_ != "torch.int8") return {data_, element(), false, heads, width, plane_size};
+    return {data_, std::nullopt, is_float8, heads, width - int64_t{sizeof(float)}, plane_size};
+  }
+
   template <class T>
   void expect() const {
     const std::string wanted = (std::is_floating_point_v<T> ? "torch.float" : "torch.int") + std::to_string(8 * sizeof(T));

@@ -59,7 +59,7 @@ struct Lookahead {
 // sums: one panel's, with their rows `stride` apart. A gated panel holds sixteen gate columns and then
 // their sixteen up columns.
 inline void finish(const float* sums, int64_t stride, Epilogue epilogue, int64_t panel, Output out) {
-  const int outputs = epilogue.mode == Mode::gate ? kHalfPanel : kPanelColumns;
+  const int outputs = epilogue.panel_outputs();
   for (int column = 0; column < outputs; column += kLanes) {
     const int64_t target = panel * outputs + column, room = out.width - target;
     for (int64_t row = 0; row < out.count; ++row) {
@@ -67,7 +67,11 @@ inline void finish(const float* sums, int64_t stride, Epilogue epilogue, int64_t
       if (epilogue.bias) values += load_up_to(epilogue.bias + target, room, 0);
       values = activate(epilogue.activation, values);
       if (epilogue.mode == Mode::add) values += load_up_to(out[row] + target, room, 0);
-      if (epilogue.mode == Mode::gate) values *= load(sums + row * stride + kHalfPanel + column);
+      if (epilogue.mode == Mode::gate) {
+        Floats up = load(sums + row * stride + kHalfPanel + column);
+        if (epilogue.bias) up += load_up_to(epilogue.up_bias + target, room, 0);
+        values *= gated_factor(epilogue.activation, up);
+      }
       store_up_to(out[row] + target, room, values);
     }
   }

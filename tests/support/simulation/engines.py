@@ -7,6 +7,7 @@ from zlib import crc32
 
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.errors import RequestError
+from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.request import Candidate, Token
 from lockstep.engine.scheduling.scheduler import Scheduler
@@ -115,7 +116,7 @@ class Pool:
 
 class SteppedEngine(Engine):
     def __init__(self, config, limits, blocks, model):
-        self.scheduler = Scheduler(config, limits, KVCacheManager({}, blocks))
+        self.scheduler = Scheduler(config, limits, KVCacheManager(CacheLayout(), blocks))
         super().__init__(self.scheduler, model, proposers=[])
         self.started = set()  # the requests that have left the queue, and not ended
         self.is_blocked = False  # as by a follower that is frozen
