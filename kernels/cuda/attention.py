@@ -45,7 +45,7 @@ class _Tile(NamedTuple):
 
 def _tile(hardware: Hardware, padded_size: int) -> _Tile:
     if padded_size > 256:  # the registers hold the sums of few queries
-        return _Tile(keys=16, warps=8, stages=5 if hardware.has_tma else 3, programs=1, queries=16)
+        return _Tile(keys=16, warps=8, stages=7 if hardware.has_tma else 5, programs=1, queries=16)
     if padded_size > 128:
         return _Tile(keys=32, warps=8, stages=5 if hardware.has_tma else 3, programs=1)
     if padded_size > 64:

@@ -86,7 +86,9 @@ def _causal_conv(
     tap0, tap1, tap2 = _three_rows(taps + column, inside, WIDTH)
     tap3, shift = tl.load(taps + 3 * WIDTH + column, inside), tl.load(bias + column, inside)
     source = state + tl.load(sources + start).to(tl.int64) * 3 * WIDTH + column
-    x0, x1, x2 = _three_rows(source, inside & (tl.load(positions + start) > 0), WIDTH)
+    x0, x1, x2 = _three_rows(
+        source, column < tl.where(tl.load(positions + start) > 0, WIDTH, 0), WIDTH
+    )
     for token in tl.range(start, end, num_stages=4):
         x3 = tl.load(x + token * x_stride + column, inside, 0.0).to(tl.float32)
         result = activate(shift + tap0 * x0 + tap1 * x1 + tap2 * x2 + tap3 * x3, "silu")
@@ -154,7 +156,8 @@ def _linear_attention(
     decay_rate, step_bias = tl.load(decay_rates + head), tl.load(step_biases + head)
 
     source = places + tl.load(sources + start).to(tl.int64) * block_size
-    memory = tl.load(source, inside & (tl.load(positions + start) > 0), 0.0)
+    is_known = element < tl.where(tl.load(positions + start) > 0, KEY_SIZE, 0)
+    memory = tl.load(source, inside & is_known[None, :], 0.0)
     for token in range(start, end):
         row, gate = qkv + token * qkv_stride, gates + token * gates_stride + head
         q = tl.load(row + query_column, is_element, 0.0).to(tl.float32)

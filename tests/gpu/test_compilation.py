@@ -64,6 +64,11 @@ def named(binaries, *names):
     return found
 
 
+def has_few_queries(binary):
+    """Then it runs on `mma`, whose operands pass through registers, on every target."""
+    return binary["constants"].get("TILE_QUERIES", 64) < 64
+
+
 def distinct(binaries, fact, *constants):
     """The values of `fact`, among the variants of one target that share these constants."""
     values = defaultdict(set)
@@ -107,13 +112,13 @@ def test_registers_spills_and_shared_memory_are_within_budget(binaries):
 def test_every_variant_sums_in_one_order(binaries):
     multiplying = named(binaries, "attend", *MATMULS)
     for each in multiplying:
-        assert each["dots"] == [DOT[each["capability"]]], each
+        assert each["dots"] == [DOT[80 if has_few_queries(each) else each["capability"]]], each
     # How many neighbouring inputs a thread holds decides which 16 an instruction adds together.
-    orders = [distinct(multiplying, "operand_widths", "ENCODING", "SIZE")]
+    orders = [distinct(multiplying, "operand_widths", "ENCODING", "SIZE", "ROPE")]
     # Which thread holds which value decides the order of a softmax's sum, and of a norm's.
     for name, size in ("attend", "SIZE"), ("_norm", "WIDTH"):
         assert all(each["sum_layouts"] for each in named(binaries, name))
-        orders.append(distinct(named(binaries, name), "sum_layouts", size))
+        orders.append(distinct(named(binaries, name), "sum_layouts", size, "ROPE"))
     for values in orders:
         assert {len(each) for each in values.values()} == {1}, values
 
@@ -152,6 +157,7 @@ def test_main_loops_load_ahead_and_fence_those_loads(binaries):
         feeds_dot = "cp.async" in loop and not (
             constants.get("ENCODING") and each["has_descriptor"]
         )
+        feeds_dot &= not has_few_queries(each)
         if feeds_dot and each["capability"] >= 90 and Version(each["triton"]) >= FIRST_FENCING:
             assert "fence.proxy.async" in loop, each
 

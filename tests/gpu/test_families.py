@@ -33,6 +33,7 @@ def test_is_accurate_and_chunking_changes_no_bit(family, target, dtype, tmp_path
                     prompt_logprobs=0,
                 )
             )
+        assert output.error is None
         replies.append(output.prompt_tokens + output.tokens)
     assert replies[0] == replies[1]
 

@@ -1,5 +1,6 @@
 """The second stage: each Triton kernel against the PyTorch reference, and against its own bits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,22 +9,23 @@ from torch import Tensor
 
 from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.engine.devices.choice import choose_kernels, open_device
-from lockstep.engine.loading.precision import Precision
+from lockstep.engine.loading.precision import AT_LOAD
 from lockstep.engine.loading.quantise import quantise
 from lockstep.kernels import harness
 from lockstep.kernels.harness import Weights
-from lockstep.kernels.interface import Kernels
-from lockstep.kernels.layout import Heads
+from lockstep.kernels.interface import FP8_CACHE, Kernels
+from lockstep.kernels.layout import MXFP4, NVFP4, Heads, RecurrentHeads
 from lockstep.kernels.operands import Norm
 from lockstep.kernels.reference import ReferenceKernels
 
 ENCODINGS = ("16-bit", "int8", "int4", "fp8")
+_SCHEMES = AT_LOAD | {"mxfp4": MXFP4, "nvfp4": NVFP4}
 _REFERENCE = ReferenceKernels()
 
 
 def run(sizes: Sizes) -> Checks:
     suite = _Suite(sizes, kernels_of(sizes))
-    for encoding in ENCODINGS:
+    for encoding in *ENCODINGS, "mxfp4", "nvfp4":
         yield f"matmul, {encoding}", partial(suite.matmul, encoding)
     yield "matmul, rank-major", suite.rank_major
     yield "embedding and norm", suite.embedding_and_norm
@@ -31,6 +33,11 @@ def run(sizes: Sizes) -> Checks:
     yield "attention", partial(suite.attention, grouped)
     yield "attention, int8 cache", partial(suite.attention, grouped, torch.int8)
     yield "attention, a window", partial(suite.attention, replace(grouped, size=64, window=600))
+    yield "attention, fp8 cache", partial(suite.attention, grouped, FP8_CACHE)
+    yield "attention, wide heads", partial(suite.attention, replace(grouped, size=512, softcap=50))
+    yield "latent attention", suite.latent_attention
+    yield "the gated delta rule", partial(suite.linear_attention, is_mamba=False)
+    yield "Mamba-2", partial(suite.linear_attention, is_mamba=True)
     yield "experts", suite.experts
     yield "sampling", suite.sampling
     yield "penalties and log-probabilities", suite.penalties
@@ -51,7 +58,7 @@ def kernels_of(sizes: Sizes) -> Kernels:
 def random_weights(encoding: str, outputs: int, inputs: int, like: Tensor) -> Weights:
     """Random weights on the device of `like`, and if not quantised, of its type."""
     weights = (torch.randn(outputs, inputs, device=like.device) * inputs**-0.5).to(like.dtype)
-    scheme = None if encoding == "16-bit" else Precision.of(encoding, None).layers
+    scheme = _SCHEMES.get(encoding)
     return quantise(weights, scheme, like.device) if scheme else weights
 
 
@@ -104,15 +111,21 @@ class _Suite:
         return self._require_close(ours, normed(_REFERENCE, self._random(3, 1100)))
 
     def attention(self, heads: Heads, cache_type: torch.dtype | None = None) -> float:
-        tokens = self.sizes.tokens
-        sequences = [self._random(length, heads.qkv_width) for length in (3, tokens)]
-        attend = partial(harness.attend_in_chunks, heads=heads, sequences=sequences)
-        attend = partial(attend, cache_type=cache_type or self.kernels.activation_type)
-        whole = attend(self.kernels, chunk=tokens)
-        for chunk in (1, 23):
-            is_same = torch.equal(attend(self.kernels, chunk=chunk), whole)
-            require(is_same, f"chunks of {chunk} give other bits than one prefill")
-        return self._require_close(whole, attend(_REFERENCE, chunk=tokens))
+        cache_type = cache_type or self.kernels.activation_type
+        attend = partial(harness.attend_in_chunks, heads=heads, cache_type=cache_type)
+        return self._in_any_chunks(attend, heads.qkv_width)
+
+    def latent_attention(self) -> float:
+        heads, dtype = Heads(4, 1, 512, group_size=4, scale=0.05), self.kernels.activation_type
+        attend = partial(
+            harness.attend_latent_in_chunks, heads=heads, rope_size=64, cache_type=dtype
+        )
+        return self._in_any_chunks(attend, 5 * (512 + 64))
+
+    def linear_attention(self, is_mamba: bool) -> float:
+        heads = RecurrentHeads(keys=1, values=1, key_size=128, value_size=16, group_size=1)
+        recur = partial(harness.recur_in_chunks, heads=heads, is_mamba=is_mamba)
+        return self._in_any_chunks(recur, heads.qkv_width + 2)
 
     def experts(self) -> float:
         count = self.sizes.experts
@@ -151,6 +164,15 @@ class _Suite:
             return scores.cpu(), sums.cpu()
 
         torch.testing.assert_close(penalised(self.kernels), penalised(_REFERENCE))
+
+    def _in_any_chunks(self, operation: Callable[..., Tensor], width: int) -> float:
+        tokens = self.sizes.tokens
+        run = partial(operation, sequences=[self._random(length, width) for length in (3, tokens)])
+        whole = run(self.kernels, chunk=tokens)
+        for chunk in (1, 23):
+            is_same = torch.equal(run(self.kernels, chunk=chunk), whole)
+            require(is_same, f"chunks of {chunk} give other bits than one prefill")
+        return self._require_close(whole, run(_REFERENCE, chunk=tokens))
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape).to(self.kernels.activation_type)
