@@ -54,7 +54,9 @@ class PytorchEngineConfig:
     revision: str | None = None
     prompt_lookup: bool = False
     draft_model: str | None = None
+    mtp: bool = False
     num_speculative_tokens: int | None = None
+    hf_overrides: dict[str, Any] | None = None
     model_format: str | None = None  # it is detected; "int8", "int4" and "fp8" quantise at load
     quant_policy: int = 0  # 8 keeps the KV cache in int8
 

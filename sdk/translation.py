@@ -26,7 +26,9 @@ _ENGINE_NAMES = {
     "enable_prefix_caching": "enable_prefix_caching",
     "prompt_lookup": "prompt_lookup",
     "draft_model": "draft_model",
+    "mtp": "mtp",
     "num_speculative_tokens": "num_speculative_tokens",
+    "hf_overrides": "hf_overrides",
 }
 _MODEL_FORMATS: dict[str | None, str] = {None: "auto", "hf": "auto", "llama": "auto"} | {
     name: name for name in get_args(Quantization)

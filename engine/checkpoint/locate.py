@@ -18,7 +18,8 @@ from lockstep.engine.errors import StartupError
 
 _CONFIGS = ("config.json", "params.json")
 _USUAL_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "*.tiktoken")
-_RARE_TOKENIZERS = ("vocab.json", "tokenizer.model.v*")  # fetched only for want of the others
+# Fetched only for want of the others.
+_RARE_TOKENIZERS = ("tiktoken.model", "vocab.json", "tokenizer.model.v*")
 _TOKENIZER_FILES = _USUAL_TOKENIZERS + _RARE_TOKENIZERS  # best first
 _SMALL_FILES = (
     *_CONFIGS,

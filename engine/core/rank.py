@@ -137,8 +137,9 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
     draft = open_draft(config, checkpoint, weights=has_weights)
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
-    decoder = load_model(config, checkpoint, channel, device, context)
-    is_here = draft and (draft.is_head or channel.rank == 0)
+    has_head = draft is not None and draft.is_head
+    decoder = load_model(config, checkpoint, channel, device, context, has_head)
+    is_here = has_head or channel.rank == 0
     draft_decoder = (
         load_draft(config, draft, decoder, device, context) if draft and is_here else None
     )

@@ -25,7 +25,12 @@ from lockstep.kernels.interface import Kernels
 
 
 def load_model(
-    config: EngineConfig, checkpoint: Checkpoint, channel: Channel, device: Device, context: int
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    channel: Channel,
+    device: Device,
+    context: int,
+    has_head: bool,
 ) -> Decoder:
     spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
     if isinstance(device, Gpu):
@@ -33,7 +38,7 @@ def load_model(
     source = _tensors(config, checkpoint.format, spec, device)
     kernels = choose_kernels(config, device, source.stored_type(f"{spec.embedding.name}.weight"))
     # A draft head has the model's shard, and may have matrices that cannot be cut by their inputs.
-    shard = precision.shard(spec, channel.rank, channel.size, config.exact or config.has_drafter)
+    shard = precision.shard(spec, channel.rank, channel.size, config.exact or has_head)
     decoder = Decoder(spec, _loader(config, source, precision, kernels, shard, spec, context))
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()  # what loading used on the way

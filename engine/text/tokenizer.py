@@ -12,10 +12,15 @@ from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
 from lockstep.engine.text.vocabularies.pretrained import from_tokenizer_json, from_vocab_json
 from lockstep.engine.text.vocabularies.sentencepiece_file import SentencePieceVocabulary
-from lockstep.engine.text.vocabularies.tiktoken_file import TiktokenVocabulary
+from lockstep.engine.text.vocabularies.tiktoken_file import (
+    KIMI,
+    LLAMA_3,
+    QWEN,
+    Dialect,
+    TiktokenVocabulary,
+)
 from lockstep.engine.text.vocabularies.vocabulary import Vocabulary
 
-_QWEN_RANKS = 151_643
 _TIKTOKEN_LINE = re.compile(rb"\s*[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
@@ -69,7 +74,7 @@ class Tokenizer:
                 vocabulary = JsonVocabulary(from_tokenizer_json(path, content, config))
             elif _TIKTOKEN_LINE.match(content):
                 vocabulary = TiktokenVocabulary(
-                    content, config, _is_qwen(path, content, conventions)
+                    content, config, _dialect_of(path, content, conventions)
                 )
             else:
                 vocabulary = SentencePieceVocabulary(content, config, conventions)
@@ -101,10 +106,14 @@ class Tokenizer:
         return table
 
 
-def _is_qwen(path: Path, content: bytes, conventions: Conventions) -> bool:
-    """Whether a tiktoken file is Qwen's or Llama 3's. No other kind's control tokens are known."""
-    if path.suffix.lower() == ".tiktoken" or len(content.split()) == 2 * _QWEN_RANKS:
-        return True
-    if conventions.chat_format is not None:
-        raise ValueError("it is a tiktoken file, but neither Qwen's nor a Llama's")
-    return False
+def _dialect_of(path: Path, content: bytes, conventions: Conventions) -> Dialect:
+    """Whose a tiktoken file is. No other kind's pattern and control tokens are known."""
+    ranks = len(content.split()) // 2
+    if ranks == KIMI.ranks:
+        return KIMI
+    if ranks == QWEN.ranks or path.suffix.lower() == ".tiktoken":
+        return QWEN
+    is_named_as_kimi_s = path.name == "tiktoken.model" and ranks != LLAMA_3.ranks
+    if conventions.chat_format is not None or is_named_as_kimi_s:
+        raise ValueError("it is a tiktoken file, but neither Qwen's nor a Llama's nor Kimi's")
+    return LLAMA_3

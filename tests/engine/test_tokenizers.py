@@ -1,5 +1,6 @@
 """Ids and decoding, against transformers, for folders as publishers and fine-tuners leave them."""
 
+import base64
 import codecs
 import json
 import os
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from transformers.utils import sentencepiece_model_pb2_new
 
 from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.checkpoint.locate import locate_tokenizer
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import StartupError
 from lockstep.engine.text.conventions import Conventions
@@ -261,3 +263,16 @@ def test_neither_a_normaliser_nor_a_merge_makes_a_control_token_of_text(tmp_path
     )
     assert (tokens.count(5), tokens[-1]) == (1, 5)
     assert decode(ours, tokens, ours.control_ids) == backend.normalizer.normalize_str(text)
+
+
+def test_kimi_s_tiktoken_file_cuts_at_han_and_at_capitals_and_adds_no_beginning(tmp_path):
+    """Its ranks are made up: pairs of bytes, and enough unreachable tokens to be as many."""
+    pairs = [b"aB", b"Bc", b"a\xe4", b"12"]
+    tokens = [*(bytes([byte]) for byte in range(256)), *pairs]
+    tokens += [b"\xff%d" % n for n in range(163_584 - len(tokens))]
+    lines = (b"%s %d\n" % (base64.b64encode(token), n) for n, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_bytes(b"".join(lines))
+    tokenizer = load(locate_tokenizer(None, [tmp_path]))
+    pieces = [tokenizer.bytes_of(token) for token in tokenizer.encode("aBc a一 12")]
+    assert pieces == [b"a", b"Bc", b" ", b"a", b"\xe4", b"\xb8", b"\x80", b" ", b"12"]
+    assert (tokenizer.token_count, tokenizer.encode("[EOS]")) == (163_840, [163_585])
