@@ -52,10 +52,10 @@ def route(
     """Each token's experts, and their weights."""
     weights = torch.empty(len(scores), choices, device=kernels.device)
     routing = Routing(torch.empty_like(weights, dtype=torch.int32), weights)
-    vectors = {
-        key: it.to(kernels.device) for key, it in vars(router).items() if isinstance(it, Tensor)
-    }
-    kernels.route(scores.to(kernels.device), routing, replace(router, **vectors))
+    bias, scales = (
+        None if it is None else it.to(kernels.device) for it in (router.bias, router.scales)
+    )
+    kernels.route(scores.to(kernels.device), routing, replace(router, bias=bias, scales=scales))
     return routing.experts.cpu(), weights.cpu()
 
 

@@ -182,7 +182,7 @@ class ReferenceKernels(Kernels):
             v = row[2 * width :].view(count, heads.value_size)
             step = softplus(a + recurrence.step_bias)[:, None]
             decay = torch.exp(-recurrence.decay_rate[:, None] * step)
-            memory = before.view(count, heads.key_size, heads.value_size) * decay[:, None]
+            memory: Tensor = before.view(count, heads.key_size, heads.value_size) * decay[:, None]
             if skip is None:
                 q, k = (
                     each * (each.square().sum(1, keepdim=True) + 1e-6).rsqrt() for each in (q, k)

@@ -18,7 +18,7 @@ _KINDS = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": 
 
 
 def viewed(tensors: dict[str, Pieces], layout: TensorLayout) -> dict[str, Pieces]:
-    views = {}
+    views: dict[str, Pieces] = {}
     for stored_name, pieces in tensors.items():
         if (name := _renamed(stored_name, layout)) is None:
             continue
@@ -26,7 +26,7 @@ def viewed(tensors: dict[str, Pieces], layout: TensorLayout) -> dict[str, Pieces
         if layout.transposed and re.search(layout.transposed, name):
             pieces = _through(pieces, attrgetter("mT"), least_dimensions=2)
         if stack := _STACK.fullmatch(name):
-            views |= _unstacked(pieces, *stack.groups(), layout.interleaves_gates)
+            views |= _unstacked(pieces, stack[1], stack[2], stack[3], layout.interleaves_gates)
         else:
             views[name] = pieces
     return views

@@ -153,7 +153,8 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     decoder.group = form_group(config, channel, decoder.kernels)
 
     limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
-    runner, draft_runner = ModelRunner(decoder, device, config, context), None
+    runner = ModelRunner(decoder, device, config, context)
+    draft_runner: ModelRunner | None = None
     if isinstance(draft, DraftHead):
         draft.group = decoder.group
         draft_runner = HeadRunner(draft, runner, config, context)

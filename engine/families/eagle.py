@@ -1,5 +1,6 @@
 """EAGLE-3 draft heads, as SpecForge and the EAGLE repository save them, or as speculators does."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
@@ -41,7 +42,7 @@ class Eagle3(Llama):
         llama = super().attention(layer)
         norm = None if self.norm_before_residual else self.norm(f"{LAYER}.hidden_norm")
         embedding_norm = self.norm(f"{LAYER}.input_layernorm")
-        return EagleAttentionSpec(**vars(llama) | {"norm": norm}, embedding_norm=embedding_norm)
+        return EagleAttentionSpec(**vars(replace(llama, norm=norm)), embedding_norm=embedding_norm)
 
     def head_for(self, model: ModelSpec) -> EagleSpec:
         """The head's spec. `ValueError` if it was made for another model."""

@@ -1,5 +1,7 @@
 """Where checkpoints keep a multi-token-prediction head: one more layer, after the last."""
 
+from dataclasses import replace
+
 from lockstep.engine.families.llama import Llama
 from lockstep.engine.families.spec import LayerSpec, MTPSpec
 from lockstep.engine.families.stored import Stored, TensorLayout
@@ -15,13 +17,9 @@ def mtp_head(family: Llama, layers: tuple[LayerSpec, ...], layout: TensorLayout)
     """`layout` must put the head's tensors under `head.`, and its layers in `head.layers.`."""
     parts = (r"^head\.layers\.\d+\.(enorm|hnorm|eh_proj|final_layernorm)\.", r"head.\1.")
     only_the_head = (parts, (r"^(?!head\.)", None), (r"^head\.", "model."))
+    final_norm, layout = family.norm("model.final_layernorm"), layout.then(*only_the_head)
     return MTPSpec(
-        **vars(family.spec())
-        | {
-            "layers": layers,
-            "final_norm": family.norm("model.final_layernorm"),
-            "layout": layout.then(*only_the_head),
-        },
+        **vars(replace(family.spec(), layers=layers, final_norm=final_norm, layout=layout)),
         embedding_norm=family.norm("model.enorm"),
         state_norm=family.norm("model.hnorm"),
         merge=Stored("model.eh_proj"),

@@ -24,8 +24,8 @@ class Olmo2(Llama):
 
     def attention(self, layer: int) -> AttentionSpec:
         post_norm = self.norm(f"{LAYER}.post_attention_layernorm")
-        changes = {"norm": None, "post_norm": post_norm, "head_norms": self.qk_norms()}
-        return AllHeadNormAttentionSpec(**vars(super().attention(layer)) | changes)
+        llama = replace(super().attention(layer), norm=None, post_norm=post_norm)
+        return AllHeadNormAttentionSpec(**vars(replace(llama, head_norms=self.qk_norms())))
 
     def mlp(self) -> MLPSpec:
         post_norm = self.norm(f"{LAYER}.post_feedforward_layernorm")

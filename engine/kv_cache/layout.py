@@ -32,7 +32,8 @@ class CacheLayout:
         windows = [pool for pool in asked if isinstance(pool, int) and pool < context]
         windows.sort(reverse=True)
         has_full = asked - {STATE, *windows} or not windows or config.has_drafter
-        pools: list[Pool] = [*[FULL] * bool(has_full), *windows, *[STATE] * (STATE in asked)]
+        pools: list[Pool] = [FULL, *windows] if has_full else [*windows]
+        pools += asked & {STATE}
         return cls(tuple(pools), context, config.max_num_seqs, config.step_tokens)
 
     def sizes(self, blocks: int) -> PoolSizes:

@@ -116,7 +116,7 @@ class KVCacheManager:
     ) -> tuple[tuple[TableUpdate, ...], StateUpdate | None]:
         """What the ranks must know to compute a chunk. With no `digests`, nothing is kept of it."""
         held.is_new = False
-        state = held.state and held.state.advance(start, stop, digests, held.resume_points)
+        state = held.state.advance(start, stop, digests, held.resume_points) if held.state else None
         return tuple(table.take_update() for table in held.tables), state
 
     def extend_for_draft(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.spec import LayerSpec, ModelSpec
 from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.model.activations import Buffer
@@ -25,16 +26,19 @@ class Sublayer:
 
     @classmethod
     def load_layer(cls, layer: LayerSpec, loader: WeightLoader) -> list["Sublayer"]:
+        def norm(spec: NormSpec | None) -> Norm | None:
+            return loader.norm(spec) if spec else None
+
         scale = float(loader.vector(layer.output_scale, 1)) if layer.output_scale else 1.0
         assert layer.output_scale is None or layer.blocks[-1].post_norm
         return [
             cls(
                 loader.reader.layer,
                 BLOCKS[type(spec)](spec, loader),
-                spec.norm and loader.norm(spec.norm),
+                norm(spec.norm),
                 spec.is_parallel,
-                spec.post_norm and loader.norm(spec.post_norm),
-                spec.sum_norm and loader.norm(spec.sum_norm),
+                norm(spec.post_norm),
+                norm(spec.sum_norm),
                 scale if spec is layer.blocks[-1] else 1.0,
             )
             for spec in layer.blocks

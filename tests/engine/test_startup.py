@@ -90,7 +90,7 @@ def test_ctrl_c_while_loading_leaves_no_thread_inside_pytorch(tiny_model, forked
         raise KeyboardInterrupt
 
     with (
-        mock.patch("lockstep.engine.core.rank.WeightLoader", interrupted),
+        mock.patch("lockstep.engine.core.weights.WeightLoader", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         start(tiny_model, tensor_parallel_size=2)

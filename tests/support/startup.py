@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from lockstep.engine.client import local
-from lockstep.engine.core import rank
+from lockstep.engine.core import rank, weights
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cpu.kernels import CpuKernels
@@ -42,7 +42,7 @@ FAULTS = {
 def as_gpu(fault=None):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(rank, "open_device", lambda *_: CpuAsGpu()))
-        stack.enter_context(mock.patch.object(rank, "choose_kernels", lambda *_: CpuKernels(1)))
+        stack.enter_context(mock.patch.object(weights, "choose_kernels", lambda *_: CpuKernels(1)))
         if fault:
             stack.enter_context(mock.patch.object(*FAULTS[fault]))
         yield

@@ -4,7 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from statistics import median
 
@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from lockstep.cli.bench.gpu.figures import Card, KernelFigure
+from lockstep.engine.distributed.shard import WHOLE
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads, blocks_for
@@ -39,10 +40,14 @@ class Bench:
 
     def matmuls(self, shape: str, spec: ModelSpec, rows: int) -> KernelFigure:
         """Time one layer's four matmuls in turn, so that none finds its weights in L2."""
-        sizes = replace(spec, layers=spec.layers[:1]).matrices()
+        sizes = []
+        for block in spec.layers[0].blocks:
+            *fused, last = block.matrices(spec.hidden_size, WHOLE)
+            sizes.append((sum(each.outputs for each in fused), spec.hidden_size))
+            sizes.append((last.outputs, last.inputs))
         calls = [
             (self._random(rows, inputs), self._random(size, inputs), self._random(rows, size))
-            for size, inputs, _, _ in sizes
+            for size, inputs in sizes
         ]
 
         def ours() -> None:

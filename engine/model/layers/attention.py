@@ -26,11 +26,11 @@ class Attention(Block):
         self.output_weights = loader.kernels.compact(
             loader.into_residual(spec.output, queries, spec.has_output_bias)
         )
-        self.rotations = rope and loader.rotations(rope, size, spec.rotated_channels)
+        self.rotations = loader.rotations(rope, size, spec.rotated_channels) if rope else None
         self.query_scales = loader.query_scales(rope) if rope else None
         slopes = alibi_slopes(spec.query_heads)[mine]
         self.slopes = torch.tensor(slopes, device=loader.kernels.device) if spec.has_alibi else None
-        self.sinks = spec.sinks and loader.vector(spec.sinks, spec.query_heads, mine)
+        self.sinks = loader.vector(spec.sinks, spec.query_heads, mine) if spec.sinks else None
         self.qkv = Buffer("qkv", self.own_heads.qkv_width)
         self.attended = Buffer("attended", queries)
         self.carried = (self.qkv,)

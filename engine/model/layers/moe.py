@@ -80,8 +80,8 @@ class MoE(Block):
             chosen_groups=router.chosen_groups,
         )
         self.router_weights = loader.fused([Part(router.stored, count)], router.has_bias, False)
-        self.router_norm = router.norm and loader.norm(router.norm)
-        self.router_inputs = router.norm and Buffer("router_inputs", loader.hidden_size)
+        self.router_norm = loader.norm(router.norm) if router.norm else None
+        self.router_inputs = Buffer("router_inputs", loader.hidden_size) if router.norm else None
         self.scores = Buffer("router_scores", count, torch.float32)
         self.chosen = Buffer("chosen_experts", spec.experts_per_token, torch.int32)
         self.weights = Buffer("expert_weights", spec.experts_per_token, torch.float32)
