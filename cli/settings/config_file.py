@@ -13,6 +13,7 @@ MAX_FILE_BYTES = 2**20
 _MAX_VALUES = 100_000  # an alias counts each time it is used
 _MAX_DEPTH = 16
 _SAME_KEYS = {"tp": "tensor_parallel_size"}
+_VERBATIM = "hf_overrides"  # config.json's keys, whose case, types and nulls all matter
 
 
 class _Loader(yaml.SafeLoader):
@@ -20,7 +21,7 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 name = key.value.lower().replace("-", "_")
                 key.value = _SAME_KEYS.get(name, name)
@@ -29,6 +30,8 @@ class _Loader(yaml.SafeLoader):
                         problem=f"{key.value} is set twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
+                if key.value == _VERBATIM and value not in self.constructed_objects:
+                    self.constructed_objects[value] = yaml.SafeLoader("").construct_document(value)
         return super().construct_mapping(node, deep)
 
 
@@ -84,7 +87,8 @@ def _tidy(value: Any, key: str, budget: Iterator[int], depth: int) -> Any:
         raise OverflowError
     if isinstance(value, dict):
         items = ((name, _tidy(item, name, budget, depth - 1)) for name, item in value.items())
-        return {name: item for name, item in items if item is not None}
+        tidied = {name: item for name, item in items if item is not None}
+        return value if key == _VERBATIM else tidied
     if isinstance(value, list):
         return [_tidy(item, "", budget, depth - 1) for item in value]
     return plain_setting(key, value) if isinstance(value, str) else value

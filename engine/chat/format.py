@@ -27,6 +27,7 @@ from lockstep.engine.chat.messages import Message
 from lockstep.engine.chat.reasoning import THINK
 from lockstep.engine.chat.template import ChatTemplate
 from lockstep.engine.errors import StartupError
+from lockstep.engine.files import read_optional_json
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.vocabularies.vocabulary import Part, any_of
 
@@ -170,14 +171,22 @@ class ChatFormat:
 
 
 def _stored(tokenizer: Tokenizer, model: Path) -> dict[str, str]:
-    """The tokenizer's templates by name. As in transformers, files outrank its config."""
+    """The tokenizer's templates by name. As in transformers, files outrank its config.
+
+    A multimodal model may have only its processor's.
+    """
     folder = tokenizer.folder or model
     paths = {name: folder / file for name, file in _TEMPLATE_FILES.items()}
-    return {name: _checked(path) for name, path in paths.items() if path.exists()} or {
+    found = {name: _checked(path) for name, path in paths.items() if path.exists()} or {
         name: _checked(folder / "tokenizer_config.json", source)
         for name, source in tokenizer.chat_templates.items()
         if source and name in _TEMPLATE_FILES
     }
+    if not found and (
+        source := read_optional_json(path := folder / "chat_template.json").get("chat_template")
+    ):
+        return {"default": _checked(path, str(source))}
+    return found
 
 
 def _checked(path: Path, source: str | None = None) -> str:

@@ -39,7 +39,9 @@ def open_draft(
         if config.draft_model:
             raise StartupError("give either --mtp or --draft-model")
         if (spec := model.family.mtp_spec()) is None:
-            raise StartupError("--mtp: this model has no multi-token-prediction layers")
+            raise StartupError(
+                "--mtp: this model has no multi-token-prediction layers that can be run"
+            )
         return DraftSource(spec, model.format, model.quantisation)
     if config.draft_model is None:
         return None

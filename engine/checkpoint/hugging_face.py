@@ -12,7 +12,7 @@ from lockstep.engine.checkpoint.config_json import (
     Overrides,
     is_wrapper,
     read_decoder_config,
-    require_known,
+    require_effect,
 )
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import tokenizer_folder
@@ -47,9 +47,10 @@ class HuggingFace(Format):
     def family(self, tokenizer: str | None) -> Family:
         config, path = self.settings(), self.folder / "config.json"
         family = family_for(config.get("model_type"), path)
-        require_known(self.overrides, path, family)
         folders = [self.folder] if tokenizer is None else [self.folder, tokenizer_folder(tokenizer)]
-        return parse(family.version(config, folders), config, path)
+        parsed = parse(family.version(config, folders), config, path)
+        require_effect(self.overrides, path, parsed)
+        return parsed
 
     def quantisation(self) -> Quantisation | None:
         return read_quantisation(self.folder, self.settings())

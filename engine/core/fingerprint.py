@@ -12,7 +12,7 @@ from lockstep.engine.config import EngineConfig
 from lockstep.kernels.cpu._native import SOURCE_DIGEST
 
 # Any other setting, such as one added later, is taken to change the results.
-_SEEN_IN_THE_FILES = {"model", "revision", "tokenizer"}
+_SEEN_IN_THE_FILES = {"hf_overrides", "model", "revision", "tokenizer"}
 _CHANGE_NO_BIT = {
     "draft_model",
     "enable_prefix_caching",

@@ -5,9 +5,7 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.families.stored import stacked

@@ -8,13 +8,9 @@ from typing import Any, Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from lockstep.engine.errors import StartupError
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.spec import LayerSpec, ModelSpec

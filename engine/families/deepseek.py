@@ -16,12 +16,8 @@ from lockstep.engine.families.blocks.attention import (
     LatentAttentionSpec,
 )
 from lockstep.engine.families.blocks.block import BlockSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    RouterSpec,
-)
-from lockstep.engine.families.keys import (
-    for_layer,
-)
+from lockstep.engine.families.blocks.feed_forward import RouterSpec
+from lockstep.engine.families.keys import for_layer
 from lockstep.engine.families.llama import LAYER, Llama, gated_mlp, mixture
 from lockstep.engine.families.mtp import head_after, mtp_head, without_later_layers
 from lockstep.engine.families.rope import Share

@@ -5,13 +5,9 @@ from typing import Literal
 
 from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.family import LayerCount
 from lockstep.engine.families.keys import RopeKeys
 from lockstep.engine.families.spec import LayerSpec, ModelSpec

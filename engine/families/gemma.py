@@ -12,9 +12,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
 from lockstep.engine.families.blocks.feed_forward import (
     MLPSpec,
@@ -23,9 +21,7 @@ from lockstep.engine.families.blocks.feed_forward import (
     RouterSpec,
 )
 from lockstep.engine.families.family import LayerCount
-from lockstep.engine.families.keys import (
-    LayerRopeKeys,
-)
+from lockstep.engine.families.keys import LayerRopeKeys
 from lockstep.engine.families.llama import LAYER, Llama, WindowKeys, gated_mlp
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.spec import LayerSpec, ModelSpec

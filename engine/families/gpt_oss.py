@@ -9,13 +9,9 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    RouterSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import RouterSpec
 from lockstep.engine.families.llama import LAYER, WindowKeys, mixture
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.stored import Stored, TensorLayout

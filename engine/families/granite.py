@@ -11,13 +11,9 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    RouterSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import RouterSpec
 from lockstep.engine.families.keys import (
     HybridLayerType,
     UnlimitedStep,

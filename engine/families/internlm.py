@@ -6,12 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveFloat
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.spec import ModelSpec

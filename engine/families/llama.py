@@ -2,16 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import (
     PositiveFloat,
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
 from lockstep.engine.families.blocks.feed_forward import (
     MLPSpec,
@@ -120,6 +118,8 @@ class Llama(RopeKeys):
 class WindowKeys(Llama):
     """A sliding window, in the layers that `layer_types` names, or else by the family's pattern."""
 
+    honours_layer_types: ClassVar[bool] = True
+
     sliding_window: PositiveInt | None = 4096
     layer_types: list[LayerType] | None = None
 
@@ -129,6 +129,9 @@ class WindowKeys(Llama):
     def slides(self, layer: int) -> bool:
         if not self.layer_types:
             return self.slides_by_default(layer)
+        is_mixed = self.sliding_window and "full_attention" in self.layer_types
+        if is_mixed and not self.honours_layer_types:
+            raise ValueError("layer_types: this model type's window covers every layer")
         return for_layer(self.layer_types, layer, self.num_hidden_layers) == "sliding_attention"
 
     def attention(self, layer: int) -> AttentionSpec:
@@ -143,6 +146,7 @@ class Mistral(WindowKeys):
 
 class Ministral3(Mistral):
     honours_query_scaling = True
+    honours_layer_types = False
 
     rope_parameters: Rope
     head_dim: PositiveInt | None = 128

@@ -16,9 +16,7 @@ from lockstep.engine.families.blocks.attention import (
     AllHeadNormAttentionSpec,
     AttentionSpec,
 )
-from lockstep.engine.families.blocks.feed_forward import (
-    RouterSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import RouterSpec
 from lockstep.engine.families.llama import LAYER, Mixtral
 from lockstep.engine.families.mtp import without_later_layers
 from lockstep.engine.families.stored import Stored, TensorLayout

@@ -2,20 +2,14 @@
 
 from dataclasses import replace
 
-from pydantic import (
-    PositiveFloat,
-)
+from pydantic import PositiveFloat
 
 from lockstep.engine.families.blocks.attention import (
     AllHeadNormAttentionSpec,
     AttentionSpec,
 )
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
-from lockstep.engine.families.keys import (
-    LayerRopeKeys,
-)
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
+from lockstep.engine.families.keys import LayerRopeKeys
 from lockstep.engine.families.llama import LAYER, Llama, WindowKeys
 
 

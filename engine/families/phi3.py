@@ -9,18 +9,15 @@ from pydantic import (
     field_validator,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.llama import LAYER, WindowKeys
 from lockstep.engine.families.stored import stacked
 
 
 class Phi3(WindowKeys):
     honours_partial_rope = True
+    honours_layer_types = False
 
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt | None = 4096

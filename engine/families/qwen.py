@@ -12,9 +12,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
 from lockstep.engine.families.blocks.feed_forward import (
     MLPSpec,

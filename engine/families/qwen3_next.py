@@ -9,9 +9,7 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, NormSpec
 from lockstep.engine.families.blocks.linear_attention import LinearAttentionSpec
 from lockstep.engine.families.keys import (

@@ -7,12 +7,8 @@ from pydantic import (
     PositiveInt,
 )
 
-from lockstep.engine.families.blocks.attention import (
-    AttentionSpec,
-)
-from lockstep.engine.families.keys import (
-    for_layer,
-)
+from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.keys import for_layer
 from lockstep.engine.families.llama import WindowKeys
 
 
@@ -32,10 +28,7 @@ class SmolLM3(WindowKeys):
         return for_layer(self.no_rope_layers[:layers], layer, layers, "no_rope_layers")
 
     def slides_by_default(self, layer: int) -> bool:
-        return not self.has_rope(layer)
-
-    def slides(self, layer: int) -> bool:
-        return self.use_sliding_window and super().slides(layer)
+        return self.use_sliding_window and not self.has_rope(layer)
 
     def attention(self, layer: int) -> AttentionSpec:
         return replace(super().attention(layer), rope=self.rope if self.has_rope(layer) else None)

@@ -11,9 +11,7 @@ from lockstep.engine.families.blocks.attention import (
     FilteredAttentionSpec,
 )
 from lockstep.engine.families.blocks.block import NormSpec
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.llama import LAYER, Llama
 from lockstep.engine.families.rope import Rope

@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import json
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,12 @@ def test_settings_survive_their_journey_through_serve(read):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(read, example):
     assert read(example.read_bytes(), "--api-key", "s3cret").models
+
+
+def test_hf_overrides_are_the_same_in_a_file_and_as_a_flag(read):
+    overrides = {"sliding_window": None, "A-b": {"Dtype": "half", "on": False}, "eos_token_id": 5}
+    as_json = json.dumps(overrides)
+    for written in as_json, repr(as_json):
+        (model,) = read(f"model: m\nhf-overrides: {written}\n").models
+        assert model.hf_overrides == overrides
+    assert read("model: m\n", "--hf-overrides", as_json).models == [model]

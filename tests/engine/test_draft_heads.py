@@ -84,7 +84,13 @@ def with_mtp(name, folder):
 
 def with_eagle(folder, is_speculators):
     """Writes a model, and a head in `folder / "head"`."""
-    write_line("smollm3", folder, **(deeper := {"num_hidden_layers": 6, "no_rope_layers": [1] * 6}))
+    write_line(
+        "smollm3",
+        folder,
+        **(
+            deeper := {"num_hidden_layers": 6, "no_rope_layers": [1] * 6, "layer_types": [FULL] * 6}
+        ),
+    )
     model, donor = random_line("smollm3", **deeper), random_model("Llama", num_hidden_layers=1)
     layer, count = donor.model.layers[0], 300
     for name in ("q_proj", "k_proj", "v_proj"):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.registry import FAMILIES
@@ -186,6 +187,7 @@ def test_every_key_of_transformers_config_is_read(kind):
         ("qwen3_next", {"linear_conv_kernel_dim": 5}, "convolution of over 4"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma2", {"layer_types": ["full_attention"]}, "an entry for each layer"),
+        ("phi3", {"layer_types": ["full_attention"] * 2}, "window covers every layer"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "rotates whole heads"),
         ("gemma3", {"text_config": {"model_type": "mamba"}}, "model_type is 'mamba'"),
         ("gemma3", {"text_config": 3}, "text_config must be an object"),
@@ -208,6 +210,39 @@ def test_hf_overrides_reach_the_decoder(line, tmp_path, overrides):
     assert errors_against(oracle, scored).max() < TOLERANCE
 
 
-def test_an_override_that_nothing_reads_is_refused(line):
-    with pytest.raises(StartupError, match="no key sliding_windw; did you mean sliding_window"):
-        run(line("gemma3")[0], hf_overrides={"sliding_windw": 9})
+def test_an_override_outranks_the_file_s_other_spelling(line, tmp_path):
+    oracle = write_line(
+        "olmo2", tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 50}
+    )
+    scored = run(line("olmo2")[0], hf_overrides={"rope_theta": 50, "mlp_bias": False})
+    assert errors_against(oracle, scored).max() < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "cause"),
+    [
+        ("gemma3", {"sliding_windw": 9}, "no key sliding_windw; did you mean sliding_window"),
+        ("gemma3", {"rope_theta": 9}, "rope_theta would change nothing"),
+        ("qwen3_5", {"text_config": {"full_attention_interval": 2}}, "would change nothing"),
+        ("nemotron_h", {"num_hidden_layers": 2}, "num_hidden_layers would change nothing"),
+    ],
+    ids=str,
+)
+def test_an_override_that_would_be_dropped_is_refused(line, name, overrides, cause):
+    with pytest.raises(StartupError, match=cause):
+        detect_format(line(name)[0], overrides).family(None)
+
+
+def test_a_processor_s_chat_template_is_the_last_resort(tmp_path):
+    write_line("mistral3", tmp_path)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}"}')
+    tokenizer = Checkpoint.open(tmp_path).tokenizer
+    prompt = ChatFormat.load(tmp_path, tokenizer, None).encode([{"role": "user", "content": "tea"}])
+    assert prompt == tokenizer.encode("tea", add_special_tokens=False)
+
+
+def test_a_model_whose_layers_all_slide_may_have_a_context_longer_than_its_cache(line):
+    small = {"kv_cache_tokens": 96, "max_num_batched_tokens": 16}
+    assert run(line("phi3")[0], **small) == run(line("phi3")[0])
+    with pytest.raises(StartupError, match="is 128, but the KV cache holds only 96"):
+        run(line("gpt_oss")[0], **small)

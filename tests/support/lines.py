@@ -67,7 +67,7 @@ MINISTRAL = {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
 
 TEXT_MODELS = {
-    "smollm3": {"no_rope_layers": [1, 0]},
+    "smollm3": {"no_rope_layers": [1, 0], "sliding_window": WINDOW, "layer_types": [FULL, SLIDING]},
     "olmo2": {},
     "olmo3": {
         "sliding_window": WINDOW,
