@@ -60,8 +60,8 @@ def _with(config: ModelConfig, pinned: Mapping[str, str | None]) -> ModelConfig:
 
 def _check(config: ModelConfig) -> Checkpoint:
     input_processor = InputProcessor(config)
-    checkpoint, spec = input_processor.checkpoint, input_processor.checkpoint.spec
-    context_length(config, spec.context_length, spec.longest_context)
+    checkpoint = input_processor.checkpoint
+    context_length(config, checkpoint.spec)
     Precision.of(config.quantization, checkpoint.quantisation)
     open_draft(config, checkpoint)
     if input_processor.defaults:

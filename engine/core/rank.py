@@ -43,7 +43,6 @@ from lockstep.engine.worker.memory import (
 )
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.engine.worker.warm_up import warm_up
-from lockstep.kernels.layout import BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Rank:
             f"kernels: {decoder.kernels.description}{', eager' * self.runner.is_eager}; "
             f"collectives: {decoder.group.description}; "
             f"weights: {readable(decoder.weight_bytes)}; "
-            f"KV cache: {self.cache_blocks * BLOCK_TOKENS:,} tokens in "
+            f"KV cache: {self.cache_layout.describe(self.cache_blocks)} in "
             f"{readable(self.cache_bytes)}; "
             f"context: {self.limits.max_model_len:,} tokens"
         )
@@ -132,8 +131,7 @@ class _Loaded(NamedTuple):
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
     has_weights = config.load_format != "dummy"
     checkpoint = Checkpoint.of(config, weights=has_weights)
-    spec = checkpoint.spec
-    context = context_length(config, spec.context_length, spec.longest_context)
+    context = context_length(config, checkpoint.spec)
     draft = open_draft(config, checkpoint, weights=has_weights)
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
@@ -184,6 +182,6 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     footprint = Footprint(loaded_bytes, step_bytes, block_bytes)
     blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, layout)))
     allocate_caches(blocks)
-    limits = replace(limits, max_model_len=min(context, layout.sizes(blocks)[FULL] * BLOCK_TOKENS))
+    limits = replace(limits, max_model_len=layout.longest_sequence(blocks))
     cache = layout, blocks, footprint.cache_bytes(layout, blocks)
     return Rank(config, checkpoint, channel, runner, sampler, limits, *cache, draft_runner)

@@ -100,7 +100,7 @@ class BlockPool:
                 del self._idle[block]
                 self._blank.append(block)
 
-    def release(self, blocks: list[int], evict_first: bool = False) -> None:
+    def release(self, blocks: list[int]) -> None:
         # Last first: a prefix's later blocks are useless without its earlier ones.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -108,9 +108,13 @@ class BlockPool:
                 continue
             if block in self._name_of:
                 self._idle[block] = None
-                self._idle.move_to_end(block, last=not evict_first)
             else:
                 self._blank.append(block)
+
+    def demote(self, block: int) -> None:
+        """If the block is idle, make it the next to be evicted."""
+        if block in self._idle:
+            self._idle.move_to_end(block, last=False)
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)

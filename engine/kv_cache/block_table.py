@@ -70,10 +70,11 @@ class BlockTable:
         """Free the blocks behind the window. Those that no likely hit needs are evicted first."""
         passed = self.first_visible(computed) - self.first
         for place, block in enumerate(self.blocks[: max(passed, 0)], self.first):
-            is_useful = any(
+            self.pool.release([block])
+            if not any(
                 self.first_visible(at) <= place < at // BLOCK_TOKENS for at in resume_points
-            )
-            self.pool.release([block], evict_first=not is_useful)
+            ):
+                self.pool.demote(block)
             self.first += 1
         del self.blocks[: max(passed, 0)]
 

@@ -24,6 +24,7 @@ class CacheLayout:
     context: int = 1
     sequences: int = 1
     step_tokens: int = 1
+    draft_tokens: int = 0
 
     @classmethod
     def of(cls, groups: CacheGroups, config: EngineConfig, context: int) -> "CacheLayout":
@@ -34,7 +35,8 @@ class CacheLayout:
         has_full = asked - {STATE, *windows} or not windows or config.has_drafter
         pools: list[Pool] = [FULL, *windows] if has_full else [*windows]
         pools += asked & {STATE}
-        return cls(tuple(pools), context, config.max_num_seqs, config.step_tokens)
+        draft_tokens = config.num_speculative_tokens * config.speculates
+        return cls(tuple(pools), context, config.max_num_seqs, config.step_tokens, draft_tokens)
 
     def sizes(self, blocks: int) -> PoolSizes:
         """Each pool's blocks, if the first has `blocks`. The full pool comes first."""
@@ -48,6 +50,20 @@ class CacheLayout:
         if isinstance(window, int) and blocks >= self._blocks_to_run(window):
             sizes[FULL] = blocks * -(-self.context // window)  # they take no memory
         return sizes
+
+    def longest_sequence(self, blocks: int) -> int:
+        """In tokens. If all layers slide, it may be more than the cache holds."""
+        return min(self.context, self.sizes(blocks)[FULL] * BLOCK_TOKENS)
+
+    def describe(self, blocks: int) -> str:
+        sizes = self.sizes(blocks)
+        return " and ".join(
+            f"{sizes[pool]:,} recurrent states"
+            if pool == STATE
+            else f"{sizes[pool] * BLOCK_TOKENS:,} tokens"
+            + f" for windows of {pool}" * (pool != FULL)
+            for pool in self.pools
+        )
 
     @property
     def most_useful_blocks(self) -> int:
@@ -71,4 +87,4 @@ class CacheLayout:
 
     def _states(self, blocks: int) -> int:
         wanted = blocks * BLOCK_TOKENS // min(_TOKENS_FOR_EACH_STATE, -(-self.context // 2))
-        return max(_LEAST_STATES, min(wanted, 4 * self.sequences)) if blocks else 0
+        return max(_LEAST_STATES, wanted) + self.draft_tokens if blocks else 0

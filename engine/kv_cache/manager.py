@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lockstep.engine.kv_cache.block_pool import BlockPool, Name, PrefixDigests
 from lockstep.engine.kv_cache.block_table import BlockTable, TableUpdate
 from lockstep.engine.kv_cache.layout import CacheLayout
-from lockstep.engine.kv_cache.recurrent_state import RecurrentState, StateUpdate
+from lockstep.engine.kv_cache.recurrent_state import RecurrentState, Snapshots, StateUpdate
 from lockstep.engine.kv_cache.spec import FULL, STATE
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
@@ -39,7 +39,7 @@ class KVCacheManager:
     def __init__(self, layout: CacheLayout, blocks: int) -> None:
         self.pools = {pool: BlockPool(size) for pool, size in layout.sizes(blocks).items()}
         self._layout = layout
-        self._unwritten: set[int] = set()
+        self._snapshots = Snapshots()
         self._blank = self._allocation()
 
     @property
@@ -49,14 +49,16 @@ class KVCacheManager:
 
     @property
     def held_tokens(self) -> int:
-        return self.capacity_tokens - self.pools[self._layout.pools[0]].available * BLOCK_TOKENS
+        """`capacity_tokens` times the share held of the fullest pool, since that one binds."""
+        pools = map(self.pools.__getitem__, self._layout.pools)
+        return max(-(-self.capacity_tokens * (it.size - it.available) // it.size) for it in pools)
 
     def watch(self, on_change: Callable[[bytes, bool], None]) -> None:
         """Report each prefix digest that enters or leaves the full pool."""
         self.pools[FULL].on_change = on_change
 
     def begin_step(self) -> None:
-        self._unwritten.clear()
+        self._snapshots.unwritten.clear()
 
     def has(self, digest: bytes) -> bool:
         return digest in self.pools[FULL]
@@ -83,22 +85,18 @@ class KVCacheManager:
     def allocate(self, length: int, hit: PrefixHit, sharable: int) -> Allocation | None:
         """Room for a sequence, or None. Of the hit, a block past the `sharable` ones is copied."""
         new, shared, computed = self._allocation(), hit.names[:sharable], hit.tokens
+        fork = min(hit.matched_blocks, sharable) * BLOCK_TOKENS  # where it leaves a known prefix
         rooms = [(table, self._room_for(table, computed, length)) for table in new.tables]
         if not all(table.can_begin(shared, computed, tokens) for table, tokens in rooms):
             return None
         if new.state:
             if not new.state.can_begin(hit.names[-1:]):
                 return None
-            new.state.begin(hit.names[-1:], computed)
+            new.state.begin(hit.names, computed, fork)
         for table, tokens in rooms:
             table.begin(shared, next(iter(hit.names[sharable:]), None), computed, tokens)
-        ends = (
-            length - 1,
-            length - 1 - _REWRITTEN_TOKENS,
-            hit.matched_blocks * BLOCK_TOKENS,
-            computed,
-        )
-        new.resume_points = {min(end, length - 1) // BLOCK_TOKENS * BLOCK_TOKENS for end in ends}
+        prompt_end = max(0, length - 1 - _REWRITTEN_TOKENS) // BLOCK_TOKENS * BLOCK_TOKENS
+        new.resume_points = {prompt_end, fork}
         return new
 
     def extend(self, held: Allocation, computed: int, length: int) -> bool:
@@ -119,14 +117,15 @@ class KVCacheManager:
         state = held.state.advance(start, stop, digests, held.resume_points) if held.state else None
         return tuple(table.take_update() for table in held.tables), state
 
+    def room_for_draft(self, held: Allocation, computed: int) -> int:
+        """How many draft tokens after `computed` there are blocks to spare for."""
+        room = min((it.end + it.pool.available) * BLOCK_TOKENS for it in held.tables) - computed
+        return min(room, held.state.pool.available) if held.state else room
+
     def extend_for_draft(
         self, held: Allocation, computed: int, tokens: int
-    ) -> tuple[list[TableUpdate], dict[int, int]] | None:
-        """More of the same, for draft tokens up to `tokens`, if there are blocks to spare."""
-        if held.state and not held.state.pool.can_take(tokens - computed, []):
-            return None
-        if not all(table.can_extend(tokens) for table in held.tables):
-            return None
+    ) -> tuple[list[TableUpdate], dict[int, int]]:
+        """What the ranks must also know, to go on through draft tokens up to `tokens`."""
         for table in held.tables:
             table.extend(tokens)
         states = held.state.extend(computed, tokens) if held.state else {}
@@ -149,7 +148,7 @@ class KVCacheManager:
         for table in held.tables:
             table.free()
         if held.state:
-            held.state.free_held(known_tokens, digests, held.resume_points)
+            held.state.free(known_tokens, digests, held.resume_points)
 
     def _allocation(self) -> Allocation:
         tables = [
@@ -158,7 +157,7 @@ class KVCacheManager:
             if name != STATE
         ]
         states = self.pools.get(STATE)
-        return Allocation(tables, RecurrentState(states, self._unwritten) if states else None)
+        return Allocation(tables, RecurrentState(states, self._snapshots) if states else None)
 
     def _room_for(self, table: BlockTable, computed: int, length: int, behind: int = 0) -> int:
         """The tokens to hold blocks up to: all, or under a window, those of the longest step."""

@@ -5,6 +5,7 @@ snapshots for the prefix cache at a few block ends: its latest, and where others
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lockstep.engine.kv_cache.block_pool import BlockPool, Name, PrefixDigests
@@ -20,14 +21,23 @@ class StateUpdate(NamedTuple):
     targets: dict[int, int]
 
 
+@dataclass
+class Snapshots:
+    """What all sequences know of the pool's snapshots, by block."""
+
+    unwritten: set[int] = field(default_factory=set)  # until the step being planned has run
+    forks: dict[int, Name] = field(default_factory=dict)  # where two prompts have parted
+
+
 class RecurrentState:
-    def __init__(self, pool: BlockPool, unwritten: set[int]) -> None:
-        """`unwritten` has the snapshots of all sequences that the step being planned writes."""
+    def __init__(self, pool: BlockPool, snapshots: Snapshots) -> None:
         self.pool = pool
-        self._unwritten = unwritten
+        self._snapshots = snapshots
         self._held: dict[int, int] = {}  # by the number of tokens that the state has read
         self._spare: list[int] = []
         self._latest: bytes | None = None  # the snapshot that the next will replace
+        self._fork = 0
+        self._passed: list[Name] = []  # the snapshots of its cached prefix
 
     @property
     def blocks(self) -> list[int]:
@@ -39,10 +49,12 @@ class RecurrentState:
     def can_begin(self, snapshot: Sequence[Name]) -> bool:
         """Not from one that this step writes: the kernels run a step's sequences in no order."""
         found = self.pool.find(snapshot)
-        return self._unwritten.isdisjoint(found) and self.pool.can_take(1, found)
+        return self._snapshots.unwritten.isdisjoint(found) and self.pool.can_take(1, found)
 
-    def begin(self, snapshot: Sequence[Name], computed: int) -> None:
-        *found, spare = self.pool.take(1, self.pool.find(snapshot)) or []
+    def begin(self, prefix: Sequence[Name], computed: int, fork: int) -> None:
+        """Go on from the end of `prefix`. Other prompts share this one's first `fork` tokens."""
+        self._fork, self._passed = fork, [name for name in prefix if name in self.pool]
+        *found, spare = self.pool.take(1, self.pool.find(prefix[-1:])) or []
         self._held, self._spare = {computed: found[0]} if found else {}, [spare]
 
     def advance(
@@ -50,7 +62,7 @@ class RecurrentState:
     ) -> StateUpdate:
         """Plan a chunk. It needs no new block, and makes snapshots only if there are blocks."""
         source = self._held.pop(start, None)
-        self.free_held(start, digests, resume_points)
+        self._free_held(start, digests, resume_points)
         is_block_end = digests and start % BLOCK_TOKENS == 0
         if source is not None and not self._spare and is_block_end and self.pool.available:
             self._spare = self.pool.take(1, []) or []
@@ -78,7 +90,18 @@ class RecurrentState:
     def set_aside(self, label: str) -> None:
         self.pool.set_aside(self._held[max(self._held)], label)
 
-    def free_held(
+    def free(
+        self, known_tokens: int, digests: PrefixDigests | None, resume_points: Collection[int]
+    ) -> None:
+        """A chat goes on from its latest turn, so its earlier snapshots are evicted first."""
+        self._free_held(known_tokens, digests, resume_points)
+        if any(position > self._fork for position in resume_points):
+            for name in self._passed:
+                for block in self.pool.find([name]):
+                    if self._snapshots.forks.get(block) != name:
+                        self.pool.demote(block)
+
+    def _free_held(
         self, known_tokens: int, digests: PrefixDigests | None, resume_points: Collection[int]
     ) -> None:
         """States past `known_tokens` are of rejected drafts, or of tokens not yet drawn."""
@@ -110,5 +133,7 @@ class RecurrentState:
         if digest in self.pool or not (blocks := self.pool.take(1, [])):
             return {}
         self.pool.publish(blocks[0], digest)
-        self._unwritten.add(blocks[0])
+        self._snapshots.unwritten.add(blocks[0])
+        if position == self._fork:
+            self._snapshots.forks[blocks[0]] = digest
         return {position: blocks[0]}

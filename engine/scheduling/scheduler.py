@@ -119,26 +119,29 @@ class Scheduler:
         return step
 
     def add_draft(self, chunk: Chunk, draft: Draft) -> Chunk:
-        """`chunk`, lengthened by `draft` if there are blocks to spare: a draft preempts nobody.
+        """`chunk`, lengthened by as much of `draft` as spare blocks hold: it preempts nobody.
 
         Its step must be settled before the next is planned.
         """
         sequence, span = self.running[chunk.request.id], chunk.span
         has_last_token = len(sequence.tokens) >= span.stop  # which a draft follows from
         lacks_states = draft.reads_states and (span.length > 1 or chunk.initial_tokens is not None)
-        if lacks_states or not has_last_token:
+        length = min(draft.length, self.cache.room_for_draft(sequence.blocks, span.stop))
+        if lacks_states or not has_last_token or not length:
             return chunk
-        stop = span.stop + draft.length
-        if not (more := self.cache.extend_for_draft(sequence.blocks, span.stop, stop)):
-            return chunk
+        draft, stop = (
+            draft._replace(length=length, tokens=draft.tokens[:length]),
+            span.stop + length,
+        )
+        more_tables, more_states = self.cache.extend_for_draft(sequence.blocks, span.stop, stop)
         if not draft.tokens:
             table = TableUpdate(0, sequence.blocks.tables[0].blocks[:])
             unread = Span(
                 span.slot, sequence.drafted_tokens, span.stop - draft.reads_states, (table,)
             )
             draft = draft._replace(unread=unread)
-        tables = tuple(map(TableUpdate.then, span.tables, more[0]))
-        state = span.state and span.state._replace(targets=span.state.targets | more[1])
+        tables = tuple(map(TableUpdate.then, span.tables, more_tables))
+        state = span.state and span.state._replace(targets=span.state.targets | more_states)
         return replace(
             chunk, span=span._replace(stop=stop, tables=tables, state=state), draft=draft
         )

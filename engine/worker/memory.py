@@ -1,6 +1,6 @@
 """Decides whether a model fits, and sizes the KV cache from the memory that is left."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -53,7 +53,9 @@ def cache_blocks(
     if config.kv_cache_tokens is not None:
         needed, remedy = blocks_for(config.kv_cache_tokens), "lower --kv-cache-tokens"
     elif config.max_model_len is not None:
-        needed, remedy = blocks_for(config.max_model_len), "lower --max-model-len"
+        sizes = range(blocks_for(layout.context))
+        needed = bisect_left(sizes, layout.context, key=layout.longest_sequence)
+        remedy = "lower --max-model-len"
     else:
         needed, remedy = 1, "lower --max-num-seqs"
     if (needed_bytes := footprint.cache_bytes(layout, needed)) > room:
@@ -116,18 +118,17 @@ def _allowance(config: EngineConfig, memory: Memory, weights_bytes: int) -> floa
     return min(free_bytes, share * memory.total_bytes - weights_bytes)
 
 
-def context_length(config: EngineConfig, default: int, longest: int | None = None) -> int:
+def context_length(config: EngineConfig, spec: ModelSpec) -> int:
     """The longest sequence to prepare for. A small cache may yet shorten a default."""
-    if config.max_model_len is None:
-        return default
-    if config.max_model_len > (trained_length := longest or default):
+    if (context := config.max_model_len) is None:
+        return spec.context_length
+    if context > (trained_length := spec.longest_context or spec.context_length):
         raise StartupError(
-            f"--max-model-len is {config.max_model_len}, "
-            f"but the model was trained for {trained_length} tokens"
+            f"--max-model-len is {context}, but the model was trained for {trained_length} tokens"
         )
-    if config.kv_cache_tokens is not None and config.max_model_len > config.kv_cache_tokens:
+    layout = CacheLayout.of(spec.cache_groups(), config, context)
+    if (tokens := config.kv_cache_tokens) and layout.longest_sequence(blocks_for(tokens)) < context:
         raise StartupError(
-            f"--max-model-len is {config.max_model_len}, "
-            f"but the KV cache holds only {config.kv_cache_tokens} tokens"
+            f"--max-model-len is {context}, but the KV cache holds only {tokens} tokens"
         )
-    return config.max_model_len
+    return context

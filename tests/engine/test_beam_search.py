@@ -139,7 +139,7 @@ def test_choices_share_one_search_which_computes_no_token_twice(tiny_model, monk
         )
         driver.run(*search(PROMPT, 6, max_tokens=40, ignore_eos=True))
         assert sum(span.stop - span.start for span in spans) == len(PROMPT) + 6 * 39
-        assert {span.new_blocks[0] for span in spans} == {spans[0].new_blocks[0]}
+        assert len({span.tables[0].blocks[0] for span in spans}) == 1
         assert driver.run(request(PROMPT, max_tokens=1))[0].cached_tokens == 32 * caches
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from lockstep.cli.bench.gpu.shapes import SHAPES
+from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.devices.host import Memory
@@ -50,11 +51,12 @@ def test_a_cache_that_cannot_fit_is_refused_with_the_sizes(settings, advice):
         blocks(**settings)
 
 
-def test_a_context_that_cannot_be_served_is_refused():
-    with pytest.raises(StartupError, match="trained for 4096"):
-        context_length(EngineConfig(model="any", max_model_len=5000), 4096)
+def test_a_context_that_cannot_be_served_is_refused(tiny_model):
+    spec = Checkpoint.open(tiny_model).spec
+    with pytest.raises(StartupError, match=f"trained for {spec.context_length}"):
+        context_length(EngineConfig(model="any", max_model_len=spec.context_length + 1), spec)
     with pytest.raises(StartupError, match="holds only 512"):
-        context_length(EngineConfig(model="any", max_model_len=600, kv_cache_tokens=512), 4096)
+        context_length(EngineConfig(model="any", max_model_len=600, kv_cache_tokens=512), spec)
 
 
 def test_a_request_larger_than_the_cache_is_refused_and_one_as_large_is_served(tiny_model):

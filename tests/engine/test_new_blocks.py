@@ -6,9 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep.engine.families.blocks.feed_forward import (
-    MLPSpec,
-)
+from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.llama import Llama
 from lockstep.engine.model.layers.mlp import MLP
 from lockstep.engine.model.layers.registry import BLOCKS
