@@ -55,6 +55,13 @@ def ranks_of(group):
     return [psutil.Process(rank["pid"]) for rank in group["ranks"]]
 
 
+def freeze(process):
+    """Until all of its threads have stopped, one of them may still accept a connection."""
+    process.suspend()
+    threads = [psutil.Process(thread.id) for thread in process.threads()]
+    wait_until(lambda: all(thread.status() == psutil.STATUS_STOPPED for thread in threads))
+
+
 def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server):
     def kill_node(ranks):
         (worker,) = [
@@ -183,7 +190,7 @@ def test_a_lost_gateway_ends_only_its_own_streams_and_frees_their_work(cluster, 
         """The gateways share a port, so these clients are the other one's."""
         clients = [httpx.Client(base_url=server.url, timeout=300, limits=KEPT) for _ in range(6)]
         for client in clients:
-            gateway.suspend()
+            freeze(gateway)
             client.get("/health")
             gateway.resume()
         return clients
