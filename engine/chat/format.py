@@ -10,7 +10,7 @@ import re
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -24,7 +24,12 @@ from lockstep.engine.chat.built_in import (
     missing_token,
 )
 from lockstep.engine.chat.messages import Message
-from lockstep.engine.chat.reasoning import THINK
+from lockstep.engine.chat.reasoning import (
+    REASONING_PARSERS,
+    THINK,
+    ReasoningEffort,
+    format_written_by,
+)
 from lockstep.engine.chat.template import ChatTemplate
 from lockstep.engine.errors import StartupError
 from lockstep.engine.files import read_optional_json
@@ -39,6 +44,17 @@ _TEMPLATE_FILES = {
 }
 
 
+class ChatOptions(NamedTuple):
+    """What an operator decides about chats, in place of what the template shows."""
+
+    reasoning_parser: str = "auto"
+    tool_call_parser: str = "auto"
+    variables: dict[str, Any] | None = None  # for the template, unless a request sets them
+
+
+_FROM_TEMPLATE = ChatOptions()
+
+
 class ChatFormat:
     """How one model chats: its templates, and its formats for tool calls and for reasoning."""
 
@@ -48,11 +64,15 @@ class ChatFormat:
         source: str,
         built_in: str | None = None,
         tool_use: str | None = None,
+        options: ChatOptions = _FROM_TEMPLATE,
     ) -> None:
         """`tool_use` is the source of a template for conversations that have tools."""
         self.name = built_in or "the checkpoint's template"
         self.stop_strings = STOP_STRINGS.get(self.name, [])
-        self.reasoning = THINK
+        named, written = options.reasoning_parser, format_written_by(source)
+        self.reasoning = REASONING_PARSERS.get(named) or written or THINK
+        self.reasons = bool(written) if named == "auto" else named != "none"
+        self._variables = options.variables or {}
         self.tokenizer = tokenizer
         self._secret = secrets.token_hex(16)
         self._mark = re.compile(rf"{self._secret}m([0-9a-f]{{6}})")
@@ -63,8 +83,10 @@ class ChatFormat:
             "encoding_break": self._break,
             "prompt_prefix": prefix,
         }
-        self._default = ChatTemplate(source, constants)
-        self._for_tools = ChatTemplate(tool_use, constants, True) if tool_use else self._default
+        parser = options.tool_call_parser
+        self._default = self._for_tools = ChatTemplate(source, constants, parser)
+        if tool_use:
+            self._for_tools = ChatTemplate(tool_use, constants, parser, is_for_tools=True)
         self.tools = self._for_tools.tools
 
         spellings = self._controls = tokenizer.control_tokens | self._markers()
@@ -74,26 +96,38 @@ class ChatFormat:
         self._longest = max(map(len, spellings), default=0)
 
     @classmethod
-    def load(cls, model: Path, tokenizer: Tokenizer, override: Path | None) -> "ChatFormat | None":
+    def load(
+        cls,
+        model: Path,
+        tokenizer: Tokenizer,
+        override: Path | None,
+        options: ChatOptions = _FROM_TEMPLATE,
+    ) -> "ChatFormat | None":
         """The operator's template, the tokenizer's, or the one built in for the folder `model`.
 
         None if there is none. `override` is a file, or the name of a built-in format.
         """
         if override and override.name in format_names() and not override.is_file():
-            return cls.built_in(tokenizer, override.name)
+            return cls.built_in(tokenizer, override.name, options)
         if override:
-            return cls(tokenizer, _checked(override))
+            return cls(tokenizer, _checked(override), options=options)
         stored = {} if tokenizer.conventions.overrides_template else _stored(tokenizer, model)
         if source := stored.get("default") or stored.get("tool_use"):
-            return cls(tokenizer, source, tool_use=stored.get("tool_use"))
+            return cls(tokenizer, source, tool_use=stored.get("tool_use"), options=options)
         name = format_name(tokenizer, model)
-        return cls(tokenizer, format_source(name), name) if name else None
+        return cls(tokenizer, format_source(name), name, options=options) if name else None
 
     @classmethod
-    def built_in(cls, tokenizer: Tokenizer, name: str) -> "ChatFormat":
+    def built_in(
+        cls, tokenizer: Tokenizer, name: str, options: ChatOptions = _FROM_TEMPLATE
+    ) -> "ChatFormat":
         if (token := missing_token(name, tokenizer)) is not None:
             raise StartupError(f"the {name} chat format needs {token}, which this tokenizer lacks")
-        return cls(tokenizer, format_source(name), name)
+        return cls(tokenizer, format_source(name), name, options=options)
+
+    def variables(self, effort: ReasoningEffort | None) -> dict[str, Any]:
+        """The operator's variables, and those by which templates are told how hard to think."""
+        return self._variables | (self._default.effort_variables(effort) if effort else {})
 
     def encode(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from lockstep.engine.chat.format import ChatFormat
-from lockstep.engine.chat.reasoning import ReasoningParser
+from lockstep.engine.chat.reasoning import HeaderFilter, ReasoningParser
 from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.chat.tools.parser import ToolCallDelta, ToolParser
 from lockstep.engine.request import FinishReason
@@ -33,8 +33,12 @@ class OutputParser:
         self._request = request
         self._reasoning: ReasoningParser | None = None
         self._tools: ToolParser | None = None
-        if names := request.callable_tools:
-            self._tools = ToolParser(chat.tools.call_format, names)
+        self._headers: HeaderFilter | None = None
+        if tools := request.callable_tools:
+            schemas = {name: tool.parameters or {} for name, tool in tools.items()}
+            self._tools = ToolParser(chat.tools.call_format, schemas)
+        if request.needs_parsing and chat.reasoning.headers:
+            self._headers = HeaderFilter(chat.reasoning)
         if request.needs_parsing:
             keeps_tags = not request.separate_reasoning
             self._reasoning = ReasoningParser(chat.reasoning, is_reasoning_open, keeps_tags)
@@ -52,6 +56,8 @@ class OutputParser:
                 calls = [call for call in calls if call.index == 0]
             if finish_reason == "stop" and self._tools.has_whole_calls:
                 finish_reason = "tool_calls"
+        if self._headers:
+            content = self._headers.add(content, is_last)
         if not self._request.separate_reasoning:
             reasoning, content = "", reasoning + content
         if self._request.forces_call:

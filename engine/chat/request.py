@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from lockstep.engine.chat.messages import ChatMessage
+from lockstep.engine.chat.reasoning import ReasoningEffort
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.structured import Structure
 
@@ -23,7 +24,7 @@ class Tool(BaseModel, frozen=True):
     name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None  # a JSON schema
-    strict: bool = Field(False, exclude=True)  # enforce all of the schema, even under `auto`
+    strict: bool = Field(False, exclude=True)  # refuse a schema that cannot be enforced whole
 
     @field_validator("parameters")
     @classmethod
@@ -56,6 +57,8 @@ class ChatRequest:
     parallel_tool_calls: bool = True
     structured_output: Structure | None = None  # errors call it `grammar`
     separate_reasoning: bool = False  # if not, reasoning stays in the content, with its tags
+    reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: int | None = None
 
     add_generation_prompt: bool | None = None  # None adds it, unless a message is continued
     continue_final_message: bool = False
@@ -97,6 +100,13 @@ class ChatRequest:
     def needs_parsing(self) -> bool:
         """Whether the reply may hold anything but content."""
         return bool(self.callable_tools) or self.separate_reasoning
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether the caller relies on one. Other calls follow their schemas where they can."""
+        is_strict = any(tool.strict for tool in self.callable_tools.values())
+        has_budget = self.thinking_token_budget is not None
+        return bool(self.structured_output or self.forces_call or is_strict or has_budget)
 
     @property
     def allows_parallel_calls(self) -> bool:

@@ -4,14 +4,15 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, get_args
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lockstep.engine.chat.messages import Message
 from lockstep.engine.chat.rearrangements import REARRANGEMENTS, with_parts
+from lockstep.engine.chat.reasoning import ReasoningEffort
 from lockstep.engine.chat.tools.prompting import SAMPLE_TURNS, Json, ToolPrompting, completed
 from lockstep.engine.errors import RequestError
 
@@ -22,6 +23,7 @@ _TEMPLATE_ERRORS = (jinja2.TemplateError, ArithmeticError, LookupError, TypeErro
 _TAG_EDGE = str(10**11 + secrets.randbelow(10**11))
 _TAG = re.compile(f"{_TAG_EDGE}[0-9]{{8}}")
 
+_EFFORTS = get_args(ReasoningEffort)
 _QUESTION = {"role": "user", "content": "a"}
 _SAMPLE_BY_ROLE: dict[str, list[Message]] = {
     "user": [_QUESTION],
@@ -34,7 +36,9 @@ _SAMPLE_BY_ROLE: dict[str, list[Message]] = {
 class ChatTemplate:
     """One template, probed with samples to learn which roles it reads as lists of parts."""
 
-    def __init__(self, source: str, constants: Json, is_for_tools: bool = False) -> None:
+    def __init__(
+        self, source: str, constants: Json, tool_call_parser: str, is_for_tools: bool = False
+    ) -> None:
         """`constants` are variables that no caller may set, such as `bos_token`."""
         self.source = source
         self._constants = constants
@@ -44,7 +48,8 @@ class ChatTemplate:
                 self._roles_with_parts.add(role)
                 if not self._shows(role, sample):
                     self._roles_with_parts.remove(role)
-        self.tools = ToolPrompting(self.sample, is_for_tools)
+        self.tools = ToolPrompting(self.sample, tool_call_parser, is_for_tools)
+        self.effort_variables = cache(self._effort_variables)
 
     def sample(self, messages: list[Message], tools: list[Json] | None = None) -> str:
         """What the template makes of these very messages, or nothing if it refuses them."""
@@ -85,6 +90,18 @@ class ChatTemplate:
                 refusals.append(refusal)
         raise refusals[0]
 
+    def _effort_variables(self, effort: ReasoningEffort) -> Json:
+        """With the nearest level that the template takes, or of two, the higher."""
+        switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
+        asked = _EFFORTS.index(effort)
+        for level in sorted(
+            _EFFORTS[bool(asked) :], key=lambda it: abs(_EFFORTS.index(it) - asked - 0.1)
+        ):
+            with suppress(RequestError):
+                self._render([_QUESTION], reasoning_effort=level, **switches)
+                return switches | {"reasoning_effort": level}
+        return switches
+
     def _forms(
         self, messages: list[Message], tools: list[Json]
     ) -> Iterator[tuple[list[Message], list[Json]]]:
@@ -105,7 +122,11 @@ class ChatTemplate:
     def _render(self, messages: list[Message], /, **variables: Any) -> str:
         try:
             rendered: Any = render_jinja_template(
-                [with_parts(messages, self._roles_with_parts)],
+                [
+                    with_parts(
+                        list(map(_with_every_reasoning_key, messages)), self._roles_with_parts
+                    )
+                ],
                 chat_template=self.source,
                 **self._constants,
                 **variables,
@@ -119,6 +140,12 @@ class ChatTemplate:
     def _shows(self, role: str, sample: list[Message]) -> bool:
         tagged = [each | {"content": _tag(0)} if each["role"] == role else each for each in sample]
         return _tag(0) in self.sample(tagged)
+
+
+def _with_every_reasoning_key(message: Message) -> Message:
+    if not (reasoning := message.get("reasoning_content")):
+        return message
+    return message | {"reasoning": reasoning, "thinking": reasoning}
 
 
 def _first_lost(messages: list[Message], render: Callable[[list[Message]], str]) -> Message | None:

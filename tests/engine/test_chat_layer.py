@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.chat.prompt import prepare_chat
-from lockstep.engine.chat.reasoning import ReasoningFormat
+from lockstep.engine.chat.reasoning import THINK, ReasoningFormat
 from lockstep.engine.chat.request import ChatRequest, NamedToolChoice, Tool
 from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL, TOOL_CALL_FORMATS
 from lockstep.engine.errors import RequestError
@@ -47,7 +47,7 @@ def chat_in(call_format):
     call = call_format.write([{"name": "sample", "arguments": {"a": 1}}])
     turn = "{{ m.reasoning_content }}{{ m.content }}{% if m.tool_calls %}" + call + "{% endif %}"
     source = "{{ tools | tojson }}{% for m in messages %}<s>" + turn + "{% endfor %}{{ ending }}"
-    chat = ChatFormat(tokenizer(), source)
+    chat = ChatFormat(tokenizer(), source + "{# <think> #}")
     assert (chat.tools.is_native, chat.tools.call_format) == (True, call_format)
     return chat
 
@@ -82,7 +82,7 @@ def parsed(prompt, pieces, finish_reason="stop"):
     ("ending", "reply", "reasoning", "content"),
     [
         ("", "<think>Hm.</think>Yes.", "Hm.", "Yes."),
-        ("", "\n<think>\nHm.\n</think>\n\nYes.", "\nHm.\n", "\n\nYes."),
+        ("", "\n<think>\nHm.\n</think>\n\nYes.", "\nHm.\n", "Yes."),
         ("", "<think></think>", "", ""),
         ("", "<think>a < b </thin", "a < b </thin", ""),
         ("", "<think>A</think>B<think>C</think>", "A", "B<think>C</think>"),
@@ -166,10 +166,13 @@ def test_a_call_that_is_drafted_in_reasoning_is_no_call(call_format, is_open):
         ("<think>\n", {}, []),
         ("<think>\n</think>\n", {}, ["now{}"]),
         ("<think>\n", {"tool_choice": "required"}, ["now{}"]),
+        ("<think>\n", {"tool_choice": "required", "separate_reasoning": True}, []),
         ("<think>\n", {"structured_output": NO}, ["now{}"]),
     ],
 )
-def test_only_a_free_reply_goes_on_with_the_reasoning_that_its_prompt_opens(ending, fields, calls):
+def test_a_structured_reply_goes_on_with_open_reasoning_only_if_that_is_kept_apart(
+    ending, fields, calls
+):
     assert parsed(prepared(None, ending, tools=[NOW], **fields), [calling("now")])[2] == calls
 
 
@@ -215,7 +218,11 @@ def test_earlier_reasoning_and_the_listed_tools_reach_the_template():
         ({"tools": [NOW], "tool_choice": "required"}, "one two"),
         ({"tools": [NOW], "tool_choice": "required", "parallel_tool_calls": False}, "one"),
         ({"tools": [NOW, BREW], "tool_choice": NamedToolChoice("now")}, "one"),
-        ({"tools": [Tool(name="now", strict=True), BREW]}, "one two loose no text"),
+        ({"tools": [Tool(name="now", strict=True), BREW]}, "one two no text"),
+        (
+            {"tools": [NOW, Tool(name="brew", parameters={"$ref": "#/absent"})]},
+            "one two loose no text",
+        ),
         ({"tools": [NOW], "structured_output": NO}, "one two no"),
         ({"tools": [NOW], "structured_output": NO, "tool_choice": "none"}, "no"),
     ],
@@ -226,6 +233,32 @@ def test_the_grammar_follows_the_tool_choice_and_the_structure(fields, allowed):
     grammar = prepared(**fields).constrain(SamplingParams()).grammar
     fitting = [name for name, reply in replies.items() if allows(tokenizer(), grammar, reply)]
     assert fitting == allowed.split()
+
+
+@pytest.mark.parametrize(
+    ("ending", "allowed"),
+    [("", "direct whole"), ("<think>\n", "rest whole"), ("</think>", "direct")],
+)
+def test_a_structure_starts_when_reasoning_ends(ending, allowed):
+    replies = {"direct": "No.", "rest": "Hm.</think>\n\nNo.", "whole": "<think>Hm.</think>No."}
+    replies |= {"free": "<think>Hm.</think>Yes."}
+    grammar = prepared(None, ending, structured_output=NO, separate_reasoning=True).grammar
+    assert [it for it in replies if allows(tokenizer(), grammar, replies[it])] == allowed.split()
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("tags", [THINK, ReasoningFormat("[THINK]", "[/THINK]")], ids=str)
+def test_reasoning_must_end_within_its_budget(tags, is_open):
+    chat = copy(chat_in(HERMES))
+    chat.reasoning = tags
+    fields = {"separate_reasoning": True, "thinking_token_budget": 20}
+    grammar = prepared(chat, tags.start * is_open, **fields).grammar
+
+    def fits(tokens):
+        reply = tags.start * (not is_open) + "m" * tokens + tags.end + "Yes" * 20
+        return allows(tokenizer(), grammar, reply)
+
+    assert [fits(tokens) for tokens in (0, 9, 20, 22, 90)] == [True, True, True, False, False]
 
 
 def test_a_prompt_adds_to_the_caller_s_settings():

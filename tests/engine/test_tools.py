@@ -1,6 +1,7 @@
 """Tools in prompts, grammars and replies, in each tool-call format, with no model."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -8,17 +9,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.engine.chat.format import ChatFormat
+from lockstep.engine.chat.grammar import ReplyGrammar
 from lockstep.engine.chat.reasoning import THINK
-from lockstep.engine.chat.tools.formats import HERMES, LLAMA_3, MISTRAL, TOOL_CALL_FORMATS
-from lockstep.engine.chat.tools.grammar import CallGrammar
+from lockstep.engine.chat.request import ChatRequest, Tool
+from lockstep.engine.chat.tools.formats import (
+    DEEPSEEK_V3,
+    HERMES,
+    LLAMA_3,
+    MISTRAL,
+    PYTHONIC,
+    QWEN3_CODER,
+    TOOL_CALL_FORMATS,
+)
 from lockstep.engine.chat.tools.parser import ToolCallDelta, ToolParser
 from lockstep.engine.text.conventions import Conventions
 from lockstep.engine.text.detokenizer import decode
-from lockstep.engine.text.rules import json_rule
+from lockstep.engine.text.rules import Rule, json_rule
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.tokenizer_config import TokenizerConfig
 from lockstep.engine.text.vocabularies.json_file import JsonVocabulary
-from support.grammars import allows, walk
+from support.grammars import allows, ids_of, walk
 from support.models import TINY_TEMPLATE, sentencepiece_tokenizer
 
 SCHEMAS = {
@@ -27,14 +37,35 @@ SCHEMAS = {
         "type": "object",
         "properties": {
             "kind": {"$ref": "#/$defs/kind"},
-            "note": {"maxLength": 4, "type": "string"},
+            "note": {"type": "string", "enum": ["", "7"]},
+            "cups": {"type": "integer", "minimum": 1, "maximum": 9},
+            "sweet": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+            "extras": {"type": "array", "items": {"$ref": "#/$defs/kind"}},
+            "for": {
+                "type": "object",
+                "properties": {"seat": {"enum": [1, "bar"]}},
+                "additionalProperties": False,
+            },
         },
-        "required": ["kind", "note"],
+        "required": ["kind", "cups"],
         "additionalProperties": False,
-        "$defs": {"kind": {"enum": ["green", "}鬱\\", "</s>"]}},
+        "$defs": {"kind": {"enum": ["green", "}鬱\\"]}},
     },
 }
-RULES = {name: json_rule(schema) for name, schema in SCHEMAS.items()}
+TOOLS = [Tool(name=name, parameters=schema, strict=True) for name, schema in SCHEMAS.items()]
+CONTROLS = [
+    "[TOOL_CALLS]",
+    "<|python_tag|>",
+    "[ARGS]",
+    "｜DSML｜",
+    '<|"|>',
+    "<|tool_call>",
+    "<|channel|>",
+]
+CONTROLS += re.findall("<｜.*?｜>", DEEPSEEK_V3.markup)
+each_format = pytest.mark.parametrize(
+    "call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening + each.head
+)
 TEMPLATES = {
     HERMES: """{% for c in m.tool_calls %}<tool_call>
 {{ c.function | tojson }}
@@ -50,8 +81,13 @@ TEMPLATES = {
 @pytest.fixture(scope="module")
 def tokenizer():
     backend = sentencepiece_tokenizer()
-    backend.add_special_tokens(["[TOOL_CALLS]", "<|python_tag|>"])
+    backend.add_special_tokens(CONTROLS)
     return Tokenizer(JsonVocabulary(backend), TokenizerConfig(), Conventions())
+
+
+def grammar_of(tokenizer, call_format, start="optional", content=None, **fields):
+    request = ChatRequest(messages=[], **{"tools": TOOLS, "parallel_tool_calls": False} | fields)
+    return ReplyGrammar(request, call_format, THINK, tokenizer.control_tokens).text(content, start)
 
 
 def read(call_format, *pieces, is_cut=False):
@@ -141,6 +177,16 @@ NOW, BREW = ("now", "{}"), ("brew", '{"kind": "a\\"}"}')
             [NOW] * 2,
         ),
         (MISTRAL, '[{"name": "now", "arguments": {}}]', None, []),
+        (
+            QWEN3_CODER,
+            "<tool_call><function=brew><parameter=note>\n7\n</parameter><parameter=cups>\n7\n"
+            "</parameter><parameter=sweet>\nTrue\n</parameter></function></tool_call>",
+            "",
+            [("brew", '{"note": "7", "cups": 7, "sweet": true}')],
+        ),
+        (QWEN3_CODER, "<tool_call>\n<function=other>\n</function>\n</tool_call>", None, []),
+        (PYTHONIC, "[brew(kind='a\"}'), now()]", "", [BREW, NOW]),
+        (PYTHONIC, "[1, 2] or [now()]", None, []),
     ],
 )
 def test_calls_are_told_from_text(call_format, reply, text, calls):
@@ -151,7 +197,7 @@ def test_calls_are_told_from_text(call_format, reply, text, calls):
 SCRAPS = st.sampled_from(
     [
         *(each.marker for each in TOOL_CALL_FORMATS),
-        *(each.head(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
+        *(each.head_of(name) for each in (HERMES, LLAMA_3) for name in ("now", "other")),
         *["</tool_call>", '{"name": "now"}', '{"a": "}"}', ', "id": "a"', " " * 9, "tea"],
         *'{}[]";,\\\n<',
     ]
@@ -175,13 +221,13 @@ def test_a_reply_reads_the_same_wherever_it_is_cut(call_format, scraps, data):
     assert calls or text == reply
 
 
-@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
+@each_format
 def test_calls_that_are_cut_short_leave_no_markup_in_the_text(call_format):
-    reply = call_format.write([{"name": "now", "arguments": {}}] * 2)
-    announced = "Yes." + reply if call_format.opening else "Yes." + call_format.marker + reply
+    reply = call_format.write([{"name": "now", "arguments": {}}] * (1 + call_format.is_parallel))
+    announced = "Yes." + call_format.marker * call_format.is_bare + reply
     for end in range(1, len(reply)):
         _, calls = read(call_format, *reply[:end])
-        assert len(calls) == reply[:end].count(call_format.head("now") + "{")
+        assert len(calls) == reply[: end - 1].count(call_format.head_of("now"))
     for end in range(len("Yes." + call_format.marker), len(announced)):
         assert read(call_format, *announced[:end], is_cut=True)[0] == "Yes."
     assert read(call_format, "Write " + call_format.marker)[0] == "Write " + call_format.marker
@@ -192,9 +238,9 @@ def test_calls_that_are_cut_short_leave_no_markup_in_the_text(call_format):
 def test_a_grammar_leaves_a_call_that_is_drafted_in_reasoning_free(tokenizer, call_format, is_open):
     draft, call = (call_format.write([{"name": name, "arguments": {}}]) for name in ("brew", "now"))
     reasoning = "\n<think>" * (not is_open) + f"{draft} No.</think>"
-    calls = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel=False)
-    grammar = calls.text_then_calls(THINK, is_open)
+    grammar = grammar_of(tokenizer, call_format, "open" if is_open else "optional")
     assert allows(tokenizer, grammar, reasoning + call)
+    assert allows(tokenizer, grammar, reasoning + "\n\n" + call)
     assert allows(tokenizer, grammar, reasoning + "Hello")
     assert allows(tokenizer, grammar, reasoning)
     assert not allows(tokenizer, grammar, reasoning + draft)  # it lacks its arguments
@@ -208,13 +254,15 @@ def test_arguments_stream_before_the_call_ends():
 
 
 @pytest.mark.parametrize("is_parallel", [False, True])
-@pytest.mark.parametrize("call_format", TOOL_CALL_FORMATS, ids=lambda each: each.opening)
+@each_format
 def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, call_format, is_parallel):
-    grammar = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel)
-    announced = tokenizer.encode(call_format.marker, add_special_tokens=False)
-    free, counts = grammar.text_then_calls(THINK, is_reasoning_open=False), set()
-    for seed in range(6):
-        forced = read(call_format, walk(tokenizer, grammar.only_calls(), seed))
+    fields = {"parallel_tool_calls": is_parallel}
+    only = grammar_of(tokenizer, call_format, "never", tool_choice="required", **fields)
+    free, counts = grammar_of(tokenizer, call_format, **fields), set()
+    start = call_format.opening or call_format.marker
+    announced = ids_of(tokenizer, start)
+    for seed in range(8):
+        forced = read(call_format, walk(tokenizer, only, seed))
         chosen = read(call_format, walk(tokenizer, free, seed, announced))
         for text, calls in (forced, chosen):
             assert text == ""
@@ -222,12 +270,47 @@ def test_whatever_a_grammar_allows_reads_as_valid_calls(tokenizer, call_format, 
             for name, arguments in calls:
                 jsonschema.validate(json.loads(arguments), SCHEMAS[name])
         assert read(call_format, walk(tokenizer, free, seed, [300]))[1] == []
-    assert counts == {1, 1 + is_parallel}
+    assert counts == {1, 1 + (is_parallel and call_format.is_parallel)}
 
 
 @pytest.mark.parametrize("call_format", [HERMES, MISTRAL], ids=lambda each: each.marker)
 def test_a_reply_may_be_a_call_or_structured(tokenizer, call_format):
-    calls = CallGrammar(call_format, tokenizer.control_tokens, RULES, is_parallel=False)
-    grammar = calls.calls_or(json_rule({"const": [1]}))
+    grammar = grammar_of(tokenizer, call_format, "never", Rule(json_rule({"const": [1]})))
     replies = [read(call_format, walk(tokenizer, grammar, seed)) for seed in range(16)]
     assert {(text, len(calls)) for text, calls in replies} == {("[1]", 0), ("", 1)}
+
+
+TEXT = st.text("a \n\"'\\,:)]}鬱1", max_size=6)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 99) | TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=4,
+)
+TYPES = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
+
+
+def schema_of(value):
+    schema = {"type": TYPES.get(type(value), "null")}
+    if isinstance(value, dict):
+        return schema | {"properties": {key: schema_of(item) for key, item in value.items()}}
+    return schema | (
+        {"items": {"anyOf": list(map(schema_of, value))}}
+        if value and isinstance(value, list)
+        else {}
+    )
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(
+    call_format=st.sampled_from(TOOL_CALL_FORMATS),
+    arguments=st.dictionaries(st.sampled_from(["a", "ab", "b_c"]), VALUES),
+)
+def test_any_arguments_fit_their_grammar_and_read_back(tokenizer, call_format, arguments):
+    arguments = json.loads(json.dumps(arguments, sort_keys=True))
+    reply, schema = call_format.write([{"name": "f", "arguments": arguments}]), schema_of(arguments)
+    parser = ToolParser(call_format, {"f": schema})
+    deltas = [parser.add(piece, is_last=not piece) for piece in [*reply, ""]]
+    assert "".join(content for content, _ in deltas) == ""
+    assert json.loads("".join(it.arguments for _, calls in deltas for it in calls)) == arguments
+    grammar = grammar_of(tokenizer, call_format, tools=[Tool(name="f", parameters=schema)])
+    assert allows(tokenizer, grammar, reply)

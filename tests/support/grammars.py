@@ -1,6 +1,7 @@
 """What a model that knows nothing might say under a grammar."""
 
 import random
+import re
 from functools import cache
 
 import numpy as np
@@ -8,6 +9,7 @@ from llguidance.numpy import allocate_token_bitmask
 
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.grammars import Constraint, Grammars
+from lockstep.engine.text.vocabularies.vocabulary import any_of
 
 
 @cache
@@ -46,13 +48,28 @@ def walk(tokenizer, grammar, seed, start=(), haste=0.0):
         tokens.append(token)
 
 
+def ids_of(tokenizer, text):
+    """A token for each byte, but for the spellings of control tokens."""
+    first_byte = next(n for n in range(tokenizer.token_count) if tokenizer.bytes_of(n) == b"\0")
+    controls = {it: token for it, token in tokenizer.control_tokens.items() if it != "</s>"}
+    pieces = re.split(f"({any_of(controls)})", text)
+    return [
+        token
+        for piece in pieces
+        for token in (
+            [controls[piece]]
+            if piece in controls
+            else [first_byte + byte for byte in piece.encode()]
+        )
+    ]
+
+
 def allows(tokenizer, grammar, text):
     """Whether each mask in turn lets a model write `text`, byte by byte, and then end."""
     matcher = grammars_of(tokenizer).compile(grammar).deep_copy()
-    first_byte = next(n for n in range(tokenizer.token_count) if tokenizer.bytes_of(n) == b"\0")
-    for byte in text.encode():
+    for token in ids_of(tokenizer, text):
         matcher.compute_bitmask()
         assert not matcher.is_error(), matcher.get_error()
-        if not matcher.try_consume_tokens([first_byte + byte]):
+        if not matcher.try_consume_tokens([token]):
             return False
     return matcher.is_accepting()

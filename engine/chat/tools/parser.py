@@ -1,21 +1,26 @@
 """The tool parser: tells a reply's calls from its content, alike wherever the text is cut."""
 
 import json
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from functools import cache
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import regex
 from pydantic import AliasChoices, BaseModel, Field, Json, ValidationError
 
 from lockstep.engine.chat.tools.formats import ToolCallFormat
+from lockstep.engine.chat.tools.notation import KeyValues, properties_of, resolved, types_of
 
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, None, _Result]  # it yields whenever it needs more text
+_Schema = dict[str, Any]
 
-_HEAD = regex.compile(r'\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_END_OF_CALL = r', ?"id": ?"\w*"|[\s}]'
+_NAME = r"(?P<name>[\w.:/-]{1,128}+)"
+_KEY = r"(?P<key>[^\s<>=\":,(){}]{1,256}+)"
+_OBJECT_HEAD = r'\{\s*"name"\s*:\s*"(?P<name>[^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:'
+_END_OF_OBJECT = r', ?"id": ?"\w*"'
 
 
 @dataclass
@@ -34,18 +39,51 @@ class _WholeCall(BaseModel):
     )
 
 
+class _Patterns(NamedTuple):
+    """A format's markup, with its white space made optional."""
+
+    opening: "regex.Pattern[str]"  # in text, up to the start of the first `call`
+    head: "regex.Pattern[str]"  # up to the `first` character of the arguments
+    glue: "regex.Pattern[str]"  # all that may follow a call's arguments
+
+
+def _loose(markup: str) -> str:
+    return r"\s*".join(map(regex.escape, markup.split()))
+
+
+@cache
+def _patterns(call_format: ToolCallFormat) -> _Patterns:
+    def named(head: str) -> str:
+        return _loose(head).replace("NAME", _NAME)
+
+    marker, other = call_format.marker, call_format.other_head
+    lead = _loose(call_format.opening.removeprefix(marker))
+    first = r"\s*+(?P<first>\S)" if call_format.key_values else r"\s*+(?P<first>\{)"
+    head = f"(?:{named(call_format.head)}|{named(other) or '(?!)'}){first}"
+    opening = rf"{regex.escape(marker)}\s*{lead}\s*(?P<call>{head})"
+    if other:
+        opening += f"|(?P<call>{named(other)}{first})"
+    if call_format.is_object:
+        head, opening = _OBJECT_HEAD + first, rf"{regex.escape(marker)}[\s[]*(?P<call>\{{)"
+    between = call_format.tail, call_format.separator, call_format.closing
+    glue = [r"\s", call_format.glue, *filter(None, map(_loose, between))]
+    glue += [_END_OF_OBJECT] * call_format.is_object
+    patterns = rf"\s{{0,8}}(?:{opening})", head, f"(?:{'|'.join(reversed(glue))})*"
+    return _Patterns(*map(regex.compile, patterns))
+
+
 class ToolParser:
     """Parses the calls in one streamed reply, for any tool-call format.
 
-    A call that begins with a known name streams its arguments as the model writes them. Any other
-    object is held until it ends, and if it proves to be no call, it is content.
+    A call that begins with a known name streams its arguments, as JSON, while the model writes
+    them. Any other object is held until it ends, and if it proves to be no call, it is content.
     """
 
-    def __init__(self, call_format: ToolCallFormat, names: Collection[str]) -> None:
+    def __init__(self, call_format: ToolCallFormat, schemas: Mapping[str, _Schema]) -> None:
+        """`schemas` has the parameters of each tool that may be called."""
         self._format = call_format
-        self._names = names
-        self._opening = regex.compile(rf"\s{{0,8}}{regex.escape(call_format.marker)}[\s[]*\{{")
-        self._glue = regex.compile(f"(?:{_END_OF_CALL}|{call_format.glue})*")
+        self._schemas = schemas
+        self._patterns = _patterns(call_format)
         self._unread = ""
         self._object = ""  # read, but not yet known to be a call
         self._call_count = 0
@@ -67,7 +105,8 @@ class ToolParser:
         self._unread += text
         self._new_content, self._new_calls = "", []
         next(self._parser)
-        if is_last and not (self._is_after_call or (is_cut and self._is_beginning_call)):
+        is_markup = self._is_after_call or self._is_within_call
+        if is_last and not (is_markup or (is_cut and self._is_beginning_call)):
             self._new_content += self._object + self._unread
         return self._new_content, self._new_calls
 
@@ -79,42 +118,54 @@ class ToolParser:
 
     def _parse(self) -> _Waiting[None]:
         if self._format.is_bare:
-            yield from self._calls((yield from self._length_of_glue()))
+            lead = rf"(?:\s|{self._format.glue})*+{_loose(self._format.opening)}\s*+(?P<call>\S)"
+            if found := (yield from self._match(regex.compile(lead))):
+                yield from self._calls(found.start("call"))
         while True:
-            opening = self._opening.search(self._unread, partial=True)
+            opening = self._patterns.opening.search(self._unread, partial=True)
             self._new_content += self._take(opening.start() if opening else len(self._unread))
-            if opening and not opening.partial:
-                yield from self._calls(len(opening[0]) - 1)
-            else:
+            if not opening or opening.partial:
                 yield
+            elif not (yield from self._calls(opening.start("call") - opening.start())):
+                self._new_content += self._take(opening.start("call") - opening.start() + 1)
 
-    def _calls(self, start: int) -> _Waiting[None]:
-        while self._unread.startswith("{", start) and (yield from self._call(start)):
-            self._is_after_call = True
-            self._take((yield from self._length_of_glue()))
-            self._is_after_call, start = False, 0
+    def _calls(self, start: int) -> _Waiting[bool]:
+        """Read a run of calls from `start`, and say whether any text was read."""
+        if not (yield from self._call(start)):
+            return False
+        while self._is_after_call:
+            while self._patterns.glue.fullmatch(self._unread, partial=True):
+                yield
+            self._take(self._patterns.glue.match(self._unread).end())
+            self._is_after_call = False
+            yield from self._call(0)
+        return True
 
     def _call(self, start: int) -> _Waiting[bool]:
-        """Read the object at `start`, and say whether it was a call."""
-        while (head := _HEAD.match(self._unread, start, partial=True)) and head.partial:
-            yield
-        if head and head[1] in self._names:
-            self._take(head.end())
-            self._begin_call(head[1], "{")
+        head = yield from self._match(self._patterns.head, start)
+        if head and head["name"] in self._schemas:
+            self._take(head.start("first"))
+            self._begin_call(head["name"], "{")
             self._is_within_call = True
-            yield from self._rest_of_object(self._add_arguments)
-            self._is_within_call = False
+            if notation := self._format.key_values:
+                yield from self._key_values(notation, self._schemas[head["name"]])
+            else:
+                self._take(len("{"))
+                yield from self._rest_of_object(self._add_arguments)
+            self._is_within_call, self._is_after_call = False, True
             return True
+        if not (self._format.is_object and self._unread.startswith("{", start)):
+            return False
 
         self._object = self._take(start + 1)
         yield from self._rest_of_object(self._hold)
         whole, self._object = self._object, ""
         with suppress(ValidationError):
-            if (call := _WholeCall.model_validate_json(whole[start:])).name in self._names:
-                self._begin_call(call.name, json.dumps(call.arguments, ensure_ascii=False))
-                return True
-        self._new_content += whole
-        return False
+            if (call := _WholeCall.model_validate_json(whole[start:])).name in self._schemas:
+                self._begin_call(call.name, _as_json(call.arguments))
+                self._is_after_call = True
+        self._new_content += "" if self._is_after_call else whole
+        return True
 
     def _rest_of_object(self, keep: Callable[[str], None]) -> _Waiting[None]:
         """Pass the text to `keep`, up to the brace that closes the object now open."""
@@ -134,10 +185,56 @@ class ToolParser:
             keep(self._take(len(self._unread)))
             yield
 
-    def _length_of_glue(self) -> _Waiting[int]:
-        while self._glue.fullmatch(self._unread, partial=True):
+    def _key_values(self, notation: KeyValues, schema: _Schema) -> _Waiting[None]:
+        """Pass on each argument as JSON, up to the first text that begins none."""
+        properties, comma = properties_of(resolved(schema, schema)), ""
+        while pair := (yield from self._match(_key_pattern(notation))):
+            self._take(pair.end())
+            self._add_arguments(f"{comma}{_as_json(pair['key'])}: ")
+            types, comma = types_of(properties.get(pair["key"]), schema), ", "
+            end, pieces = notation.value[1].rstrip(), list[str]()
+            if not notation.has_raw_strings:
+                pieces.append((yield from self._literal(notation)))
+            elif pair["text"] or (not notation.text and types == {"string"}):
+                self._add_arguments('"')
+                yield from self._until(end, lambda text: self._add_arguments(_as_json(text)[1:-1]))
+                self._add_arguments('"')
+                continue
+            else:
+                yield from self._until(end, pieces.append)
+            self._add_arguments(_as_json(notation.read("".join(pieces), types)))
+        self._add_arguments("}")
+
+    def _until(self, end: str, keep: Callable[[str], None]) -> _Waiting[None]:
+        pattern = regex.compile(regex.escape(end))
+        while True:
+            found = pattern.search(self._unread, partial=True)
+            keep(self._take(found.start() if found else len(self._unread)))
+            if found and not found.partial:
+                self._take(len(end))
+                return
             yield
-        return int(self._glue.match(self._unread).end())
+
+    def _literal(self, notation: KeyValues) -> _Waiting[str]:
+        """The text up to a comma or a closing bracket that is not the literal's own."""
+        pieces, depth = list[str](), 0
+        while True:
+            token = notation.token.match(self._unread)
+            may_be_quote = notation.quote.startswith(self._unread)
+            is_cut = not token or (token.end() == len(self._unread) and token[0] not in ",)]}")
+            if not token or is_cut or may_be_quote:
+                yield
+            elif not depth and token[0] in ",)]}":
+                return "".join(pieces)
+            else:
+                depth += (token[0] in "([{") - (token[0] in ")]}")
+                pieces.append(self._take(token.end()))
+
+    def _match(self, pattern: "regex.Pattern[str]", start: int = 0) -> _Waiting[Any]:
+        """The match at `start`, or None, once more text could not change that."""
+        while (match := pattern.match(self._unread, start, partial=True)) and match.partial:
+            yield
+        return match
 
     def _begin_call(self, name: str, arguments: str) -> None:
         self._new_calls.append(ToolCallDelta(self._call_count, name, arguments))
@@ -155,3 +252,16 @@ class ToolParser:
     def _take(self, length: int) -> str:
         taken, self._unread = self._unread[:length], self._unread[length:]
         return taken
+
+
+@cache
+def _key_pattern(notation: KeyValues) -> "regex.Pattern[str]":
+    def before(markup: str) -> str:
+        return _loose(markup).replace("KEY", _KEY) + r"\n" * markup.endswith("\n")
+
+    text = before(notation.text[0]) if notation.text else "(?!)"
+    return regex.compile(rf"[\s,]*+(?:(?P<text>{text})|{before(notation.value[0])})")
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

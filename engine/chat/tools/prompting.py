@@ -6,7 +6,12 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from lockstep.engine.chat.tools.formats import HERMES, TOOL_CALL_FORMATS, ToolCallFormat
+from lockstep.engine.chat.tools.formats import (
+    HERMES,
+    TOOL_CALL_FORMATS,
+    TOOL_CALL_PARSERS,
+    ToolCallFormat,
+)
 
 Json = dict[str, Any]
 Render = Callable[[list[Json], list[Json] | None], str]  # of messages and tools. Empty if refused
@@ -16,9 +21,8 @@ _INSTRUCTIONS = """You can call these tools:
 {tools}
 </tools>
 To call one, reply in this form. If none is needed, just answer.
-<tool_call>
-{{"name": "the tool's name", "arguments": {{"an argument": "its value"}}}}
-</tool_call>"""
+{example}"""
+_EXAMPLE = {"name": "the tool's name", "arguments": {"an argument": "its value"}}
 
 _SAMPLE = "a sample text"
 _SAMPLE_TOOL = {
@@ -45,22 +49,25 @@ SAMPLE_TURNS: list[Json] = [
 class ToolPrompting:
     """How one template is told of tools. It learns the tool-call format from a sample call.
 
-    A template that leaves tools out, or has an unknown format, is given plain messages that
-    describe the tools, the calls and the results in Hermes's. A checkpoint's `tool_use` template
-    always lists the tools itself, if it can.
+    If a template leaves tools out, they are described in a message. If it leaves calls out, or has
+    an unknown format, calls and results are plain messages, in Hermes's format. A checkpoint's
+    `tool_use` template always lists the tools itself, if it can.
     """
 
-    def __init__(self, render: Render, is_for_tools: bool) -> None:
+    def __init__(self, render: Render, parser: str, is_for_tools: bool) -> None:
         sample = render(SAMPLE_TURNS, [_SAMPLE_TOOL])
-        written = [
-            each
-            for each in TOOL_CALL_FORMATS
-            if _SAMPLE in sample and each.opening + each.head("sample") + '{"a": 1}' in sample
-        ]
-        self.is_native = bool(written) or (
+        self._takes_json_text = not sample
+        if self._takes_json_text:
+            sample = render(list(map(_with_json_text, SAMPLE_TURNS)), [_SAMPLE_TOOL])
+            self._takes_json_text = bool(sample)
+        candidates = TOOL_CALL_PARSERS.get(parser, TOOL_CALL_FORMATS)
+        written = [each for each in candidates if _writes(sample, each)]
+        is_named = parser in TOOL_CALL_PARSERS
+        self.call_format = (written or (candidates if is_named else [HERMES]))[0]
+        self.is_native = bool(written or (is_named and _SAMPLE in sample)) or (
             is_for_tools and render([_QUESTION], [_SAMPLE_TOOL]) != render([_QUESTION], None)
         )
-        self.call_format = written[0] if written else HERMES
+        self._lists_tools = _SAMPLE in sample or not written
         system = {"role": "system", "content": _SAMPLE}
         self._takes_system = _SAMPLE in render([system, _QUESTION], None)
 
@@ -72,7 +79,9 @@ class ToolPrompting:
             messages = list(map(_with_short_ids, messages))
         if self.call_format.has_one_call_a_turn:
             messages = [turn for message in messages for turn in _call_by_call(message)]
-        return messages, tools
+        if self._takes_json_text:
+            messages = list(map(_with_json_text, messages))
+        return (messages, tools) if self._lists_tools else (self._described(messages, tools), [])
 
     def as_plain_turns(self, messages: list[Json]) -> list[Json]:
         """Calls as the assistant's text, and their results as the user's."""
@@ -89,7 +98,9 @@ class ToolPrompting:
         if not tools:
             return messages
         lines = (json.dumps(tool, ensure_ascii=False) for tool in tools)
-        instructions = _INSTRUCTIONS.format(tools="\n".join(lines))
+        instructions = _INSTRUCTIONS.format(
+            tools="\n".join(lines), example=self.call_format.write([_EXAMPLE])
+        )
         first, *rest = messages
         if first["role"] == "system":
             return [first | {"content": f"{first['content']}\n\n{instructions}"}, *rest]
@@ -103,6 +114,20 @@ def completed(tool: Json) -> Json:
     function = {"description": "", "parameters": {}} | tool["function"]
     parameters = {"type": "object", "properties": {}} | function["parameters"]
     return tool | {"function": {"name": function["name"]} | function | {"parameters": parameters}}
+
+
+def _writes(sample: str, call_format: ToolCallFormat) -> bool:
+    heads = filter(None, [call_format.opening + call_format.head, call_format.other_head])
+    arguments = call_format.write_arguments({"a": 1})
+    return any(head.replace("NAME", "sample") + arguments in sample for head in heads)
+
+
+def _with_json_text(message: Json) -> Json:
+    def as_text(function: Json) -> Json:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [it | {"function": as_text(it["function"])} for it in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _with_calls_as_text(message: Json, call_format: ToolCallFormat) -> Json:
