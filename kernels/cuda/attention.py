@@ -16,7 +16,7 @@ import torch
 import triton
 from torch import Tensor
 
-from lockstep.kernels.cuda.attention_kernels import attend, merge_spans, plan_attention
+from lockstep.kernels.cuda.attention_kernels import NO_WINDOW, attend, merge_spans, plan_attention
 from lockstep.kernels.cuda.hardware import Hardware
 from lockstep.kernels.cuda.launch import Launch
 from lockstep.kernels.layout import BLOCK_TOKENS, Heads
@@ -27,7 +27,6 @@ _MOST_SPLIT_TOKENS = 64  # a longer chunk has enough tiles of its own to fill th
 _WORKSPACE_FLOATS = 2**26
 _MOST_MERGING_PROGRAMS = 256  # for each head
 _MOST_PROGRAMS = 65_535  # CUDA's limit, past a grid's first dimension
-_NO_WINDOW = 2**30
 
 
 class _Tile(NamedTuple):
@@ -162,4 +161,4 @@ def _padded(size: int) -> int:
 
 
 def _spans(heads: Heads) -> dict[str, int]:
-    return {"WINDOW": heads.window or _NO_WINDOW, "SPAN": SPAN_KEYS}
+    return {"WINDOW": heads.window or NO_WINDOW.value, "SPAN": SPAN_KEYS}

@@ -11,6 +11,7 @@ from lockstep.kernels.cuda.primitives import locate
 
 # Finite, so that a query which has seen no key yet never computes infinity minus infinity.
 _LOWEST = tl.constexpr(-1e30)
+NO_WINDOW = tl.constexpr(2**30)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _PLAN_TILE = tl.constexpr(256)
 
@@ -219,7 +220,9 @@ def _attend_span(
     blend = tl.zeros(queries.shape, tl.float32)
     for first_key in range(start, end, TILE_KEYS):
         key = first_key + tl.arange(0, TILE_KEYS)
-        is_kept = (key >= oldest_key) & (key < end)  # a block behind the window may have been freed
+        is_kept = key < end
+        if WINDOW < NO_WINDOW:
+            is_kept &= key >= oldest_key  # a block behind the window may have been freed
         block = tl.load(table + key // BLOCK_TOKENS, is_kept, 0).to(tl.int64)
         plane = block if rope_keys is not None else 2 * (block * KEY_VALUES + kv_head)
         plane, is_written = plane[:, None], is_kept[:, None]

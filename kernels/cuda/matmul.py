@@ -91,6 +91,8 @@ class Matmuls:
         tile = self.tile_for(rows, experts)
         if groups and weights.scaling and not tile.tma:  # a wider tile would spill registers
             tile = tile._replace(outputs=64)
+        if weights.scaling:  # the registers hold only so many of a row's scales
+            tile = tile._replace(depth=min(tile.depth, 4 * weights.scaling.scheme.group_size))
         # At most: each expert may leave one tile part-filled.
         row_tiles = min(rows, triton.cdiv(rows, tile.rows) + experts - 1)
         tiles = row_tiles * triton.cdiv(outputs, tile.outputs)
