@@ -49,6 +49,19 @@ def kv_delete(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
 
 
+class RayStorage:
+    """The same store, for entries that all gateways share and that outlast any of them."""
+
+    get, put = staticmethod(kv_get), staticmethod(kv_put)
+
+    def delete_all(self, prefix: str) -> None:
+        internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_KV_NAMESPACE)
+
+    def keys(self, prefix: str) -> list[str]:
+        keys = internal_kv._internal_kv_list(prefix, namespace=_KV_NAMESPACE)
+        return [key.decode() for key in keys]
+
+
 def with_version(deployment: Any, version: str) -> "Deployment":
     """Gives a deployment a version. With none, `serve.run` replaces every replica every time."""
     versioned: Deployment = deployment.options(version=version, _internal=True)

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from lockstep.cluster.replica.needs import Groups, Spanning
 from lockstep.engine.config import EngineConfig
@@ -21,6 +21,24 @@ VERSION = 2  # of stored settings. Those that give none are of version 1
 _MODEL_DEFAULTS: dict[int, dict[str, Any]] = {1: {"generation_config": "none"}, VERSION: {}}
 
 Seconds = Annotated[float, Field(ge=0, le=86_400)]
+ToolCallParser = Literal[
+    "auto",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "qwen3_coder",
+    "glm45",
+    "glm47",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "gemma4",
+    "openai",
+    "lfm2",
+    "olmo3",
+    "pythonic",
+]
 Port = Annotated[int, Field(ge=1, le=65535)]
 
 
@@ -57,6 +75,12 @@ def _host_name(name: str) -> str:
     return name.lower().removesuffix(".")
 
 
+def _origin(site: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]{1,260}/?", site, re.ASCII):
+        raise ValueError("give a site such as https://chat.example.com, with no path, or *")
+    return site.lower().removesuffix("/")
+
+
 def _model_defaults(version: Any) -> dict[str, Any]:
     if type(version) is not int or version not in _MODEL_DEFAULTS:
         raise StartupError(
@@ -81,9 +105,25 @@ class ModelConfig(_Section, EngineConfig):
     served_model_name: str | None = Field(
         None, min_length=1, description="the name that clients ask for (default: as given)"
     )
+    model_aliases: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], max_length=64, description="more names that clients may ask for, separated by commas"
+    )
     chat_template: Path | None = Field(
         None,
         description="a Jinja file, or a built-in format's name, in place of the checkpoint's",
+    )
+    default_chat_template_kwargs: dict[str, JsonValue] | None = Field(
+        None, description="variables for the chat template, unless a request sets them"
+    )
+    reasoning_parser: Literal["auto", "none", "qwen3", "mistral", "gemma4", "openai_gptoss"] = (
+        Field(
+            "auto",
+            description="the tags of reasoning; auto reads the template, "
+            "and none leaves reasoning in the content",
+        )
+    )
+    tool_call_parser: ToolCallParser = Field(
+        "auto", description="the format of tool calls; auto reads the template"
     )
     generation_config: Literal["none", "auto"] = Field(
         "auto",
@@ -147,6 +187,10 @@ class ModelConfig(_Section, EngineConfig):
         return self.served_model_name or self.model
 
     @property
+    def names(self) -> list[str]:
+        return [self.name, *self.model_aliases]
+
+    @property
     def application_name(self) -> str:
         """Each model is a Serve application of its own, so that it can change alone."""
         digest = "" if self.name.isascii() else sha256(self.name.encode()).hexdigest()[:8]
@@ -193,6 +237,17 @@ class GatewayConfig(_Section):
         max_length=256,
         description="with no key, the domain names that callers may use, separated by commas "
         "(default: none on loopback, and otherwise any)",
+    )
+    allowed_origins: list[Annotated[str, AfterValidator(_origin)]] = Field(
+        [],
+        max_length=256,
+        description="the sites whose pages may call the server, separated by commas, or *",
+    )
+    response_lifetime: float = Field(
+        3600,
+        ge=0,
+        le=30 * 86_400,
+        description="seconds for which /v1/responses keeps a response; 0 keeps none",
     )
 
     @property
@@ -245,12 +300,14 @@ class ServerConfig(GatewayConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = [model.name for model in self.models]
+        names = [name for model in self.models for name in model.names]
         applications = Counter(each.application_name for each in self.models)
         ((commonest, count),) = applications.most_common(1)
         if count > 1:
             alike = [each.name for each in self.models if each.application_name == commonest]
             raise ValueError(f"{' and '.join(alike)} need served_model_names that differ more")
+        if repeated := [name for name, uses in Counter(names).items() if uses > 1]:
+            raise ValueError(f"the name {repeated[0]} is given twice")
         if self.default_model not in (None, *names):
             raise ValueError(f"default_model must be one of {', '.join(names)}")
         if sha256(b"").hexdigest() in map(str.lower, self.api_key_sha256):

@@ -19,6 +19,10 @@ class RequestError(LockstepError):
         self.field = field
 
 
+class ContextLengthError(RequestError):
+    """The prompt, or the reply that it asks for, does not fit in the context."""
+
+
 class GenerationError(LockstepError):
     """A valid request failed while it ran."""
 

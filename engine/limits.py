@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lockstep.engine.errors import RequestError
+from lockstep.engine.errors import ContextLengthError, RequestError
 from lockstep.engine.request import Request, SamplingParams
 
 # What clients send for "greedy" or for "off".
@@ -40,14 +40,14 @@ class ModelLimits:
         if length == 0:
             raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)
         if length > limit or (length == limit and params.max_tokens != 0):
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt has {length} tokens, which leaves no room for a reply: "
                 f"this model's maximum context length is {limit} tokens",
                 prompt_field,
             )
         room = self.final_length(request) - length
         if length + room > limit:
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt's {length} tokens and max_tokens of {room} make {length + room}: "
                 f"this model's maximum context length is {limit} tokens",
                 "max_tokens",

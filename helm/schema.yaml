@@ -85,6 +85,8 @@ properties:
     properties:
       <<: *secretKey
       enabled: {type: boolean}
+  allowedOrigins: {type: array, maxItems: 256, items: {type: string, pattern: '^(\*|[\w+.-]+://[^/ ]+/?)$'}}
+  responseLifetime: {type: integer, minimum: 0, maximum: 2592000}
   allowedHosts: {type: array, maxItems: 256, items: {type: string, pattern: '^[\w.-]{1,253}$'}}
   hubToken: {$ref: "#/definitions/secretKey"}
   weights:

@@ -1,4 +1,4 @@
-"""Lockstep: exact, tensor-parallel LLM serving on Ray, and `pipeline()` for use in a script."""
+"""Lockstep: exact, tensor-parallel LLM serving on Ray, with `LLM` and `pipeline()` for scripts."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -11,21 +11,32 @@ if TYPE_CHECKING:
         TurbomindEngineConfig,
     )
     from lockstep.engine.errors import LockstepError
+    from lockstep.llm import LLM
+    from lockstep.outputs import CompletionOutput, RequestOutput
     from lockstep.pipelines import Pipeline, pipeline
     from lockstep.responses import Response
+    from lockstep.sampling_params import SamplingParams
 
 __all__ = [
+    "LLM",
     "ChatTemplateConfig",
+    "CompletionOutput",
     "GenerationConfig",
     "LockstepError",
     "Pipeline",
     "PytorchEngineConfig",
+    "RequestOutput",
     "Response",
+    "SamplingParams",
     "TurbomindEngineConfig",
     "pipeline",
 ]
 
 _HOMES = {
+    "LLM": "llm",
+    "SamplingParams": "sampling_params",
+    "CompletionOutput": "outputs",
+    "RequestOutput": "outputs",
     "LockstepError": "engine.errors",
     "Pipeline": "pipelines",
     "pipeline": "pipelines",

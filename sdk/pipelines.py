@@ -4,27 +4,27 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from os import PathLike, fspath
-from queue import SimpleQueue
+from statistics import fmean
 from typing import Any, Self, overload
 
 from tqdm.auto import tqdm
 
 from lockstep.configs import ChatTemplateConfig, GenerationConfig, PytorchEngineConfig
-from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.client.process import EngineProcess
-from lockstep.engine.errors import RequestError, StartupError, UnavailableError
+from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.logs import log_to_stderr
-from lockstep.engine.request import Output, Request, SamplingParams
+from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.grammars import Grammars
-from lockstep.engine.text.reply import Delta, Reply, with_control_stops
-from lockstep.prompting import InputProcessor, Prompt, is_single
-from lockstep.responses import Response
+from lockstep.engine.text.reply import with_control_stops
+from lockstep.local_model import LocalModel, Progress
+from lockstep.prompting import InputProcessor, Prompt, is_single, is_token_ids
+from lockstep.responses import Response, Session
 from lockstep.translation import engine_config, in_their_spelling, sampling_params
 
 logger = logging.getLogger(__name__)
 
 _PROGRESS_AFTER_S = 2.0
+_FOR_TEMPLATE = ("tools", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
 
 GenerationConfigs = GenerationConfig | Sequence[GenerationConfig] | None
 
@@ -90,13 +90,7 @@ class Pipeline:
         self._tokenizer = checkpoint.tokenizer
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
         self._inputs = InputProcessor(checkpoint, chat, self._grammars)
-        logger.info("Loading %s on %d rank(s)", model, config.tensor_parallel_size)
-        pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
-        draft = open_draft(config, checkpoint, weights=True, cache=backend.download_dir)
-        if draft and config.draft_model:
-            pinned["draft_model"] = str(draft.format.folder)
-        self._engine = EngineProcess(config.model_copy(update=pinned))
-        logger.info("Loaded. Kernels: %s", self._engine.description)
+        self._model = LocalModel(config, checkpoint, backend.download_dir)
 
     @overload
     def __call__(
@@ -147,6 +141,7 @@ class Pipeline:
             gen_config, do_preprocess = do_preprocess, True
         if options.pop("adapter_name", None):
             raise RequestError("adapter_name is not supported", "adapter_name")
+        for_template = {name: options.pop(name) for name in _FOR_TEMPLATE if name in options}
         if "request_output_len" in options:
             options["max_new_tokens"] = options.pop("request_output_len")
         if not isinstance(gen_config, list | tuple):
@@ -161,14 +156,46 @@ class Pipeline:
         requests = []
         for number, (prompt, settings) in enumerate(zip(batch, params, strict=True)):
             try:
-                tokens, settings = self._inputs.process(prompt, settings, do_preprocess)
+                tokens, settings = self._inputs.process(
+                    prompt, settings, do_preprocess, **for_template
+                )
             except RequestError as error:
                 raise RequestError(f"prompt {number}: {error}", "prompts") from error
-            requests.append(Request(tokens, self._fitted(settings, len(tokens))))
-        return self._stream(requests)
+            requests.append(Request(tokens, self._model.fitted(settings, len(tokens))))
+        return (_response(progress) for progress in self._model.stream(requests))
+
+    def chat(
+        self,
+        prompt: str,
+        session: Session | None = None,
+        gen_config: GenerationConfig | None = None,
+        **options: Any,
+    ) -> Session:
+        """One more turn of `session`, or the first of a new one."""
+        session = session or Session()
+        response = self(session.messages_with(prompt), gen_config, **options)
+        session.response = response
+        session.history += [] if response.error else [(prompt, response.text)]
+        return session
+
+    def get_ppl(self, input_ids: list[int] | list[list[int]]) -> list[float]:
+        """Each text's mean cross-entropy, which as in LMDeploy is the log of its perplexity."""
+        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        texts = _as_batch(input_ids)
+        if not all(is_token_ids(text) and len(text) > 1 for text in texts):
+            raise RequestError("input_ids must be two ids or more, or lists of those", "input_ids")
+        losses = [0.0] * len(texts)
+        for index, reply, delta, error in self._model.stream([Request(it, params) for it in texts]):
+            if error:
+                raise RequestError(f"text {index}: {error}", "input_ids") from error
+            if delta.finish_reason:
+                losses[index] = -fmean(
+                    it for it in reply.prompt_tokens.logprobs() if it is not None
+                )
+        return losses
 
     def close(self) -> None:
-        self._engine.close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self
@@ -182,59 +209,34 @@ class Pipeline:
             vars(config).update(options)
         params = sampling_params(config)
         try:
-            self._engine.limits.check(Request([0], self._fitted(params, prompt_tokens=1)))
+            self._model.limits.check(Request([0], self._model.fitted(params, prompt_tokens=1)))
             if params.grammar:
                 self._grammars.compile(params.grammar)
         except RequestError as error:
             raise in_their_spelling(error) from error
         return with_control_stops(params, self._tokenizer)
 
-    def _fitted(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
-        """`params`, with `max_tokens` cut to the room that the context leaves."""
-        room = max(1, self._engine.limits.max_model_len - prompt_tokens)
-        fits = (params.max_tokens or 0) <= room
-        return params if fits else params.model_copy(update={"max_tokens": room})
 
-    def _stream(self, requests: list[Request]) -> Iterator[Response]:
-        outputs: SimpleQueue[Output] = SimpleQueue()
-        unfinished = {
-            each.id: (index, Reply(self._tokenizer, each)) for index, each in enumerate(requests)
-        }
-        try:
-            self._engine.submit(requests, outputs.put)
-            while unfinished:
-                if (output := outputs.get()).is_empty or output.request_id not in unfinished:
-                    continue
-                response = self._response(*unfinished[output.request_id], output)
-                if response.finish_reason:
-                    del unfinished[output.request_id]
-                    self._engine.cancel([output.request_id])  # it knows nothing of stop words
-                yield response
-        finally:
-            self._engine.cancel(list(unfinished))
-
-    def _response(self, index: int, reply: Reply, output: Output) -> Response:
-        if isinstance(output.error, UnavailableError):
-            raise output.error
-        request, delta = reply.request, Delta() if output.error else reply.add(output)
-        tokens = [token for token, _ in delta.tokens]
-        response = Response(
-            text=delta.text,
-            generate_token_len=len(reply.generated),
-            input_token_len=len(request.prompt),
-            finish_reason=delta.finish_reason,
-            token_ids=[token.id for token in tokens],
-            index=index,
-            seed=request.params.seed,
-        )
-        if request.params.logprobs is not None:
-            response.logprobs = [
-                dict(token.alternatives) | {token.id: token.logprob or 0.0} for token in tokens
-            ]
-        if output.error:
-            logger.error("Prompt %d has no reply: %s", index, output.error)
-            response.finish_reason, response.error = "error", str(output.error)
-        return response
+def _response(progress: Progress) -> Response:
+    index, reply, delta, error = progress
+    tokens, request = [token for token, _ in delta.tokens], reply.request
+    response = Response(
+        text=delta.text,
+        generate_token_len=len(reply.generated),
+        input_token_len=len(request.prompt),
+        finish_reason=delta.finish_reason,
+        token_ids=[token.id for token in tokens],
+        index=index,
+        seed=request.params.seed,
+    )
+    if request.params.logprobs is not None:
+        response.logprobs = [
+            dict(token.alternatives) | {token.id: token.logprob or 0.0} for token in tokens
+        ]
+    if error:
+        logger.error("Prompt %d has no reply: %s", index, error)
+        response.finish_reason, response.error = "error", str(error)
+    return response
 
 
 def _as_batch(prompts: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -12,7 +12,8 @@ from lockstep.engine.chat.built_in import format_names
 from lockstep.engine.chat.format import ChatFormat
 from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.chat.prompt import prepare_chat
-from lockstep.engine.chat.request import ChatRequest
+from lockstep.engine.chat.reasoning import ReasoningEffort
+from lockstep.engine.chat.request import ChatRequest, Tool
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError, StartupError, first_problem
 from lockstep.engine.request import SamplingParams
@@ -32,7 +33,7 @@ _LMDEPLOY_FORMAT_NAMES = {
     "yi": "chatml",
 }
 
-Prompt = str | list[dict[str, Any]]
+Prompt = str | list[dict[str, Any]] | list[int]
 
 
 class _ScriptMessage(ChatMessage, extra="allow"):
@@ -58,28 +59,58 @@ class InputProcessor:
         )
 
     def process(
-        self, prompt: Prompt, params: SamplingParams, do_preprocess: bool
+        self, prompt: Prompt, params: SamplingParams, do_preprocess: bool, **for_template: Any
     ) -> tuple[list[int], SamplingParams]:
         """A prompt's ids and settings. As in LMDeploy, a string is a user's message by default."""
         try:
             json.dumps(prompt, ensure_ascii=False).encode()
         except (TypeError, UnicodeError) as error:
             raise RequestError(f"it is not valid text: {error}") from error
-        if isinstance(prompt, str) and not (do_preprocess and self._chat):
-            return self._tokenizer.encode(prompt), params
+        if is_token_ids(prompt) or (isinstance(prompt, str) and not (do_preprocess and self._chat)):
+            if given := [name for name, value in for_template.items() if value is not None]:
+                raise RequestError(f"{given[0]} needs a prompt that takes the chat template")
+            return self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, params
         messages = _messages_in(prompt)
         if not (do_preprocess and self._chat):
             raise RequestError("messages need a chat template, and do_preprocess=True")
         if self._system and messages[0].for_template()["role"] != "system":
             messages = [ChatMessage(role="system", content=self._system), *messages]
-        request = ChatRequest(messages=messages)
+        request = _chat_request(messages, **for_template)
         prepared = prepare_chat(request, self._chat, compile_grammar=self._grammars.compile)
         return prepared.token_ids, prepared.constrain(params)
 
 
+def is_token_ids(prompt: Any) -> TypeGuard[list[int]]:
+    return isinstance(prompt, list) and bool(prompt) and all(type(each) is int for each in prompt)
+
+
 def is_single(prompts: Any) -> bool:
     return isinstance(prompts, str) or (
-        isinstance(prompts, list) and bool(prompts) and isinstance(prompts[0], dict)
+        isinstance(prompts, list) and bool(prompts) and isinstance(prompts[0], dict | int)
+    )
+
+
+def _chat_request(
+    messages: Sequence[ChatMessage],
+    tools: list[dict[str, Any]] | None = None,
+    enable_thinking: bool | None = None,
+    reasoning_effort: ReasoningEffort | None = None,
+    chat_template_kwargs: dict[str, Any] | None = None,
+    **switches: Any,
+) -> ChatRequest:
+    try:
+        functions = [Tool.model_validate(tool.get("function", tool)) for tool in tools or ()]
+    except (ValidationError, AttributeError) as error:
+        raise RequestError(f"tools must be a list of OpenAI's tools: {error}", "tools") from error
+    if reasoning_effort not in (None, *get_args(ReasoningEffort)):
+        raise RequestError(f"reasoning_effort must be one of {get_args(ReasoningEffort)}")
+    thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+    return ChatRequest(
+        messages=messages,
+        tools=functions,
+        reasoning_effort=reasoning_effort,
+        chat_template_kwargs=thinking | (chat_template_kwargs or {}),
+        **switches,
     )
 
 

@@ -1,6 +1,7 @@
 """What `pipeline()` returns."""
 
 from dataclasses import dataclass, field
+from itertools import chain, cycle
 from typing import Literal
 
 
@@ -30,3 +31,16 @@ class Response:
             self.logprobs += later.logprobs or []
         self.generate_token_len = later.generate_token_len
         self.finish_reason, self.error = later.finish_reason, later.error
+
+
+@dataclass
+class Session:
+    """A conversation that `Pipeline.chat` carries on."""
+
+    history: list[tuple[str, str]] = field(default_factory=list)  # each prompt, and its reply
+    response: Response | None = None  # the latest
+
+    def messages_with(self, prompt: str) -> list[dict[str, str]]:
+        texts = [*chain.from_iterable(self.history), prompt]
+        roles = cycle(["user", "assistant"])
+        return [{"role": role, "content": text} for text, role in zip(texts, roles, strict=False)]

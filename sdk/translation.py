@@ -126,7 +126,11 @@ def in_their_spelling(error: RequestError) -> RequestError:
 
 def _grammar(response_format: Any) -> str | None:
     try:
-        return ResponseFormat.model_validate(response_format).grammar if response_format else None
+        return (
+            ResponseFormat.model_validate(response_format).grammar("response_format")
+            if response_format
+            else None
+        )
     except ValidationError as error:
         path, problem = first_problem(error)
         place = f"response_format.{path}".removesuffix(".")

@@ -86,6 +86,8 @@ def _reply(endpoint: Endpoint, body: dict[str, Any]) -> str:
         async with endpoint.session() as session:
             async for chunk in endpoint.stream(session, "/v1/chat/completions", body):
                 for choice in chunk["choices"]:
+                    if thought := choice["delta"].get("reasoning"):
+                        print(_CONTROLS.sub("", thought), end="", file=sys.stderr, flush=True)
                     pieces.append(choice["delta"].get("content") or "")
                     print(_CONTROLS.sub("", pieces[-1]), end="", flush=True)
                     if choice.get("finish_reason") == "length":

@@ -33,14 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="with --address, how long an autoscaler has to supply missing nodes (default: 0)",
     )
-    parser.add_argument("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(options: argparse.Namespace) -> None:
     config = read_settings(options)
     os.environ.pop(KEY_VARIABLE, None)  # Ray's processes get only the digests
-    if options.trust_remote_code:
-        logger.warning("--trust-remote-code has no effect: no code in a checkpoint is ever run")
     if options.address:
         deploy(config, options.address, options.wait_for_nodes, prune=bool(options.config))
     elif options.wait_for_nodes:

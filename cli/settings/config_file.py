@@ -13,7 +13,8 @@ MAX_FILE_BYTES = 2**20
 _MAX_VALUES = 100_000  # an alias counts each time it is used
 _MAX_DEPTH = 16
 _SAME_KEYS = {"tp": "tensor_parallel_size"}
-_VERBATIM = "hf_overrides"  # config.json's keys, whose case, types and nulls all matter
+# Others' keys, whose case, types and nulls all matter.
+_VERBATIM = ("hf_overrides", "default_chat_template_kwargs")
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,7 +31,7 @@ class _Loader(yaml.SafeLoader):
                         problem=f"{key.value} is set twice", problem_mark=key.start_mark
                     )
                 seen.add(key.value)
-                if key.value == _VERBATIM and value not in self.constructed_objects:
+                if key.value in _VERBATIM and value not in self.constructed_objects:
                     self.constructed_objects[value] = yaml.SafeLoader("").construct_document(value)
         return super().construct_mapping(node, deep)
 
@@ -88,7 +89,7 @@ def _tidy(value: Any, key: str, budget: Iterator[int], depth: int) -> Any:
     if isinstance(value, dict):
         items = ((name, _tidy(item, name, budget, depth - 1)) for name, item in value.items())
         tidied = {name: item for name, item in items if item is not None}
-        return value if key == _VERBATIM else tidied
+        return value if key in _VERBATIM else tidied
     if isinstance(value, list):
         return [_tidy(item, "", budget, depth - 1) for item in value]
     return plain_setting(key, value) if isinstance(value, str) else value

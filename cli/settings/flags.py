@@ -7,8 +7,14 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from lockstep.cli.settings.spellings import plain_setting
+from lockstep.engine.vllm_settings import IDLE_SWITCHES, VLLM_NAMES
 
-_SHORT_SPELLINGS = {"tensor_parallel_size": ["--tp", "-tp"], "quantization": ["-q"]}
+_SHORT_SPELLINGS = {
+    "tensor_parallel_size": ["--tp", "-tp"],
+    "quantization": ["-q"],
+    "data_parallel_size": ["-dp"],
+    "pipeline_parallel_size": ["-pp"],
+}
 _METAVARS = {  # by the last word of a setting's name
     "timeout": "SECONDS",
     "delay": "SECONDS",
@@ -18,14 +24,24 @@ _METAVARS = {  # by the last word of a setting's name
     "config": "JSON",
     "overrides": "JSON",
     "host": "ADDRESS",
+    "kwargs": "JSON",
+    "lifetime": "SECONDS",
     "hosts": "NAMES",
+    "aliases": "NAMES",
+    "origins": "SITES",
 }
 
 
 def add_flags(
-    parser: argparse.ArgumentParser, schema: type[BaseModel], unlisted: bool = False
+    parser: argparse.ArgumentParser,
+    schema: type[BaseModel],
+    unlisted: bool = False,
+    several: str = "",
 ) -> None:
-    """Adds a flag for each setting. `unlisted` adds only optional ones, and hides their help."""
+    """Adds a flag for each setting. `unlisted` adds only optional ones, and hides their help.
+
+    The setting that `several` names takes one value or more.
+    """
     for name, field in schema.model_fields.items():
         if field.is_required() and unlisted:
             continue
@@ -41,6 +57,8 @@ def add_flags(
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = partial(plain_setting, name)
+            if name == several:
+                options["nargs"] = "+"
             if get_origin(field.annotation) is list:
                 options["action"] = "extend"
             if get_origin(field.annotation) is Literal:
@@ -48,6 +66,19 @@ def add_flags(
             else:
                 options["metavar"] = "N" if "int" in repr(field.annotation) else _metavar(name)
         parser.add_argument(flag_name(name), *_SHORT_SPELLINGS.get(name, []), **options)
+
+
+def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    for name in VLLM_NAMES:
+        options: dict[str, Any] = {"type": partial(plain_setting, name)}
+        if name in IDLE_SWITCHES:
+            options = {"action": argparse.BooleanOptionalAction}
+        spellings = flag_name(name), *_SHORT_SPELLINGS.get(name, [])
+        parser.add_argument(*spellings, help=argparse.SUPPRESS, **options)
+
+
+def given_vllm_flags(options: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in VLLM_NAMES if (value := getattr(options, name)) is not None}
 
 
 def _metavar(name: str) -> str:

@@ -10,10 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from lockstep.cli.settings.config_file import read_config_file
-from lockstep.cli.settings.flags import add_flags, flag_name, given_flags
+from lockstep.cli.settings.flags import (
+    add_flags,
+    add_vllm_flags,
+    flag_name,
+    given_flags,
+    given_vllm_flags,
+)
 from lockstep.deployments.config import VERSION, GatewayConfig, ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.vllm_settings import translated
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +40,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-api-key", action="store_true", help="serve anyone who can reach --host, with no key")
     add_flags(parser, GatewayConfig)
-    add_flags(parser, ModelConfig)
+    add_flags(parser, ModelConfig, several="served_model_name")
+    add_vllm_flags(parser)
 
 
 def read_settings(options: argparse.Namespace) -> ServerConfig:
@@ -44,6 +52,10 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     if "model" not in model_flags and (model := _model_after_keys(options)):
         keys.remove(model)
         model_flags["model"] = model
+    names = model_flags.get("served_model_name", [])
+    if "model" not in model_flags and names[1:] and (not options.config or _is_folder(names[-1])):
+        model_flags["model"] = names.pop()  # as in `--served-model-name NAME MODEL`
+    model_flags = translated(model_flags | given_vllm_flags(options))
     name = model_flags.get("model", "")
     if name.lower().endswith((".yaml", ".yml")) and not _is_folder(name):
         raise StartupError(f"{name} is not a MODEL: for a file of settings, use --config {name}")
@@ -84,6 +96,8 @@ def _merged(
         if not model and "model" not in model_flags:
             raise StartupError("name a MODEL, before any --api-key, or a --config that names one")
         stored["models"] = [model]
+    if isinstance(models := stored["models"], list):
+        stored["models"] = [translated(each) if isinstance(each, dict) else each for each in models]
     if model_flags:
         stored["models"] = [_only_model(stored["models"], model_flags) | model_flags]
     try:

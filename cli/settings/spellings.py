@@ -7,26 +7,19 @@ from typing import Any
 from pydantic_core import from_json
 
 from lockstep.deployments.config import ModelConfig
+from lockstep.engine.vllm_settings import SAME_VALUES
 
-_SAME_VALUES: dict[str, dict[str, str | None]] = {
-    "dtype": {"half": "float16", "float": "float32"},
-    "generation_config": {"vllm": "none"},
-    "quantization": {
-        "awq_marlin": "awq",
-        "gptq_marlin": "gptq",
-        "fbgemm_fp8": "fp8",
-        "compressed-tensors": "auto",
-        "modelopt": "auto",
-        "modelopt_fp4": "nvfp4",
-    },
-    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
-    "max_model_len": {"-1": None, "auto": None},
-}
 _CHOICES = {
     name for name, field in ModelConfig.model_fields.items() if "Literal" in repr(field.annotation)
 }
-_PARSED = ("hf_overrides", "override_generation_config", "version")
-_LISTS = ("allowed_hosts",)
+_PARSED = (
+    "hf_overrides",
+    "default_chat_template_kwargs",
+    "speculative_config",
+    "override_generation_config",
+    "version",
+)
+_LISTS = ("allowed_hosts", "allowed_origins", "model_aliases")
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
@@ -42,9 +35,12 @@ def plain_setting(name: str, value: str) -> Any:
     if name in _COUNTS and (scaled := re.fullmatch(r"(\d{1,9})([kKmM])", value)):
         return str(int(scaled[1]) * _MULTIPLES[scaled[2]])
     if name in _LISTS:
+        with suppress(ValueError):
+            if isinstance(listed := from_json(value), list):
+                return listed
         return value.replace(",", " ").split() or [value]
     if name in _PARSED:
         with suppress(ValueError):
             return from_json(value)
     plain = value.lower() if name in _CHOICES else value
-    return _SAME_VALUES.get(name, {}).get(value.lower(), plain)
+    return SAME_VALUES.get(name, {}).get(value.lower(), plain)

@@ -30,6 +30,7 @@ class Catalog:
 
     def __init__(self, directory: Directory) -> None:
         self.routers: dict[str, Router] = {}
+        self.by_name: dict[str, Router] = {}  # the same, under their aliases too
         self.tasks = BackgroundTasks()
         self._directory = directory
         self._starting: set[str] | None = None  # of the models that this gateway began with
@@ -51,6 +52,7 @@ class Catalog:
             router = old.pop(model.name, None) or Router(model, self._directory, self.tasks)
             router.replicas.reconfigure(model)
             self.routers[model.name] = router
+        self.by_name = {name: self.routers[it.name] for it in config.models for name in it.names}
         for router in old.values():
             router.retire()
         if self._starting is None:
@@ -59,16 +61,16 @@ class Catalog:
             self.tasks.start("lag monitor", self._measure_lag)
 
     def router(self, name: str | None = None) -> Router:
-        if (name := name or self._default) not in self.routers:
-            raise UnknownModelError(name, list(self.routers))
-        return self.routers[name]
+        if (name := name or self._default) not in self.by_name:
+            raise UnknownModelError(name, list(self.by_name))
+        return self.by_name[name]
 
     @contextmanager
-    def admitting(self, authorization: str, request_id: str) -> Iterator["Caller"]:
+    def admitting(self, authorizations: list[str], request_id: str) -> Iterator["Caller"]:
         """Admit a call, or refuse its key. Leaving the block cancels whatever it still runs."""
         caller = Caller(self, RequestContext(loggable_id(request_id), tenant=""))
         try:
-            caller.request_context.tenant = tenant_of(authorization, self._key_digests)
+            caller.request_context.tenant = tenant_of(authorizations, self._key_digests)
             with caller.request_context.cleanup:
                 yield caller
         except (KeyRefusedError, RequestError, OverloadedError) as error:

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 
 from lockstep.deployments.frontend.keys import KeyRefusedError
 from lockstep.engine.errors import (
+    ContextLengthError,
     LockstepError,
     OverloadedError,
     RequestError,
@@ -20,8 +21,21 @@ from lockstep.engine.errors import (
 
 logger = logging.getLogger(__name__)
 
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
-class UnknownModelError(RequestError):
+
+class NotFoundError(RequestError):
+    """The request names something that the server does not have."""
+
+
+class UnknownModelError(NotFoundError):
     def __init__(self, name: str, served: Sequence[str] = ()) -> None:
         others = f"; this server has {', '.join(served)}" if served else ""
         super().__init__(f"there is no model {name[:200]!r}{others}", "model")
@@ -40,6 +54,10 @@ class Failure(NamedTuple):
         match error:
             case UnknownModelError():
                 return cls(404, str(error), error.field, "model_not_found")
+            case NotFoundError():
+                return cls(404, str(error), error.field)
+            case ContextLengthError():
+                return cls(400, str(error), error.field, "context_length_exceeded")
             case RequestError():
                 return cls(400, str(error), error.field)
             case HTTPException():
@@ -63,6 +81,20 @@ class Failure(NamedTuple):
             "error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}
         }
 
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
+        # Agents compact their conversation on these words.
+        lead = "prompt is too long: " * (self.code == "context_length_exceeded")
+        return {"type": "error", "error": {"type": kind, "message": lead + self.message}}
+
+    def for_path(self, path: str) -> dict[str, Any]:
+        """In the shape of the protocol that has this HTTP route."""
+        if path.startswith("/v1/messages"):
+            return self.for_anthropic()
+        return self.for_triton() if path.startswith("/v2") else self.for_openai()
+
     def for_triton(self) -> dict[str, Any]:
         return {"error": self.message}
 
@@ -79,4 +111,4 @@ def naming_the_field(spellings: dict[str, str] | None = None) -> Iterator[None]:
     except RequestError as error:
         if not (error.field and (spelling := (spellings or {}).get(error.field))):
             raise
-        raise RequestError(str(error).replace(error.field, spelling, 1), spelling) from error
+        raise type(error)(str(error).replace(error.field, spelling, 1), spelling) from error

@@ -29,13 +29,14 @@ def digests_from_environment() -> list[str]:
     return digests_of(keys.replace(",", " ").split() or [""], KEY_VARIABLE)
 
 
-def tenant_of(authorization: str, digests: list[str]) -> str:
-    """The digest of an Authorization header's key. With no keys, all callers are one tenant."""
+def tenant_of(authorizations: Iterable[str], digests: list[str]) -> str:
+    """The digest of the first valid `Bearer KEY`. With no keys, all callers are one tenant."""
     if not digests:
         return ""
-    scheme, _, key = authorization.strip().partition(" ")
-    offered = sha256(key.strip().encode()).hexdigest()
-    matches = [hmac.compare_digest(offered, digest.lower()) for digest in digests]
-    if scheme.lower() != "bearer" or not any(matches):
-        raise KeyRefusedError("send a valid API key, as the header Authorization: Bearer KEY")
-    return offered
+    for authorization in authorizations:
+        scheme, _, key = authorization.strip().partition(" ")
+        offered = sha256(key.strip().encode()).hexdigest()
+        matches = [hmac.compare_digest(offered, digest.lower()) for digest in digests]
+        if scheme.lower() == "bearer" and any(matches):
+            return offered
+    raise KeyRefusedError("send a valid API key, as the header Authorization: Bearer KEY")

@@ -42,6 +42,10 @@ class ServedModel:
         self._router = router
         self._version = version
 
+    @property
+    def chat_template(self) -> str | None:
+        return self._inputs.chat.source if self._inputs.chat else None
+
     def params(self, settings: dict[str, Any]) -> SamplingParams:
         """`settings` over the server's sampling defaults, of which a beam search takes none."""
         defaults = self._inputs.defaults if settings.get("beam_width", 1) == 1 else {}

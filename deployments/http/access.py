@@ -12,7 +12,7 @@ from lockstep.deployments.frontend.keys import KeyRefusedError
 from lockstep.deployments.http.errors import respond_with_error
 from lockstep.deployments.http.origins import refuse_other_sites
 
-OPEN_PATHS = ("/health", "/ready", "/v2/health/live", "/v2/health/ready", *CONSOLE_FILES)
+OPEN_PATHS = ("/health", "/ping", "/ready", "/v2/health/live", "/v2/health/ready", *CONSOLE_FILES)
 
 
 class Access:
@@ -27,11 +27,11 @@ class Access:
         with ExitStack() as stack:
             if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
                 request = Request(scope)
-                headers = (
-                    request.headers.get(name, "") for name in ("authorization", "x-request-id")
-                )
+                headers = request.headers
+                keys = [headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"]
+                admitting = self._catalog.admitting(keys, headers.get("x-request-id", ""))
                 try:
-                    scope["caller"] = stack.enter_context(self._catalog.admitting(*headers))
+                    scope["caller"] = stack.enter_context(admitting)
                     if not caller_of(request).request_context.tenant:  # the server has no key
                         refuse_other_sites(request.headers, self._catalog.config)
                 except (KeyRefusedError, HTTPException) as error:

@@ -118,6 +118,12 @@ def events(payloads: Iterable[dict[str, Any]]) -> AsyncIterator[bytes]:
     return _writes(chain.from_iterable(map(_event_pieces, payloads)))
 
 
+def named_events(payloads: Iterable[dict[str, Any]]) -> AsyncIterator[bytes]:
+    """The same, for a protocol that repeats each event's `type` on a line of its own."""
+    named = (chain([f"event: {it['type']}\n".encode()], _event_pieces(it)) for it in payloads)
+    return _writes(chain.from_iterable(named))
+
+
 def event(payload: dict[str, Any]) -> bytes:
     """The bytes of an event that is sure to be small."""
     return b"".join(_event_pieces(payload))
@@ -162,7 +168,7 @@ class EventStream(StreamingResponse):
         async def send_and_note(message: Message) -> None:
             nonlocal last_sent, is_between_events
             last_sent = time.monotonic()
-            is_between_events = message.get("body", b"\n").endswith(b"\n")
+            is_between_events = message.get("body", b"\n\n").endswith(b"\n\n")
             await send(message)
 
         async def keep_alive() -> None:

@@ -11,7 +11,7 @@ from lockstep.engine.errors import UnavailableError
 
 DRAIN_VARIABLE = "LOCKSTEP_DRAIN_FILE"
 
-_PROBES = ("/health", "/ready", "/v2/health/ready")
+_PROBES = ("/health", "/ping", "/ready", "/v2/health/ready")
 
 
 def can_be_drained() -> bool:

@@ -25,9 +25,8 @@ async def respond_with_error(request: Request, error: Exception) -> Response:
         failure = failure._replace(message=_no_such_route(request))
     if failure.status < 500 and (caller := request.scope.get("caller")):
         caller.record_refusal(failure)  # `Catalog.admitting` records the calls that it turns away
-    body = failure.for_triton() if request.scope["path"].startswith("/v2") else failure.for_openai()
     return JSONResponse(
-        body,
+        failure.for_path(request.scope["path"]),
         failure.status,
         error.headers if isinstance(error, HTTPException) else _HEADERS.get(failure.status),
     )

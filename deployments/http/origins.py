@@ -38,7 +38,8 @@ def refuse_other_sites(headers: Headers, config: GatewayConfig) -> None:
     host = _Site.of(headers.get("host", ""))
     if not _is_our_host(host, headers, config):
         raise _refusal("to", headers["host"])
-    if "origin" in headers and not _is_our_page(host, headers, config):
+    is_listed = {"*", headers.get("origin")} & set(config.allowed_origins)
+    if "origin" in headers and not (is_listed or _is_our_page(host, headers, config)):
         raise _refusal("from", headers["origin"])
 
 

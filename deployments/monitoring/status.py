@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from importlib import metadata
 from operator import itemgetter
 from typing import Any
 
@@ -34,9 +35,9 @@ def status_routes(catalog: Catalog) -> list[Route]:
 
     async def ready(request: Request) -> Response:
         names = request.query_params.getlist("model") or list(catalog.routers)
-        if unknown := [name for name in names if name not in catalog.routers]:
+        if unknown := [name for name in names if name not in catalog.by_name]:
             raise UnknownModelError(unknown[0])
-        if not all(catalog.routers[name].is_ready for name in names):
+        if not all(catalog.by_name[name].is_ready for name in names):
             raise UnavailableError("no replica is ready")
         return JSONResponse({"status": "ok"})
 
@@ -54,7 +55,18 @@ def status_routes(catalog: Catalog) -> list[Route]:
     async def metrics(request: Request) -> Response:
         return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    return [Route(f"/{handler.__name__}", handler) for handler in (health, ready, cluster, metrics)]
+    async def load(request: Request) -> Response:
+        """The requests that are running or waiting."""
+        routers = catalog.routers.values()
+        placed = (it["running"] + it["waiting"] for each in routers for it in _replicas(each))
+        return JSONResponse({"server_load": sum(placed) + sum(each.held for each in routers)})
+
+    async def version(request: Request) -> Response:
+        return JSONResponse({"version": metadata.version("lockstep-serve")})
+
+    handlers = health, ready, cluster, metrics, load, version
+    ping = Route("/ping", health, methods=["GET", "POST"], name="ping")
+    return [ping, *(Route(f"/{handler.__name__}", handler) for handler in handlers)]
 
 
 def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:

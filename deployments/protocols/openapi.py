@@ -13,8 +13,10 @@ from starlette.routing import Route
 
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import OPEN_PATHS
+from lockstep.deployments.protocols.anthropic.schema import CountBody, MessagesBody
 from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
+from lockstep.deployments.protocols.responses.schema import ResponsesBody
 from lockstep.deployments.protocols.triton.infer import InferHeader
 from lockstep.deployments.protocols.triton.inputs import Inputs
 from lockstep.deployments.protocols.triton.repository import MODELS
@@ -42,6 +44,16 @@ class OpenAIError(BaseModel):
     error: OpenAIProblem
 
 
+class AnthropicProblem(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicError(BaseModel):
+    type: str
+    error: AnthropicProblem
+
+
 class TritonError(BaseModel):
     error: str
 
@@ -50,6 +62,11 @@ _TRITON_MODEL = "/v2/models/{name}"
 _OPERATIONS = {
     "/v1/completions": _Operation("Continue prompts", CompletionBody, (_JSON, _EVENTS)),
     "/v1/chat/completions": _Operation("Answer a conversation", ChatBody, (_JSON, _EVENTS)),
+    "/v1/responses": _Operation("Answer a conversation", ResponsesBody, (_JSON, _EVENTS)),
+    "/v1/responses/{id}": _Operation("Get or delete a stored response"),
+    "/v1/messages": _Operation("Answer a conversation", MessagesBody, (_JSON, _EVENTS)),
+    "/v1/messages/count_tokens": _Operation("Count a conversation's tokens", CountBody),
+    "/tokenizer_info": _Operation("A model's special tokens and chat template"),
     "/v1/models": _Operation("List the models"),
     "/v1/models/{name}": _Operation("Describe a model"),
     "/tokenize": _Operation("Turn a prompt or messages into token ids", TokenizeBody),
@@ -67,6 +84,9 @@ _OPERATIONS = {
     f"{_TRITON_MODEL}/generate_stream": _Operation("Continue a text", Inputs, (_EVENTS,)),
     "/yuan": _Operation("Answer questions; most failures also come under 200", YuanBody),
     "/health": _Operation("Whether every model can answer"),
+    "/ping": _Operation("The same as /health"),
+    "/load": _Operation("Count the requests that are running or waiting"),
+    "/version": _Operation("Lockstep's version"),
     "/ready": _Operation("Whether a replica of each model is running"),
     "/cluster": _Operation("Describe the models and their replicas"),
     "/metrics": _Operation("Prometheus metrics", answers=("text/plain",)),
@@ -102,7 +122,8 @@ def _describe(route: Route) -> Json:
     operation = _OPERATIONS.get(path.replace("/versions/{version}", ""), _Operation(route.name))
     is_triton = path.startswith("/v2")
     choices = {"name": {"enum": list(MODELS)}, "version": {"enum": ["1"]}} if is_triton else {}
-    error = _content(TritonError if is_triton else OpenAIError)
+    other = AnthropicError if path.startswith("/v1/messages") else OpenAIError
+    error = _content(TritonError if is_triton else other)
     described: Json = {
         "summary": operation.summary,
         "parameters": [
@@ -132,7 +153,7 @@ def _content(schema: type[BaseModel]) -> Json:
 @cache
 def _schemas() -> Any:
     bodies = [operation.body for operation in _OPERATIONS.values() if operation.body]
-    bodies += [OpenAIError, TritonError]
+    bodies += [OpenAIError, AnthropicError, TritonError]
     _, schemas = models_json_schema(
         [(schema, "validation") for schema in bodies],
         ref_template="#/components/schemas/{model}",

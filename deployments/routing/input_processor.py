@@ -10,10 +10,10 @@ from pydantic import BaseModel
 
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.pacing import offload
-from lockstep.engine.chat.format import ChatFormat, TextCheck
+from lockstep.engine.chat.format import ChatFormat, ChatOptions, TextCheck
 from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.checkpoint.metadata import Checkpoint
-from lockstep.engine.errors import RequestError
+from lockstep.engine.errors import ContextLengthError, RequestError
 
 _Prompt = TypeVar("_Prompt")
 
@@ -32,7 +32,12 @@ class InputProcessor:
         self.defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
         if config.override_generation_config:
             self.defaults |= config.override_generation_config.model_dump(exclude_none=True)
-        self._chat = ChatFormat.load(checkpoint.folder, self.tokenizer, config.chat_template)
+        options = ChatOptions(
+            config.reasoning_parser, config.tool_call_parser, config.default_chat_template_kwargs
+        )
+        self.chat = ChatFormat.load(
+            checkpoint.folder, self.tokenizer, config.chat_template, options
+        )
 
     async def from_text(
         self,
@@ -59,7 +64,7 @@ class InputProcessor:
         must_fit: bool = False,
     ) -> _Prompt:
         """Runs `encode_chat` or `prepare_chat`: on a thread, unless the chat is short and plain."""
-        if self._chat is None:
+        if self.chat is None:
             raise RequestError(
                 "this model has no chat template: use /v1/completions, "
                 "or start the server with --chat-template, "
@@ -68,10 +73,10 @@ class InputProcessor:
             )
         check = partial(self._check_length, context=context, field="messages", must_fit=must_fit)
         sizes = accumulate(_sizes([request.chat_template_kwargs, *request.messages]))
-        has_schemas = bool(request.listed_tools or request.structured_output)
+        has_schemas = bool(request.listed_tools) or request.needs_grammar
         await asyncio.sleep(0)
         return await offload(
-            partial(process, request, self._chat, check),
+            partial(process, request, self.chat, check),
             has_schemas or any(size > _INLINE_CHARACTERS for size in sizes),
         )
 
@@ -79,7 +84,7 @@ class InputProcessor:
         if len(text) > context * self._longest_token_bytes or (
             must_fit and self._is_far_over(text, context)
         ):
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt has {len(text)} characters, too many for its tokens to fit: "
                 f"this model's maximum context length is {context} tokens",
                 field,

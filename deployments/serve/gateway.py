@@ -9,19 +9,24 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
-from lockstep.cluster.ray_internals import proxy_address
+from lockstep.cluster.ray_internals import RayStorage, proxy_address
 from lockstep.deployments.config import GatewayConfig, ServerConfig
 from lockstep.deployments.console.routes import console_routes
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import Access
+from lockstep.deployments.http.cors import Cors
 from lockstep.deployments.http.draining import Draining
 from lockstep.deployments.http.errors import ERROR_HANDLERS
+from lockstep.deployments.http.notices import IgnoredFields
 from lockstep.deployments.http.server import HttpServer
 from lockstep.deployments.http.shared_port import SharedPort
 from lockstep.deployments.monitoring.status import status_routes
 from lockstep.deployments.pacing import tune_interpreter
+from lockstep.deployments.protocols.anthropic.routes import anthropic_routes
 from lockstep.deployments.protocols.openai.routes import openai_routes
 from lockstep.deployments.protocols.openapi import openapi_routes
+from lockstep.deployments.protocols.responses.routes import responses_routes
+from lockstep.deployments.protocols.responses.store import ResponseStore
 from lockstep.deployments.protocols.triton.grpc_server import GrpcPort
 from lockstep.deployments.protocols.triton.routes import triton_routes
 from lockstep.deployments.protocols.yuan import yuan_routes
@@ -32,11 +37,19 @@ from lockstep.engine.logs import log_to_stderr
 
 logger = logging.getLogger(__name__)
 
-_ROUTES = (openai_routes, triton_routes, yuan_routes, status_routes, openapi_routes)
+_ROUTES = (
+    openai_routes,
+    anthropic_routes,
+    triton_routes,
+    yuan_routes,
+    status_routes,
+    openapi_routes,
+)
 
 
-def all_routes(catalog: Catalog) -> list[Route]:
-    return [route for routes in _ROUTES for route in routes(catalog)] + console_routes()
+def all_routes(catalog: Catalog, responses: ResponseStore) -> list[Route]:
+    of_models = [route for routes in _ROUTES for route in routes(catalog)]
+    return [*of_models, *responses_routes(responses), *console_routes()]
 
 
 def share_port(config: GatewayConfig) -> SharedPort:
@@ -59,9 +72,15 @@ class Gateway:
         self._watchdog: GatewayWatchdog | None = None
         self._catalog = Catalog(ServeDirectory())
         self._grpc = GrpcPort(self._catalog)
+        self._responses = ResponseStore(RayStorage())
         self._app = Starlette(
-            routes=all_routes(self._catalog),
-            middleware=[Middleware(Draining), Middleware(Access, self._catalog)],
+            routes=all_routes(self._catalog, self._responses),
+            middleware=[
+                Middleware(Draining),
+                Middleware(Cors, self._catalog),
+                Middleware(Access, self._catalog),
+                Middleware(IgnoredFields),
+            ],
             exception_handlers=ERROR_HANDLERS,
         )
 
@@ -69,12 +88,14 @@ class Gateway:
         """Applies the settings. Serve calls this at the start, and whenever they change."""
         config = ServerConfig.model_validate(user_config)
         self._catalog.configure(config)
+        self._responses.lifetime_s = config.response_lifetime
         await self._grpc.configure(config)
         timeout_s = max(model.watchdog_timeout for model in config.models)
         if self._watchdog:
             self._watchdog.timeout_s = timeout_s
         else:
             await self._start(config)
+            self._catalog.tasks.start("response sweeper", self._responses.keep_sweeping)
             self._watchdog = GatewayWatchdog(timeout_s)
 
     async def check_health(self) -> None:

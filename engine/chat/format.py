@@ -68,6 +68,7 @@ class ChatFormat:
     ) -> None:
         """`tool_use` is the source of a template for conversations that have tools."""
         self.name = built_in or "the checkpoint's template"
+        self.source = source
         self.stop_strings = STOP_STRINGS.get(self.name, [])
         named, written = options.reasoning_parser, format_written_by(source)
         self.reasoning = REASONING_PARSERS.get(named) or written or THINK

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 Message = dict[str, Any]  # as a template gets it. Its `content` is always text
 
 MAX_CALLS = 512
+OTHER_SPELLINGS = ("refusal", "reasoning", "function_call")  # of a message's fields
 
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _TEXT_KEY_BY_PART = {

@@ -1,6 +1,6 @@
 """A chat's reply as it streams: reasoning, content and tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from lockstep.engine.chat.format import ChatFormat
@@ -30,7 +30,9 @@ class OutputParser:
     """
 
     def __init__(self, request: ChatRequest, chat: ChatFormat, is_reasoning_open: bool) -> None:
+        self.reasoning_tokens = 0  # with its tags
         self._request = request
+        self._unsure = 0  # tokens that may prove to be part of the start tag
         self._reasoning: ReasoningParser | None = None
         self._tools: ToolParser | None = None
         self._headers: HeaderFilter | None = None
@@ -49,6 +51,7 @@ class OutputParser:
         finish_reason: ChatFinishReason | None = delta.finish_reason
         if self._reasoning:
             reasoning, content = self._reasoning.add(content, is_last)
+            self._count(delta.tokens.offsets, self._reasoning.extent)
         if self._tools:
             is_cut = finish_reason == "length" or isinstance(delta.stop_reason, str)
             content, calls = self._tools.add(content, is_last, is_cut)
@@ -63,3 +66,10 @@ class OutputParser:
         if self._request.forces_call:
             content = ""  # it can only be the markup of a call that was cut short
         return ChatDelta(reasoning, content, calls, finish_reason)
+
+    def _count(self, offsets: Iterable[int], extent: float | None) -> None:
+        if extent is None:
+            self._unsure += sum(1 for _ in offsets)
+        elif extent and self._request.separate_reasoning:
+            self.reasoning_tokens += self._unsure + sum(offset < extent for offset in offsets)
+            self._unsure = 0

@@ -1,5 +1,6 @@
 """The reasoning with which a reply may begin: its formats, and the parser that splits it off."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -63,28 +64,31 @@ class ReasoningParser:
 
     def __init__(self, tags: ReasoningFormat, is_open: bool, keeps_tags: bool) -> None:
         """Reasoning `is_open` if the prompt has written the start tag."""
+        # How far into the reply's text the reasoning goes. None until it is known to begin or not.
+        self.extent: float | None = math.inf if is_open else None
+        self._characters = 0
         self._start = regex.compile(tags.start_pattern)
         self._end = regex.compile(regex.escape(tags.end))
         self._keeps_tags = keeps_tags
-        self._place: Literal["before", "within", "after"] = "within" if is_open else "before"
         self._held = ""  # it may prove to be the beginning of a tag
         self._newlines = 0 if keeps_tags else 2  # that may yet follow the end tag, as part of it
 
     def add(self, text: str, is_last: bool) -> tuple[str, str]:
         """The new reasoning, and the new text after it."""
+        self._characters += len(text)
         text, self._held = self._held + text, ""
         start_tag = ""
-        if self._place == "before":
+        if self.extent is None:
             start = self._start.match(text, partial=not is_last)
             if start and start.partial:
                 self._held = text
                 return "", ""
             if not start:
-                self._place, self._newlines = "after", 0
+                self.extent = self._newlines = 0
             else:
-                self._place = "within"
+                self.extent = math.inf
                 start_tag, text = start[0] * self._keeps_tags, text[start.end() :]
-        if self._place == "after":
+        if self.extent != math.inf:
             return "", self._answer(text)
 
         if not (end := self._end.search(text, partial=not is_last)):
@@ -92,7 +96,7 @@ class ReasoningParser:
         if end.partial:
             self._held = end[0]
             return start_tag + text[: end.start()], ""
-        self._place = "after"
+        self.extent = self._characters - len(text) + end.end()
         reasoning = start_tag + text[: end.end() if self._keeps_tags else end.start()]
         return reasoning, self._answer(text[end.end() :])
 

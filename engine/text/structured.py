@@ -40,6 +40,14 @@ class Structure(_Strict):
     def rule(self) -> Rule | None:
         """What the reply must match, or None for free text. A large schema takes a while."""
 
+    def grammar(self, field: str) -> str | None:
+        """The whole grammar. It logs what is not enforced, for callers who get no header."""
+        with grammar_from(field):
+            rule = self.rule()
+        if rule and rule.unenforced:
+            logger.warning("%s: not enforced: %s", field, ", ".join(rule.unenforced))
+        return grammar_of(rule.text) if rule else None
+
 
 class ResponseFormat(Structure):
     """OpenAI's `response_format`, with LMDeploy's `regex_schema`."""
@@ -61,15 +69,6 @@ class ResponseFormat(Structure):
         if self.regex_schema is not None:
             return Rule(regex_rule(self.regex_schema))
         return ANY_OBJECT if self.type == "json_object" else None
-
-    @property
-    def grammar(self) -> str | None:
-        """The whole grammar. It logs what is not enforced, for callers who get no header."""
-        with grammar_from("response_format"):
-            rule = self.rule()
-        if rule and rule.unenforced:
-            logger.warning("response_format: not enforced: %s", ", ".join(rule.unenforced))
-        return grammar_of(rule.text) if rule else None
 
 
 class StructuredOutputs(Structure):

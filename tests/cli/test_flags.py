@@ -1,16 +1,20 @@
 """A mistake on the command line is one clear line."""
 
 import re
+import shlex
 import socket
 import subprocess
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from lockstep.cli.commands import serve
-from lockstep.cli.main import main
+from lockstep.cli.main import command_line, main
 from lockstep.cli.settings.server import read_settings
 from lockstep.deployments.config import ModelConfig
+from lockstep.engine.chat.reasoning import REASONING_PARSERS
+from lockstep.engine.chat.tools.formats import TOOL_CALL_PARSERS
 from support.servers import LOCKSTEP, free_port
 
 
@@ -38,6 +42,11 @@ def complaint(capsys):
         (["--revision", "main"], "no revision"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--enable-lora"], "unrecognized arguments: --enable-lora"),
+        (["-pp", 2], "pipeline_parallel_size: only 1 is supported"),
+        (["--speculative-config", '{"method": "medusa"}'], "the method must be"),
+        (["-dp", 2, "--replicas", 3], "replicas is also set in vLLM's spelling"),
+        (["--served-model-name", "a", "a"], "the name a is given twice"),
+        (["--allowed-origins", "example.com"], "--allowed-origins: give a site"),
         (["--min-replicas", 0], "needs max_replicas"),
         (["--api-key", ""], "--api-key: a key must be"),
     ],
@@ -74,6 +83,35 @@ def test_vllm_s_spellings_mean_the_same(monkeypatch):
     main(["serve", *theirs.split(), "--trust-remote-code"])
     assert configs[0].model_dump() == configs[2].model_dump()
     assert configs[1].models[0].generation_config == "none"
+
+
+def test_a_vllm_command_line_and_its_file_mean_what_they_do_there(tmp_path):
+    def model_of(line):
+        return read_settings(command_line().parse_args(["serve", *shlex.split(line)])).models[0]
+
+    ours = model_of(
+        "m --served-model-name a --model-aliases b,c --replicas 2 --prompt-lookup "
+        "--num-speculative-tokens 3 --tool-call-parser qwen3_coder --reasoning-parser qwen3"
+    )
+    theirs = model_of(
+        "--served-model-name a b c m -dp 2 --enable-auto-tool-choice --tool-call-parser qwen3_xml "
+        """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' """
+        "--reasoning-parser glm45 --no-async-scheduling --block-size 32 --runner generate"
+    )
+    (file := tmp_path / "vllm.yaml").write_text(
+        "version: 2\nmodel: m\nserved-model-name: [a, b, c]\ndata-parallel-size: 2\nswap-space: 4\n"
+        "speculative-config: {method: ngram, num_speculative_tokens: 3}\n"
+        "tool-call-parser: qwen3_xml\nreasoning-parser: deepseek_r1\n"
+    )
+    assert ours == theirs == model_of(f"--config {file}")
+
+
+def test_every_parser_can_be_named():
+    def choices(name):
+        return set(get_args(ModelConfig.model_fields[name].annotation))
+
+    assert choices("tool_call_parser") == {"auto", *TOOL_CALL_PARSERS}
+    assert choices("reasoning_parser") == {"auto", "none", *REASONING_PARSERS}
 
 
 def test_the_manual_lists_every_flag():

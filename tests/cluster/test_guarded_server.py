@@ -42,7 +42,7 @@ def guarded(tiny, tmp_path_factory):
 def every_route():
     from lockstep.deployments.serve.gateway import all_routes
 
-    for route in all_routes(Catalog(directory=None)):
+    for route in all_routes(Catalog(directory=None), responses=None):
         path = re.sub(r"\{version[^}]*\}", "1", route.path)
         yield min(route.methods), re.sub(r"\{[^}]*\}", "ensemble", path)
 
@@ -56,6 +56,11 @@ def test_every_route_but_the_probes_needs_a_key(guarded):
     for method, path in [*every_route(), ("GET", "/a/route/of/next/year"), ("GET", "/health/")]:
         assert {status(method, path, each) == 401 for each in wrong} == {path not in OPEN_PATHS}
         assert 401 not in {status(method, path, f"bearer {key}") for key in KEYS}
+    for key, expected in (KEYS[0], 200), ("wrong", 401):
+        assert (
+            httpx.get(f"{guarded.url}/v1/models", headers={"x-api-key": key}).status_code
+            == expected
+        )
     with pytest.raises(openai.AuthenticationError):
         replace(guarded, key="wrong").client.models.list()
 

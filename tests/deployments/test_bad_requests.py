@@ -1,7 +1,7 @@
 import codecs
 import json
 import socket
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import openai
 import pytest
@@ -55,6 +55,9 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(fast_server):
         {"prompt": ["Hi", ""]},
         {"suffix": "end"},
         {"temprature": 0.5},
+        {"maxTokens": 5},
+        {"typical_p": 0.5},
+        {"tools": [{}]},
     ],
     ids=lambda fields: str(fields)[:40],
 )
@@ -139,3 +142,25 @@ def test_a_reply_that_would_be_huge_is_refused(fast_server):
 def test_fields_that_ask_for_nothing_are_accepted(fast_server):
     idle = {"tools": [], "tool_choice": "auto", "metadata": {"a": "b"}, "user": "u", "store": False}
     assert fast_server.chat("Hi", max_tokens=1, **idle).usage.completion_tokens == 1
+
+
+def test_unknown_fields_pass_and_are_named_in_a_header(fast_server):
+    message = {"role": "user", "content": "Hi", "标签": 1}
+    body = {"messages": [message], "max_tokens": 1, "store": True, "trace": "a", "stream": True}
+    response = fast_server.http.post("/v1/chat/completions", json=body)
+    assert unquote(response.headers["x-lockstep-ignored"]) == "trace, messages.标签"
+    many = fast_server.http.post("/v1/chat/completions", json=body | dict.fromkeys(range(999), 1))
+    assert "over 64 fields are unknown" in many.json()["error"]["message"]
+
+
+def test_a_prompt_past_the_context_has_openai_s_code(fast_server):
+    for fields in {"prompt": " tea" * 9000}, {"prompt": "Hi", "max_new_tokens": 9000}:
+        error = fast_server.http.post("/v1/completions", json=fields).json()["error"]
+        assert (error["code"], error["param"]) == ("context_length_exceeded", list(fields)[-1])
+
+
+def test_transformers_spellings_are_honoured(fast_server):
+    greedy = fast_server.text("Hi", max_new_tokens=5, do_sample=False, temperature=0.7)
+    assert greedy == fast_server.text("Hi", max_tokens=5, temperature=0)
+    searched = fast_server.text("Hi", max_tokens=5, use_beam_search=True, best_of=3)
+    assert fast_server.text("Hi", max_tokens=5, num_beams=3) == searched

@@ -1,5 +1,7 @@
 """What /v1/models says, on a simulated cluster."""
 
+from importlib.metadata import version
+
 import httpx
 from starlette.applications import Starlette
 
@@ -22,3 +24,12 @@ def test_the_context_is_still_known_after_a_live_change(tiny_model):
         assert before["max_model_len"] > 0
 
     simulate(scenario)
+
+
+def test_vllm_s_small_routes(fast_server):
+    get = fast_server.http.get
+    assert get("/ping").is_success and fast_server.http.post("/ping").is_success
+    assert get("/version").json() == {"version": version("lockstep-serve")}
+    assert get("/load").json()["server_load"] >= 0
+    info = get("/tokenizer_info").json()
+    assert (info["eos_token"], "<|im_start|>" in info["chat_template"]) == ("<|im_end|>", True)

@@ -16,10 +16,18 @@ from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.serve.gateway import all_routes
 from support.servers import wait_until
 
-LENGTHS = dict.fromkeys(["completions", "generate", "generate_stream"], "max_tokens")
+LENGTHS = dict.fromkeys(
+    ["completions", "messages", "responses", "generate", "generate_stream"], "max_tokens"
+)
 LENGTHS |= {"yuan": "tokens_to_generate"}
 AMOUNTS = ["max_tokens", "max_completion_tokens", "tokens_to_generate", "n", "best_of"]
-AMOUNTS += ["num_return_sequences", "beam_width", "num_beams"]
+AMOUNTS += [
+    "max_new_tokens",
+    "max_output_tokens",
+    "num_return_sequences",
+    "beam_width",
+    "num_beams",
+]
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +38,15 @@ def document(fast_server):
 def test_the_document_is_valid_and_describes_every_route(document):
     schemathesis.openapi.from_dict(document).validate()
     for route in (
-        each for each in all_routes(Catalog(directory=None)) if each.path not in CONSOLE_FILES
+        each
+        for each in all_routes(Catalog(directory=None), responses=None)
+        if each.path not in CONSOLE_FILES
     ):
         for method, operation in document["paths"][route.path_format].items():
             assert operation["summary"] != route.name
-            assert ("requestBody" in operation) == (method != "get" and route.name != "index")
+            assert ("requestBody" in operation) == (
+                method not in ("get", "delete") and route.name not in ("index", "ping")
+            )
 
 
 def make_brief(case):

@@ -101,7 +101,7 @@ def test_the_public_surface_is_listed_in_full(capsys):
     with pytest.raises(SystemExit):
         main(["--help"])
     commands = re.findall(r"^    ([a-z][\w-]*)(?:  |$)", capsys.readouterr().out, re.MULTILINE)
-    routes = [route.path_format for route in all_routes(Catalog(directory=None))]
+    routes = [route.path_format for route in all_routes(Catalog(directory=None), responses=None)]
     listed = re.findall(r"`([^`]+)`", (ROOT / "docs" / "public-surface.md").read_text())
     families = tuple(name.removesuffix("...") for name in listed if name.endswith("/..."))
     assert "serve" in commands

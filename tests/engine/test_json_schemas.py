@@ -175,7 +175,7 @@ def test_what_cannot_be_enforced_is_named_and_refused_only_if_strict(tokenizer, 
 
 def test_a_pipeline_logs_what_is_not_enforced(caplog):
     named = {"schema": schema_of(set[str])}
-    assert ResponseFormat(type="json_schema", json_schema=named).grammar
+    assert ResponseFormat(type="json_schema", json_schema=named).grammar("response_format")
     assert "#/uniqueItems" in caplog.text
 
 

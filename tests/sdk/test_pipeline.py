@@ -46,6 +46,32 @@ def test_a_string_is_a_user_s_message_unless_told_otherwise(pipe):
     )
 
 
+def test_a_session_is_a_conversation(pipe):
+    session = pipe.chat("Hi", gen_config=short())
+    turns = [("user", "Hi"), ("assistant", session.response.text), ("user", "And?")]
+    expected = pipe([{"role": role, "content": text} for role, text in turns], short())
+    assert pipe.chat("And?", session, short()).history[1] == ("And?", expected.text)
+
+
+def test_token_ids_are_a_prompt_and_have_a_loss(pipe):
+    response = pipe([5, 6, 7], short(logprobs=0))
+    scores = [
+        each[token] for each, token in zip(response.logprobs, response.token_ids, strict=True)
+    ]
+    whole, prompt = pipe.get_ppl([[5, 6, 7, *response.token_ids], [5, 6, 7]])
+    assert 14 * whole - 2 * prompt == pytest.approx(-sum(scores))
+
+
+def test_tools_reach_the_template(pipe):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    assert (
+        pipe("Hi", short(), tools=tools).input_token_len
+        > pipe("Hi", short(), enable_thinking=False).input_token_len
+    )
+    with pytest.raises(LockstepError, match="tools needs a prompt that takes the chat template"):
+        pipe([5, 6], tools=tools)
+
+
 def test_when_decoding_is_greedy(pipe):
     def replies(**settings):
         return {response.text for response in pipe(["Name a boat."] * 6, short(**settings))}

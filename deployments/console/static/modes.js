@@ -9,6 +9,8 @@ export const MODES = {
     scoring: { logprobs: true, top_logprobs: ALTERNATIVES },
     read: ({ delta, logprobs }) => ({
       text: delta.content ?? "",
+      reasoning: delta.reasoning,
+      calls: delta.tool_calls,
       tokens: (logprobs?.content ?? []).map((token) => ({
         ...token,
         alternatives: token.top_logprobs,

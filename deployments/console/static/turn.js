@@ -1,6 +1,7 @@
 // One request and its reply, with its timing, its seed and a way to replay it.
 
 import { events } from "./api.js";
+import { Asides } from "./asides.js";
 import { showCurl } from "./curl.js";
 import { html, rounded } from "./dom.js";
 import { MODES } from "./modes.js";
@@ -39,13 +40,16 @@ export class Turn {
     const { path, scoring, read } = MODES[this.mode];
     const reply = (this.#reply = new TintedText(this.request.prompt));
     const clock = { sent: performance.now() };
-    this.#body.replaceChildren(reply.element);
+    const asides = new Asides();
+    this.#body.replaceChildren(asides.reasoning, reply.element, asides.calls);
     this.#facts.replaceChildren();
     this.#verdict.replaceChildren();
     try {
       for await (const { seed, choices } of events(path, { ...this.request, ...scoring }, signal)) {
         this.request.seed = seed;
-        reply.add(read(choices[0]));
+        const gained = read(choices[0]);
+        asides.add(gained);
+        reply.add(gained);
         if (reply.tokens.length) {
           clock.latest = performance.now();
           clock.first ??= clock.latest;

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from itertools import starmap
-from urllib.parse import quote
 
 from starlette.responses import Response
 
@@ -14,18 +13,17 @@ from lockstep.deployments.frontend.replies import whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.bodies import EventStream, event, events, json_response
 from lockstep.deployments.http.json_writing import LazyList
+from lockstep.deployments.http.notices import unenforced_header
 from lockstep.deployments.pacing import offload
-from lockstep.deployments.protocols.openai.body import Json
+from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.openai.logprobs import prompt_logprobs
 from lockstep.deployments.protocols.openai.schema import GenerationBody
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.reply import Delta
 
-UNENFORCED_HEADER = "x-lockstep-unenforced"
 MAX_PROMPT_ENTRIES = 2_000_000
 _INLINE_ENTRIES = 2000  # more are echoed, or parsed, on a thread
-_MAX_HEADER_CHARACTERS = 2000  # nginx takes 4 KiB for all of a response's headers
 
 
 def requests_for(
@@ -59,7 +57,7 @@ class Call(ABC):
     ) -> None:
         self.model = model
         self._body = body
-        self._headers = {UNENFORCED_HEADER: _listing(unenforced)} if unenforced else {}
+        self._headers = unenforced_header(unenforced)
         self._prompt_entries = self.entries_per_prompt_token * sum(
             len(each.prompt) for each in requests
         )
@@ -97,7 +95,7 @@ class Call(ABC):
 
     def whole(self, choices: list[Json]) -> Json:
         numbered = [choice | {"index": number} for number, choice in enumerate(choices)]
-        return self._envelope | {"choices": LazyList(numbered, batch=1), "usage": self._usage()}
+        return self._envelope | {"choices": LazyList(numbered, batch=1), "usage": self.usage()}
 
     async def respond(self) -> Response:
         if self._body.stream:
@@ -125,7 +123,7 @@ class Call(ABC):
                     async for write in events(map(self._chunk, unsent)):
                         yield write
                     unsent = []
-            last = {"choices": [], "usage": self._usage()}
+            last = {"choices": [], "usage": self.usage()}
             closing = (
                 event(self._envelope | last) if self._body.stream_options.include_usage else b""
             )
@@ -136,7 +134,7 @@ class Call(ABC):
     def _chunk(self, choice: Json) -> Json:
         chunk, options = self._envelope | {"choices": [choice]}, self._body.stream_options
         if options.include_usage or options.continuous_usage_stats:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+            chunk["usage"] = self.usage() if options.continuous_usage_stats else None
         return chunk
 
     async def _choices(self, deltas: dict[int, Delta]) -> list[Json]:
@@ -161,7 +159,7 @@ class Call(ABC):
                 choice["prompt_token_ids"] = LazyList(reply.request.prompt)
         return choice
 
-    def _usage(self) -> Json:
+    def usage(self) -> Json:
         replies = self.generation.replies
         first_choices = replies[:: self._body.requests_per_prompt]
         prompt = sum(len(reply.request.prompt) for reply in first_choices)
@@ -174,15 +172,3 @@ class Call(ABC):
                 "cached_tokens": sum(reply.cached_tokens for reply in first_choices)
             },
         }
-
-
-def _listing(paths: Sequence[str]) -> str:
-    """A header's value: as many paths as fit, percent-encoded, and then a count of the rest."""
-    listed: list[str] = []
-    room = _MAX_HEADER_CHARACTERS - len(f", {len(paths)} more")
-    for path in paths:
-        entry = quote(path, safe="#/$")
-        if (room := room - len(entry) - len(", ")) < 0:
-            return ", ".join([*listed, f"{len(paths) - len(listed)} more"])
-        listed.append(entry)
-    return ", ".join(listed)

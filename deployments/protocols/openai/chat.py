@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
-from lockstep.deployments.protocols.openai.body import Json
+from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
 from lockstep.deployments.protocols.openai.logprobs import chat_logprobs
 from lockstep.deployments.protocols.openai.schema import ChatBody, NamedTool
@@ -19,7 +19,7 @@ from lockstep.engine.text.reply import Delta
 
 
 class Chat(Call):
-    """One chat completion. Reasoning stays in `content`, with its tags."""
+    """One chat completion."""
 
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
@@ -40,10 +40,10 @@ class Chat(Call):
             tool_choice=_tool_choice(body),
             parallel_tool_calls=body.parallel_tool_calls,
             structured_output=body.structure,
+            separate_reasoning=True,
+            thinking_token_budget=body.thinking_token_budget,
         )
         settings = body.settings(body.top_logprobs if body.logprobs else None)
-        if body.max_completion_tokens is not None:
-            settings["max_tokens"] = body.max_completion_tokens
         with naming_the_field(body.spellings):
             prompt = await model.prepare_chat(request, must_fit=not body.truncate_prompt_tokens)
             params = prompt.constrain(model.params(settings))
@@ -67,6 +67,8 @@ class Chat(Call):
         message: Json = {"content": parsed.content}
         if calls := list(map(self._tool_call, parsed.tool_calls)):
             message = {"content": parsed.content or None, "tool_calls": calls}
+        if parsed.reasoning and self.body.include_reasoning:
+            message |= dict.fromkeys(["reasoning", "reasoning_content"], parsed.reasoning)
         # As at OpenAI and in vLLM, a call that `tool_choice` named ends with `stop`.
         is_named = parsed.finish_reason and isinstance(self.body.tool_choice, NamedTool)
         finish_reason = delta.finish_reason if is_named else parsed.finish_reason
@@ -75,6 +77,10 @@ class Chat(Call):
         if self.body.stream:
             return {"delta": message} | rest
         return {"message": {"role": "assistant", "refusal": None} | message} | rest
+
+    def usage(self) -> Json:
+        reasoned = sum(parser.reasoning_tokens for parser in self._parsers.values())
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoned}}
 
     def _tool_call(self, piece: ToolCallDelta) -> Json:
         call: Json = {"index": piece.index} if self.body.stream else {}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.pacing import paced
-from lockstep.deployments.protocols.openai.body import Json
+from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
 from lockstep.deployments.protocols.openai.logprobs import completion_logprobs
 from lockstep.deployments.protocols.openai.schema import MAX_PROMPTS, CompletionBody

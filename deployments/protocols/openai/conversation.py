@@ -4,8 +4,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from lockstep.deployments.protocols.openai.body import Body, Json
+from lockstep.deployments.http.notices import note_ignored
+from lockstep.deployments.protocols.body import Body, Json
 from lockstep.engine.chat import messages, request
+from lockstep.engine.chat.reasoning import ReasoningEffort
 from lockstep.engine.chat.request import MAX_MESSAGES, MAX_TOOLS, ChatRequest
 
 
@@ -16,11 +18,18 @@ class Function(Body, request.Tool):
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
-    cache_control: Any = None  # a label for providers that cache on request
 
 
 class ChatMessage(messages.ChatMessage):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_fields(cls, sent: Any) -> Any:
+        for name, value in sent.items() if isinstance(sent, dict) else ():
+            if value and name not in cls.model_fields and name not in messages.OTHER_SPELLINGS:
+                note_ignored(f"messages.{name}")
+        return sent
 
     @model_validator(mode="after")
     def _only_a_tool_answers_a_call(self) -> Self:
@@ -39,6 +48,7 @@ class Conversation(Body):
     add_special_tokens: bool | None = None
     chat_template_kwargs: Json = Field({})
     enable_thinking: bool | None = None
+    reasoning_effort: ReasoningEffort | None = None
 
     @field_validator("messages", mode="before", json_schema_input_type=list[ChatMessage] | str)
     @classmethod
@@ -55,5 +65,6 @@ class Conversation(Body):
             continue_final_message=self.continue_final_message,
             add_special_tokens=bool(self.add_special_tokens),
             chat_template_kwargs=thinking | self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
             **reply_options,
         )

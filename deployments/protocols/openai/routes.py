@@ -1,6 +1,7 @@
 """The OpenAI routes."""
 
 from functools import partial
+from itertools import starmap
 from typing import Any, cast
 
 from starlette.requests import Request
@@ -34,11 +35,18 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         body = cast(TokenizeBody | DetokenizeBody | EncodeBody, await read_body(request, schema))
         return await json_response(await body.answer(await caller_of(request).model(body.model)))
 
+    async def tokenizer_info(request: Request) -> Response:
+        model = await caller_of(request).model(request.query_params.get("model"))
+        return JSONResponse(model.tokenizer.named_tokens | {"chat_template": model.chat_template})
+
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": list(map(_card, catalog.routers.values()))})
+        return JSONResponse(
+            {"object": "list", "data": list(starmap(_card, catalog.by_name.items()))}
+        )
 
     async def get_model(request: Request) -> Response:
-        return JSONResponse(_card(catalog.router(request.path_params["name"])))
+        name = request.path_params["name"]
+        return JSONResponse(_card(name, catalog.router(name)))
 
     return [
         Route("/v1/completions", completions, methods=["POST"]),
@@ -46,14 +54,15 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         Route("/tokenize", partial(with_tokens, TokenizeBody), methods=["POST"]),
         Route("/detokenize", partial(with_tokens, DetokenizeBody), methods=["POST"]),
         Route("/v1/encode", partial(with_tokens, EncodeBody), methods=["POST"]),
+        Route("/tokenizer_info", tokenizer_info),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),
     ]
 
 
-def _card(router: Router) -> dict[str, Any]:
+def _card(name: str, router: Router) -> dict[str, Any]:
     return {
-        "id": router.config.name,
+        "id": name,
         "object": "model",
         "created": router.created,
         "owned_by": "lockstep",

@@ -5,15 +5,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lockstep.deployments.frontend.context import LOGGABLE_ID
-from lockstep.deployments.protocols.openai.body import Body, Json
+from lockstep.deployments.protocols.body import Body, Json, ReplyBody
 from lockstep.deployments.protocols.openai.conversation import Conversation
 from lockstep.engine.chat.request import ToolName
 from lockstep.engine.errors import RequestError
 from lockstep.engine.request import (
     MAX_BEAM_WIDTH,
     Alternatives,
+    BeamWidth,
     LengthPenalty,
-    SamplingSettings,
     StopString,
     TokenCount,
     TokenId,
@@ -26,6 +26,11 @@ MAX_PROMPTS = 1024
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 
 _GUIDES = ("guided_json", "guided_regex", "guided_choice")  # older vLLM's structured_outputs
+_LENGTHS = {
+    "min_new_tokens": "min_tokens",
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+}
 _NO_SAMPLING = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
@@ -34,22 +39,24 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Body, SamplingSettings):
+class GenerationBody(ReplyBody):
     """The fields that completions and chat share."""
 
-    model: str | None = None
     n: Choices = 1
     best_of: Choices | None = None
     use_beam_search: bool = False
     length_penalty: LengthPenalty = 1
+    # transformers' spellings, which evaluation tools pass on
     min_new_tokens: TokenCount | None = None
+    max_new_tokens: TokenCount | None = None
+    num_beams: BeamWidth = 1
+    do_sample: bool | None = None
+
     truncate_prompt_tokens: int | None = Field(None, ge=-1, lt=2**31)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     spaces_between_special_tokens: bool = False
-    cache_salt: str = Field("", max_length=1024)
     request_id: str | None = Field(None, pattern=f"^{LOGGABLE_ID}$")
     session_id: int = Field(-1, ge=-1, lt=2**63)
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -72,18 +79,20 @@ class GenerationBody(Body, SamplingSettings):
     def _refuse_contradictions(self) -> Self:
         structures = self._structure_fields
         for field, is_wrong, reason in [
-            ("best_of", self.width < self.n, "cannot be less than n"),
+            (self.width_field, self.width < self.n, "cannot be less than n"),
+            ("num_beams", 1 < self.num_beams != self.width, "cannot differ from best_of"),
+            ("do_sample", self.do_sample and self.searches, "cannot go with a beam search"),
             ("best_of", self.picks_best and self.stream, "above n cannot be streamed"),
             ("truncate_prompt_tokens", self.truncate_prompt_tokens == 0, "cannot be 0"),
             ("prompt_logprobs", self.prompt_logprobs is not None and self.stream, "do not stream"),
             (
                 self.width_field,
-                self.use_beam_search and self.width > MAX_BEAM_WIDTH,
+                self.searches and self.width > MAX_BEAM_WIDTH,
                 f"is the width of the beam search, which is at most {MAX_BEAM_WIDTH}",
             ),
             (
                 "length_penalty",
-                self.length_penalty != 1 and not self.use_beam_search,
+                self.length_penalty != 1 and not self.searches,
                 "needs use_beam_search",
             ),
             (
@@ -104,15 +113,19 @@ class GenerationBody(Body, SamplingSettings):
     @property
     def width(self) -> int:
         """How many replies to a prompt are worked on, as beams or as samples."""
-        return self.best_of or self.n
+        return self.best_of or (self.num_beams if self.num_beams > 1 else self.n)
+
+    @property
+    def searches(self) -> bool:
+        return self.use_beam_search or self.num_beams > 1
 
     @property
     def width_field(self) -> str:
-        return "best_of" if self.best_of else "n"
+        return "best_of" if self.best_of else "num_beams" if self.num_beams > 1 else "n"
 
     @property
     def picks_best(self) -> bool:
-        return self.width > self.n and not self.use_beam_search
+        return self.width > self.n and not self.searches
 
     @property
     def requests_per_prompt(self) -> int:
@@ -134,19 +147,26 @@ class GenerationBody(Body, SamplingSettings):
     @property
     def spellings(self) -> dict[str, str]:
         """What this caller calls the engine's settings."""
-        least = "min_tokens" if self.min_new_tokens is None else "min_new_tokens"
-        return {"beam_width": "use_beam_search", "min_tokens": least, "grammar": self.grammar_field}
+        return {
+            "beam_width": "num_beams" if self.num_beams > 1 else "use_beam_search",
+            "grammar": self.grammar_field,
+            **{ours: theirs for theirs, ours in self._other_lengths().items()},
+        }
+
+    def _other_lengths(self) -> dict[str, str]:
+        """The other spellings of lengths that were given. They outrank ours, and later ones win."""
+        return {name: ours for name, ours in _LENGTHS.items() if name in self.model_fields_set}
 
     def settings(self, logprobs: int | None) -> Json:
         """The sampling settings that the caller gave. The server's defaults fill in the rest."""
-        given = self.model_fields_set & SamplingSettings.model_fields.keys()
-        settings = {name: getattr(self, name) for name in given} | {
+        settings = self.sampling_settings() | {
             "logprobs": logprobs or 0 if self.picks_best else logprobs,
             "prompt_logprobs": self.prompt_logprobs,
         }
-        if self.min_new_tokens is not None:
-            settings["min_tokens"] = self.min_new_tokens
-        if not self.use_beam_search:
+        settings |= {ours: getattr(self, name) for name, ours in self._other_lengths().items()}
+        if self.do_sample is False:
+            settings |= _NO_SAMPLING
+        if not self.searches:
             return settings
         if self.width == 1:
             return settings | _NO_SAMPLING
@@ -193,6 +213,8 @@ class ChatBody(GenerationBody, Conversation):
     top_logprobs: Alternatives = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    thinking_token_budget: TokenCount | None = None
+    include_reasoning: bool = True
 
     @field_validator("tool_choice", mode="wrap")
     @classmethod
@@ -202,8 +224,3 @@ class ChatBody(GenerationBody, Conversation):
         except (ValueError, RequestError):
             named = '{"type": "function", "function": {"name": "..."}}'
             raise ValueError(f"expected none, auto, required or {named}") from None
-
-    @property
-    def spellings(self) -> dict[str, str]:
-        most = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
-        return super().spellings | {"max_tokens": most}

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.json_writing import LazyList
-from lockstep.deployments.protocols.openai.body import Body
+from lockstep.deployments.protocols.body import Body
 from lockstep.deployments.protocols.openai.conversation import ChatMessage, Conversation
 from lockstep.deployments.protocols.openai.schema import MAX_PROMPTS
 from lockstep.engine.chat.request import MAX_MESSAGES, ChatRequest

@@ -116,7 +116,7 @@ class InferenceService:
 
     def _admitting(self, context: Context) -> AbstractContextManager[Caller]:
         return self._catalog.admitting(
-            _header(context, "authorization"), _header(context, "x-request-id")
+            [_header(context, "authorization")], _header(context, "x-request-id")
         )
 
 

@@ -93,6 +93,8 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
 {{- $server := dict "version" $version "host" "0.0.0.0" "gateways" .Values.gateways.pods "models" $models -}}
 {{- if .Values.gateways.grpc }}{{ $_ := set $server "grpc_port" 8001 }}{{ end -}}
 {{- with .Values.defaultModel }}{{ $_ := set $server "default_model" . }}{{ end -}}
+{{- with .Values.allowedOrigins }}{{ $_ := set $server "allowed_origins" . }}{{ end -}}
+{{- if not (kindIs "invalid" .Values.responseLifetime) }}{{ $_ := set $server "response_lifetime" (int .Values.responseLifetime) }}{{ end -}}
 {{- with .Values.allowedHosts }}{{ $_ := set $server "allowed_hosts" . }}{{ end -}}
 {{- if eq (include "lockstep.keySource" .) "none" }}{{ $_ := set $server "api_key_sha256" list }}{{ end -}}
 proxy_location: Disabled
