@@ -88,8 +88,11 @@ class ReplyGrammar:
             return self._calls(call_format.opening)
         if content:
             structured = f"{header} {writer.rule(content.text)}"
-            calls = [self._calls(call_format.opening)] if self._arguments else []
-            return " | ".join([structured, *calls])
+            return (
+                f"{structured} | {self._calls(call_format.opening)}"
+                if self._arguments
+                else structured
+            )
         if not self._arguments:
             return f"{header} {writer.terminal(text)}"
         if header:  # a call is a message of its own

@@ -56,7 +56,7 @@ class Message:
                     async for write in named_events(events):
                         yield write
             ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-            closing = [ending, {"type": "message_stop"}]
+            closing: list[Json] = [ending, {"type": "message_stop"}]
         except Exception as error:
             closing = [Failure.of(error).for_anthropic()]
         async for write in named_events(closing):

@@ -124,7 +124,7 @@ class ModelResponse:
         within = at | {"item_id": self._item_id(block)}
         has_part = block.kind != "call"
         within |= {"content_index": 0} if has_part else {}
-        of_text = within | ({"logprobs": []} if kind == "message" else {})
+        of_text: Json = within | ({"logprobs": []} if kind == "message" else {})
         if change.kind == "start":
             yield at | {"type": "output_item.added", "item": self._item(block, is_done=False)}
             if has_part:

@@ -173,8 +173,15 @@ def _dsml(wrapper: str, space: str = "") -> ToolCallFormat:
 
 
 def _pythonic(opening: str, separator: str, closing: str) -> ToolCallFormat:
-    markup = {"opening": opening, "separator": separator, "closing": closing}
-    return replace(PYTHONIC, marker=opening.removesuffix("["), is_bare=False, **markup)
+    marker = opening.removesuffix("[")
+    return replace(
+        PYTHONIC,
+        marker=marker,
+        opening=opening,
+        separator=separator,
+        closing=closing,
+        is_bare=False,
+    )
 
 
 # By vLLM's names for its parsers. Of several, the one that the template writes is taken.

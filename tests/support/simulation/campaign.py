@@ -4,6 +4,7 @@ PYTHONPATH=tests python tests/support/simulation/campaign.py FIRST_SEED [COUNT]
 """
 
 import asyncio
+import gc
 import sys
 import tempfile
 import traceback
@@ -259,6 +260,7 @@ def main(first_seed, count=1):
     outcomes, faults, failed = Counter(), Counter(), []
     with tempfile.TemporaryDirectory() as folder:
         write_tiny_llama(Path(folder))
+        gc.freeze()  # the collector need never walk PyTorch's modules
         for seed in range(first_seed, first_seed + count):
             try:
                 campaign = run_campaign(folder, seed)
