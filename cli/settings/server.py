@@ -53,8 +53,8 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
         keys.remove(model)
         model_flags["model"] = model
     names = model_flags.get("served_model_name", [])
-    if "model" not in model_flags and names[1:] and (not options.config or _is_folder(names[-1])):
-        model_flags["model"] = names.pop()  # as in `--served-model-name NAME MODEL`
+    if "model" not in model_flags and _ends_with_model(names, options):
+        model_flags["model"] = names.pop()
     model_flags = translated(model_flags | given_vllm_flags(options))
     name = model_flags.get("model", "")
     if name.lower().endswith((".yaml", ".yml")) and not _is_folder(name):
@@ -77,6 +77,16 @@ def _model_after_keys(options: argparse.Namespace) -> str | None:
                 )
             return last
     return None
+
+
+def _ends_with_model(names: list[str], options: argparse.Namespace) -> bool:
+    """Whether they are `--served-model-name NAME MODEL`, which argparse takes for two names."""
+    if len(names) < 2 or not options.config or _is_folder(names[-1]):
+        return len(names) > 1
+    raise StartupError(
+        "the last word after --served-model-name may be a name or a MODEL: "
+        "put a MODEL first, or give the other names as --model-aliases"
+    )
 
 
 def _is_folder(name: str) -> bool:

@@ -167,7 +167,8 @@ def test_a_head_drafts_what_its_definition_gives_and_changes_no_bit(name, ranks,
     settings |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": 24}
     with driving(tmp_path, num_speculative_tokens=DRAFT_TOKENS, **settings) as driver:
         token_count = driver.engine.executor.sampler.tokenizer.token_count
-        for cached_tokens in (0, 32):
+        is_recurrent = name in ("qwen3_5_text", "nemotron_h")  # its snapshot is short of the end
+        for cached_tokens in (0, 16 if is_recurrent else 32):
             drafts.clear()
             (output,) = driver.run(probe())
             assert (output.tokens, output.cached_tokens) == (plain.tokens, cached_tokens)

@@ -9,8 +9,10 @@ import pydantic
 import pytest
 import regex
 
+from lockstep.engine.chat.grammar import ReplyGrammar
+from lockstep.engine.chat.reasoning import THINK
+from lockstep.engine.chat.request import ChatRequest, Tool
 from lockstep.engine.chat.tools.formats import HERMES
-from lockstep.engine.chat.tools.grammar import CallGrammar
 from lockstep.engine.errors import RequestError
 from lockstep.engine.text.grammars import json_grammar
 from lockstep.engine.text.json_schema.rewriting import schema_rule
@@ -240,6 +242,7 @@ def test_the_widest_object_a_large_union_and_the_longest_choice_reach_their_end(
 def test_descriptions_do_not_count_toward_a_grammar_s_size(tokenizer):
     argument = {"type": "boolean", "description": "这个参数的用途。" * 100}
     schema = {"type": "object", "properties": {f"参数{n}": argument for n in range(12)}}
-    rules = {f"f{n}": schema_rule(schema, is_strict=True).text for n in range(40)}
-    grammar = CallGrammar(HERMES, tokenizer.control_tokens, rules, is_parallel=False).only_calls()
+    tools = [Tool(name=f"f{n}", parameters=schema, strict=True) for n in range(40)]
+    request = ChatRequest(messages=[], tools=tools, tool_choice="required")
+    grammar = ReplyGrammar(request, HERMES, THINK, {}).text(None, "never")
     assert allows(tokenizer, grammar, HERMES.write([{"name": "f39", "arguments": {"参数3": True}}]))

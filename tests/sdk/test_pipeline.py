@@ -177,7 +177,7 @@ def test_the_newer_order_of_stream_infer_and_bad_words(pipe):
     assert word not in pipe("Name a boat.", short(bad_words=[word])).text
 
 
-@pytest.mark.parametrize("prompts", [None, [5], "\ud800", [{"role": "user"}]], ids=ascii)
+@pytest.mark.parametrize("prompts", [None, [5.0], "\ud800", [{"role": "user"}]], ids=ascii)
 def test_a_malformed_prompt_is_refused(pipe, prompts):
     with pytest.raises(LockstepError, match="prompt"):
         pipe(prompts)

@@ -3,6 +3,7 @@
 import asyncio
 
 from pydantic import TypeAdapter
+from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -10,12 +11,13 @@ from starlette.routing import Route
 from lockstep.deployments.frontend.errors import NotFoundError, naming_the_field
 from lockstep.deployments.frontend.turn import Turn
 from lockstep.deployments.http.access import caller_of
-from lockstep.deployments.http.bodies import json_response, read_body
+from lockstep.deployments.http.bodies import MAX_BODY_BYTES, json_response, read_body
 from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.responses.items import Item, ItemReference
 from lockstep.deployments.protocols.responses.response import ModelResponse, response_id_of
 from lockstep.deployments.protocols.responses.schema import ResponsesBody
 from lockstep.deployments.protocols.responses.store import ResponseStore, Stored
+from lockstep.engine.errors import RequestError
 
 _ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 _SPELLINGS = {
@@ -70,6 +72,7 @@ async def _conversation(store: ResponseStore, tenant: str, body: ResponsesBody) 
         earlier = [*previous.conversation, *previous.response["output"]]
         items += await asyncio.to_thread(lambda: list(map(_ITEM.validate_python, earlier)))
     outputs: dict[str, Json] = {}
+    referred_bytes = 0
     for item in body.input:
         if isinstance(item, ItemReference):
             if item.id not in outputs:
@@ -77,6 +80,8 @@ async def _conversation(store: ResponseStore, tenant: str, body: ResponsesBody) 
                 outputs |= {each["id"]: each for each in found.response["output"]}
             if item.id not in outputs:
                 raise NotFoundError(f"input: there is no item {item.id[:80]!r}", "input")
+            if (referred_bytes := referred_bytes + len(to_json(outputs[item.id]))) > MAX_BODY_BYTES:
+                raise RequestError(f"input refers to over {MAX_BODY_BYTES} bytes of items", "input")
             item = _ITEM.validate_python(outputs[item.id])
         items.append(item)
     return items

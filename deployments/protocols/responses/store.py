@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from pydantic_core import from_json, to_json
 
 from lockstep.deployments.frontend.errors import NotFoundError
+from lockstep.engine.errors import RequestError
 
 MAX_STORED_BYTES = 256 * 2**20
 MAX_STORED_RESPONSES = 10_000
+MAX_CONVERSATION_BYTES = 16 * 2**20  # a template may drop items, so the context is no bound
 _SWEEP_S = 60
 _SWEEPS_TO_FILL = 16  # a gateway that stores this share of either limit sweeps at once
 _TIME_DIGITS = 11  # hexadecimal, of milliseconds
@@ -68,6 +70,10 @@ class ResponseStore:
 
     def _put(self, tenant: str, stored: Stored) -> None:
         response_id, value = stored.response["id"], to_json(stored)
+        if len(value) > MAX_CONVERSATION_BYTES:
+            raise RequestError(
+                f"store: the conversation is over {MAX_CONVERSATION_BYTES} bytes", "store"
+            )
         self._storage.put(f"{_INDEX}{response_id}/{len(value)}", b"")
         self._storage.put(f"{_ENTRY}{response_id}/{tenant}", value)
         self._unswept_share += max(len(value) / MAX_STORED_BYTES, 1 / MAX_STORED_RESPONSES)
