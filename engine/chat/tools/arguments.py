@@ -1,5 +1,7 @@
 """The grammar of one tool's arguments: a JSON object, or the format's keys and values."""
 
+import json
+from functools import lru_cache
 from typing import Any
 
 from lockstep.engine.chat.markup import ANY_TEXT, GrammarWriter
@@ -21,6 +23,7 @@ _COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
 _DEFINITIONS = ("$defs", "definitions")
 _ANY_KEY = r"/[\w.-]{1,256}/"
 _SINGLE_QUOTED = r"""/'([^'\\\n\r\x00]|\\[\\'"nrt])*'/"""
+_MOST_REMEMBERED_CHARACTERS = 16 * 1024  # of one schema
 _MOST_LEVELS = 6  # of a notation that is not JSON. Deeper values are JSON, which is read too
 
 # What llguidance enforces only within JSON.
@@ -32,12 +35,24 @@ _OF_ARRAYS = ("minItems", "maxItems", "prefixItems", "uniqueItems", "contains")
 def arguments_rule(tool: Tool, notation: KeyValues | None, writer: GrammarWriter) -> Rule:
     """An expression for the arguments, and the keywords of the schema that it leaves out."""
     schema = _closed_schema(tool)
-    whole = schema_rule(schema, tool.strict, tool.name)  # it also refuses what is malformed
+    whole = _json_rule(schema, tool.strict, tool.name)  # it also refuses what is malformed
     if not notation:
         return whole._replace(text=writer.rule(whole.text))
     pairs = _Pairs(tool, schema, notation, writer)
     text = pairs.of_object(resolved(schema, schema), "#", level=0)
     return Rule(text, (*whole.unenforced, *pairs.unenforced))
+
+
+def _json_rule(schema: Json, is_strict: bool = False, name: str = "") -> Rule:
+    """An agent sends the same tools on every turn, so their rules are remembered."""
+    if len(text := json.dumps(schema)) > _MOST_REMEMBERED_CHARACTERS:
+        return schema_rule(schema, is_strict, name)
+    return _remembered_rule(text, is_strict, name)
+
+
+@lru_cache(2048)
+def _remembered_rule(schema: str, is_strict: bool, name: str) -> Rule:
+    return schema_rule(json.loads(schema), is_strict, name)
 
 
 def _closed_schema(tool: Tool) -> Json:
@@ -138,7 +153,7 @@ class _Pairs:
         definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
         own = schema if isinstance(schema, dict) else {}
         alone = ({"allOf": [own], "type": sorted(types)} if but_strings else own) | definitions
-        ways = [self._writer.rule(schema_rule(alone, is_strict=False).text)]
+        ways = [self._writer.rule(_json_rule(alone).text)]
         if not any(map(constants_of, members_of(schema, self._root))):
             words = ["True", "False"] * ("boolean" in types) + ["None"] * ("null" in types)
             ways += map(text_rule, words)
