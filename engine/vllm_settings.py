@@ -78,7 +78,7 @@ def translated(settings: dict[str, Any]) -> dict[str, Any]:
     """One model's settings, in Lockstep's names alone."""
     ours = {name: value for name, value in settings.items() if name not in VLLM_NAMES}
     for name, supported in _ONLY_VALUES.items():
-        if name in settings and str(settings[name]).lower() not in supported:
+        if name in settings and str(settings[name]).lower().removesuffix(".0") not in supported:
             raise StartupError(f"{name}: only {' or '.join(supported)} is supported")
     if idle := [name for name in settings if name in IDLE_SWITCHES + _IDLE_VALUES]:
         logger.warning("In Lockstep, these have no effect: %s", ", ".join(idle))
@@ -102,7 +102,7 @@ def _speculation(config: Any) -> dict[str, Any]:
     meant = {key: rest.pop(key) for key in ["num_speculative_tokens"] if key in rest}
     if rest:
         raise StartupError(f"speculative_config: {next(iter(rest))} is not supported")
-    if method == "ngram":
+    if "ngram" in (method, model):
         return meant | {"prompt_lookup": True}
     if method.endswith("mtp"):
         return meant | {"mtp": True}

@@ -128,7 +128,9 @@ class ChatFormat:
 
     def variables(self, effort: ReasoningEffort | None) -> dict[str, Any]:
         """The operator's variables, and those by which templates are told how hard to think."""
-        return self._variables | (self._default.effort_variables(effort) if effort else {})
+        return self._variables | (
+            self._default.effort_variables(effort, self.reasoning.efforts) if effort else {}
+        )
 
     def encode(
         self,

@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import regex
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[ReasoningEffort, ...] = get_args(ReasoningEffort)
 ReasoningStart = Literal["open", "optional", "never"]  # open: the prompt has written the start tag
 
 
@@ -16,6 +17,7 @@ class ReasoningFormat:
 
     start: str
     end: str
+    efforts: tuple[ReasoningEffort, ...] = EFFORTS  # that its models were trained on
     # For a format in which reasoning, the answer and each call are messages of their own.
     next_message: str = ""
     answer_header: str = ""
@@ -44,6 +46,7 @@ REASONING_PARSERS = {
     "openai_gptoss": ReasoningFormat(
         "<|channel|>analysis<|message|>",
         "<|end|>",
+        efforts=("low", "medium", "high"),
         next_message="<|start|>assistant",
         answer_header="<|channel|>final<|message|>",
         other_headers=("<|channel|>commentary<|message|>",),

@@ -5,14 +5,14 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, get_args
+from typing import Any
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lockstep.engine.chat.messages import Message
 from lockstep.engine.chat.rearrangements import REARRANGEMENTS, with_parts
-from lockstep.engine.chat.reasoning import ReasoningEffort
+from lockstep.engine.chat.reasoning import EFFORTS, ReasoningEffort
 from lockstep.engine.chat.tools.prompting import SAMPLE_TURNS, Json, ToolPrompting, completed
 from lockstep.engine.errors import RequestError
 
@@ -23,7 +23,6 @@ _TEMPLATE_ERRORS = (jinja2.TemplateError, ArithmeticError, LookupError, TypeErro
 _TAG_EDGE = str(10**11 + secrets.randbelow(10**11))
 _TAG = re.compile(f"{_TAG_EDGE}[0-9]{{8}}")
 
-_EFFORTS = get_args(ReasoningEffort)
 _QUESTION = {"role": "user", "content": "a"}
 _SAMPLE_BY_ROLE: dict[str, list[Message]] = {
     "user": [_QUESTION],
@@ -90,13 +89,14 @@ class ChatTemplate:
                 refusals.append(refusal)
         raise refusals[0]
 
-    def _effort_variables(self, effort: ReasoningEffort) -> Json:
-        """With the nearest level that the template takes, or of two, the higher."""
+    def _effort_variables(
+        self, effort: ReasoningEffort, levels: tuple[ReasoningEffort, ...]
+    ) -> Json:
+        """With the nearest of `levels` that the template takes, or of two, the higher."""
         switches = dict.fromkeys(["enable_thinking", "thinking"], effort != "none")
-        asked = _EFFORTS.index(effort)
-        for level in sorted(
-            _EFFORTS[bool(asked) :], key=lambda it: abs(_EFFORTS.index(it) - asked - 0.1)
-        ):
+        asked = EFFORTS.index(effort) + 0.1
+        fitting = (level for level in levels if level != "none" or effort == "none")
+        for level in sorted(fitting, key=lambda it: abs(EFFORTS.index(it) - asked)):
             with suppress(RequestError):
                 self._render([_QUESTION], reasoning_effort=level, **switches)
                 return switches | {"reasoning_effort": level}

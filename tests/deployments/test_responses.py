@@ -11,6 +11,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from lockstep.deployments.frontend.errors import NotFoundError
 from lockstep.deployments.protocols.responses import store
+from lockstep.deployments.protocols.responses.items import as_messages
+from lockstep.deployments.protocols.responses.schema import ResponsesBody
 from lockstep.deployments.protocols.responses.store import ResponseStore, Stored, fresh_response_id
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
@@ -142,6 +144,14 @@ def test_a_response_is_parsed_into_its_format(fast_server):
 def test_a_bad_field_is_named(fast_server, fields, param):
     response = fast_server.http.post("/v1/responses", json={"input": "Hi"} | fields)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_all_that_the_assistant_says_before_a_result_is_one_message():
+    thoughts = [{"type": "reasoning", "summary": [{"text": text}]} for text in "ab"]
+    call = {"type": "function_call", "call_id": "1", "name": "brew"}
+    items = [*thoughts, call, {"role": "assistant", "content": "c"}]
+    (message,) = as_messages(ResponsesBody(input=items).input)
+    assert (message.reasoning_content, message.content, len(message.tool_calls)) == ("a\nb", "c", 1)
 
 
 class Memory(dict):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -151,7 +152,7 @@ def test_harmony_s_messages_are_told_apart():
         ("qwen3_8", "none", "</think>", False),
         ("mistral_medium_3_5", "low", '"high"', False),
         ("mistral_medium_3_5", "none", '"none"', False),
-        ("gptoss", "low", "Reasoning: low", False),
+        ("gptoss", "none", "Reasoning: low", False),
         ("deepseekv3_v6", "low", "<think>", True),
     ],
 )
@@ -165,3 +166,15 @@ def test_named_parsers_override_the_template_s():
     assert chat_of("qwen2_5", reasoning_parser="qwen3").reasons
     assert not chat_of("qwen3", reasoning_parser="none").reasons
     assert chat_of("qwen3_coder", tool_call_parser="hermes").tools.call_format == HERMES
+
+
+def test_gpt_oss_is_told_which_tool_each_result_is_from():
+    calls = [{"id": name, "function": {"name": name}} for name in ("one", "two")]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in ("two", "one")]
+    text = text_of(
+        prepared("gptoss", [QUESTION, {"role": "assistant", "tool_calls": calls}, *results])
+    )
+    assert re.findall(r'functions.(\w+) to=assistant.*?"(\w+)"', text) == [
+        ("one", "one"),
+        ("two", "two"),
+    ]

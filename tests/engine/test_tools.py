@@ -14,6 +14,7 @@ from lockstep.engine.chat.reasoning import THINK
 from lockstep.engine.chat.request import ChatRequest, Tool
 from lockstep.engine.chat.tools.formats import (
     DEEPSEEK_V3,
+    GEMMA_4,
     HERMES,
     LLAMA_3,
     MISTRAL,
@@ -283,7 +284,9 @@ def test_a_reply_may_be_a_call_or_structured(tokenizer, call_format):
 TEXT = st.text("a \n\"'\\,:)]}鬱1", max_size=6)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-9, 99) | TEXT,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["a", "b c:d"]), inner)
+    ),
     max_leaves=4,
 )
 TYPES = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
@@ -303,7 +306,7 @@ def schema_of(value):
 @settings(max_examples=400, derandomize=True, deadline=None)
 @given(
     call_format=st.sampled_from(TOOL_CALL_FORMATS),
-    arguments=st.dictionaries(st.sampled_from(["a", "ab", "b_c"]), VALUES),
+    arguments=st.dictionaries(st.sampled_from(["a", "ab", "b c", "dc:e"]), VALUES),
 )
 def test_any_arguments_fit_their_grammar_and_read_back(tokenizer, call_format, arguments):
     arguments = json.loads(json.dumps(arguments, sort_keys=True))
@@ -314,3 +317,67 @@ def test_any_arguments_fit_their_grammar_and_read_back(tokenizer, call_format, a
     assert json.loads("".join(it.arguments for _, calls in deltas for it in calls)) == arguments
     grammar = grammar_of(tokenizer, call_format, tools=[Tool(name="f", parameters=schema)])
     assert allows(tokenizer, grammar, reply)
+
+
+TEXT_SCHEMA = {"type": "string"}
+NODE = {
+    "type": "object",
+    "properties": {key: {"anyOf": [{"$ref": "#"}, {"type": "null"}]} for key in "abcdefghij"},
+}
+
+
+@pytest.mark.parametrize("call_format", [QWEN3_CODER, GEMMA_4], ids=["raw", "literal"])
+@pytest.mark.parametrize(
+    ("schema", "fitting", "other"),
+    [
+        ({"additionalProperties": TEXT_SCHEMA}, {"a": "12"}, None),
+        ({"anyOf": [{"properties": {"a": TEXT_SCHEMA}}]}, {"a": "true"}, None),
+        (
+            {
+                "properties": {"a": {"allOf": [{"$ref": "#/$defs/a"}]}},
+                "$defs": {"a": {"enum": ["1"]}},
+            },
+            {"a": "1"},
+            {"a": "2"},
+        ),
+        (
+            {"properties": {"a": {"type": "integer"}, "b": {"$ref": "#/properties/a"}}},
+            {"b": 1},
+            {"b": "x"},
+        ),
+        (
+            {"properties": {"a": {"anyOf": [{"anyOf": [{"type": "integer"}]}]}}},
+            {"a": 1},
+            {"a": "x"},
+        ),
+        ({"properties": {"a": {"type": ["string", "number"]}}}, {"a": "1e999"}, None),
+        (NODE, {"a": {"b": None}}, {"a": 1}),
+    ],
+    ids=range(7),
+)
+def test_values_take_their_types_from_any_kind_of_schema(
+    tokenizer, call_format, schema, fitting, other
+):
+    def written(arguments):
+        return call_format.write([{"name": "f", "arguments": arguments}])
+
+    _, calls = ToolParser(call_format, {"f": schema}).add(written(fitting), is_last=True)
+    assert json.loads(calls[0].arguments) == fitting
+    tools = [Tool(name="f", parameters=schema)]
+    grammar = grammar_of(tokenizer, call_format, tools=tools, tool_choice="required")
+    assert allows(tokenizer, grammar, written(fitting))
+    assert not (other and allows(tokenizer, grammar, written(other)))
+
+
+def test_the_grammar_and_the_parser_end_a_raw_string_alike(tokenizer):
+    schema = {"properties": {"a": TEXT_SCHEMA, "b": TEXT_SCHEMA}}
+    grammar = grammar_of(tokenizer, QWEN3_CODER, tools=[Tool(name="f", parameters=schema)])
+    reply = QWEN3_CODER.write([{"name": "f", "arguments": {"a": "", "b": "v"}}]).replace(
+        "\n\n", "\n"
+    )
+    assert allows(tokenizer, grammar, reply)
+    assert (
+        ToolParser(QWEN3_CODER, {"f": schema}).add(reply, True)[1][0].arguments
+        == '{"a": "", "b": "v"}'
+    )
+    assert not allows(tokenizer, grammar, reply.replace("v\n", "v</parameter> w\n"))

@@ -1,9 +1,10 @@
 """The bodies of `/v1/messages`, and the chat that each asks for."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from lockstep.deployments.http.notices import note_ignored
 from lockstep.deployments.protocols.body import Body, Json, ReplyBody
@@ -22,7 +23,8 @@ from lockstep.engine.errors import RequestError
 from lockstep.engine.request import StopString, TokenCount
 from lockstep.engine.text.structured import NamedSchema, ResponseFormat
 
-_BILLING_HEADER = "x-anthropic-billing-header"  # it varies by call, so no prefix would be cached
+# It varies by call, so no prefix would be cached.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 _MAX_BLOCKS = 4 * MAX_CALLS
 
 
@@ -33,6 +35,12 @@ def _as_blocks(content: Any) -> Any:
 class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_reference_is_its_tool_s_name(cls, block: Any) -> Any:
+        is_reference = isinstance(block, dict) and block.get("type") == "tool_reference"
+        return {"type": "text", "text": block.get("tool_name")} if is_reference else block
 
 
 Texts = Annotated[
@@ -146,7 +154,7 @@ class CountBody(ReplyBody):
     chat_template_kwargs: Json = Field({})
 
     def chat_request(self) -> ChatRequest:
-        system = _joined([it for it in self.system if not it.text.startswith(_BILLING_HEADER)])
+        system = "\n".join(filter(None, (_BILLING_HEADER.sub("", it.text) for it in self.system)))
         messages = [ChatMessage(role="system", content=system)] if system else []
         messages += (each for message in self.messages for each in message.as_messages())
         if len(messages) > MAX_MESSAGES:

@@ -73,15 +73,15 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 def as_messages(items: Iterable[Item]) -> list[ChatMessage]:
-    """The assistant's reasoning, text and calls, in that order, make one message."""
+    """The assistant's reasoning, text and calls make one message."""
     messages: list[ChatMessage] = []
 
-    def assistant(is_after_text: bool) -> ChatMessage:
+    def assistant() -> ChatMessage:
+        """The message to add to. One that has said something takes only calls, and text after."""
         last = messages[-1] if messages else None
-        if (
-            not last
-            or last.role != "assistant"
-            or (not is_after_text and (last.content or last.tool_calls))
+        is_open = last and last.role == "assistant"
+        if not is_open or (
+            last and last.content and not (last.tool_calls or isinstance(item, CallItem))
         ):
             messages.append(ChatMessage(role="assistant", content="", tool_calls=[]))
         return messages[-1]
@@ -89,16 +89,22 @@ def as_messages(items: Iterable[Item]) -> list[ChatMessage]:
     for item in items:
         if isinstance(item, ReasoningItem):
             if text := "".join(part.text for part in item.content or item.summary or ()):
-                assistant(is_after_text=False).reasoning_content = text
+                turn = assistant()
+                turn.reasoning_content = _joined(turn.reasoning_content, text)
         elif isinstance(item, CallItem):
-            assistant(is_after_text=True).tool_calls.append(item.as_call())
+            assistant().tool_calls.append(item.as_call())
         elif isinstance(item, OutputItem):
             fields = {"role": "tool", "content": item.output, "tool_call_id": item.call_id}
             messages.append(ChatMessage.model_validate(fields))
         elif isinstance(item, MessageItem):
             message = ChatMessage.model_validate({"role": item.role, "content": item.content})
             if item.role == "assistant":
-                assistant(is_after_text=False).content = message.content
+                turn = assistant()
+                turn.content = _joined(turn.content, message.content)
             else:
                 messages.append(message)
     return messages
+
+
+def _joined(earlier: str | None, later: str) -> str:
+    return "\n".join(filter(None, [earlier, later]))

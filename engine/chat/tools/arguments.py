@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from lockstep.engine.chat.markup import ANY_TEXT, GrammarWriter
+from lockstep.engine.chat.markup import GrammarWriter
 from lockstep.engine.chat.request import Tool
 from lockstep.engine.chat.tools.notation import (
     Json,
@@ -20,7 +20,6 @@ from lockstep.engine.text.json_schema.rewriting import schema_rule
 from lockstep.engine.text.rules import Rule, text_rule
 
 _COMBINING_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
-_DEFINITIONS = ("$defs", "definitions")
 _ANY_KEY = r"/[\w.-]{1,256}/"
 _SINGLE_QUOTED = r"""/'([^'\\\n\r\x00]|\\[\\'"nrt])*'/"""
 _MOST_REMEMBERED_CHARACTERS = 16 * 1024  # of one schema
@@ -28,7 +27,7 @@ _MOST_LEVELS = 6  # of a notation that is not JSON. Deeper values are JSON, whic
 
 # What llguidance enforces only within JSON.
 _OF_OBJECTS = ("allOf", "patternProperties", "propertyNames", "minProperties", "maxProperties")
-_OF_STRINGS = ("pattern", "format", "minLength", "maxLength")
+_OF_STRINGS = ("allOf", "pattern", "format", "minLength", "maxLength")
 _OF_ARRAYS = ("minItems", "maxItems", "prefixItems", "uniqueItems", "contains")
 
 
@@ -69,6 +68,7 @@ class _Pairs:
 
     def __init__(self, tool: Tool, root: Json, notation: KeyValues, writer: GrammarWriter) -> None:
         self.unenforced: list[str] = []
+        self._literals: dict[tuple[str, int], str] = {}  # or recursive schemas would multiply
         self._tool, self._root, self._notation, self._writer = tool, root, notation, writer
 
     def of_object(self, schema: Json, path: str, level: int) -> str:
@@ -111,6 +111,11 @@ class _Pairs:
         return writer.rule(" | ".join(ways[:1] if is_covered else ways))
 
     def _literal(self, schema: Any, path: str, level: int) -> str:
+        if (key := (json.dumps(schema), level)) not in self._literals:
+            self._literals[key] = self._new_literal(schema, path, level)
+        return self._literals[key]
+
+    def _new_literal(self, schema: Any, path: str, level: int) -> str:
         writer, quote = self._writer, self._notation.quote
         if not quote:
             is_free = "string" in types_of(schema, self._root) and not self._strings(schema)
@@ -139,7 +144,8 @@ class _Pairs:
             return f"({' | '.join(self._writer.markup(each + end) for each in strings)})"
         for member in members_of(schema, self._root):
             self._leave_out(member, _OF_STRINGS, path)
-        return self._writer.until(end, ANY_TEXT)
+        tag = end.strip()  # which ends the string with or without the newlines around it
+        return f"{self._writer.until(tag)} {self._writer.markup(end.partition(tag)[2])}"
 
     def _strings(self, schema: Any) -> list[str]:
         """The strings that it allows, if it lists them all."""
@@ -150,9 +156,11 @@ class _Pairs:
     def _json(self, schema: Any, but_strings: bool = False) -> str:
         """A value as JSON, or with Python's word for it, which some templates write."""
         types = types_of(schema, self._root) - ({"string"} if but_strings else set())
-        definitions = {key: self._root[key] for key in _DEFINITIONS if key in self._root}
         own = schema if isinstance(schema, dict) else {}
-        alone = ({"allOf": [own], "type": sorted(types)} if but_strings else own) | definitions
+        alone = {"allOf": [own], "type": sorted(types)} if but_strings else own
+        if '"$ref"' in json.dumps(alone):  # its references lead into a copy of the root
+            whole = json.dumps({"allOf": [alone], "$defs": {"root": self._root}})
+            alone = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         ways = [self._writer.rule(_json_rule(alone).text)]
         if not any(map(constants_of, members_of(schema, self._root))):
             words = ["True", "False"] * ("boolean" in types) + ["None"] * ("null" in types)

@@ -50,11 +50,11 @@ class KeyValues:
 
     @cached_property
     def token(self) -> "regex.Pattern[str]":
-        """One piece of a literal: a string, a word, or any other character."""
+        """One piece of a literal: a string, a bare key, a word, or any other character."""
         quote = regex.escape(self.quote) or "(?!)"
         strings = rf"""{quote}(?P<raw>.*?){quote}|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
-        begins_string = rf"""{quote}|["']"""
-        return regex.compile(rf"{strings}|[\w.+-]++|(?!{begins_string}).", regex.DOTALL)
+        key = r'(?<=[{,])(?P<key>[^][{},"<]+)(?=:)' if self.quote else "(?P<key>(?!))"
+        return regex.compile(rf"""{strings}|{key}|[\w.+-]++|[^"']""", regex.DOTALL)
 
     def write(self, arguments: Json) -> str:
         pairs = []
@@ -68,7 +68,8 @@ class KeyValues:
     def read(self, written: str, types: frozenset[str]) -> Any:
         """The value of a literal. One that is malformed, or of none of the `types`, is its text."""
         with suppress(ValueError, SyntaxError):
-            value = from_json("".join(self._as_json(written)), allow_inf_nan=False)
+            value = from_json("".join(self._as_json(written)))
+            json.dumps(value, allow_nan=False)
             is_ambiguous = self.has_raw_strings and not self.text and "string" in types
             if not is_ambiguous or _type_names(value) & types - {"string"}:
                 return value
@@ -94,28 +95,42 @@ class KeyValues:
             elif token[0][0] == "'":
                 with warnings.catch_warnings(action="ignore"):  # of escapes that mean nothing
                     yield json.dumps(ast.literal_eval(token[0].replace("\n", r"\n")))
-            elif self.quote and token[0][0] != '"' and written.startswith(":", position):
-                yield json.dumps(token[0])
+            elif token["key"]:
+                yield json.dumps(token["key"].strip())
             else:
                 yield _PYTHON_WORDS.get(token[0], token[0])
 
 
 def resolved(schema: Any, root: Json) -> Json:
-    """A subschema, or what it refers to among the root's definitions."""
+    """A subschema, or what it refers to in the root, or wraps in an `allOf` of one."""
     for _ in range(_MOST_REFERENCES):
-        if not (isinstance(schema, dict) and isinstance(path := schema.get("$ref"), str)):
-            break
-        schema = root
-        for step in path.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
+        match schema:
+            case {"$ref": str(path)}:
+                schema = root
+                for step in path.split("/")[1:]:
+                    schema = schema.get(step) if isinstance(schema, dict) else None
+            case {"allOf": [only]} if not schema.keys() & {"type", "properties"}:
+                schema = only
     return schema if isinstance(schema, dict) else {}
 
 
 def members_of(schema: Any, root: Json) -> list[Json]:
-    """The alternatives of a union, or else the schema alone."""
-    schema = resolved(schema, root)
-    members = schema.get("anyOf") or schema.get("oneOf")
-    return [resolved(each, root) for each in members] if isinstance(members, list) else [schema]
+    """The alternatives of a union and of the unions within it, or else the schema alone."""
+    members, seen, pending = list[Json](), set[int](), [schema]
+    for found in pending:  # which grows
+        if id(each := resolved(found, root)) not in seen:
+            seen.add(id(each))
+            inner = each.get("anyOf") or each.get("oneOf")
+            pending += inner if isinstance(inner, list) else ()
+            members += [] if isinstance(inner, list) else [each]
+    return members
+
+
+def argument_types(key: str, root: Json) -> frozenset[str]:
+    """The JSON types that a tool's schema allows for one argument."""
+    objects = [resolved(root, root), *members_of(root, root)]
+    listed = [properties_of(each)[key] for each in objects if key in properties_of(each)]
+    return types_of({"anyOf": listed} if listed else objects[0].get("additionalProperties"), root)
 
 
 def types_of(schema: Any, root: Json) -> frozenset[str]:

@@ -11,7 +11,8 @@ import regex
 from pydantic import AliasChoices, BaseModel, Field, Json, ValidationError
 
 from lockstep.engine.chat.tools.formats import ToolCallFormat
-from lockstep.engine.chat.tools.notation import KeyValues, properties_of, resolved, types_of
+from lockstep.engine.chat.tools.notation import KeyValues, argument_types, members_of, properties_of
+from lockstep.engine.text.vocabularies.vocabulary import any_of
 
 _Result = TypeVar("_Result")
 _Waiting = Generator[None, None, _Result]  # it yields whenever it needs more text
@@ -187,48 +188,55 @@ class ToolParser:
 
     def _key_values(self, notation: KeyValues, schema: _Schema) -> _Waiting[None]:
         """Pass on each argument as JSON, up to the first text that begins none."""
-        properties, comma = properties_of(resolved(schema, schema)), ""
-        while pair := (yield from self._match(_key_pattern(notation))):
+        keys = [
+            key for each in (schema, *members_of(schema, schema)) for key in properties_of(each)
+        ]
+        listed = _key_pattern(notation, f"(?P<key>{any_of(keys)})")
+        other, comma = _key_pattern(notation, _KEY), ""
+        after = notation.value[1]
+        end = r"\n?" * after.startswith("\n") + regex.escape(after.strip())
+        while pair := (yield from self._match(listed)) or (yield from self._match(other)):
             self._take(pair.end())
             self._add_arguments(f"{comma}{_as_json(pair['key'])}: ")
-            types, comma = types_of(properties.get(pair["key"]), schema), ", "
-            end, pieces = notation.value[1].rstrip(), list[str]()
+            types, comma, pieces = argument_types(pair["key"], schema), ", ", list[str]()
             if not notation.has_raw_strings:
-                pieces.append((yield from self._literal(notation)))
+                yield from self._literal(notation, pieces.append)
             elif pair["text"] or (not notation.text and types == {"string"}):
                 self._add_arguments('"')
-                yield from self._until(end, lambda text: self._add_arguments(_as_json(text)[1:-1]))
+                yield from self._past(end, lambda text: self._add_arguments(_as_json(text)[1:-1]))
                 self._add_arguments('"')
                 continue
             else:
-                yield from self._until(end, pieces.append)
+                yield from self._past(end, pieces.append)
             self._add_arguments(_as_json(notation.read("".join(pieces), types)))
         self._add_arguments("}")
 
-    def _until(self, end: str, keep: Callable[[str], None]) -> _Waiting[None]:
-        pattern = regex.compile(regex.escape(end))
+    def _literal(self, notation: KeyValues, keep: Callable[[str], None]) -> _Waiting[None]:
+        """Pass the text to `keep`, up to a comma or a closing bracket that is not its own."""
+        quotes, depth = (notation.quote or "'", '"'), 0
+        # A whole match outranks an earlier partial one, so a `"` within a quote must not match.
+        lead = regex.escape(notation.quote.partition('"')[0]) or "(?!)"
+        marks = rf'{regex.escape(quotes[0])}|(?<!{lead})"|[][(){{}},]'
         while True:
-            found = pattern.search(self._unread, partial=True)
+            mark = yield from self._past(marks, keep)
+            if not depth and mark in ",)]}":
+                self._unread = mark + self._unread
+                return
+            keep(mark)
+            depth += (mark in "([{") - (mark in ")]}")
+            ending = regex.escape(mark) + r"|(?s:\\.)" * (mark != notation.quote)
+            while mark in quotes:
+                keep(found := (yield from self._past(ending, keep)))
+                mark = "" if found == mark else mark
+
+    def _past(self, pattern: str, keep: Callable[[str], None]) -> _Waiting[str]:
+        """Pass the text to `keep` up to a match, and then read and return that."""
+        while True:
+            found = regex.search(pattern, self._unread, partial=True)
             keep(self._take(found.start() if found else len(self._unread)))
             if found and not found.partial:
-                self._take(len(end))
-                return
+                return self._take(len(found[0]))
             yield
-
-    def _literal(self, notation: KeyValues) -> _Waiting[str]:
-        """The text up to a comma or a closing bracket that is not the literal's own."""
-        pieces, depth = list[str](), 0
-        while True:
-            token = notation.token.match(self._unread)
-            may_be_quote = notation.quote.startswith(self._unread)
-            is_cut = not token or (token.end() == len(self._unread) and token[0] not in ",)]}")
-            if not token or is_cut or may_be_quote:
-                yield
-            elif not depth and token[0] in ",)]}":
-                return "".join(pieces)
-            else:
-                depth += (token[0] in "([{") - (token[0] in ")]}")
-                pieces.append(self._take(token.end()))
 
     def _match(self, pattern: "regex.Pattern[str]", start: int = 0) -> _Waiting[Any]:
         """The match at `start`, or None, once more text could not change that."""
@@ -254,10 +262,9 @@ class ToolParser:
         return taken
 
 
-@cache
-def _key_pattern(notation: KeyValues) -> "regex.Pattern[str]":
+def _key_pattern(notation: KeyValues, key: str) -> "regex.Pattern[str]":
     def before(markup: str) -> str:
-        return _loose(markup).replace("KEY", _KEY) + r"\n" * markup.endswith("\n")
+        return _loose(markup).replace("KEY", key) + r"\n" * markup.endswith("\n")
 
     text = before(notation.text[0]) if notation.text else "(?!)"
     return regex.compile(rf"[\s,]*+(?:(?P<text>{text})|{before(notation.value[0])})")

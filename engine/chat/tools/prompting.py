@@ -79,6 +79,8 @@ class ToolPrompting:
             messages = list(map(_with_short_ids, messages))
         if self.call_format.has_one_call_a_turn:
             messages = [turn for message in messages for turn in _call_by_call(message)]
+        if not self.call_format.is_parallel:  # its template takes a result to be the last call's
+            messages = _with_results_after_their_calls(messages)
         if self._takes_json_text:
             messages = list(map(_with_json_text, messages))
         return (messages, tools) if self._lists_tools else (self._described(messages, tools), [])
@@ -154,3 +156,15 @@ def _call_by_call(message: Json) -> list[Json]:
         return [message]
     first, *rest = (message | {"tool_calls": [call]} for call in message["tool_calls"])
     return [first, *(each | {"content": ""} for each in rest)]
+
+
+def _with_results_after_their_calls(messages: list[Json]) -> list[Json]:
+    runs: list[list[Json]] = []
+    run_of: dict[str, list[Json]] = {}  # by the id of the call that begins it
+    for message in messages:
+        if run := run_of.get(message.get("tool_call_id", "")):
+            run.append(message)
+            continue
+        runs.append([message])
+        run_of |= {call["id"]: runs[-1] for call in message.get("tool_calls", ()) if call["id"]}
+    return [message for run in runs for message in run]
