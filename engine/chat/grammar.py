@@ -99,9 +99,8 @@ class ReplyGrammar:
             return f"{header} {writer.terminal(text)} | {self._calls(call_format.opening)}"
         if call_format.is_bare:
             calls = self._calls(call_format.opening)
-            announced = f"{writer.markup(call_format.marker)}? " * writer.has_control(
-                call_format.marker
-            )
+            marker = call_format.marker
+            announced = f"{writer.markup(marker)}? " if writer.has_control(marker) else ""
             free = writer.terminal(f"{text} & ~({self._bare_start()} {ANY_TEXT})")
             return f"{free} | {_NEWLINES} {announced}{calls}"
         calls = self._calls(call_format.opening.removeprefix(call_format.marker))

@@ -16,7 +16,9 @@ class GrammarWriter:
         """`controls` are the control tokens that the markup holds, which no text can match."""
         self.characters = 0  # of the rules so far
         self._controls = controls
-        self._spelling = re.compile(f"({any_of(controls)})")
+        self._spelling = re.compile(
+            f"({any_of(controls)})"
+        )  # splits into text and controls, in turn
         self._names: dict[tuple[str, str], str] = {}
 
     def grammar(self, start: str) -> str:
@@ -31,12 +33,12 @@ class GrammarWriter:
         return self._names.setdefault((body, " "), f"TERMINAL_{len(self._names)}")
 
     def has_control(self, markup: str) -> bool:
-        return len(self._pieces(markup)) > 1
+        return len(self._spelling.split(markup)) > 1
 
     def markup(self, text: str) -> str:
         return " ".join(
             f"<[{self._controls[piece]}]>" if index % 2 else text_rule(piece)
-            for index, piece in enumerate(self._pieces(text))
+            for index, piece in enumerate(self._spelling.split(text))
             if piece
         )
 
@@ -45,11 +47,7 @@ class GrammarWriter:
         if not self.has_control(end):
             lexeme = f"{self.terminal(text)} {text_rule(end)}"
             return self.rule(lexeme, f"[lazy, {options}]" if options else "[lazy]")
-        lead = self._pieces(end)[0]  # the lexer is greedy, so this must be part of the text
+        lead = self._spelling.split(end)[0]  # the lexer is greedy, so this must be part of the text
         lexeme = self.terminal(f"({text}) {text_rule(lead)}" if lead else text)
         limited = self.rule(lexeme, f"[{options}]") if options else lexeme
         return f"{limited} {self.markup(end.removeprefix(lead))}"
-
-    def _pieces(self, text: str) -> list[str]:
-        """Text and control tokens in turn."""
-        return self._spelling.split(text)

@@ -39,9 +39,8 @@ class OutputParser:
         if tools := request.callable_tools:
             schemas = {name: tool.parameters or {} for name, tool in tools.items()}
             self._tools = ToolParser(chat.tools.call_format, schemas)
-        if request.needs_parsing and chat.reasoning.headers:
-            self._headers = HeaderFilter(chat.reasoning)
         if request.needs_parsing:
+            self._headers = HeaderFilter(chat.reasoning) if chat.reasoning.headers else None
             keeps_tags = not request.separate_reasoning
             self._reasoning = ReasoningParser(chat.reasoning, is_reasoning_open, keeps_tags)
 

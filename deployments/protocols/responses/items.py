@@ -76,14 +76,13 @@ def as_messages(items: Iterable[Item]) -> list[ChatMessage]:
     """The assistant's reasoning, text and calls make one message."""
     messages: list[ChatMessage] = []
 
-    def assistant() -> ChatMessage:
+    def assistant(is_call: bool = False) -> ChatMessage:
         """The message to add to. One that has said something takes only calls, and text after."""
-        last = messages[-1] if messages else None
-        is_open = last and last.role == "assistant"
-        if not is_open or (
-            last and last.content and not (last.tool_calls or isinstance(item, CallItem))
-        ):
-            messages.append(ChatMessage(role="assistant", content="", tool_calls=[]))
+        if messages and (last := messages[-1]).role == "assistant":
+            is_finished = last.content and not last.tool_calls
+            if is_call or not is_finished:
+                return last
+        messages.append(ChatMessage(role="assistant", content="", tool_calls=[]))
         return messages[-1]
 
     for item in items:
@@ -92,7 +91,7 @@ def as_messages(items: Iterable[Item]) -> list[ChatMessage]:
                 turn = assistant()
                 turn.reasoning_content = _joined(turn.reasoning_content, text)
         elif isinstance(item, CallItem):
-            assistant().tool_calls.append(item.as_call())
+            assistant(is_call=True).tool_calls.append(item.as_call())
         elif isinstance(item, OutputItem):
             fields = {"role": "tool", "content": item.output, "tool_call_id": item.call_id}
             messages.append(ChatMessage.model_validate(fields))
