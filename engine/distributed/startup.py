@@ -52,6 +52,7 @@ def start_together(
             channel.interrupt()
             abort_collectives()
             worker.join(_UNWINDING_S)
+            abort_collectives()  # a group that was still forming the first time
             raise
 
 

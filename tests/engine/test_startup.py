@@ -68,6 +68,29 @@ def test_one_rank_s_failure_ends_the_others_wait(tiny_model, forked_followers, r
     assert not torch.distributed.is_initialized()
 
 
+def test_a_group_that_forms_after_another_rank_has_failed_is_left_too(
+    tiny_model, forked_followers, monkeypatch
+):
+    c10d, leader = torch.distributed.distributed_c10d, os.getpid()
+    publish, has_failed = c10d._update_default_pg, threading.Event()
+
+    def publish_late(group):
+        if group is not None and os.getpid() == leader:
+            has_failed.wait()
+        publish(group)
+
+    def abort():
+        distributed.abort_collectives()
+        has_failed.set()
+
+    monkeypatch.setattr(c10d, "_update_default_pg", publish_late)
+    monkeypatch.setattr("lockstep.engine.distributed.startup.abort_collectives", abort)
+    forked_followers.target = partial(follow, {1: "warming up"})
+    with as_gpu(), pytest.raises(StartupError, match="out of memory on rank 1"):
+        start(tiny_model, tensor_parallel_size=2, shared_memory=False)
+    assert not torch.distributed.is_initialized()
+
+
 def test_even_a_wait_that_nothing_can_end(tiny_model, forked_followers, monkeypatch):
     never = threading.Event()
     forked_followers.target = partial(follow, {1: "joining"})
