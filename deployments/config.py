@@ -232,6 +232,11 @@ class GatewayConfig(_Section):
     default_model: str | None = Field(
         None, description="the model for calls that name none (default: the first)"
     )
+    api_keys_file: Path | None = Field(
+        None,
+        description="a YAML file of named keys, with their models and rates, "
+        "which is read again whenever it changes",
+    )
     allowed_hosts: list[Annotated[str, AfterValidator(_host_name)]] = Field(
         [],
         max_length=256,

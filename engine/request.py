@@ -100,6 +100,7 @@ class Request:
     generated: list[int] = field(default_factory=list)
     cache_salt: str = ""
     id: str = field(default_factory=fresh_id)
+    key_name: str = ""  # of its API key. Keys share the slots evenly
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:

@@ -85,6 +85,7 @@ properties:
     properties:
       <<: *secretKey
       enabled: {type: boolean}
+  apiKeysFile: {$ref: "#/definitions/secretKey"}
   allowedOrigins: {type: array, maxItems: 256, items: {type: string, pattern: '^(\*|[\w+.-]+://[^/ ]+/?)$'}}
   responseLifetime: {type: integer, minimum: 0, maximum: 2592000}
   allowedHosts: {type: array, maxItems: 256, items: {type: string, pattern: '^[\w.-]{1,253}$'}}

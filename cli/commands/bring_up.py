@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     config = read_settings(options)
     key = secrets.token_hex(32)  # the operator's are here only as digests; this one is then lost
-    if config.api_key_sha256:
+    if config.api_key_sha256 or config.api_keys_file:
         digests = config.api_key_sha256 + digests_of([key], "")
         config = config.model_copy(update={"api_key_sha256": digests})
 

@@ -4,10 +4,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from urllib.parse import urlencode
 
 from lockstep.cli.client.endpoint import Endpoint
 from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.frontend.key_file import read_key_file
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -17,7 +20,7 @@ _HEALTH_TIMEOUT_S = 120
 
 def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: bool) -> None:
     """Deploy to the Ray cluster at `address`. With `prune`, its other models are removed."""
-    from lockstep.cluster.launch.remote import connected_to
+    from lockstep.cluster.launch.remote import call_on_head, connected_to
     from lockstep.deployments.serve.deployments import on_this_cluster
     from lockstep.deployments.serve.pinning import pin_revision
 
@@ -26,8 +29,19 @@ def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: boo
         with naming(model, config):
             pinned.append(pin_revision(model))
     with connected_to(address):
+        file = config.api_keys_file
+        if file and (problem := call_on_head(partial(_problem_of, file))):
+            raise StartupError(f"on the head node, {problem}")
         models = list(map(on_this_cluster, pinned))
         put_in_service(config.model_copy(update={"models": models}), wait_for_nodes_s, prune)
+
+
+def _problem_of(key_file: Path) -> str | None:
+    try:
+        read_key_file(key_file)
+    except StartupError as error:
+        return str(error)
+    return None
 
 
 @contextmanager

@@ -8,11 +8,12 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from lockstep.cli.settings.config_file import read_yaml_file
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.cluster_file import ClusterFile, NodeType
 from lockstep.cluster.launch.ray_up import Launch
 from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.frontend.key_file import read_key_file
+from lockstep.deployments.yaml_files import read_yaml_file
 from lockstep.engine.devices.discovery import with_device
 from lockstep.engine.errors import StartupError, first_problem
 
@@ -58,6 +59,11 @@ def run(options: argparse.Namespace) -> None:
 
     launch = Launch(cluster)
     config = config.model_copy(update={"models": [_for_nodes(each, launch) for each in models]})
+    if config.api_keys_file:
+        read_key_file(config.api_keys_file)
+        config = config.model_copy(
+            update={"api_keys_file": Path(launch.ship(config.api_keys_file))}
+        )
     serving_config = _dump(config.stored())
     print(_dump(launch.contents(options.package, serving_config, options.timeout)), end="")
 

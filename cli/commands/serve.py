@@ -11,6 +11,7 @@ from lockstep.cli.commands.deploying import deploy, naming, put_in_service
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
+from lockstep.deployments.frontend.key_file import read_key_file
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.http.shared_port import require_free
 from lockstep.engine.devices.discovery import count_gpus, with_device
@@ -49,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
 def _serve_here(config: ServerConfig) -> None:
     from lockstep.deployments.serve.pinning import pin_files
 
+    if config.api_keys_file:
+        read_key_file(config.api_keys_file)
     for port in filter(None, [config.port, config.grpc_port]):
         require_free(config.host, port)
     gpus = count_gpus() if any(model.device != "cpu" for model in config.models) else 0

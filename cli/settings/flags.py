@@ -21,6 +21,7 @@ _METAVARS = {  # by the last word of a setting's name
     "share": "SHARE",
     "utilization": "SHARE",
     "template": "FILE",
+    "file": "FILE",
     "config": "JSON",
     "overrides": "JSON",
     "host": "ADDRESS",

@@ -134,12 +134,19 @@ def _merged(
 def _with_keys(config: ServerConfig, digests: list[str], wants_none: bool) -> ServerConfig:
     """Adds these keys and the environment's. Beyond loopback, having none must be asked for."""
     digests = sorted({*config.api_key_sha256, *digests, *digests_from_environment()})
-    if digests and wants_none:
+    file = config.api_keys_file
+    if (digests or file) and wants_none:
         raise StartupError(
-            f"--no-api-key cannot go with keys, in --api-key, ${KEY_VARIABLE} or the file"
+            f"--no-api-key cannot go with keys, in --api-key, ${KEY_VARIABLE} or a file"
         )
-    if digests or wants_none:
+    if wants_none:
+        return config.model_copy(update={"api_key_sha256": [], "api_keys_file": None})
+    if file and not str(file).startswith("~"):  # a gateway has its own working folder, and home
+        config = config.model_copy(update={"api_keys_file": file.absolute()})
+    if digests:
         return config.model_copy(update={"api_key_sha256": digests})
+    if file:
+        return config
     if not config.is_loopback and "api_key_sha256" not in config.model_fields_set:
         raise StartupError(
             f"anyone who can reach {config.url} could use this server: set ${KEY_VARIABLE}, "

@@ -47,7 +47,7 @@ class RequestBatchBuilder:
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
         self._requests[request.id] = PackedRequest(
-            request.id, prompt, params, salt, request.choice, request.generated
+            request.id, prompt, params, salt, request.choice, request.generated, request.key_name
         )
 
     def cancel(self, request_id: str) -> None:
@@ -83,6 +83,7 @@ def requests_in(batch: RequestBatch) -> list[Request]:
             generated=each.generated,
             cache_salt=shared[each.cache_salt],
             id=each.id,
+            key_name=each.key_name,
         )
         for each in batch.requests
     ]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 RETENTION_S = 1200.0  # clocks must agree to well within half of this
 RECENT_LOSSES = 20
 
-_FOLDED = ""  # the author of the sum of all reports up to its time
+FOLDED = ""  # the author of the sum of all reports up to its time
 
 Totals = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]
 """By family, sample name and labels."""
@@ -44,20 +44,20 @@ class Gossip:
         """Take in `reports`, and return those that were news."""
         news = {author: each for author, each in reports.items() if self._is_news(author, each)}
         self.reports |= news
-        if folded := news.get(_FOLDED):
+        if folded := news.get(FOLDED):
             later = {author: it for author, it in self.reports.items() if it.time > folded.time}
-            self.reports = {_FOLDED: folded} | later
+            self.reports = {FOLDED: folded} | later
         return news
 
     def fold(self, now: float) -> dict[str, Report]:
         """Sum the reports that have expired, and return what others need to be told."""
         expired = {author: it for author, it in self.reports.items() if it.time < now - RETENTION_S}
-        if not expired.keys() - {_FOLDED}:
+        if not expired.keys() - {FOLDED}:
             return {}
-        return self.merge({_FOLDED: combined(expired.values())})
+        return self.merge({FOLDED: combined(expired.values())})
 
     def _is_news(self, author: str, report: Report) -> bool:
-        known = filter(None, map(self.reports.get, (author, _FOLDED)))
+        known = filter(None, map(self.reports.get, (author, FOLDED)))
         return all(each.time < report.time for each in known)
 
 

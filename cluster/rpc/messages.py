@@ -22,6 +22,7 @@ class PackedRequest(NamedTuple):
     cache_salt: int
     choice: int
     generated: list[int]
+    key_name: str
 
 
 class RequestBatch(Struct, tag=True):

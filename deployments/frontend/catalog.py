@@ -11,7 +11,9 @@ from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.frontend.context import RequestContext, loggable_id
 from lockstep.deployments.frontend.errors import Failure, UnknownModelError
-from lockstep.deployments.frontend.keys import KeyRefusedError, digests_from_environment, tenant_of
+from lockstep.deployments.frontend.keyring import Keyring
+from lockstep.deployments.frontend.keys import ForbiddenError, KeyRefusedError
+from lockstep.deployments.frontend.rate_limits import RateLimits
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
@@ -21,10 +23,11 @@ logger = logging.getLogger(__name__)
 
 _LAG_PROBE_S = 0.05
 _NOTABLE_LAG_S = 0.01
+_USAGE_SYNC_S = 0.25
 
 
 class Catalog:
-    """A gateway's routers, one for each model, and the digests of its keys."""
+    """A gateway's routers, one for each model, its keys and their rate limits."""
 
     config: ServerConfig
 
@@ -32,10 +35,11 @@ class Catalog:
         self.routers: dict[str, Router] = {}
         self.by_name: dict[str, Router] = {}  # the same, under their aliases too
         self.tasks = BackgroundTasks()
+        self.keyring = Keyring()
         self._directory = directory
         self._starting: set[str] | None = None  # of the models that this gateway began with
         self._default = ""
-        self._key_digests: list[str] = []
+        self._rate_limits = RateLimits()
 
     @property
     def has_started(self) -> bool:
@@ -45,7 +49,7 @@ class Catalog:
     def configure(self, config: ServerConfig) -> None:
         """Add, reconfigure and retire routers. Those of models that stay keep their requests."""
         self.config = config
-        self._key_digests = config.api_key_sha256 + digests_from_environment()
+        self.keyring.configure(config)
         self._default = config.default_model or config.models[0].name
         old, self.routers = self.routers, {}
         for model in config.models:
@@ -59,6 +63,8 @@ class Catalog:
             self._starting = set(self.routers)
             self.tasks.start("start-up watch", self._watch_start)
             self.tasks.start("lag monitor", self._measure_lag)
+            self.tasks.start("key file watch", self.keyring.watch)
+            self.tasks.start("usage sync", self._sync_usage)
 
     def router(self, name: str | None = None) -> Router:
         if (name := name or self._default) not in self.by_name:
@@ -68,10 +74,11 @@ class Catalog:
     @contextmanager
     def admitting(self, authorizations: list[str], request_id: str) -> Iterator["Caller"]:
         """Admit a call, or refuse its key. Leaving the block cancels whatever it still runs."""
-        caller = Caller(self, RequestContext(loggable_id(request_id), tenant=""))
+        context = RequestContext(loggable_id(request_id), rate_limits=self._rate_limits)
+        caller = Caller(self, context)
         try:
-            caller.request_context.tenant = tenant_of(authorizations, self._key_digests)
-            with caller.request_context.cleanup:
+            context.tenant, context.rights = self.keyring.identify(authorizations)
+            with context.cleanup:
                 yield caller
         except (KeyRefusedError, RequestError, OverloadedError) as error:
             caller.record_refusal(Failure.of(error))
@@ -85,6 +92,15 @@ class Catalog:
         while self._starting:
             await asyncio.sleep(_LAG_PROBE_S)
             self._starting = set(filter(self._is_starting, self._starting))
+
+    async def _sync_usage(self) -> None:
+        """Charges each key with what it has used through other gateways."""
+        while True:
+            await asyncio.sleep(_USAGE_SYNC_S)
+            for router in self.routers.values():
+                for key_name, usage in router.metrics.usage_elsewhere():
+                    if rights := self.keyring.by_name.get(key_name):
+                        self._rate_limits.spend(rights, usage)
 
     async def _measure_lag(self) -> None:
         while True:
@@ -103,9 +119,33 @@ class Caller:
     request_context: RequestContext
     _router: Router | None = None  # of the model that it has reached
 
+    @property
+    def by_name(self) -> dict[str, Router]:
+        """The routers of the models that its key may call, under their aliases too."""
+        may_call = self.request_context.rights.may_call
+        return {name: it for name, it in self.catalog.by_name.items() if may_call(it.config.names)}
+
+    @property
+    def routers(self) -> list[Router]:
+        return list(dict.fromkeys(self.by_name.values()))
+
+    def router(self, name: str | None = None) -> Router:
+        """That of the model of this name. With none, the default one's, or its key's first."""
+        if name and name not in self.catalog.by_name:
+            raise UnknownModelError(name, list(self.by_name))
+        router, rights = self.catalog.router(name), self.request_context.rights
+        if rights.may_call(router.config.names):
+            return router
+        if not name and self.routers:
+            return self.routers[0]
+        raise ForbiddenError(
+            f"the key {rights.name} may not call {router.config.name}; "
+            f"it may call {', '.join(self.by_name) or 'no model that is served'}",
+            "model",
+        )
+
     async def model(self, name: str | None = None) -> ServedModel:
-        """The model of this name, or else the default one."""
-        self._router = router = self.catalog.router(name)
+        self._router = router = self.router(name)
         return ServedModel(router, *await router.choose_version(), self.request_context)
 
     def record_refusal(self, failure: Failure) -> None:
@@ -115,4 +155,7 @@ class Caller:
         logger.info(
             "Request %s was refused with %d%s", self.request_context.id, failure.status, field
         )
-        (self._router or self.catalog.router()).metrics.client_errors.labels(failure.status).inc()
+        metrics = (self._router or self.catalog.router()).metrics
+        metrics.client_errors.labels(failure.status).inc()
+        if failure.status == 429:
+            metrics.usage.refusals.labels(self.request_context.rights.name).inc()

@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
+from lockstep.deployments.frontend.keys import Rights
+from lockstep.deployments.frontend.rate_limits import RateLimits
 from lockstep.engine.request import fresh_id
 
 LOGGABLE_ID = r"[A-Za-z0-9_.:=+/-]{1,128}"
@@ -22,5 +24,7 @@ class RequestContext:
     """Who made a call, what it is called, and what must be closed when it ends."""
 
     id: str  # in the reply and in the logs
-    tenant: str  # the digest of its key. Tenants share no cached prefix
+    tenant: str = ""  # the digest of its key. Tenants share no cached prefix
+    rights: Rights = field(default_factory=Rights)
+    rate_limits: RateLimits = field(default_factory=RateLimits)  # the gateway's
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from lockstep.deployments.frontend.keys import KeyRefusedError
+from lockstep.deployments.frontend.keys import ForbiddenError, KeyRefusedError
+from lockstep.deployments.frontend.rate_limits import RateLimitError
 from lockstep.engine.errors import (
     ContextLengthError,
     LockstepError,
@@ -48,6 +49,7 @@ class Failure(NamedTuple):
     message: str
     field: str | None = None
     code: str | None = None
+    retry_after_s: int | None = None
 
     @classmethod
     def of(cls, error: Exception) -> "Failure":
@@ -56,6 +58,8 @@ class Failure(NamedTuple):
                 return cls(404, str(error), error.field, "model_not_found")
             case NotFoundError():
                 return cls(404, str(error), error.field)
+            case ForbiddenError():
+                return cls(403, str(error), error.field, "permission_denied")
             case ContextLengthError():
                 return cls(400, str(error), error.field, "context_length_exceeded")
             case RequestError():
@@ -66,10 +70,12 @@ class Failure(NamedTuple):
                 return cls(400, "the connection closed before the body had arrived")
             case KeyRefusedError():
                 return cls(401, str(error), code="invalid_api_key")
+            case RateLimitError():
+                return cls(429, str(error), None, "rate_limit_exceeded", error.retry_after_s)
             case OverloadedError():
-                return cls(429, str(error), code="overloaded")
+                return cls(429, str(error), code="overloaded", retry_after_s=1)
             case UnavailableError():
-                return cls(503, str(error))
+                return cls(503, str(error), retry_after_s=5)
             case LockstepError():
                 return cls(500, str(error))
         logger.error("A request failed in the gateway", exc_info=error)

@@ -10,6 +10,7 @@ from lockstep.deployments.routing.metrics import RequestTimer
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.request_state import RequestState
 from lockstep.deployments.routing.router import Router
+from lockstep.deployments.routing.usage import Usage
 from lockstep.engine.request import Request
 from lockstep.engine.text.reply import Delta, Reply
 
@@ -44,6 +45,8 @@ class Generation:
         self._has_unread = asyncio.Event()
         self._began = time.monotonic()
         self._is_closed = False
+        prompts = {id(each.prompt): len(each.prompt) for each in requests}  # choices share theirs
+        self._charge(Usage(requests=1, prompt_tokens=sum(prompts.values())))
         self._submit_more()
 
     async def stream(self) -> AsyncGenerator[dict[int, Delta]]:
@@ -84,6 +87,11 @@ class Generation:
         is_cut_short = self._running or self._submitted < len(self.replies)
         return "was cancelled" if is_cut_short else "finished"
 
+    def _charge(self, usage: Usage) -> None:
+        rights = self._request_context.rights
+        self._router.metrics.usage.add(rights.name, usage)
+        self._request_context.rate_limits.spend(rights, usage)
+
     def _submit_more(self) -> None:
         prompts = (each.request.prompt for each, _ in self._running.values() if not each.has_begun)
         in_prefill = {id(prompt): len(prompt) for prompt in prompts}  # choices share theirs
@@ -109,6 +117,7 @@ class Generation:
                 output = await state.outputs.get()
                 delta = self.replies[index].add(output)
                 timer.record(output)
+                self._charge(Usage(generation_tokens=len(delta.tokens)))
                 if delta.finish_reason:
                     timer.stop(delta.finish_reason)
                     self._router.cancel(state)  # the engine knows nothing of stop strings

@@ -87,11 +87,17 @@ class ServedModel:
         return await offload(partial(number_repeats, requests), tokens > _COMPARED_AT_ONCE)
 
     def generate(self, requests: list[Request]) -> Generation:
-        """Starts the work, or refuses it if the queue is full. It ends with the call at latest."""
-        self._router.admit()
+        """Starts the work, unless the key or the queue forbids. It ends with the call at latest."""
+        tenant, rights = self.request_context.tenant, self.request_context.rights
+        if any(each.params.priority < 0 for each in requests):
+            rights.require_admin("a priority below 0", "priority")
+        self.request_context.rate_limits.check(rights)
+        self._router.admit(rights.name)
         # A tenant has a fixed length, so no salt can pass for another tenant's.
-        tenant = self.request_context.tenant
-        salted = [replace(each, cache_salt=tenant + each.cache_salt) for each in requests]
+        salted = [
+            replace(each, cache_salt=tenant + each.cache_salt, key_name=rights.name)
+            for each in requests
+        ]
         generation = Generation(self._router, self._version, salted, self.request_context)
         self.request_context.cleanup.callback(generation.close)
         return generation

@@ -12,12 +12,6 @@ from lockstep.engine.errors import LockstepError
 
 _LEAST_LIKENESS = 0.7  # of a path to a route, for the route to be what was meant
 
-_HEADERS = {
-    401: {"www-authenticate": "Bearer"},
-    429: {"retry-after": "1"},
-    503: {"retry-after": "5"},
-}
-
 
 async def respond_with_error(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
@@ -25,11 +19,14 @@ async def respond_with_error(request: Request, error: Exception) -> Response:
         failure = failure._replace(message=_no_such_route(request))
     if failure.status < 500 and (caller := request.scope.get("caller")):
         caller.record_refusal(failure)  # `Catalog.admitting` records the calls that it turns away
-    return JSONResponse(
-        failure.for_path(request.scope["path"]),
-        failure.status,
-        error.headers if isinstance(error, HTTPException) else _HEADERS.get(failure.status),
-    )
+    headers = error.headers if isinstance(error, HTTPException) else _headers(failure)
+    return JSONResponse(failure.for_path(request.scope["path"]), failure.status, headers)
+
+
+def _headers(failure: Failure) -> dict[str, str]:
+    if failure.retry_after_s:
+        return {"retry-after": str(failure.retry_after_s)}
+    return {"www-authenticate": "Bearer"} if failure.status == 401 else {}
 
 
 def _no_such_route(request: Request) -> str:

@@ -14,6 +14,7 @@ from starlette.routing import Route
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.errors import UnknownModelError
+from lockstep.deployments.http.access import caller_of
 from lockstep.deployments.monitoring.prometheus import exposition
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import UnavailableError
@@ -26,12 +27,15 @@ def status_routes(catalog: Catalog) -> list[Route]:
         """Passes if any model is healthy: one must not take the rest out of a load balancer."""
         if broken := catalog.tasks.broken:
             raise UnavailableError(f"this gateway's {broken[0]} keeps failing: its log says why")
+        if catalog.keyring.lacks_file:
+            raise UnavailableError("this gateway cannot read its file of keys: its log says why")
         healthy = [router.is_healthy for router in catalog.routers.values()]
         enough = all if request.query_params.get("all", "").lower() == "true" else any
         if not (catalog.has_started and enough(healthy)):
             raise UnavailableError("a model has no replica ready: /cluster says which")
-        restarts = {"restarted_tasks": catalog.tasks.restarts} if catalog.tasks.restarts else {}
-        return JSONResponse({"status": "ok" if all(healthy) else "degraded", **restarts})
+        notes = {"restarted_tasks": catalog.tasks.restarts, "stale_keys": catalog.keyring.is_stale}
+        status = "ok" if all(healthy) else "degraded"
+        return JSONResponse({"status": status} | {name: it for name, it in notes.items() if it})
 
     async def ready(request: Request) -> Response:
         names = request.query_params.getlist("model") or list(catalog.routers)
@@ -42,7 +46,7 @@ def status_routes(catalog: Catalog) -> list[Route]:
         return JSONResponse({"status": "ok"})
 
     async def cluster(request: Request) -> Response:
-        routers = list(catalog.routers.values())
+        routers = caller_of(request).routers
         return JSONResponse(
             {
                 "failovers": sum(router.metrics.failovers_everywhere for router in routers),
@@ -53,11 +57,12 @@ def status_routes(catalog: Catalog) -> list[Route]:
         )
 
     async def metrics(request: Request) -> Response:
+        caller_of(request).request_context.rights.require_admin("reading /metrics")
         return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def load(request: Request) -> Response:
         """The requests that are running or waiting."""
-        routers = catalog.routers.values()
+        routers = caller_of(request).routers
         placed = (it["running"] + it["waiting"] for each in routers for it in _replicas(each))
         return JSONResponse({"server_load": sum(placed) + sum(each.held for each in routers)})
 

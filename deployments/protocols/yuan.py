@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.errors import Failure, naming_the_field
+from lockstep.deployments.frontend.keys import ForbiddenError
 from lockstep.deployments.frontend.replies import whole_replies
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.access import caller_of
@@ -113,7 +114,7 @@ def yuan_routes(catalog: Catalog) -> list[Route]:
                 "exceptionMsg": "",
                 "resData": output,
             }
-        except OverloadedError:
+        except (OverloadedError, ForbiddenError):
             raise  # a status of its own, so that load balancers and clients back off
         except Exception as error:
             failure = Failure.of(error)

@@ -13,6 +13,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 
 from lockstep.cluster.rpc.gossip import (
+    FOLDED,
     RECENT_LOSSES,
     RETENTION_S,
     Gossip,
@@ -22,6 +23,7 @@ from lockstep.cluster.rpc.gossip import (
     combined,
 )
 from lockstep.cluster.rpc.link import GroupLink
+from lockstep.deployments.routing.usage import Usage, UsageByKey
 from lockstep.engine.request import FinishReason, Output
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -41,6 +43,7 @@ class ModelMetrics:
         self._published_before: Totals = {}  # under earlier names
         self._losses: deque[Loss] = deque(maxlen=RECENT_LOSSES)
 
+        self.usage = UsageByKey(self._registry)
         count, seconds, tokens = self._counter, self._seconds, self._tokens
         self.prompt_tokens = count("vllm:prompt_tokens", "Prompt tokens read")
         self.generated_tokens = count("vllm:generation_tokens", "Tokens generated")
@@ -85,6 +88,11 @@ class ModelMetrics:
                 if family_name == own.name:
                     family.add_sample(name, {"model_name": self._model, **dict(labels)}, value)
             yield family
+
+    def usage_elsewhere(self) -> Iterator[tuple[str, Usage]]:
+        """What each key has used through other gateways since this was last asked."""
+        reports = self.gossip.reports.items()
+        return self.usage.news({by: it for by, it in reports if by not in (self._author, FOLDED)})
 
     def record_loss(self, group_id: str, requests: int) -> None:
         self._losses.append(Loss(time.time(), group_id, requests))

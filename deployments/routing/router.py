@@ -9,6 +9,8 @@ import asyncio
 import logging
 import random
 import time
+from collections import Counter
+from itertools import chain
 from typing import Literal
 
 from lockstep.cluster.rpc.link import GroupLink
@@ -101,20 +103,20 @@ class Router:
         limits = [link.info.limits for link in ready if version.shares_tokens_with(link.info)]
         return version, min(limits, key=lambda each: each.max_model_len, default=version.limits)
 
-    def admit(self) -> None:
-        """Refuse a call if the model cannot start, or all slots and the queue are full."""
+    def admit(self, key_name: str = "") -> None:
+        """Refuse a call if the model cannot start, or all slots and the queue are full.
+
+        A named key with less than its share may overfill the queue, up to twice its length.
+        """
         if refusal := self._refusal():
             raise refusal
-        ready = self.replicas.ready
-        slots = sum(link.info.max_num_seqs for link in ready)
-        if (
-            self.held + sum(link.outstanding for link in ready)
-            >= slots + self.config.max_queued_requests
-        ):
+        ready, limit = self.replicas.ready, self.config.max_queued_requests
+        queued = self.held + sum(link.outstanding - link.info.max_num_seqs for link in ready)
+        if queued >= limit and (queued >= 2 * limit or not self._is_below_share(key_name)):
             self.metrics.refusals.labels(reason="overloaded").inc()
             raise OverloadedError(
-                f"{self.config.name} is busy, and {self.config.max_queued_requests} requests are "
-                "waiting already: try again shortly"
+                f"{self.config.name} is busy, and {limit} requests are waiting already: "
+                "try again shortly"
             )
 
     def submit(self, state: RequestState) -> None:
@@ -252,6 +254,14 @@ class Router:
         state.outputs.put_nowait(Output(state.request.id, error=error))
 
     # Waiting.
+
+    def _is_below_share(self, key_name: str) -> bool:
+        """Whether it has fewer requests in this gateway than the mean of the keys that have any."""
+        states = chain(self._placed.values(), self._unplaced, self._suspects)
+        counts = Counter(state.request.key_name for state in states)
+        if not (own := counts[key_name]):
+            return bool(key_name or counts)
+        return own * len(counts) < counts.total()
 
     async def _wait_for_version(self) -> ModelVersion:
         if self.replicas.last_version is None:

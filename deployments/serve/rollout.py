@@ -37,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.2
 _REPORT_S = 60
+_KEY_SETTINGS = {"api_key_sha256", "api_keys_file"}
 
 
 def roll_out(
@@ -149,7 +150,7 @@ def _roll_back(
 ) -> str:
     """Restore all but the keys, lest a revoked one come back. Returns how that went."""
     logger.warning("The deploy has failed: restoring the previous settings")
-    restored = previous.model_copy(update={"api_key_sha256": failed.api_key_sha256})
+    restored = previous.model_copy(update=failed.model_dump(include=_KEY_SETTINGS))
     try:
         # Those that came from a Serve config are yet to be pinned.
         changed = [each for each in previous.models if each not in failed.models]
@@ -202,10 +203,10 @@ def _require_names_free(config: ServerConfig, found: Applications) -> None:
 
 def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
     """Refuses to drop the keys unasked: they often come from a variable that a shell may lack."""
-    had_keys = stored_settings(found).get("api_key_sha256")
-    if had_keys and "api_key_sha256" not in config.model_fields_set:
+    had_keys = any(map(stored_settings(found).get, _KEY_SETTINGS))
+    if had_keys and not (config.api_keys_file or "api_key_sha256" in config.model_fields_set):
         raise StartupError(
-            f"the running server has API keys: set ${KEY_VARIABLE} again, "
+            f"the running server has API keys: give ${KEY_VARIABLE} or --api-keys-file again, "
             "or remove them with --no-api-key"
         )
 

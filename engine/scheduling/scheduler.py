@@ -6,6 +6,7 @@ can be handed on, or a block shared, as soon as the step that settles it is plan
 """
 
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -50,13 +51,15 @@ class Scheduler:
     def __init__(self, config: EngineConfig, limits: ModelLimits, cache: KVCacheManager) -> None:
         self.cache = cache
         self.running: dict[str, Sequence] = {}
-        self.waiting = WaitingQueue()
+        self._running_by_key = Counter[str]()
+        self.waiting = WaitingQueue(self._running_by_key)
         self.mask_budget = MaskBudget()
         self.config = config
         self.limits = limits
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._short_tokens = max(1, config.step_tokens // 4)  # the most uncomputed, in a short job
-        self._waiting_short = WaitingQueue()  # those of `waiting` that looked short on joining it
+        # Those of `waiting` that looked short on joining it.
+        self._waiting_short = WaitingQueue(self._running_by_key)
         self._last_added: Sequence | None = None  # the next may be another choice of its prompt
         self._admitted_tokens = self._admitted_grammars = 0  # in the step being planned
         self._preemptions = self._generated_tokens = self._draft_tokens = self._accepted_tokens = 0
@@ -93,6 +96,7 @@ class Scheduler:
     def remove(self, request_id: str) -> None:
         self._dequeue(request_id)
         if sequence := self.running.pop(request_id, None):
+            self._running_by_key[sequence.request.key_name] -= 1
             self._release(sequence)
 
     def plan(self) -> Step:
@@ -258,6 +262,7 @@ class Scheduler:
         self._admitted_grammars += has_grammar
         self._dequeue(sequence.request.id)
         self.running[sequence.request.id] = sequence
+        self._running_by_key[sequence.request.key_name] += 1
         return True
 
     def _grow(self, sequence: Sequence) -> bool:

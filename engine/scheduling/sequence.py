@@ -3,6 +3,7 @@
 import heapq
 import time
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
@@ -139,11 +140,18 @@ class Beam(Sequence):
 
 
 class WaitingQueue:
-    """Sequences by priority; then those that have begun; then by arrival. Iterates over ids."""
+    """Sequences that wait for a slot. Iterates over their ids.
 
-    def __init__(self) -> None:
+    They go by priority; then those that have begun; then those whose API key has the fewest
+    running; then by arrival.
+    """
+
+    def __init__(self, running_by_key: Counter[str]) -> None:
+        self._running_by_key = running_by_key
         self._sequences: dict[str, Sequence] = {}
-        self._heap: list[tuple[tuple[int, bool, int], str]] = []  # also of some that have left
+        # By key name. Entries of sequences that have left are dropped as they are met.
+        self._heaps: dict[str, list[tuple[tuple[int, bool, int], str]]] = {}
+        self._dead_entries = 0  # at most
 
     def __len__(self) -> int:
         return len(self._sequences)
@@ -156,18 +164,30 @@ class WaitingQueue:
 
     @property
     def first(self) -> Sequence:
-        while True:
-            place, request_id = self._heap[0]
-            if (sequence := self.get(request_id)) and sequence.place == place:
-                return sequence
-            heapq.heappop(self._heap)
+        return min(filter(None, map(self._first_of, list(self._heaps))), key=self._place_among_keys)
 
     def add(self, sequence: Sequence) -> None:
-        heapq.heappush(self._heap, (sequence.place, sequence.request.id))
+        heap = self._heaps.setdefault(sequence.request.key_name, [])
+        heapq.heappush(heap, (sequence.place, sequence.request.id))
         self._sequences[sequence.request.id] = sequence
 
     def discard(self, request_id: str) -> None:
-        self._sequences.pop(request_id, None)
-        if len(self._heap) > 2 * len(self._sequences):
-            self._heap = [(each.place, name) for name, each in self._sequences.items()]
-            heapq.heapify(self._heap)
+        self._dead_entries += self._sequences.pop(request_id, None) is not None
+        if self._dead_entries > len(self._sequences):
+            self._heaps, self._dead_entries = {}, 0
+            for sequence in list(self._sequences.values()):
+                self.add(sequence)
+
+    def _first_of(self, key_name: str) -> Sequence | None:
+        heap = self._heaps[key_name]
+        while heap:
+            place, request_id = heap[0]
+            if (sequence := self.get(request_id)) and sequence.place == place:
+                return sequence
+            heapq.heappop(heap)
+        del self._heaps[key_name]
+        return None
+
+    def _place_among_keys(self, sequence: Sequence) -> tuple[int, bool, int, int]:
+        priority, is_new, arrival_index = sequence.place
+        return priority, is_new, self._running_by_key[sequence.request.key_name], arrival_index

@@ -66,6 +66,7 @@ apiKeys:
   enabled: true # false lets in anyone who can reach the API
   secret: "" # a Secret of yours. Without one, the chart generates a key and keeps it
   key: keys # its entry, which holds one key, or several with commas between them
+apiKeysFile: {secret: "", key: keys.yaml} # named keys, with models and rates, in a Secret of yours
 allowedHosts: [] # with no key, the only host names that callers may use; default: any
 allowedOrigins: [] # the sites whose pages may call the server
 # responseLifetime: 3600 # seconds for which /v1/responses keeps a response; 0 keeps none

@@ -1,4 +1,4 @@
-"""One server from a config file: two models, two keys, and a short queue."""
+"""One server from a config file: two models, two keys and a file of more, and a short queue."""
 
 import json
 import os
@@ -29,13 +29,20 @@ ENDLESS = {"model": "narrow", "prompt": "The", "max_tokens": 1000, "ignore_eos":
 
 
 @pytest.fixture(scope="module")
-def guarded(tiny, tmp_path_factory):
+def key_file(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("keys") / "keys.yaml").write_text("keys: []")
+    return path
+
+
+@pytest.fixture(scope="module")
+def guarded(tiny, key_file, tmp_path_factory):
     narrow = {"served_model_name": "narrow", "max_num_seqs": 2, "max_queued_requests": 4}
     fixed = {"override_generation_config": {"top_k": 1}}
     config = tmp_path_factory.mktemp("guarded") / "config.yaml"
     config.write_text(yaml.dump({"default_model": "tiny", "models": [tiny | narrow, tiny | fixed]}))
     under = ["env", f"LOCKSTEP_API_KEY={KEYS[0]}"]
-    with serving(f"--config={config}", "--api-key", KEYS[1], under=under) as server:
+    flags = ["--api-keys-file", key_file, "--api-key", KEYS[1]]
+    with serving(f"--config={config}", *flags, under=under) as server:
         yield replace(server, key=KEYS[0])
 
 
@@ -118,6 +125,35 @@ def test_the_excess_over_the_queue_is_told_to_retry_and_the_rest_finish(guarded)
     assert served == [1000] * (30 - len(refused))
     assert {answer.headers["retry-after"] for answer in refused} == {"1"}
     assert metric(guarded, "lockstep:requests_refused_total", reason="overloaded") == len(refused)
+
+
+def test_a_named_key_comes_and_goes_with_its_models_its_rate_and_its_usage(guarded, key_file):
+    team = replace(guarded, key="team-s3cret")
+    entry = {"name": "team", "key": team.key, "models": ["narrow"], "requests_per_minute": 2}
+    key_file.write_text(yaml.dump({"keys": [entry]}))
+    wait_until(lambda: team.answers("/v1/models"), 10)
+    assert [model.id for model in team.client.models.list()] == ["narrow"]
+    assert {group["model"] for group in team.replicas()} == {"narrow"}
+
+    body = {"prompt": [300] * 5, "max_tokens": 3, "ignore_eos": True, "n": 2}
+    assert team.http.get("/metrics").status_code == 403
+    for field, value in ("model", "tiny"), ("priority", -1):
+        with pytest.raises(openai.PermissionDeniedError) as refusal:
+            team.client.post("/completions", body=body | {field: value}, cast_to=object)
+        assert refusal.value.param == field
+
+    answers = [team.http.post("/v1/completions", json=body) for _ in range(3)]
+    assert [answer.json().get("model") for answer in answers] == ["narrow", "narrow", None]
+    assert (answers[2].status_code, answers[2].json()["error"]["code"]) == (
+        429,
+        "rate_limit_exceeded",
+    )
+    assert 1 < int(answers[2].headers["retry-after"]) <= 30
+    used = {"requests": 2, "prompt_tokens": 10, "generation_tokens": 12, "refusals": 1}
+    assert {it: metric(guarded, f"lockstep:key_{it}_total", key_name="team") for it in used} == used
+
+    key_file.write_text("keys:")
+    wait_until(lambda: team.http.get("/v1/models").status_code == 401, 10)
 
 
 def test_metrics_count_what_was_served_under_vllm_s_names(guarded):

@@ -291,6 +291,18 @@ def test_no_key_is_generated_beside_ones_own_or_if_none_is_wanted(values, expect
     assert not rendering.of_kind("Secret")
 
 
+def test_a_file_of_named_keys_is_mounted_where_only_the_gateways_read_it():
+    rendering = Rendering(apiKeysFile={"secret": "team"})
+    mounts = {
+        role: [each for each in container["volumeMounts"] if each["name"] == "api-keys"]
+        for role, container in rendering.containers.items()
+    }
+    (mount,) = mounts.pop("gateways")
+    assert "subPath" not in mount and not any(mounts.values())
+    config = rendering.ray_service["spec"]["serveConfigV2"]
+    assert f'"api_keys_file": "{mount["mountPath"]}/keys.yaml"' in config
+
+
 @pytest.mark.parametrize(
     ("given", "requests", "limits", "shared"),
     [

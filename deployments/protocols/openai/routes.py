@@ -18,7 +18,7 @@ from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeB
 from lockstep.deployments.routing.router import Router
 
 
-def openai_routes(catalog: Catalog) -> list[Route]:
+def openai_routes(_: Catalog) -> list[Route]:
     async def completions(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
         call = await Completion.prepare(await caller_of(request).model(body.model), body)
@@ -40,13 +40,12 @@ def openai_routes(catalog: Catalog) -> list[Route]:
         return JSONResponse(model.tokenizer.named_tokens | {"chat_template": model.chat_template})
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse(
-            {"object": "list", "data": list(starmap(_card, catalog.by_name.items()))}
-        )
+        cards = starmap(_card, caller_of(request).by_name.items())
+        return JSONResponse({"object": "list", "data": list(cards)})
 
     async def get_model(request: Request) -> Response:
         name = request.path_params["name"]
-        return JSONResponse(_card(name, catalog.router(name)))
+        return JSONResponse(_card(name, caller_of(request).router(name)))
 
     return [
         Route("/v1/completions", completions, methods=["POST"]),

@@ -22,6 +22,7 @@ _STATUS_CHARACTERS = 600  # it travels escaped, in a header that clients limit t
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
@@ -125,7 +126,7 @@ async def _server_metadata(caller: Caller, request: Message) -> Message:
 
 
 async def _repository_index(caller: Caller, request: Message) -> Message:
-    is_ready = caller.catalog.router().is_healthy
+    is_ready = caller.router().is_healthy
     models = [] if request.ready and not is_ready else repository.repository_index(is_ready)
     return MESSAGES["RepositoryIndexResponse"](models=models)
 
@@ -134,7 +135,7 @@ async def _model_ready(caller: Caller, request: Message) -> Message:
     response = MESSAGES["ModelReadyResponse"]()
     with suppress(UnknownModelError):
         repository.find_model(request.name, request.version)
-        response.ready = caller.catalog.router().is_healthy
+        response.ready = caller.router().is_healthy
     return response
 
 

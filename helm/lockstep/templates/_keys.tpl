@@ -3,8 +3,8 @@
 {{- $isInEnv := hasKey (.Values.env | default dict) "LOCKSTEP_API_KEY" -}}
 {{- /* Under --reuse-values, `enabled` may be missing. */ -}}
 {{- if not (dig "enabled" true .Values.apiKeys) -}}
-  {{- if or .Values.apiKeys.secret $isInEnv -}}
-    {{- fail "apiKeys.enabled is false, so give neither apiKeys.secret nor env.LOCKSTEP_API_KEY" -}}
+  {{- if or .Values.apiKeys.secret $isInEnv (.Values.apiKeysFile).secret -}}
+    {{- fail "apiKeys.enabled is false, so give neither apiKeys.secret nor env.LOCKSTEP_API_KEY nor apiKeysFile" -}}
   {{- end -}}
 none
 {{- else if .Values.apiKeys.secret -}}

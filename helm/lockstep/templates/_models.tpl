@@ -95,6 +95,7 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
 {{- with .Values.defaultModel }}{{ $_ := set $server "default_model" . }}{{ end -}}
 {{- with .Values.allowedOrigins }}{{ $_ := set $server "allowed_origins" . }}{{ end -}}
 {{- if not (kindIs "invalid" .Values.responseLifetime) }}{{ $_ := set $server "response_lifetime" (int .Values.responseLifetime) }}{{ end -}}
+{{- if (.Values.apiKeysFile).secret }}{{ $_ := set $server "api_keys_file" "/etc/lockstep/keys/keys.yaml" }}{{ end -}}
 {{- with .Values.allowedHosts }}{{ $_ := set $server "allowed_hosts" . }}{{ end -}}
 {{- if eq (include "lockstep.keySource" .) "none" }}{{ $_ := set $server "api_key_sha256" list }}{{ end -}}
 proxy_location: Disabled

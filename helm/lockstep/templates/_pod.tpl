@@ -10,6 +10,7 @@
 {{- $root := first . }}{{ $role := last . -}}
 {{- $values := $root.Values }}{{ $own := get $values $role -}}
 {{- $needs := include "lockstep.needs" $root | fromJson -}}
+{{- $hasKeysFile := and (eq $role "gateways") ($values.apiKeysFile).secret -}}
 {{- $annotations := deepCopy ($own.annotations | default dict) -}}
 {{- /* KubeRay ignores a change to tolerations or to the number of pods, unless more changes with it. */ -}}
 {{- with $own.tolerations }}{{ $_ := set $annotations "lockstep/tolerations" (toJson . | sha256sum | trunc 16) }}{{ end -}}
@@ -80,6 +81,9 @@ spec:
         {{- if $values.weights.claim }}
         - {name: weights, mountPath: /models, readOnly: {{ $values.weights.readOnly }}}
         {{- end }}
+        {{- if $hasKeysFile }}
+        - {name: api-keys, mountPath: /etc/lockstep/keys, readOnly: true} # a subPath is never updated
+        {{- end }}
         {{- with $values.volumeMounts }}{{ toYaml . | nindent 8 }}{{ end }}
   volumes:
     - name: shared-mem
@@ -87,6 +91,12 @@ spec:
     {{- with $values.weights.claim }}
     - name: weights
       persistentVolumeClaim: {claimName: {{ quote . }}}
+    {{- end }}
+    {{- if $hasKeysFile }}
+    - name: api-keys
+      secret:
+        secretName: {{ quote $values.apiKeysFile.secret }}
+        items: [{key: {{ quote $values.apiKeysFile.key }}, path: keys.yaml}]
     {{- end }}
     {{- with $values.volumes }}{{ toYaml . | nindent 4 }}{{ end }}
 {{- end }}

@@ -21,6 +21,7 @@ class Call:
     arrivals: list = field(default_factory=list)
     active_at: float = 0  # when it was last given something, or busy with it
     task: asyncio.Task | None = None
+    key: str = ""
 
     @classmethod
     def of(cls, name, prompt, n=1, **settings):
@@ -55,7 +56,7 @@ class Call:
         clock, wholes = gateway.process.clock, [Delta() for _ in self.requests]
         self.active_at = clock.now
         try:
-            with gateway.catalog.admitting([], self.id) as caller:
+            with gateway.catalog.admitting([f"Bearer {self.key}"], self.id) as caller:
                 generation = (await caller.model()).generate(self.requests)
                 self.active_at = clock.now
                 async for deltas in generation.stream():

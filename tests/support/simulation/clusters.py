@@ -18,7 +18,7 @@ from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.cluster.rpc.watchdog import STALL_S
 from lockstep.deployments.config import ModelConfig, ServerConfig
-from lockstep.deployments.frontend import catalog
+from lockstep.deployments.frontend import catalog, keyring
 from lockstep.deployments.routing import model_version as version
 from lockstep.deployments.routing import router
 from lockstep.deployments.routing.directory import Problem
@@ -113,7 +113,7 @@ class Cluster:
         )
         self.config = ModelConfig(model=str(folder), served_model_name="m", **settings)
         self.weights, self.limits, self.numbers = "first", LIMITS, count()
-        self.groups, self.gateways = [], []
+        self.groups, self.gateways, self.key_file = [], [], None
         self.wanted = self.config.fewest_replicas
         self.problem = None  # while there is one, no group starts
         self.step_s = lambda: 0.02
@@ -126,7 +126,9 @@ class Cluster:
 
     async def configure(self, gateway):
         async def configure():
-            gateway.catalog.configure(ServerConfig(models=[self.config]))
+            gateway.catalog.configure(
+                ServerConfig(models=[self.config], api_keys_file=self.key_file)
+            )
 
         await gateway.process.call(configure())
 
@@ -207,6 +209,8 @@ def _seeded(clock):
         (version, "InputProcessor", lambda config: input_processor_for(config.model)),
         (version, "Grammars", lambda *_: None),
         (catalog, "_LAG_PROBE_S", 1.0),  # no time passes while a process runs
+        (catalog, "_USAGE_SYNC_S", 2.0),
+        (keyring, "_POLL_S", 1e6),
         (router, "_GOSSIP_S", 2.0),  # which would take half of a simulation's time
     ]
     with ExitStack() as stack:
