@@ -99,6 +99,18 @@ def _messages(context: int) -> LargeRequest:
     return LargeRequest(_CHAT, {"messages": turns * 5000}, is_refused=True)
 
 
+def _agent(context: int) -> LargeRequest:
+    """About 100,000 tokens of calls and results, and 100 tools. The model reads only their end."""
+    tools = [{"function": {"name": f"f{each}", "parameters": _schema(5)}} for each in range(100)]
+    call = {"id": "1", "function": {"name": "f0", "arguments": '{"path": "bridge.txt"}'}}
+    turn = [
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": _text(1500)},
+    ]
+    fields = {"messages": [*_HELLO, *turn * 220], "tools": tools, "max_tokens": 1}
+    return LargeRequest(_CHAT, fields | {"truncate_prompt_tokens": 16})
+
+
 def _triton_batch(context: int) -> LargeRequest:
     row: dict[tuple[str, str], list[Any]] = {
         ("text_input", "BYTES"): [_SENTENCE],
@@ -146,6 +158,7 @@ LARGEST_REQUESTS: dict[str, Callable[[int], LargeRequest]] = {  # given the cont
     "text": lambda _: LargeRequest(_COMPLETIONS, {"prompt": _text(_BODY_BYTES)}, is_refused=True),
     "messages": _messages,
     "tools": _tools,
+    "agent": _agent,
     "arrays": lambda _: LargeRequest(
         _COMPLETIONS,
         {"prompt": [[]] * (_BODY_BYTES // 3)},

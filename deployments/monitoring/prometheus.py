@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from lockstep.deployments.frontend.keys import Rights
 from lockstep.deployments.routing.router import Router
 from lockstep.kernels.layout import BLOCK_TOKENS
 
@@ -15,15 +16,16 @@ _COUNTERS_BY_GROUP = {
 }
 
 
-def exposition(routers: Iterable[Router]) -> bytes:
+def exposition(routers: list[Router], reader: Rights) -> bytes:
+    """Only an admin is shown what other keys have used."""
     registry = CollectorRegistry()
-    registry.register(_Models(list(routers)))
+    registry.register(_Models(routers, reader))
     return generate_latest(registry)
 
 
 class _Models(Collector):
-    def __init__(self, routers: list[Router]) -> None:
-        self._routers = routers
+    def __init__(self, routers: list[Router], reader: Rights) -> None:
+        self._routers, self._reader = routers, reader
 
     def collect(self) -> Iterable[Metric]:
         """Each metric family once, with the samples of every model."""
@@ -32,6 +34,9 @@ class _Models(Collector):
             for family in (*router.metrics.families(), *_load_metrics(router)):
                 if (first := families.setdefault(family.name, family)) is not family:
                     first.samples += family.samples
+        own = self._reader.name
+        for family in () if self._reader.is_admin else families.values():
+            family.samples = [it for it in family.samples if it.labels.get("key_name", own) == own]
         return families.values()
 
 

@@ -57,8 +57,9 @@ def status_routes(catalog: Catalog) -> list[Route]:
         )
 
     async def metrics(request: Request) -> Response:
-        caller_of(request).request_context.rights.require_admin("reading /metrics")
-        return Response(exposition(catalog.routers.values()), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        caller = caller_of(request)
+        text = exposition(caller.routers, caller.request_context.rights)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def load(request: Request) -> Response:
         """The requests that are running or waiting."""

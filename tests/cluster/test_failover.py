@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from itertools import cycle, islice, pairwise
 
+import anthropic
 import httpx
 import psutil
 import pytest
@@ -131,6 +132,28 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
     }
     inventory = cluster.inventory()
     assert (inventory["placement_groups"], inventory["slots"] - inventory["free_slots"]) == (2, 4)
+
+
+def test_responses_and_messages_go_on_with_the_same_text_and_no_second_opening(server):
+    extra = {"seed": 1, "ignore_eos": True}
+    claude = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
+    asked = {"model": "tiny", "max_tokens": 1000, "messages": [{"role": "user", "content": "Tea?"}]}
+    expected = server.chat("Tea?", max_tokens=1000, **extra).choices[0].message.content
+    before = server.http.get("/cluster").json()["failovers"]
+    with (
+        server.client.responses.stream(
+            input="Tea?", model="tiny", max_output_tokens=1000, extra_body=extra
+        ) as response,
+        claude.messages.stream(**asked, extra_body=extra) as message,
+    ):
+        deltas = (each.delta for each in response if each.type == "response.output_text.delta")
+        firsts = next(deltas), next(message.text_stream)
+        for group in server.replicas():
+            if group["running"]:
+                ranks_of(group)[0].kill()
+        assert firsts[0] + "".join(deltas) == expected
+        assert [block.text for block in message.get_final_message().content] == [expected]
+    wait_until(lambda: server.http.get("/cluster").json()["failovers"] == before + 2, 5)
 
 
 def test_with_no_group_left_a_stream_waits_for_one_whose_first_loading_is_cut_short(

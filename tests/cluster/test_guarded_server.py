@@ -136,7 +136,6 @@ def test_a_named_key_comes_and_goes_with_its_models_its_rate_and_its_usage(guard
     assert {group["model"] for group in team.replicas()} == {"narrow"}
 
     body = {"prompt": [300] * 5, "max_tokens": 3, "ignore_eos": True, "n": 2}
-    assert team.http.get("/metrics").status_code == 403
     for field, value in ("model", "tiny"), ("priority", -1):
         with pytest.raises(openai.PermissionDeniedError) as refusal:
             team.client.post("/completions", body=body | {field: value}, cast_to=object)
@@ -151,6 +150,8 @@ def test_a_named_key_comes_and_goes_with_its_models_its_rate_and_its_usage(guard
     assert 1 < int(answers[2].headers["retry-after"]) <= 30
     used = {"requests": 2, "prompt_tokens": 10, "generation_tokens": 12, "refusals": 1}
     assert {it: metric(guarded, f"lockstep:key_{it}_total", key_name="team") for it in used} == used
+    name = "lockstep:key_requests_total"
+    assert metric(team, name) == 2 < metric(guarded, name, model_name="narrow")
 
     key_file.write_text("keys:")
     wait_until(lambda: team.http.get("/v1/models").status_code == 401, 10)

@@ -181,3 +181,14 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
         assert page.run("return document.documentElement.scrollWidth") <= 340
         backgrounds.add(page.find("body").value_of_css_property("background-color"))
     assert len(backgrounds) == 2
+
+
+def test_a_tool_call_is_shown_with_its_arguments_and_bad_json_is_not_sent(page):
+    page.fill(tools="[{", prompt="Tea?\n")
+    assert page.texts(".turn") == []
+    schema = {"type": "object", "properties": {"kind": {"const": MARKUP}}, "required": ["kind"]}
+    tool = {"type": "function", "function": {"name": "brew", "parameters": schema}}
+    page.find("[name=tool_choice]").send_keys("required")
+    send(page, "Tea?", tools=json.dumps([tool]), seed=1)
+    name, _, arguments = page.texts(".call")[0].partition(" ")
+    assert (name, json.loads(arguments)) == ("brew", {"kind": MARKUP})

@@ -77,10 +77,11 @@ function command({ method, path, body }) {
 }
 
 /** These protocols have no chat, so they take the text that the model's template makes of one. */
-async function promptOf({ model, prompt, messages }) {
+async function promptOf({ model, prompt, messages, tools }) {
   const caveats = ["This protocol reaches the default model."];
   if (!messages) return { text: prompt, caveats };
-  const { tokens } = await json("tokenize", { model, messages });
+  const { tokens } = await json("tokenize", { model, messages, tools });
+  if (tools) caveats.push("It neither enforces nor parses tool calls.");
   const { prompt: text } = await json("detokenize", { model, tokens });
   const again = await json("tokenize", { model, prompt: text });
   if (String(again.tokens) !== String(tokens)) {

@@ -29,10 +29,15 @@ function request() {
   ];
   return {
     model: fields.model.value || undefined,
-    ...(fields.mode.value === "chat" ? { messages } : { prompt }),
+    ...(fields.mode.value === "chat" ? { messages, ...tools() } : { prompt }),
     ...Object.fromEntries(numbers.map((name) => [name, fields[name].valueAsNumber])),
     stop: stop || undefined,
   };
+}
+
+function tools() {
+  const text = fields.tools.value.trim();
+  return text ? { tools: JSON.parse(text), tool_choice: fields.tool_choice.value } : {};
 }
 
 async function run(turn) {
@@ -67,6 +72,15 @@ form.addEventListener("submit", (event) => {
   transcript.scrollTop = transcript.scrollHeight;
   if (turn.mode === "chat") fields.prompt.value = "";
   run(turn);
+});
+
+form.addEventListener("input", () => {
+  try {
+    if (fields.mode.value === "chat") tools();
+    fields.tools.setCustomValidity("");
+  } catch (error) {
+    fields.tools.setCustomValidity(error.message);
+  }
 });
 
 fields.prompt.addEventListener("keydown", (event) => {

@@ -8,7 +8,7 @@ from typing import Literal
 from agents import Agent, ModelSettings, Runner, function_tool
 from pydantic import BaseModel
 
-MODEL, brewed = os.environ["MODEL"], []
+MODEL, brewed = f"openai/{os.environ['MODEL']}", []
 
 
 class Order(BaseModel):
