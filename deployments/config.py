@@ -125,6 +125,12 @@ class ModelConfig(_Section, EngineConfig):
     tool_call_parser: ToolCallParser = Field(
         "auto", description="the format of tool calls; auto reads the template"
     )
+    max_images: int = Field(100, ge=1, le=1000, description="most images in one call")
+    allowed_media_domains: list[Annotated[str, AfterValidator(_host_name)]] = Field(
+        [],
+        max_length=256,
+        description="the hosts from which images may be fetched, separated by commas",
+    )
     generation_config: Literal["none", "auto"] = Field(
         "auto",
         description="auto takes sampling defaults from the checkpoint's generation_config.json; "

@@ -25,6 +25,13 @@ class EngineConfig(BaseModel):
     hf_overrides: dict[str, JsonValue] | None = Field(
         None, description="keys that replace those of the model's config.json"
     )
+    runner: Literal["auto", "generate", "pooling"] = Field(
+        "auto", description="whether it writes text, or embeds or scores it; auto reads its files"
+    )
+    language_model_only: bool = Field(False, description="load no vision tower, and take no images")
+    mm_processor_kwargs: dict[str, JsonValue] | None = Field(
+        None, description="keys that replace those of the model's preprocessor_config.json"
+    )
     tensor_parallel_size: int = Field(
         1, ge=1, le=MAX_RANKS, description="ranks that share each copy of the model"
     )

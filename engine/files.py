@@ -20,12 +20,15 @@ def require_file(path: Path) -> Path:
     return path
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(require_file(path).read_bytes())
+        return json.loads(require_file(path).read_bytes())
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise StartupError(f"{path} does not hold a JSON object")
     return content
 

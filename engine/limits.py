@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 from lockstep.engine.errors import ContextLengthError, RequestError
-from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.request import Request, SamplingParams, Task
 
 # What clients send for "greedy" or for "off".
 _ASKING_FOR_NO_SAMPLING = {
@@ -17,11 +18,18 @@ _ASKING_FOR_NO_SAMPLING = {
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """A model's vocabulary, context and end tokens."""
+    """A model's vocabulary, context and end tokens, and what it does."""
 
     vocabulary_size: int
     max_model_len: int
     end_tokens: frozenset[int]
+    task: Task = "generate"
+    takes_images: bool = False
+    unbroken: Literal["prompts", "images"] | None = None  # what no chunk may end inside
+
+    def can(self, task: Task) -> bool:
+        """A model that embeds can also score, by cosine."""
+        return task == self.task or (task, self.task) == ("score", "embed")
 
     def stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         named = frozenset(params.stop_token_ids)
@@ -29,7 +37,7 @@ class ModelLimits:
 
     def final_length(self, request: Request) -> int:
         """The length of prompt and reply together if nothing stops the reply early."""
-        max_tokens = request.params.max_tokens
+        max_tokens = request.params.max_tokens if self.task == "generate" else 1  # its vector
         return self.max_model_len if max_tokens is None else len(request.prompt) + max_tokens
 
     def check(
@@ -39,6 +47,12 @@ class ModelLimits:
         params, length, limit = request.params, len(request.prompt), self.max_model_len
         if length == 0:
             raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)
+        if request.images and not self.takes_images:
+            raise RequestError("this model takes no images", prompt_field)
+        if self.task != "generate":
+            self.check_length(length, prompt_field)
+            self.check_ids(request.prompt, prompt_field)
+            return
         if length > limit or (length == limit and params.max_tokens != 0):
             raise ContextLengthError(
                 f"the prompt has {length} tokens, which leaves no room for a reply: "
@@ -72,6 +86,15 @@ class ModelLimits:
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         self.check_ids(params.bad_token_ids, "bad_token_ids")
         self.check_ids(params.allowed_token_ids or (), "allowed_token_ids")
+
+    def check_length(self, length: int, field: str) -> None:
+        """Of an input to pool, which may fill the context."""
+        if length > self.max_model_len:
+            raise ContextLengthError(
+                f"{field} is too long: this model's maximum context length is "
+                f"{self.max_model_len} tokens. To have it cut, send truncate_prompt_tokens: -1",
+                field,
+            )
 
     def check_ids(self, ids: Collection[int], field: str) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):

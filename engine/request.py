@@ -90,9 +90,22 @@ class SamplingParams(SamplingSettings):
         return bool(self.bad_words or self.grammar)
 
 
+class Image(NamedTuple):
+    """A picture in a prompt. Each of its tiles stands for `rows * columns` tokens in a run."""
+
+    content: bytes  # its file
+    digest: bytes  # of that
+    starts: tuple[int, ...]  # each tile's first position
+    rows: int
+    columns: int
+
+
 @dataclass(frozen=True)
 class Request:
-    """One choice for one prompt. With its `generated` tokens, it resumes on any engine."""
+    """One choice for one prompt. With its `generated` tokens, it resumes on any engine.
+
+    A model that pools answers it with a vector, and reads none of its `params` but the priority.
+    """
 
     prompt: list[int]
     params: SamplingParams
@@ -101,6 +114,9 @@ class Request:
     cache_salt: str = ""
     id: str = field(default_factory=fresh_id)
     key_name: str = ""  # of its API key. Keys share the slots evenly
+    second_segment: int = 0  # in a pair of texts, the first position whose token type is 1
+    images: tuple[Image, ...] = ()
+    image_features: tuple[Any, ...] = ()  # a tensor for each image, which the engine adds
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:
@@ -134,6 +150,7 @@ class Token(NamedTuple):
     alternatives: tuple[Candidate, ...] = ()
 
 
+Task = Literal["generate", "embed", "score"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -148,6 +165,7 @@ class Output:
     queued_s: float = field(default=0.0, compare=False)
     finish_reason: FinishReason | None = None
     error: Exception | None = None
+    vector: bytes = b""  # float32, from a model that pools
 
     @property
     def is_last(self) -> bool:

@@ -44,7 +44,7 @@ SAME_VALUES: dict[str, dict[str, str | None]] = {
 # None of these can change a reply.
 IDLE_SWITCHES = (
     *("trust_remote_code", "enable_auto_tool_choice", "enable_chunked_prefill", "async_scheduling"),
-    *("enable_expert_parallel", "language_model_only", "disable_custom_all_reduce"),
+    *("enable_expert_parallel", "disable_custom_all_reduce"),
     *("disable_log_stats", "disable_log_requests", "enable_log_requests", "enable_log_outputs"),
     *("disable_uvicorn_access_log", "enable_prompt_tokens_details", "enable_request_id_headers"),
     *("enable_server_load_tracking", "enable_tokenizer_info_endpoint", "disable_fastapi_docs"),
@@ -52,7 +52,7 @@ IDLE_SWITCHES = (
 )
 _IDLE_VALUES = (
     *("distributed_executor_backend", "compilation_config", "attention_backend", "block_size"),
-    *("swap_space", "uvicorn_log_level", "max_log_len", "limit_mm_per_prompt", "seed"),
+    *("swap_space", "uvicorn_log_level", "max_log_len", "seed"),
     *("max_cudagraph_capture_size", "max_seq_len_to_capture", "long_prefill_token_threshold"),
     *("mm_encoder_tp_mode", "mm_processor_cache_type", "mm_processor_cache_gb", "api_server_count"),
     *("scheduling_policy", "stream_interval", "prefix_caching_hash_algo", "max_logprobs"),
@@ -60,17 +60,18 @@ _IDLE_VALUES = (
 # Other values ask for what Lockstep does not do.
 _ONLY_VALUES = {
     "pipeline_parallel_size": ("1",),
-    "runner": ("auto", "generate"),
-    "task": ("auto", "generate"),
+    "task": ("auto", "generate", "embed", "embedding", "score"),
+    "convert": ("auto", "none", "embed"),
     "logprobs_mode": ("raw_logprobs",),
     "tokenizer_mode": ("auto", "hf"),
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto",),
     "cpu_offload_gb": ("0",),
 }
-_TRANSLATED = ("data_parallel_size", "speculative_config")
+_TRANSLATED = ("data_parallel_size", "speculative_config", "limit_mm_per_prompt")
 VLLM_NAMES = (*IDLE_SWITCHES, *_IDLE_VALUES, *_ONLY_VALUES, *_TRANSLATED)
 
+_RUNNERS = {"generate": "generate", **dict.fromkeys(["embed", "embedding", "score"], "pooling")}
 _LOOKUP_TUNING = ("prompt_lookup_max", "prompt_lookup_min")  # which change no reply
 
 
@@ -86,12 +87,27 @@ def translated(settings: dict[str, Any]) -> dict[str, Any]:
     meant = _speculation(settings["speculative_config"]) if "speculative_config" in settings else {}
     if "data_parallel_size" in settings:
         meant["replicas"] = settings["data_parallel_size"]
+    if "limit_mm_per_prompt" in settings:
+        meant |= _image_limit(settings["limit_mm_per_prompt"])
+    if runner := _RUNNERS.get(str(settings.get("task") or settings.get("convert")).lower()):
+        ours["runner"] = runner if ours.get("runner", "auto") == "auto" else ours["runner"]
     if isinstance(names := ours.get("served_model_name"), list) and names:
         ours["served_model_name"], *aliases = names
         meant |= {"model_aliases": aliases} if aliases else {}
     if twice := sorted(meant.keys() & ours.keys()):
         raise StartupError(f"{twice[0]} is also set in vLLM's spelling: give only one")
     return ours | meant
+
+
+def _image_limit(limits: Any) -> dict[str, Any]:
+    """No other kind of media is taken, whatever its limit."""
+    if not isinstance(limits, dict):
+        raise StartupError('limit_mm_per_prompt must be JSON, such as {"image": 4}')
+    count = limits.get("image")
+    count = count.get("count") if isinstance(count, dict) else count
+    if count is None:
+        return {}
+    return {"language_model_only": True} if str(count) == "0" else {"max_images": count}
 
 
 def _speculation(config: Any) -> dict[str, Any]:

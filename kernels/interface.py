@@ -282,7 +282,7 @@ class Kernels(ABC):
         slopes: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        """Causal attention of each query over its sequence's cached keys, its own included.
+        """Attention of each query over its sequence's cached keys, up to its own or `last_keys`.
 
         It reads only the queries of `qkv`, and no block that is wholly behind a sequence's window.
         slopes: `[heads.queries]` float32, ALiBi's: what a score loses for each position back.

@@ -132,6 +132,21 @@ class Batch:
     # No sequence writes a block that another reads.
     state_sources: Tensor | None = None
     state_targets: Tensor | None = None
+    # [tokens] int32, for attention that looks ahead: the last position that each token sees. It
+    # never falls within a sequence, and its key is in the cache. The default is the token's own.
+    last_keys: Tensor | None = None
+    rope_positions: Tensor | None = None  # [tokens] int32: rows of rotations, if not `positions`
+
+    def of_rows(self, rows: Tensor) -> "Batch":
+        """Some of its tokens, each standing alone."""
+        own = self.last_keys, self.rope_positions
+        last_keys, rope_positions = (None if each is None else each[rows] for each in own)
+        alone = Batch(self.slots[rows], self.positions[rows], self.block_tables)
+        return replace(alone, last_keys=last_keys, rope_positions=rope_positions)
+
+    @property
+    def rotation_rows(self) -> Tensor:
+        return self.positions if self.rope_positions is None else self.rope_positions
 
 
 @dataclass(frozen=True)

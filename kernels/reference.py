@@ -92,7 +92,7 @@ class ReferenceKernels(Kernels):
             for kind, gain in enumerate(norm.gain.split(heads.size)):
                 parts[kind] = normed(parts[kind], Norm(gain, norm.epsilon))
         if rotations is not None:
-            parts[:2] = [_rotated(part, rotations[batch.positions]) for part in parts[:2]]
+            parts[:2] = [_rotated(part, rotations[batch.rotation_rows]) for part in parts[:2]]
         if query_scales is not None:
             parts[0] = parts[0] * query_scales[batch.positions, None, None]
         stored[0].copy_(parts[0])
@@ -212,7 +212,8 @@ def _attend(
     for slot in batch.slots.unique():
         tokens = batch.slots == slot
         positions = batch.positions[tokens]
-        end = int(positions.max()) + 1
+        last_keys = positions if batch.last_keys is None else batch.last_keys[tokens]
+        end = int(last_keys.max()) + 1
         window = heads.window or end
         past = torch.arange(max(0, int(positions.min()) - window + 1), end, device=out.device)
         keys, values = read((batch.block_tables[slot, past // BLOCK_TOKENS], past % BLOCK_TOKENS))
@@ -223,7 +224,7 @@ def _attend(
         ages = positions[:, None] - past
         if slopes is not None:
             scores -= slopes[:, None, None] * ages
-        scores = scores.masked_fill((ages < 0) | (ages >= window), -torch.inf)
+        scores = scores.masked_fill((past > last_keys[:, None]) | (ages >= window), -torch.inf)
         scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(positions), 1)], dim=2)
         weights = scores.softmax(-1)[..., :-1]
         out[tokens] = torch.einsum("hqk,khd->qhd", weights, values).flatten(1).to(out.dtype)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from lockstep.outputs import CompletionOutput, RequestOutput
     from lockstep.pipelines import Pipeline, pipeline
     from lockstep.responses import Response
-    from lockstep.sampling_params import SamplingParams
+    from lockstep.sampling_params import PoolingParams, SamplingParams
 
 __all__ = [
     "LLM",
@@ -24,6 +24,7 @@ __all__ = [
     "GenerationConfig",
     "LockstepError",
     "Pipeline",
+    "PoolingParams",
     "PytorchEngineConfig",
     "RequestOutput",
     "Response",
@@ -35,6 +36,7 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "SamplingParams": "sampling_params",
+    "PoolingParams": "sampling_params",
     "CompletionOutput": "outputs",
     "RequestOutput": "outputs",
     "LockstepError": "engine.errors",

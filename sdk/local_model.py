@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.client.process import EngineProcess
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import UnavailableError
-from lockstep.engine.request import Output, Request, SamplingParams
+from lockstep.engine.request import Output, Request
 from lockstep.engine.text.reply import Delta, Reply
 
 logger = logging.getLogger(__name__)
@@ -40,11 +41,12 @@ class LocalModel:
         self.limits = self._engine.limits
         logger.info("Loaded. Kernels: %s", self._engine.description)
 
-    def fitted(self, params: SamplingParams, prompt_tokens: int) -> SamplingParams:
-        """`params`, with `max_tokens` cut to the room that the context leaves."""
-        room = max(1, self.limits.max_model_len - prompt_tokens)
-        fits = (params.max_tokens or 0) <= room
-        return params if fits else params.model_copy(update={"max_tokens": room})
+    def fitted(self, request: Request) -> Request:
+        """`request`, with `max_tokens` cut to the room that the context leaves."""
+        room = max(1, self.limits.max_model_len - len(request.prompt))
+        if (request.params.max_tokens or 0) <= room:
+            return request
+        return replace(request, params=request.params.model_copy(update={"max_tokens": room}))
 
     def stream(self, requests: list[Request]) -> Iterator[Progress]:
         """Dropping the iterator cancels the rest."""

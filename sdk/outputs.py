@@ -1,9 +1,9 @@
 """What `LLM` returns, in vLLM's shapes."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Generic, Self, TypeVar
 
-from lockstep.engine.request import Token
+from lockstep.engine.request import Request, Token
 from lockstep.engine.text.reply import Delta, Reply
 from lockstep.engine.text.tokenizer import Tokenizer
 
@@ -55,6 +55,33 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+_Pooled = TypeVar("_Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Pooled]):
+    """An input, and its embedding or its score."""
+
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: _Pooled
+    finished: bool = True
+
+    @classmethod
+    def of(cls, request: Request, outputs: _Pooled) -> Self:
+        return cls(request.id, request.prompt, outputs)
 
 
 def logprobs_of(token: Token, tokenizer: Tokenizer) -> dict[int, Logprob]:

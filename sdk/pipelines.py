@@ -85,7 +85,7 @@ class Pipeline:
     def __init__(
         self, model: str, backend: PytorchEngineConfig, chat: ChatTemplateConfig, tokenizer: Any
     ) -> None:
-        config = engine_config(backend, model, tokenizer)
+        config = engine_config(backend, model, tokenizer).model_copy(update={"runner": "generate"})
         checkpoint = Checkpoint.of(config, weights=True, cache=backend.download_dir)
         self._tokenizer = checkpoint.tokenizer
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.end_tokens)
@@ -156,12 +156,10 @@ class Pipeline:
         requests = []
         for number, (prompt, settings) in enumerate(zip(batch, params, strict=True)):
             try:
-                tokens, settings = self._inputs.process(
-                    prompt, settings, do_preprocess, **for_template
-                )
+                request = self._inputs.process(prompt, settings, do_preprocess, **for_template)
             except RequestError as error:
                 raise RequestError(f"prompt {number}: {error}", "prompts") from error
-            requests.append(Request(tokens, self._model.fitted(settings, len(tokens))))
+            requests.append(self._model.fitted(request))
         return (_response(progress) for progress in self._model.stream(requests))
 
     def chat(
@@ -209,7 +207,7 @@ class Pipeline:
             vars(config).update(options)
         params = sampling_params(config)
         try:
-            self._model.limits.check(Request([0], self._model.fitted(params, prompt_tokens=1)))
+            self._model.limits.check(self._model.fitted(Request([0], params)))
             if params.grammar:
                 self._grammars.compile(params.grammar)
         except RequestError as error:

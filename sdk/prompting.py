@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeGuard, get_args
 
@@ -16,7 +17,8 @@ from lockstep.engine.chat.reasoning import ReasoningEffort
 from lockstep.engine.chat.request import ChatRequest, Tool
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import RequestError, StartupError, first_problem
-from lockstep.engine.request import SamplingParams
+from lockstep.engine.multimodal.loading import ImageLoader
+from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.text.grammars import Grammars
 
 _LMDEPLOY_FORMAT_NAMES = {
@@ -51,33 +53,38 @@ class InputProcessor:
     ) -> None:
         self._tokenizer = checkpoint.tokenizer
         self._grammars = grammars
+        vision = checkpoint.spec.vision
+        self._images = vision and ImageLoader(vision.processor, checkpoint.tokenizer)
         if config.capability not in (None, "chat", "completion"):
             raise StartupError(f"capability={config.capability!r} is not supported")
         self._system = config.meta_instruction
-        self._chat = _chat_format(
+        self.chat = _chat_format(
             checkpoint, "base" if config.capability == "completion" else config.model_name
         )
 
     def process(
         self, prompt: Prompt, params: SamplingParams, do_preprocess: bool, **for_template: Any
-    ) -> tuple[list[int], SamplingParams]:
-        """A prompt's ids and settings. As in LMDeploy, a string is a user's message by default."""
+    ) -> Request:
+        """A prompt's request. As in LMDeploy, a string is a user's message by default."""
         try:
             json.dumps(prompt, ensure_ascii=False).encode()
         except (TypeError, UnicodeError) as error:
             raise RequestError(f"it is not valid text: {error}") from error
-        if is_token_ids(prompt) or (isinstance(prompt, str) and not (do_preprocess and self._chat)):
+        if is_token_ids(prompt) or (isinstance(prompt, str) and not (do_preprocess and self.chat)):
             if given := [name for name, value in for_template.items() if value is not None]:
                 raise RequestError(f"{given[0]} needs a prompt that takes the chat template")
-            return self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, params
+            tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+            return Request(tokens, params)
         messages = _messages_in(prompt)
-        if not (do_preprocess and self._chat):
+        if not (do_preprocess and self.chat):
             raise RequestError("messages need a chat template, and do_preprocess=True")
         if self._system and messages[0].for_template()["role"] != "system":
             messages = [ChatMessage(role="system", content=self._system), *messages]
         request = _chat_request(messages, **for_template)
-        prepared = prepare_chat(request, self._chat, compile_grammar=self._grammars.compile)
-        return prepared.token_ids, prepared.constrain(params)
+        if self._images and request.image_urls:
+            request = replace(request, images=self._images.load(request.image_urls))
+        prepared = prepare_chat(request, self.chat, compile_grammar=self._grammars.compile)
+        return Request(prepared.token_ids, prepared.constrain(params), images=prepared.images)
 
 
 def is_token_ids(prompt: Any) -> TypeGuard[list[int]]:

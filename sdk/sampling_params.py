@@ -41,6 +41,14 @@ class SamplingParams:
     structured_outputs: dict[str, Any] | None = None  # with json, json_object, regex or choice
 
 
+@dataclass(kw_only=True)
+class PoolingParams:
+    """What `LLM.embed` does to each embedding."""
+
+    dimensions: int | None = None
+    normalize: bool | None = None
+
+
 def engine_params(theirs: Any, fresh_seed: int) -> request.SamplingParams:
     if not isinstance(theirs, SamplingParams):
         raise RequestError(f"sampling_params must be SamplingParams, not {type(theirs).__name__}")

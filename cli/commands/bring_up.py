@@ -5,6 +5,7 @@ import asyncio
 import logging
 import secrets
 import time
+from typing import Any
 
 from lockstep.cli.client.endpoint import Endpoint, require_success
 from lockstep.cli.commands.deploying import deploy
@@ -59,13 +60,21 @@ def _await_nodes(wanted: int, deadline: float) -> None:
 
 
 async def _require_answer(server: Endpoint, model: ModelConfig) -> None:
-    body = {"model": model.name, "prompt": "a", "max_tokens": 1}
+    """It writes a token or, if that is not what it does, scores a pair."""
+    calls: dict[str, dict[str, Any]] = {
+        "/v1/completions": {"prompt": "a", "max_tokens": 1},
+        "/v1/score": {"queries": "a", "documents": "a"},
+    }
     try:
         async with (
             server.session() as session,
             asyncio.timeout(model.queue_timeout + model.step_timeout),
-            session.post(f"{server.url}/v1/completions", json=body) as response,
         ):
-            await require_success(response)
+            for route, body in calls.items():
+                async with session.post(
+                    server.url + route, json=body | {"model": model.name}
+                ) as reply:
+                    if reply.status != 400 or "wrong_task" not in await reply.text():
+                        return await require_success(reply)
     except LockstepError as error:
         raise StartupError(f"{model.name} failed a request: {error}") from error

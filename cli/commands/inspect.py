@@ -48,7 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from lockstep.engine.checkpoint.locate import locate
-    from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
+    from lockstep.engine.checkpoint.metadata import Checkpoint, ModelOptions, detect_format
+    from lockstep.engine.checkpoint.pooling import with_pooling
     from lockstep.engine.loading.precision import Precision
     from lockstep.engine.worker.memory import readable
 
@@ -59,7 +60,8 @@ def run(options: argparse.Namespace) -> None:
     folder = locate(options.model, options.revision, weights=False)
     format = detect_format(folder, overrides)
     family = format.family(options.tokenizer)
-    spec, precision = family.spec(), Precision.of(options.quantization, format.quantisation())
+    spec = with_pooling(family.spec(), family, folder, format.settings(), "auto")
+    precision = Precision.of(options.quantization, format.quantisation())
     is_stretched = spec.longest_context > spec.context_length
     stretched = f", or up to {spec.longest_context:,} with --max-model-len" if is_stretched else ""
     facts = {
@@ -74,7 +76,7 @@ def run(options: argparse.Namespace) -> None:
     if [path.name for path in folder.iterdir()] == ["config.json"] and not options.tokenizer:
         facts["tokenizer"] = "none"
     else:
-        facts |= _text_facts(Checkpoint.open(folder, options.tokenizer, overrides))
+        facts |= _text_facts(Checkpoint.open(folder, options.tokenizer, ModelOptions(overrides)))
     for rank in range(size):
         shard = spec.shard(rank, size)
         weights = f"{readable(precision.weight_bytes(spec, shard))} of {precision.name} weights"
@@ -94,7 +96,9 @@ def _text_facts(checkpoint: "Checkpoint") -> dict[str, str]:
         f"{token} {tokenizer.bytes_of(token).decode(errors='replace')!r}"
         for token in sorted(checkpoint.end_tokens)
     )
+    task = pooling.task if (pooling := checkpoint.spec.pooling) else "generate"
     return {
+        "task": task + ", from text and images" * bool(checkpoint.spec.vision),
         "tokenizer": f"{checkpoint.tokenizer_file.name}, {tokenizer.token_count:,} tokens",
         "chat format": chat.name if chat else "none",
         "end tokens": ", ".join(ends) or "none",

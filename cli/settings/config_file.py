@@ -11,7 +11,7 @@ from lockstep.deployments.yaml_files import TextLoader, read_yaml_file
 
 _SAME_KEYS = {"tp": "tensor_parallel_size"}
 # Others' keys, whose case, types and nulls all matter.
-_VERBATIM = ("hf_overrides", "default_chat_template_kwargs")
+_VERBATIM = ("hf_overrides", "mm_processor_kwargs", "default_chat_template_kwargs")
 
 
 class _Loader(TextLoader):

@@ -28,6 +28,7 @@ _METAVARS = {  # by the last word of a setting's name
     "kwargs": "JSON",
     "lifetime": "SECONDS",
     "hosts": "NAMES",
+    "domains": "NAMES",
     "aliases": "NAMES",
     "origins": "SITES",
 }
@@ -37,11 +38,11 @@ def add_flags(
     parser: argparse.ArgumentParser,
     schema: type[BaseModel],
     unlisted: bool = False,
-    several: str = "",
+    several: tuple[str, ...] = (),
 ) -> None:
     """Adds a flag for each setting. `unlisted` adds only optional ones, and hides their help.
 
-    The setting that `several` names takes one value or more.
+    The settings that `several` names take one value or more.
     """
     for name, field in schema.model_fields.items():
         if field.is_required() and unlisted:
@@ -58,7 +59,7 @@ def add_flags(
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = partial(plain_setting, name)
-            if name == several:
+            if name in several:
                 options["nargs"] = "+"
             if get_origin(field.annotation) is list:
                 options["action"] = "extend"
@@ -91,7 +92,13 @@ def given_flags(options: argparse.Namespace, schema: type[BaseModel]) -> dict[st
         name: getattr(options, f"named_{name}", None) or getattr(options, name)
         for name in schema.model_fields
     }
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: _flat(value) for name, value in values.items() if value is not None}
+
+
+def _flat(value: Any) -> Any:
+    """Each of a flag's several values may itself be a list, with commas."""
+    is_nested = isinstance(value, list) and value and all(isinstance(it, list) for it in value)
+    return [item for each in value for item in each] if is_nested else value
 
 
 def flag_name(name: str) -> str:

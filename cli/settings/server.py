@@ -40,7 +40,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-api-key", action="store_true", help="serve anyone who can reach --host, with no key")
     add_flags(parser, GatewayConfig)
-    add_flags(parser, ModelConfig, several="served_model_name")
+    add_flags(parser, ModelConfig, several=("served_model_name", "allowed_media_domains"))
     add_vllm_flags(parser)
 
 

@@ -14,12 +14,14 @@ _CHOICES = {
 }
 _PARSED = (
     "hf_overrides",
+    "mm_processor_kwargs",
+    "limit_mm_per_prompt",
     "default_chat_template_kwargs",
     "speculative_config",
     "override_generation_config",
     "version",
 )
-_LISTS = ("allowed_hosts", "allowed_origins", "model_aliases")
+_LISTS = ("allowed_hosts", "allowed_origins", "model_aliases", "allowed_media_domains")
 _COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
 _MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 

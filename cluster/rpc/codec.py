@@ -9,7 +9,7 @@ from msgspec import Raw, Struct, msgpack
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import Message, PackedRequest, RequestBatch
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
-from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.request import Image, Request, SamplingParams
 
 _ERRORS = {kind.__name__: kind for kind in (RequestError, UnavailableError, GenerationError)}
 
@@ -42,13 +42,12 @@ class RequestBatchBuilder:
     def add(self, request: Request) -> None:
         """Add a request. It is encoded now, so that one which cannot be sent fails alone."""
         try:
-            shared = map(self._share, (request.prompt, vars(request.params), request.cache_salt))
-            prompt, params, salt = shared
+            parts = request.prompt, vars(request.params), request.cache_salt, request.images
+            prompt, params, salt, images = map(self._share, parts)
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
-        self._requests[request.id] = PackedRequest(
-            request.id, prompt, params, salt, request.choice, request.generated, request.key_name
-        )
+        own = request.choice, request.generated, request.key_name, request.second_segment
+        self._requests[request.id] = PackedRequest(request.id, prompt, params, salt, *own, images)
 
     def cancel(self, request_id: str) -> None:
         if not self._requests.pop(request_id, None):
@@ -75,6 +74,10 @@ def requests_in(batch: RequestBatch) -> list[Request]:
         place: SamplingParams.model_construct(**shared[place])
         for place in {each.params for each in batch.requests}
     }
+    images = {
+        place: msgspec.convert(shared[place], tuple[Image, ...])
+        for place in {each.images for each in batch.requests}
+    }
     return [
         Request(
             prompt=shared[each.prompt],
@@ -84,6 +87,8 @@ def requests_in(batch: RequestBatch) -> list[Request]:
             cache_salt=shared[each.cache_salt],
             id=each.id,
             key_name=each.key_name,
+            second_segment=each.second_segment,
+            images=images[each.images],
         )
         for each in batch.requests
     ]

@@ -23,6 +23,8 @@ class PackedRequest(NamedTuple):
     choice: int
     generated: list[int]
     key_name: str
+    second_segment: int
+    images: int
 
 
 class RequestBatch(Struct, tag=True):

@@ -18,6 +18,7 @@ from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import OverloadedError, RequestError
+from lockstep.engine.request import Task
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,11 @@ class Catalog:
     def has_started(self) -> bool:
         """Whether each model that it began with has served, slept or failed."""
         return self._starting is not None and not any(map(self._is_starting, self._starting))
+
+    @property
+    def takes_images(self) -> bool:
+        versions = (router.replicas.last_version for router in self.routers.values())
+        return any(version.limits.takes_images for version in versions if version)
 
     def configure(self, config: ServerConfig) -> None:
         """Add, reconfigure and retire routers. Those of models that stay keep their requests."""
@@ -144,9 +150,13 @@ class Caller:
             "model",
         )
 
-    async def model(self, name: str | None = None) -> ServedModel:
+    async def model(self, name: str | None = None, task: Task | None = "generate") -> ServedModel:
+        """The model, if it can do the `task`. Any can tokenise."""
         self._router = router = self.router(name)
-        return ServedModel(router, *await router.choose_version(), self.request_context)
+        model = ServedModel(router, *await router.choose_version(), self.request_context)
+        if task:
+            model.require(task)
+        return model
 
     def record_refusal(self, failure: Failure) -> None:
         """Logs and counts a 4xx answer: with the default model, if the call had reached none."""

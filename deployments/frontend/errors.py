@@ -36,6 +36,10 @@ class NotFoundError(RequestError):
     """The request names something that the server does not have."""
 
 
+class WrongTaskError(RequestError):
+    """The model cannot serve this route."""
+
+
 class UnknownModelError(NotFoundError):
     def __init__(self, name: str, served: Sequence[str] = ()) -> None:
         others = f"; this server has {', '.join(served)}" if served else ""
@@ -58,6 +62,8 @@ class Failure(NamedTuple):
                 return cls(404, str(error), error.field, "model_not_found")
             case NotFoundError():
                 return cls(404, str(error), error.field)
+            case WrongTaskError():
+                return cls(400, str(error), error.field, "wrong_task")
             case ForbiddenError():
                 return cls(403, str(error), error.field, "permission_denied")
             case ContextLengthError():
@@ -99,6 +105,8 @@ class Failure(NamedTuple):
         """In the shape of the protocol that has this HTTP route."""
         if path.startswith("/v1/messages"):
             return self.for_anthropic()
+        if path.endswith("/rerank"):  # Cohere's clients read the message at the top
+            return self.for_openai() | {"message": self.message}
         return self.for_triton() if path.startswith("/v2") else self.for_openai()
 
     def for_triton(self) -> dict[str, Any]:

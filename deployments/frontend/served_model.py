@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 from lockstep.deployments.frontend.context import RequestContext
+from lockstep.deployments.frontend.errors import WrongTaskError
 from lockstep.deployments.frontend.generation import Generation
+from lockstep.deployments.frontend.media import load_images
 from lockstep.deployments.frontend.replies import require_text_within_limit
 from lockstep.deployments.pacing import offload, paced
 from lockstep.deployments.routing.model_version import ModelVersion
@@ -14,7 +16,8 @@ from lockstep.deployments.routing.router import Router
 from lockstep.engine.chat.prompt import ChatPrompt, encode_chat, prepare_chat
 from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import Request, SamplingParams, number_repeats
+from lockstep.engine.pooling import PoolingProcessor
+from lockstep.engine.request import Request, SamplingParams, Task, number_repeats
 from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.reply import with_control_stops
 from lockstep.engine.text.rules import grammar_from
@@ -22,6 +25,13 @@ from lockstep.engine.text.rules import grammar_from
 # As many tokens as take about a millisecond.
 _DECODED_AT_ONCE = 2**11
 _COMPARED_AT_ONCE = 2**16
+
+_ROUTES_BY_TASK = {
+    "generate": "it writes text, at /v1/chat/completions, /v1/completions, /v1/responses "
+    "and /v1/messages",
+    "embed": "it embeds text, at /v1/embeddings, and compares texts, at /v1/rerank and /v1/score",
+    "score": "it scores a query with documents, at /v1/rerank and /v1/score",
+}
 
 
 class ServedModel:
@@ -58,9 +68,11 @@ class ServedModel:
         return await self._inputs.from_text(text, add_special_tokens, length, field, must_fit)
 
     async def encode_chat(self, request: ChatRequest) -> list[int]:
+        request = await self._with_images(request)
         return await self._inputs.from_chat(encode_chat, request, self.limits.max_model_len)
 
     async def prepare_chat(self, request: ChatRequest, must_fit: bool = True) -> ChatPrompt:
+        request = await self._with_images(request)
         prepare = partial(prepare_chat, compile_grammar=self._compile)
         return await self._inputs.from_chat(prepare, request, self.limits.max_model_len, must_fit)
 
@@ -101,6 +113,28 @@ class ServedModel:
         generation = Generation(self._router, self._version, salted, self.request_context)
         self.request_context.cleanup.callback(generation.close)
         return generation
+
+    @property
+    def pooling(self) -> PoolingProcessor:
+        assert self._inputs.pooling
+        return self._inputs.pooling
+
+    async def pool(self, requests: list[Request]) -> list[bytes]:
+        """Each request's vector."""
+        generation = self.generate(requests)
+        async for _ in generation.stream():
+            pass
+        return [reply.vector for reply in generation.replies]
+
+    def require(self, task: Task) -> None:
+        if not self.limits.can(task):
+            advice = _ROUTES_BY_TASK[self.limits.task]
+            raise WrongTaskError(f"{self.name} cannot {task}: {advice}", "model")
+
+    async def _with_images(self, request: ChatRequest) -> ChatRequest:
+        if not ((urls := request.image_urls) and (loader := self._inputs.images)):
+            return request
+        return replace(request, images=await load_images(urls, loader, self._router.config))
 
     def _compile(self, grammar: str) -> None:
         self._version.grammars.compile(grammar)

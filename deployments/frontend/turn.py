@@ -62,7 +62,8 @@ class Turn:
         if cuts_to_context and settings["max_tokens"] > room:
             settings = settings | {"max_tokens": None}
         params = prompt.constrain(model.params(settings))
-        model.check(request := Request(prompt.token_ids, params, cache_salt=cache_salt), "messages")
+        request = Request(prompt.token_ids, params, cache_salt=cache_salt, images=prompt.images)
+        model.check(request, "messages")
         return cls(model, prompt, request)
 
     async def stream(self) -> AsyncGenerator[list[BlockEvent]]:

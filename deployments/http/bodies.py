@@ -17,12 +17,14 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from lockstep.deployments.frontend.errors import naming_the_field
+from lockstep.deployments.http.image_bodies import parse_with_images
 from lockstep.deployments.http.json_writing import json_pieces
 from lockstep.deployments.pacing import paced
 from lockstep.engine.errors import RequestError
 from lockstep.engine.json_reading import PIECE_BYTES, parse_json
 
 MAX_BODY_BYTES = 8 * 2**20
+MAX_IMAGE_BODY_BYTES = 64 * 2**20  # of which all but the above must be pictures
 MAX_REPLY_BYTES = 512 * 2**20
 
 _WRITE_BYTES = 2**18
@@ -34,8 +36,25 @@ _UNBUFFERED = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 Body = TypeVar("Body", bound=BaseModel)
 
 
-async def read_body(request: Request, schema: type[Body]) -> Body:
-    return await parse_body(await read_bytes(request), schema)
+async def read_body(request: Request, schema: type[Body], may_hold_images: bool = False) -> Body:
+    is_large = may_hold_images and request.scope["caller"].catalog.takes_images
+    content = await read_bytes(request, MAX_IMAGE_BODY_BYTES if is_large else MAX_BODY_BYTES)
+    if len(content) <= MAX_BODY_BYTES:
+        return await parse_body(content, schema)
+    return await asyncio.to_thread(_parse_with_images, content, schema)
+
+
+def _parse_with_images(content: bytes, schema: type[Body]) -> Body:
+    with naming_the_field():
+        try:
+            fields = parse_with_images(content.removeprefix(codecs.BOM_UTF8), MAX_BODY_BYTES)
+        except OverflowError:
+            raise HTTPException(
+                413, f"apart from its images, the body is over the limit of {MAX_BODY_BYTES} bytes"
+            ) from None
+        except ValueError as error:
+            raise RequestError(f"the request body: invalid JSON: {error}") from error
+        return schema.model_validate(fields)
 
 
 async def parse_body(content: bytes, schema: type[Body]) -> Body:
@@ -53,13 +72,13 @@ async def parse_body(content: bytes, schema: type[Body]) -> Body:
         return schema.model_validate_json(content)
 
 
-async def read_bytes(request: Request) -> bytes:
+async def read_bytes(request: Request, limit: int = MAX_BODY_BYTES) -> bytes:
     """A call's body, held to the limit both as it is sent and once it is decompressed."""
-    _require_within_limit(int(request.headers.get("content-length", 0)))
+    _require_within_limit(int(request.headers.get("content-length", 0)), limit)
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        _require_within_limit(len(body))
+        _require_within_limit(len(body), limit)
 
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding == "identity":
@@ -68,10 +87,10 @@ async def read_bytes(request: Request) -> bytes:
         raise HTTPException(415, "Content-Encoding must be gzip or deflate")
     inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
     try:
-        content = await asyncio.to_thread(inflater.decompress, body, MAX_BODY_BYTES + 1)
+        content = await asyncio.to_thread(inflater.decompress, body, limit + 1)
     except zlib.error as error:
         raise RequestError(f"the request body is not valid {encoding}: {error}") from error
-    _require_within_limit(len(content))
+    _require_within_limit(len(content), limit)
     if not inflater.eof or inflater.unused_data:
         raise RequestError(f"the request body is not one whole {encoding} stream")
     return content
@@ -187,6 +206,6 @@ class EventStream(StreamingResponse):
             comments.cancel()
 
 
-def _require_within_limit(size_bytes: int) -> None:
-    if size_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+def _require_within_limit(size_bytes: int, limit: int) -> None:
+    if size_bytes > limit:
+        raise HTTPException(413, f"the request body is over the limit of {limit} bytes")

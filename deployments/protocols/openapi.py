@@ -16,6 +16,7 @@ from lockstep.deployments.http.access import OPEN_PATHS
 from lockstep.deployments.protocols.anthropic.schema import CountBody, MessagesBody
 from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
+from lockstep.deployments.protocols.pooling import EmbeddingsBody, RerankBody, ScoreBody
 from lockstep.deployments.protocols.responses.schema import ResponsesBody
 from lockstep.deployments.protocols.triton.infer import InferHeader
 from lockstep.deployments.protocols.triton.inputs import Inputs
@@ -66,6 +67,12 @@ _OPERATIONS = {
     "/v1/responses/{id}": _Operation("Get or delete a stored response"),
     "/v1/messages": _Operation("Answer a conversation", MessagesBody, (_JSON, _EVENTS)),
     "/v1/messages/count_tokens": _Operation("Count a conversation's tokens", CountBody),
+    "/v1/embeddings": _Operation("Embed texts", EmbeddingsBody),
+    **dict.fromkeys(
+        ["/rerank", "/v1/rerank", "/v2/rerank"],
+        _Operation("Rank documents for a query", RerankBody),
+    ),
+    **dict.fromkeys(["/score", "/v1/score"], _Operation("Score pairs of texts", ScoreBody)),
     "/tokenizer_info": _Operation("A model's special tokens and chat template"),
     "/v1/models": _Operation("List the models"),
     "/v1/models/{name}": _Operation("Describe a model"),
@@ -120,7 +127,7 @@ def _document(routes: list[Route]) -> Json:
 def _describe(route: Route) -> Json:
     path = route.path_format
     operation = _OPERATIONS.get(path.replace("/versions/{version}", ""), _Operation(route.name))
-    is_triton = path.startswith("/v2")
+    is_triton = path.startswith("/v2") and path != "/v2/rerank"
     choices = {"name": {"enum": list(MODELS)}, "version": {"enum": ["1"]}} if is_triton else {}
     other = AnthropicError if path.startswith("/v1/messages") else OpenAIError
     error = _content(TritonError if is_triton else other)

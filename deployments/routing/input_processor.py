@@ -14,6 +14,8 @@ from lockstep.engine.chat.format import ChatFormat, ChatOptions, TextCheck
 from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.errors import ContextLengthError, RequestError
+from lockstep.engine.multimodal.loading import ImageLoader
+from lockstep.engine.pooling import PoolingProcessor
 
 _Prompt = TypeVar("_Prompt")
 
@@ -38,6 +40,9 @@ class InputProcessor:
         self.chat = ChatFormat.load(
             checkpoint.folder, self.tokenizer, config.chat_template, options
         )
+        spec = checkpoint.spec
+        self.pooling = spec.pooling and PoolingProcessor(spec, self.tokenizer, self.chat)
+        self.images = spec.vision and ImageLoader(spec.vision.processor, self.tokenizer)
 
     async def from_text(
         self,
@@ -77,7 +82,7 @@ class InputProcessor:
         await asyncio.sleep(0)
         return await offload(
             partial(process, request, self.chat, check),
-            has_schemas or any(size > _INLINE_CHARACTERS for size in sizes),
+            has_schemas or bool(request.images) or any(size > _INLINE_CHARACTERS for size in sizes),
         )
 
     def _check_length(self, text: str, context: int, field: str, must_fit: bool) -> None:

@@ -150,7 +150,7 @@ class RequestTimer:
 
     def record(self, output: Output) -> None:
         metrics, now, later_tokens = self._metrics, time.monotonic(), len(output.tokens)
-        if not output.tokens:
+        if not (output.tokens or output.vector):
             return
         if self._tokens == 0:
             self._first, self._latest, later_tokens = now, now, later_tokens - 1

@@ -21,7 +21,7 @@ def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:
     links = sorted(links, key=lambda link: (link.outstanding, link.last_used))
     if routing == "least-busy":
         return links[0]
-    digests = PrefixDigests(request.cache_salt, array("i", request.prompt))
+    digests = PrefixDigests(request.cache_salt, array("i", request.prompt), request.images)
     blocks = range(len(request.prompt) // BLOCK_TOKENS)
 
     def cached_blocks(link: GroupLink) -> int:

@@ -26,7 +26,10 @@ from lockstep.engine.devices.discovery import with_device
 QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 
 _MAX_OPEN_CALLS = 10_000
-FOR_GATEWAYS = {"model_aliases", "routing", "max_queued_requests", "queue_timeout"}
+FOR_GATEWAYS = {
+    *("model_aliases", "routing", "max_queued_requests", "queue_timeout"),
+    *("max_images", "allowed_media_domains"),
+}
 _FOR_SERVE = {
     *("replicas", "min_replicas", "max_replicas", "scale_up_delay", "scale_down_delay"),
     *("span_nodes", "drain_timeout"),

@@ -25,6 +25,7 @@ from lockstep.deployments.pacing import tune_interpreter
 from lockstep.deployments.protocols.anthropic.routes import anthropic_routes
 from lockstep.deployments.protocols.openai.routes import openai_routes
 from lockstep.deployments.protocols.openapi import openapi_routes
+from lockstep.deployments.protocols.pooling import pooling_routes
 from lockstep.deployments.protocols.responses.routes import responses_routes
 from lockstep.deployments.protocols.responses.store import ResponseStore
 from lockstep.deployments.protocols.triton.grpc_server import GrpcPort
@@ -40,6 +41,7 @@ logger = logging.getLogger(__name__)
 _ROUTES = (
     openai_routes,
     anthropic_routes,
+    pooling_routes,
     triton_routes,
     yuan_routes,
     status_routes,

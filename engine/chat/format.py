@@ -33,6 +33,7 @@ from lockstep.engine.chat.reasoning import (
 from lockstep.engine.chat.template import ChatTemplate
 from lockstep.engine.errors import StartupError
 from lockstep.engine.files import read_optional_json
+from lockstep.engine.multimodal.loading import LoadedImages
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.engine.text.vocabularies.vocabulary import Part, any_of
 
@@ -141,6 +142,7 @@ class ChatFormat:
         variables: dict[str, Any] | None = None,
         tools: list[dict[str, Any]] | None = None,
         check: TextCheck | None = None,
+        images: LoadedImages | None = None,
     ) -> list[int]:
         """The token ids of messages and tools that are already in a template's form."""
         text = (self._for_tools if tools else self._default).render(
@@ -151,6 +153,8 @@ class ChatFormat:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
+        if images:
+            text = images.expand(text)
         if check:
             check(self._unmarked(text).replace(self._break, ""))
         parts: list[Part] = []

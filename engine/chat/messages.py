@@ -1,14 +1,17 @@
 """A chat message: from the forms in which clients send and replay it, to the one templates read."""
 
+import secrets
 from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, field_serializer, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import from_json
 
 Message = dict[str, Any]  # as a template gets it. Its `content` is always text
 
 MAX_CALLS = 512
+IMAGE_MARK = secrets.token_hex(16)  # stands in a text for a picture. No caller can write it
 OTHER_SPELLINGS = ("refusal", "reasoning", "function_call")  # of a message's fields
 
 _ROLE_ALIASES = {"developer": "system", "function": "tool"}
@@ -29,8 +32,8 @@ _STAND_INS_FOR_CONTENT = (
 
 # Any other unknown field is a label of the client's, such as an id, and asks for nothing.
 _UNSUPPORTED = {
-    "audio": "only text is supported",
-    "images": "only text is supported",
+    "audio": "only text and images are supported",
+    "images": "put each in the content, as a part of the type image_url",
     "partial": "use continue_final_message",
     "prefix": "use continue_final_message",
 }
@@ -39,6 +42,15 @@ _UNSUPPORTED = {
 class TextPart(BaseModel):
     type: Literal["text"]
     text: str
+
+
+class ImageUrl(BaseModel):
+    url: str
+
+
+class ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: ImageUrl
 
 
 class CalledFunction(BaseModel):
@@ -79,6 +91,7 @@ class ChatMessage(BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = Field([], max_length=MAX_CALLS, fail_fast=True)
     tool_call_id: str | None = None
+    image_urls: SkipJsonSchema[list[str]] = Field([], exclude=True)  # one for each `IMAGE_MARK`
 
     @model_validator(mode="before")
     @classmethod
@@ -96,14 +109,21 @@ class ChatMessage(BaseModel):
             fields["tool_calls"] = [{"function": function}]
         if fields.get("tool_calls") and fields.get("role") != "assistant":
             raise ValueError("only the assistant makes tool_calls")
+        parts = content if isinstance(content := fields.get("content"), list) else []
+        fields["image_urls"] = list(map(_url_of, filter(_is_image, parts)))
+        if fields["image_urls"] and fields.get("role") in ("system", "developer", "assistant"):
+            raise ValueError("only a user's or a tool's message can hold an image")
         return fields
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart] | None)
+    @field_validator(
+        "content", mode="before", json_schema_input_type=str | list[TextPart | ImagePart] | None
+    )
     @classmethod
     def _join_parts(cls, content: Any) -> Any:
         if not isinstance(content, list):
             return content
-        return "\n".join(text for text in map(_text_of, content) if text is not None)
+        text = "\n".join(text for text in map(_text_of, content) if text is not None)
+        return text.replace(f"\n{IMAGE_MARK}", IMAGE_MARK).replace(f"{IMAGE_MARK}\n", IMAGE_MARK)
 
     def for_template(self) -> Message:
         """The message as a dictionary, with no empty keys: templates ask only if a key is there."""
@@ -127,13 +147,28 @@ def _may_be_empty(sent: dict[str, Any]) -> bool:
     )
 
 
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("image_url", "input_image")
+
+
+def _url_of(part: dict[str, Any]) -> str:
+    match part.get("image_url"):
+        case str(url) | {"url": str(url)}:
+            return url
+    raise ValueError('an image needs an image_url, such as {"url": "data:image/png;base64,..."}')
+
+
 def _text_of(part: Any) -> str | None:
     """A part's text. None for reasoning, which other providers' replies hold among their parts."""
     if isinstance(part, str):
         return part
+    if _is_image(part):
+        return IMAGE_MARK
     if isinstance(part, dict) and isinstance(kind := part.get("type"), str):
         if kind in _REASONING_PARTS:
             return None
         if kind in _TEXT_KEY_BY_PART and isinstance(text := part.get(_TEXT_KEY_BY_PART[kind]), str):
             return text
-    raise ValueError('only parts such as {"type": "text", "text": "..."} are supported')
+    raise ValueError(
+        'only images, and parts such as {"type": "text", "text": "..."}, are supported'
+    )

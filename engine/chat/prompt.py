@@ -12,7 +12,7 @@ from lockstep.engine.chat.output import OutputParser
 from lockstep.engine.chat.reasoning import ReasoningStart
 from lockstep.engine.chat.request import ChatRequest
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import SamplingParams
+from lockstep.engine.request import Image, SamplingParams
 from lockstep.engine.text.detokenizer import decode
 from lockstep.engine.text.rules import grammar_from, grammar_of
 
@@ -29,6 +29,10 @@ class ChatPrompt:
     is_reasoning_open: bool  # whether the reply goes on with reasoning that the prompt began
     grammar: str | None
     unenforced: Sequence[str]  # the paths of the schemas' keywords that the grammar leaves out
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        return self.request.images.place(self.token_ids) if self.request.images else ()
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
         """`params`, with the grammar, the format's stop strings, and the markup left visible."""
@@ -51,6 +55,8 @@ def encode_chat(
 ) -> list[int]:
     """The prompt's token ids alone. No schema is read."""
     is_continued = request.continue_final_message
+    if request.image_urls and not request.images:
+        raise RequestError("messages: this model takes only text, and no images", "messages")
     return chat.encode(
         [message.for_template() for message in request.messages],
         add_generation_prompt=request.add_generation_prompt is not False and not is_continued,
@@ -59,6 +65,7 @@ def encode_chat(
         variables=chat.variables(request.reasoning_effort) | request.chat_template_kwargs,
         tools=[tool.for_template() for tool in request.listed_tools],
         check=check_text,
+        images=request.images,
     )
 
 

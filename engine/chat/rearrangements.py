@@ -3,10 +3,11 @@
 OpenAI takes messages in any order. Each function here keeps every text, in its order.
 """
 
+import re
 from collections.abc import Collection
 from itertools import groupby
 
-from lockstep.engine.chat.messages import Message
+from lockstep.engine.chat.messages import IMAGE_MARK, Message
 
 
 def with_runs_joined(messages: list[Message]) -> list[Message]:
@@ -68,12 +69,19 @@ def with_text_before_calls(messages: list[Message]) -> list[Message]:
 
 
 def with_parts(messages: list[Message], roles: Collection[str]) -> list[Message]:
-    """The text of these roles' messages as a list of parts."""
+    """The content of these roles' messages, and any that has a picture, as a list of parts."""
     return [
-        each | {"content": [{"type": "text", "text": each["content"]}]}
-        if each["role"] in roles
+        each | {"content": _parts(each["content"])}
+        if each["role"] in roles or IMAGE_MARK in each["content"]
         else each
         for each in messages
+    ]
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = filter(None, re.split(f"({IMAGE_MARK})", content)) if content else [""]
+    return [
+        {"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it} for it in pieces
     ]
 
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, field_validator
 from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.chat.reasoning import ReasoningEffort
 from lockstep.engine.errors import RequestError
+from lockstep.engine.multimodal.loading import LoadedImages
 from lockstep.engine.text.structured import Structure
 
 MAX_MESSAGES = 10_000
@@ -52,6 +53,7 @@ class ChatRequest:
     """A conversation, and the form that its reply must take. It holds no sampling settings."""
 
     messages: Sequence[ChatMessage]
+    images: LoadedImages | None = None  # of its `image_urls`, once they have been read
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -80,6 +82,10 @@ class ChatRequest:
                 "continue_final_message and add_generation_prompt cannot both be true",
                 "continue_final_message",
             )
+
+    @property
+    def image_urls(self) -> list[str]:
+        return [url for message in self.messages for url in message.image_urls]
 
     @property
     def listed_tools(self) -> Sequence[Tool]:

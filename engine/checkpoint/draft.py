@@ -5,7 +5,7 @@ from typing import NamedTuple
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.hugging_face import HuggingFace
 from lockstep.engine.checkpoint.locate import locate, with_weights
-from lockstep.engine.checkpoint.metadata import Checkpoint
+from lockstep.engine.checkpoint.metadata import Checkpoint, ModelOptions
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
@@ -31,6 +31,8 @@ def open_draft(
     config: EngineConfig, model: Checkpoint, weights: bool = False, cache: str | None = None
 ) -> DraftSource | None:
     """The draft model or head, if there is one, once it is known that `model` can speculate."""
+    if config.speculates and model.spec.pooling:
+        raise StartupError("this model cannot speculate: it writes no text")
     if config.speculates and not all(group.can_roll_back for group in model.spec.cache_groups()):
         raise StartupError(
             "this model cannot speculate: its recurrent state would keep the rejected tokens"
@@ -62,7 +64,8 @@ def _open_draft_model(
             raise StartupError(f"{path}: {error}") from error
         format: Format = HuggingFace(with_weights(name, folder, cache) if weights else folder)
         return DraftSource(spec, format, format.quantisation())
-    draft = Checkpoint.fetch(name, None, tokenizer, weights=weights, cache=cache)
+    options = ModelOptions(runner="generate", language_model_only=True)
+    draft = Checkpoint.fetch(name, None, tokenizer, weights=weights, cache=cache, options=options)
     if not all(group.can_roll_back and group.pool != STATE for group in draft.spec.cache_groups()):
         raise StartupError(
             "it cannot speculate: its recurrent state would keep the rejected tokens"

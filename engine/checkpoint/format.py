@@ -35,6 +35,9 @@ class Format(ABC):
     @abstractmethod
     def tensors(self) -> "dict[str, Pieces]": ...
 
+    def tower_tensors(self) -> "dict[str, Pieces]":
+        return {}
+
     def quantisation(self) -> Quantisation | None:
         return None
 

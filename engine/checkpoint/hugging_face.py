@@ -16,6 +16,7 @@ from lockstep.engine.checkpoint.config_json import (
 )
 from lockstep.engine.checkpoint.format import Format, parse
 from lockstep.engine.checkpoint.locate import tokenizer_folder
+from lockstep.engine.checkpoint.pooling import dense_folders
 from lockstep.engine.checkpoint.quantisation import Quantisation, read_quantisation
 from lockstep.engine.checkpoint.weight_names import weight_entries, weight_paths
 from lockstep.engine.errors import StartupError
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 
 # A multimodal checkpoint's other parts.
 _TOWERS = re.compile(
-    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|mm_projector|embed_(vision|audio))\."
+    r"(model\.)?(vision_(tower|model)|visual|audio_tower|connector|(multi_modal|mm)_projector"
+    r"|embed_(vision|audio))\."
 )
 
 
@@ -56,29 +58,44 @@ class HuggingFace(Format):
         return read_quantisation(self.folder, self.settings())
 
     def weight_files(self) -> list[Path]:
-        if not (paths := weight_paths(self.folder)):
-            raise StartupError(
-                f"{self.folder / weight_entries(self.folder)[0]} is missing, and there are no "
-                "weights under another name that transformers reads"
-            )
-        return list(map(require_file, paths))
+        folders = self.folder, *dense_folders(self.folder)
+        return [path for folder in folders for path in _weight_files(folder)]
 
     def tensors(self) -> "dict[str, Pieces]":
+        tensors = self._all_tensors()
+        if is_wrapper(read_json(self.folder / "config.json")):
+            return {name: pieces for name, pieces in tensors.items() if not _TOWERS.match(name)}
+        return tensors
+
+    def tower_tensors(self) -> "dict[str, Pieces]":
+        return {name: it for name, it in self._all_tensors().items() if _TOWERS.match(name)}
+
+    def _all_tensors(self) -> "dict[str, Pieces]":
+        """Those of a sentence-transformers module are named after its folder."""
         from lockstep.engine.checkpoint.pickles import load_pickle, tensors_in
         from lockstep.engine.checkpoint.tensors import Pieces
 
         tensors: dict[str, Pieces] = {}
+        prefixes = {folder: f"{folder.name}." for folder in dense_folders(self.folder)}
         for path in self.weight_files():
             if path.suffix == ".safetensors":
                 with _open(path) as file:
                     names = file.keys()
-                tensors |= {name: Pieces(path, partial(_map_one, path, name)) for name in names}
+                found = {name: Pieces(path, partial(_map_one, path, name)) for name in names}
             else:
                 mapped = tensors_in(load_pickle(path))
-                tensors |= {name: Pieces(path, [tensor].copy) for name, tensor in mapped.items()}
-        if is_wrapper(read_json(self.folder / "config.json")):
-            return {name: pieces for name, pieces in tensors.items() if not _TOWERS.match(name)}
+                found = {name: Pieces(path, [tensor].copy) for name, tensor in mapped.items()}
+            tensors |= {prefixes.get(path.parent, "") + name: it for name, it in found.items()}
         return tensors
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if not (paths := weight_paths(folder)):
+        raise StartupError(
+            f"{folder / weight_entries(folder)[0]} is missing, and there are no "
+            "weights under another name that transformers reads"
+        )
+    return list(map(require_file, paths))
 
 
 def _map_one(path: Path, name: str) -> "list[Tensor]":

@@ -35,6 +35,9 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    *("preprocessor_config.json", "processor_config.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("*_Pooling/config.json", "*_LogitScore/config.json", "*_Dense/*"),
 )
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pth", ".pt"}
 _NO_GGUF = (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -12,13 +12,16 @@ from lockstep.engine.checkpoint.hugging_face import HuggingFace
 from lockstep.engine.checkpoint.locate import locate, locate_tokenizer, with_weights
 from lockstep.engine.checkpoint.megatron import TRACKER, Megatron
 from lockstep.engine.checkpoint.meta import Meta
+from lockstep.engine.checkpoint.pooling import with_pooling
 from lockstep.engine.checkpoint.quantisation import Quantisation
+from lockstep.engine.checkpoint.vision import with_vision
 from lockstep.engine.checkpoint.weight_names import META_SHARDS
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError, first_problem
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.files import read_optional_json
+from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import SamplingParams
 from lockstep.engine.text.tokenizer import Tokenizer
 
@@ -28,6 +31,18 @@ _MOST_PADDING_TOKENS = 1024
 _MOST_PADDING_SHARE = 0.1
 _TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(list[int])
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class ModelOptions(NamedTuple):
+    """What an operator decides about how a checkpoint's files are read."""
+
+    overrides: Overrides | None = None
+    runner: str = "auto"
+    language_model_only: bool = False
+    processor_changes: dict[str, Any] | None = None
+
+
+_AS_STORED = ModelOptions()
 
 
 @dataclass(frozen=True)
@@ -48,14 +63,17 @@ class Checkpoint:
 
     @classmethod
     def open(
-        cls, folder: Path, tokenizer_name: str | None = None, overrides: Overrides | None = None
+        cls, folder: Path, tokenizer_name: str | None = None, options: ModelOptions = _AS_STORED
     ) -> "Checkpoint":
-        format = detect_format(folder, overrides)
+        format = detect_format(folder, options.overrides)
         family = format.family(tokenizer_name)
-        spec, quantisation = family.spec(), format.quantisation()
+        spec = with_pooling(family.spec(), family, folder, format.settings(), options.runner)
+        quantisation = format.quantisation()
         file = locate_tokenizer(tokenizer_name, format.tokenizer_folders)
         tokenizer = Tokenizer.load(file, family.conventions(folder))
         _check_fit(tokenizer, spec, file)
+        if not (options.language_model_only or spec.pooling):
+            spec = with_vision(spec, folder, tokenizer, options.processor_changes or {})
         named = [
             *_end_tokens_in(format.settings(), folder / "config.json"),
             *_end_tokens_in(read_optional_json(path := folder / "generation_config.json"), path),
@@ -73,23 +91,35 @@ class Checkpoint:
         *,
         weights: bool = True,
         cache: str | None = None,
-        overrides: Overrides | None = None,
+        options: ModelOptions = _AS_STORED,
     ) -> "Checkpoint":
         """Opens a folder or a hub name. Weights are downloaded only if all else is in order."""
         folder = locate(model, revision, weights=False, cache=cache)
-        checkpoint = cls.open(folder, tokenizer_name, overrides)
+        checkpoint = cls.open(folder, tokenizer_name, options)
         if weights:
             folder = with_weights(model, folder, cache)
         # The weights may show another layout.
-        is_unchanged = detect_format(folder, overrides) == checkpoint.format
-        return checkpoint if is_unchanged else cls.open(folder, tokenizer_name, overrides)
+        is_unchanged = detect_format(folder, options.overrides) == checkpoint.format
+        return checkpoint if is_unchanged else cls.open(folder, tokenizer_name, options)
 
     @classmethod
     def of(
         cls, config: EngineConfig, weights: bool = False, cache: str | None = None
     ) -> "Checkpoint":
         name = config.model, config.revision, config.tokenizer
-        return cls.fetch(*name, weights=weights, cache=cache, overrides=config.hf_overrides)
+        options = ModelOptions(
+            config.hf_overrides,
+            config.runner,
+            config.language_model_only,
+            config.mm_processor_kwargs,
+        )
+        return cls.fetch(*name, weights=weights, cache=cache, options=options)
+
+    def limits(self, context: int) -> ModelLimits:
+        spec = self.spec
+        task = spec.pooling.task if spec.pooling else "generate"
+        takes = task, spec.vision is not None, spec.unbroken
+        return ModelLimits(spec.vocabulary_size, context, self.end_tokens, *takes)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """The sampling settings that the publisher suggests."""

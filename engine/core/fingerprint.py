@@ -12,7 +12,10 @@ from lockstep.engine.config import EngineConfig
 from lockstep.kernels.cpu._native import SOURCE_DIGEST
 
 # Any other setting, such as one added later, is taken to change the results.
-_SEEN_IN_THE_FILES = {"hf_overrides", "model", "revision", "tokenizer"}
+_SEEN_IN_THE_FILES = {
+    *("hf_overrides", "model", "revision", "tokenizer"),
+    *("language_model_only", "mm_processor_kwargs", "runner"),
+}
 _CHANGE_NO_BIT = {
     "draft_model",
     "enable_prefix_caching",
@@ -37,7 +40,9 @@ def build_id() -> str:
     """A digest of Lockstep's source: a version number would not tell two commits apart."""
     package = Path(__file__).parents[2]
     sources = (path for part in sorted(package.iterdir()) for path in sorted(part.rglob("*.py")))
-    versions = f"{version('lockstep-serve')} {version('torch')} {SOURCE_DIGEST}".encode()
+    versions = " ".join(
+        [*map(version, ["lockstep-serve", "torch", "pillow"]), SOURCE_DIGEST]
+    ).encode()
     return _digest([versions, *map(Path.read_bytes, sources)])
 
 

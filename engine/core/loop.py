@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from lockstep.engine.scheduling.step import BeamOutput, Step
 from lockstep.engine.speculation.planning import Speculation
 from lockstep.engine.speculation.proposers import Proposer
 from lockstep.engine.worker.executor import Executor, StepInFlight
+from lockstep.engine.worker.image_encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ OnScheduled = Callable[[list[str]], Future[None]]
 # the next as well. A CPU takes so long over a step of more rows that it is better to wait.
 _MOST_ROWS_IN_A_QUICK_CPU_STEP = 16
 _NOTABLE_LAG_S = 0.01
+_MOST_WAITING_FEATURE_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,13 @@ class _Launched(NamedTuple):
 class Engine:
     """The leader's loop, on a thread of its own, which delivers outputs. Call it from any."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, proposers: list[Proposer]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        proposers: list[Proposer],
+        images: ImageEncoder | None = None,
+    ) -> None:
         self.limits = scheduler.limits
         self.speculation = Speculation(scheduler, proposers)
         self.executor = executor
@@ -63,6 +71,7 @@ class Engine:
         self.failure: Exception | None = None
         self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
         self._scheduler = scheduler
+        self._images = images
         self._searches = BeamSearches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
         self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
@@ -104,6 +113,7 @@ class Engine:
         while True:
             self._turn_away([*self._searches])  # first, since their beams are in the scheduler
             self._turn_away([*self._scheduler.running, *self._scheduler.waiting])
+            self._turn_away([*(self._images or ())])
             if self._closing:
                 return
             self._accept(wait=True)
@@ -124,6 +134,27 @@ class Engine:
         self._previous = self._launch(step) if step else None
         self._report(self._finish(previous) if previous else [])
         self._note_lag(time.thread_time() - began)
+        if self._images:
+            self._encode_images(self._images)
+
+    def _encode_images(self, encoder: ImageEncoder) -> None:
+        """Gives the vision tower a turn, unless much of what it has made still waits."""
+        if not (request_id := encoder.current):
+            waiting = filter(None, map(self._scheduler.waiting.get, self._scheduler.waiting))
+            features = {id(it): it for each in waiting for it in each.request.image_features}
+            if sum(each.nbytes for each in features.values()) > _MOST_WAITING_FEATURE_BYTES:
+                return
+            request_id = encoder.begin()
+            if self._on_scheduled:  # from here on, it could be what kills the group
+                self._on_scheduled([request_id]).result()
+        if not wait_for([turn := self._device.submit(encoder.advance)], self._step_timeout_s).done:
+            raise TimeoutError(f"the vision tower did not answer in {self._step_timeout_s:g} s")
+        try:
+            answers = list(filter(None, map(self._add, turn.result())))
+        except Exception as error:
+            encoder.remove(request_id)
+            answers = [_failed(request_id, error, "its images could not be encoded")]
+        self._report(answers)
 
     def _launch(self, step: Step) -> _Launched:
         request_ids = []
@@ -153,6 +184,8 @@ class Engine:
 
     def _report(self, outputs: list[Output]) -> None:
         self.load = self._scheduler.load
+        if self._images:
+            self.load = replace(self.load, waiting=self.load.waiting + len(self._images))
         if outputs:
             self._deliver(outputs)
 
@@ -186,16 +219,20 @@ class Engine:
         try:
             if compilation:
                 compilation.result()
+            if request.images and not request.image_features and self._images is not None:
+                self.limits.check(request)
+                if not (encoded := self._images.with_features(request)):
+                    return None
+                request = encoded
             taker = self._searches if request.params.beam_width > 1 else self._scheduler
             return taker.add(request)
-        except LockstepError as error:
-            return Output(request.id, error=error)
         except Exception as error:
-            logger.exception("Request %s could not be queued", request.id)
-            return Output(request.id, error=GenerationError(f"the request is malformed: {error}"))
+            return _failed(request.id, error, "the request is malformed")
 
     def _remove(self, request_id: str) -> None:
         self._compiling.pop(request_id, None)
+        if self._images:
+            self._images.remove(request_id)
         self._searches.remove(request_id)
         self._scheduler.remove(request_id)
 
@@ -212,3 +249,10 @@ class Engine:
             elif self._scheduler.settle(chunk, output) and not output.is_empty:
                 outputs.append(output)
         return outputs
+
+
+def _failed(request_id: str, error: Exception, summary: str) -> Output:
+    if not isinstance(error, LockstepError):
+        logger.error("Request %s could not be queued", request_id, exc_info=error)
+        error = GenerationError(f"{summary}: {error}")
+    return Output(request_id, error=error)

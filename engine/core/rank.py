@@ -12,7 +12,7 @@ from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
-from lockstep.engine.core.weights import load_draft, load_model
+from lockstep.engine.core.weights import load_draft, load_model, load_tower
 from lockstep.engine.devices.choice import (
     choose_cache_type,
     open_device,
@@ -29,12 +29,13 @@ from lockstep.engine.kv_cache.spec import FULL, Pool
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.draft_heads import DraftHead
+from lockstep.engine.model.vision_tower import VisionTower
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.speculation.startup import choose_proposers
 from lockstep.engine.worker.commands import ExecuteModel, Shutdown, receive_command, send_command
-from lockstep.engine.worker.executor import Executor
 from lockstep.engine.worker.head_runner import HeadRunner
+from lockstep.engine.worker.image_encoder import ImageEncoder
 from lockstep.engine.worker.memory import (
     Footprint,
     cache_blocks,
@@ -42,7 +43,8 @@ from lockstep.engine.worker.memory import (
     readable,
 )
 from lockstep.engine.worker.model_runner import ModelRunner
-from lockstep.engine.worker.warm_up import warm_up
+from lockstep.engine.worker.pooling_executor import executor_for
+from lockstep.engine.worker.warm_up import warm_up, warm_up_tower
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Rank:
     cache_blocks: int
     cache_bytes: int
     draft_runner: ModelRunner | None  # of a draft model, only on the leader
+    tower: VisionTower | None  # only on the leader
 
     @property
     def description(self) -> str:
@@ -74,10 +77,14 @@ class Rank:
 
     def lead(self) -> Engine:
         cache = KVCacheManager(self.cache_layout, self.cache_blocks)
+        config, runner = self.config, self.runner
+        if self.limits.unbroken == "prompts":  # no part of one is of use without the rest
+            config = config.model_copy(update={"enable_prefix_caching": False})
         return Engine(
-            Scheduler(self.config, self.limits, cache),
-            Executor(self.runner, self.sampler, self.channel, self.draft_runner),
-            choose_proposers(self.config, self.runner, self.draft_runner),
+            Scheduler(config, self.limits, cache),
+            executor_for(runner)(runner, self.sampler, self.channel, self.draft_runner),
+            choose_proposers(config, runner, self.draft_runner),
+            ImageEncoder(self.tower, runner.device) if self.tower else None,
         )
 
     @torch.inference_mode()
@@ -126,6 +133,7 @@ class _Loaded(NamedTuple):
     untouched: Memory  # the device's, before loading
     decoder: Decoder
     draft_decoder: Decoder | None
+    tower: VisionTower | None
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
@@ -141,16 +149,20 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
     draft_decoder = (
         load_draft(config, draft, decoder, device, context) if draft and is_here else None
     )
-    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder)
+    tower = None if channel.rank else load_tower(config, checkpoint, decoder.kernels, device)
+    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder, tower)
 
 
-def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
-    checkpoint, context, device, untouched, decoder, draft = loaded
+def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
+    checkpoint, context, device, untouched, decoder, draft, tower = loaded
+    # A step may run past its budget, to finish what cannot be broken.
+    most_rows = given.step_tokens + checkpoint.spec.longest_unbroken(context)
+    config = given.model_copy(update={"max_num_batched_tokens": most_rows})
     device.activate()
     memory = device.memory()
     decoder.group = form_group(config, channel, decoder.kernels)
 
-    limits = ModelLimits(checkpoint.spec.vocabulary_size, context, checkpoint.end_tokens)
+    limits = checkpoint.limits(context)
     runner = ModelRunner(decoder, device, config, context)
     draft_runner: ModelRunner | None = None
     if isinstance(draft, DraftHead):
@@ -175,6 +187,8 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
         # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
         for each in runners:
             warm_up(each, sampler, config, context)
+        if tower:
+            warm_up_tower(tower, context)
         loaded_bytes = untouched.free_bytes - memory.free_bytes
         step_bytes = memory.free_bytes - device.memory().free_bytes
 
@@ -184,4 +198,4 @@ def _join(config: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     allocate_caches(blocks)
     limits = replace(limits, max_model_len=layout.longest_sequence(blocks))
     cache = layout, blocks, footprint.cache_bytes(layout, blocks)
-    return Rank(config, checkpoint, channel, runner, sampler, limits, *cache, draft_runner)
+    return Rank(given, checkpoint, channel, runner, sampler, limits, *cache, draft_runner, tower)

@@ -8,6 +8,7 @@ from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.random_tensors import RandomTensors
 from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
 from lockstep.engine.checkpoint.views import viewed
+from lockstep.engine.checkpoint.vision import TEXT_ONLY
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.choice import NARROW_TYPES, choose_kernels
 from lockstep.engine.devices.device import Device, Gpu
@@ -20,6 +21,7 @@ from lockstep.engine.loading.precision import AT_LOAD, Precision
 from lockstep.engine.loading.reader import Reader
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.draft_heads import EagleHead, MTPHead
+from lockstep.engine.model.vision_tower import VisionTower
 from lockstep.engine.worker.memory import require_fit_on_gpu
 from lockstep.kernels.interface import Kernels
 
@@ -66,6 +68,24 @@ def load_draft(
     if isinstance(device, Gpu):
         torch.cuda.empty_cache()
     return decoder
+
+
+def load_tower(
+    config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, device: Device
+) -> VisionTower | None:
+    """It is never quantised at load."""
+    if not (vision := checkpoint.spec.vision):
+        return None
+    tower, format = vision.tower, checkpoint.format
+    source: TensorSource = RandomTensors(device.torch)
+    if config.load_format != "dummy":
+        source = TensorFiles(format.folder, viewed(format.tower_tensors(), tower.layout))
+    precision = Precision.of("auto", checkpoint.quantisation)
+    loader = _loader(config, source, precision, kernels, WHOLE, tower, tower.context_length)
+    try:
+        return VisionTower(vision, loader, device, config.step_tokens)
+    except StartupError as error:
+        raise StartupError(f"the vision tower: {error}; {TEXT_ONLY}") from error
 
 
 def _tensors(config: EngineConfig, format: Format, spec: ModelSpec, device: Device) -> TensorSource:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lockstep.engine.distributed.shard import Split
 from lockstep.kernels.interface import Kernels
@@ -43,6 +44,14 @@ class Sharded:
         ranks, _, share = self.whole.shape
         packed = self.whole.flatten()[: ranks * rows * share]
         return replace(self, whole=packed.view(ranks, rows, share))
+
+    def laid_out(self, rows: Tensor) -> Tensor:
+        """Some row-major `rows`, in this matrix's layout."""
+        if not self.is_rank_major:
+            return rows
+        ranks, _, share = self.whole.shape
+        padded = pad(rows, (0, ranks * share - rows.shape[1]))
+        return padded.view(len(rows), ranks, share).transpose(0, 1)
 
     def unpack(self, out: Tensor) -> None:
         """Copy a rank-major matrix to a row-major one."""

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from lockstep.engine.families.heads import LinearSpec, PoolingMode
 from lockstep.engine.families.spec import ModelSpec, MTPSpec
+from lockstep.engine.families.stored import Stored
 from lockstep.engine.text.conventions import Conventions
 
 LayerCount = Annotated[int, Field(gt=0, le=4096)]
@@ -28,6 +30,11 @@ class Family(BaseModel):
     def mtp_spec(self) -> MTPSpec | None:
         """The checkpoint's own multi-token-prediction head, if it has one."""
         return None
+
+    def classifier(self) -> tuple[PoolingMode, tuple[LinearSpec, ...]]:
+        """How its `ForSequenceClassification` form makes one logit."""
+        size = self.spec().hidden_size
+        return "lasttoken", (LinearSpec(Stored("score"), size, 1, has_bias=False),)
 
     def conventions(self, folder: Path) -> Conventions:
         return Conventions()

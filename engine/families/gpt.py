@@ -9,20 +9,12 @@ from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.blocks.feed_forward import MLPSpec
 from lockstep.engine.families.family import Family, LayerCount
-from lockstep.engine.families.keys import RopeKeys
+from lockstep.engine.families.keys import GELUS, Gelu, RopeKeys
 from lockstep.engine.families.rope import Share
 from lockstep.engine.families.spec import LayerSpec, ModelSpec
 from lockstep.engine.families.stored import Rename, Stored, TensorLayout, grouped, stacked
 from lockstep.engine.text.conventions import Conventions
-from lockstep.kernels.layout import Activation
 
-_GELUS: dict[str, Activation] = {
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_fast": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-}
-_Gelu = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 _STORED_MASKS: Rename = (r"\.(attn|attention)\.(masked_)?bias$", None)
 
 
@@ -33,7 +25,7 @@ class GPT2(Family):
     n_layer: LayerCount = 12
     n_head: PositiveInt = 12
     n_inner: PositiveInt | None = None
-    activation_function: _Gelu = "gelu_new"
+    activation_function: Gelu = "gelu_new"
     layer_norm_epsilon: PositiveFloat = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
@@ -47,6 +39,7 @@ class GPT2(Family):
             context_length=self.n_positions,
             embedding=Stored("wte"),
             position_embedding=Stored("wpe"),
+            positions=self.n_positions,
             layers=tuple(map(self._layer, range(self.n_layer))),
             final_norm=self._norm("ln_f"),
             output_head=Stored("lm_head"),
@@ -78,7 +71,7 @@ class GPT2(Family):
             up=Stored(f"{name}.mlp.c_fc"),
             down=Stored(f"{name}.mlp.c_proj"),
             size=self.n_inner or 4 * self.n_embd,
-            activation=_GELUS[self.activation_function],
+            activation=GELUS[self.activation_function],
             has_bias=True,
         )
         return LayerSpec((attention, mlp))
@@ -98,7 +91,7 @@ class GPTNeoX(RopeKeys):
     intermediate_size: PositiveInt
     num_hidden_layers: LayerCount
     num_attention_heads: PositiveInt
-    hidden_act: _Gelu = "gelu"
+    hidden_act: Gelu = "gelu"
     layer_norm_eps: PositiveFloat = 1e-5
     use_parallel_residual: bool = True
     attention_bias: bool = True
@@ -134,7 +127,7 @@ class GPTNeoX(RopeKeys):
             up=Stored(f"{name}.mlp.dense_h_to_4h"),
             down=Stored(f"{name}.mlp.dense_4h_to_h"),
             size=self.intermediate_size,
-            activation=_GELUS[self.hidden_act],
+            activation=GELUS[self.hidden_act],
             has_bias=True,
         )
         return ModelSpec(

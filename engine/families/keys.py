@@ -7,11 +7,19 @@ from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validato
 
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.rope import Rope, Share
+from lockstep.kernels.layout import Activation
 
 _Entry = TypeVar("_Entry")
 _OLD_LAYER_TYPES = {"attention": "full_attention", "mamba": "linear_attention"}
 _INFINITIES = (float("inf"), {"__float__": "Infinity"})  # the second is transformers' spelling
 
+GELUS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+Gelu = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"]
 LayerType = Literal["full_attention", "sliding_attention"]
 OR_OLD_LAYER_TYPE = BeforeValidator(lambda name: _OLD_LAYER_TYPES.get(str(name), name))
 HybridLayerType = Annotated[Literal["full_attention", "linear_attention"], OR_OLD_LAYER_TYPE]

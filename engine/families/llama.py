@@ -29,7 +29,7 @@ LAYER = "model.layers.{layer}"
 _DECODER_PREFIXES = TensorLayout(
     renames=(
         (r"^(model\.)?language_model\.lm_head\.", "lm_head."),
-        (r"^(model\.)?language_model\.(model\.)?", "model."),
+        (r"^(model\.)?(language|text)_model\.(model\.)?", "model."),
     )
 )
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.baichuan import Baichuan
+from lockstep.engine.families.bert import Bert, Roberta
 from lockstep.engine.families.chatglm import ChatGLM2
 from lockstep.engine.families.deepseek import DeepSeekV3, Glm4Moe, Glm4MoeLite, Hy3
 from lockstep.engine.families.falcon import Falcon
@@ -21,10 +22,18 @@ from lockstep.engine.families.phi3 import Phi3
 from lockstep.engine.families.qwen import Qwen, Qwen2, Qwen3, Qwen3Moe, Qwen3VL
 from lockstep.engine.families.qwen3_next import Qwen3Next, Qwen35, Qwen35Moe
 from lockstep.engine.families.smollm3 import SmolLM3
+from lockstep.engine.families.towers import (
+    Gemma3Tower,
+    Idefics3Tower,
+    Qwen3VLTower,
+    Qwen35Tower,
+    Tower,
+)
 from lockstep.engine.families.yuan import Yuan
 
 FAMILIES: dict[str, type[Family]] = {
     "baichuan": Baichuan,
+    "bert": Bert,
     "chatglm": ChatGLM2,
     "deepseek_v3": DeepSeekV3,
     "falcon": Falcon,
@@ -63,20 +72,32 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_vl_text": Qwen3VL,
     "refinedweb": Falcon,
     "refinedwebmodel": Falcon,
+    "roberta": Roberta,
     "smollm3": SmolLM3,
+    "xlm-roberta": Roberta,
     "yuan": Yuan,
 }
 
 WRAPPERS = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
     "kimi_k25": "kimi_k2",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
 }
-"""Multimodal types, of which the decoder is served. Each gives its `text_config`'s default type."""
+"""Multimodal types. Each gives its `text_config`'s default type."""
+
+TOWERS: dict[str, type[Tower]] = {
+    "gemma3": Gemma3Tower,
+    "idefics3": Idefics3Tower,
+    "qwen3_5": Qwen35Tower,
+    "qwen3_5_moe": Qwen35Tower,
+    "qwen3_vl": Qwen3VLTower,
+}
+"""Those of them that take images. The others are served as text models."""
 
 
 def family_for(model_type: object, config_path: Path) -> type[Family]:

@@ -170,3 +170,10 @@ class Rope(BaseModel):
         ramp = (np.arange(pairs) - fast) / (slow - fast or 1e-3)
         share: NDArray[np.floating] = 1 - ramp.clip(0, 1)
         return share
+
+
+class AxialRope(Rope):
+    """A vision tower's rope: half of the pairs follow a patch's row, and half its column."""
+
+    def _frequencies(self, channels: int, positions: int) -> NDArray[np.floating]:
+        return np.tile(super()._frequencies(channels // 2, positions), 2)

@@ -2,12 +2,15 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lockstep.engine.distributed.shard import WHOLE, Shard
 from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec, MatrixShape, NormSpec
+from lockstep.engine.families.heads import LinearSpec, PoolingSpec
 from lockstep.engine.families.stored import Stored, TensorLayout
 from lockstep.engine.kv_cache.spec import CacheGroups
+from lockstep.engine.multimodal.processors import ImageProcessor
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,21 @@ class ModelSpec:
     vocabulary_size: int
     hidden_size: int
     context_length: int  # what is served by default
+    longest_length: int = 0  # that it was trained for, if that is more
     embedding: Stored
     layers: tuple[LayerSpec, ...]
     final_norm: NormSpec
-    output_head: Stored
+    output_head: Stored | None
+    pooling: PoolingSpec | None = None  # in place of an output head
+    vision: "VisionSpec | None" = None
+    is_post_norm: bool = False  # whether each block's norm also replaces the stream, as in BERT
     ties_embedding: bool = False
     embedding_scale: float = 1.0
     rounds_embedding_scale: bool = False  # to the working type, as Gemma's own code does
-    position_embedding: Stored | None = None  # with a row for each of `context_length`
+    position_embedding: Stored | None = None
+    positions: int = 0  # its rows
+    type_embedding: Stored | None = None  # for the first and the second text of a pair
+    token_types: int = 0
     normalises_output_head: bool = False
     logit_softcap: float | None = None
     layout: TensorLayout = field(default_factory=TensorLayout)
@@ -54,10 +64,27 @@ class ModelSpec:
         which. Only the operator can know that the longer one is safe.
         """
         stretched = (each.rope.stretched_length for each in self.attention if each.rope)
-        return max([self.context_length, *stretched])
+        return max([self.context_length, self.longest_length, *stretched])
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return any(each.is_bidirectional for each in self.attention)
+
+    @property
+    def unbroken(self) -> Literal["prompts", "images"] | None:
+        """What must be computed in one step, because its tokens meet each other."""
+        if self.pooling and (self.is_bidirectional or self.pooling.modes != ("lasttoken",)):
+            return "prompts"
+        return "images" if self.vision and self.vision.are_tokens_bidirectional else None
+
+    def longest_unbroken(self, context: int) -> int:
+        """In tokens."""
+        if self.vision and self.unbroken == "images":
+            return self.vision.tower.context_length // self.vision.processor.merge_size**2
+        return context if self.unbroken else 0
 
     def shard(self, rank: int, size: int, exact: bool = True) -> Shard:
-        may_split = all(block.can_split_inputs for block in self.blocks)
+        may_split = all(block.can_split_inputs for block in self.blocks) and not self.is_post_norm
         return Shard(rank, size, splits_inputs=may_split and size > 1 and not exact)
 
     def matrices(self, shard: Shard = WHOLE) -> list[MatrixShape]:
@@ -73,13 +100,14 @@ class ModelSpec:
         """The embedding and the output head."""
         tables = [self.embedding] if self.ties_embedding else [self.embedding, self.output_head]
         width = shard.columns(self.vocabulary_size).width
-        return [MatrixShape(each.name, width, self.hidden_size) for each in tables]
+        return [MatrixShape(each.name, width, self.hidden_size) for each in tables if each]
 
     def parameters(self, shard: Shard = WHOLE) -> int:
         matrices = sum(each.size for each in self.matrices(shard) + self.token_tables(shard))
         others = sum(block.other_parameters(self.hidden_size, shard) for block in self.blocks)
         others += sum(bool(layer.output_scale) for layer in self.layers)
-        others += self.context_length * self.hidden_size * bool(self.position_embedding)
+        others += (self.positions + self.token_types) * self.hidden_size
+        others += sum(each.parameters for each in self.pooling.head) if self.pooling else 0
         return matrices + others + self.final_norm.parameters(self.hidden_size)
 
     def cache_groups(self, shard: Shard = WHOLE) -> CacheGroups:
@@ -118,3 +146,30 @@ class EagleSpec(ModelSpec):
     merge: Stored
     stream_norm: NormSpec | None  # if the stream itself is normalised, and not what attention reads
     draft_vocabulary_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectorSpec:
+    """Turns each square of a tower's patches into one row of the language model's stream."""
+
+    layer: int  # whose output it reads
+    averages: bool = False  # or else the square's patches stand side by side
+    merged_norm: NormSpec | None = None
+    linears: tuple[LinearSpec, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    """A vision tower, and how its features enter the language model.
+
+    The tower's embedding is a matrix for a patch's pixels, and its positions are a square.
+    """
+
+    tower: ModelSpec
+    processor: ImageProcessor
+    frames: int = 1  # copies of a still picture in each patch
+    # The first reads the tower's final norm, and gives an image token's embedding. Any others
+    # add to that token's stream, after one of the language model's layers each.
+    projectors: tuple[ProjectorSpec, ...]
+    are_tokens_bidirectional: bool = False  # whether a tile's tokens see each other
+    mrope_section: tuple[int, ...] = ()  # how many of rope's pairs follow time, row and column

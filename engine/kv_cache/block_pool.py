@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from hashlib import blake2b
 
+from lockstep.engine.request import Image
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 Name = bytes | str
@@ -12,17 +13,21 @@ Name = bytes | str
 
 
 class PrefixDigests:
-    """Names each full block of `tokens` by the salt and every token up to the block's end."""
+    """Names each full block of `tokens` by the salt, and every token and image up to its end."""
 
-    def __init__(self, salt: str, tokens: "array[int]") -> None:
+    def __init__(self, salt: str, tokens: "array[int]", images: Iterable[Image] = ()) -> None:
         """`tokens` may grow."""
         self._tokens = tokens
         self._digests = [blake2b(salt.encode(), digest_size=16).digest()]
+        self._images: dict[int, bytes] = {}  # by the block in which they begin
+        for image in images:
+            block = image.starts[0] // BLOCK_TOKENS
+            self._images[block] = self._images.get(block, b"") + image.digest
 
     def of(self, block: int) -> bytes:
-        while len(self._digests) <= block + 1:
-            start = (len(self._digests) - 1) * BLOCK_TOKENS
-            content = self._digests[-1] + self._tokens[start : start + BLOCK_TOKENS].tobytes()
+        while (next_block := len(self._digests) - 1) <= block:
+            tokens = self._tokens[next_block * BLOCK_TOKENS : (next_block + 1) * BLOCK_TOKENS]
+            content = self._digests[-1] + tokens.tobytes() + self._images.get(next_block, b"")
             self._digests.append(blake2b(content, digest_size=16).digest())
         return self._digests[block + 1]
 

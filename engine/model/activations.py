@@ -1,7 +1,7 @@
 """The decoder's working memory. Layers that ask for the same buffer share it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -60,6 +60,11 @@ class Activations:
         """The same memory, for a step of fewer tokens."""
         matrices = self._matrices.items()
         return Activations({key: it.first(tokens * key.rows_per_token) for key, it in matrices})
+
+    def rows(self, tokens: range) -> "Activations":
+        """The same memory, for some of the tokens. No matrix may be divided among ranks."""
+        matrices, own = self._matrices.items(), slice(tokens.start, tokens.stop)
+        return Activations({key: replace(it, whole=it.whole[own]) for key, it in matrices})
 
     def narrowed_to(self, tokens: Tensor, kept: Iterable[Buffer]) -> "Activations":
         """A step of just these `tokens`, whose rows move to the front of the `kept` buffers."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.blocks.attention import AttentionSpec
+from lockstep.engine.families.blocks.block import BlockSpec
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.kv_cache.layout import PoolSizes
 from lockstep.engine.kv_cache.spec import (
@@ -72,15 +73,14 @@ class KVCache:
         """For each of the model's blocks, a tensor `[blocks, ...]` for each cache that it reads."""
         undealt = {group: iter(tensor.unbind()) for group, tensor in self._groups.items()}
         layers: list[list[list[Tensor]]] = []
+
+        def tensors_of(block: BlockSpec) -> list[Tensor]:
+            if isinstance(block, AttentionSpec) and not block.caches(shard):
+                return layers[block.cache_of_layer or 0][0]
+            return [next(undealt[group]) for group in block.caches(shard)]
+
         for layer in spec.layers:
-            layers.append(
-                [
-                    layers[block.cache_of_layer][0]
-                    if isinstance(block, AttentionSpec) and block.cache_of_layer is not None
-                    else [next(undealt[group]) for group in block.caches(shard)]
-                    for block in layer.blocks
-                ]
-            )
+            layers.append(list(map(tensors_of, layer.blocks)))
         return [tensors for layer in layers for tensors in layer]
 
 

@@ -1,7 +1,7 @@
 """The decoder of every family. Each rank computes its own columns, and gathers the rest."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 
 from torch import Tensor
 
@@ -11,19 +11,30 @@ from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.engine.model.cache import KVCache
-from lockstep.engine.model.layers.block import Branch, ForwardPass, embedding_buffer
+from lockstep.engine.model.layers.block import (
+    NO_ROW_INPUTS,
+    Branch,
+    ForwardPass,
+    RowInputs,
+    embedding_buffer,
+)
+from lockstep.engine.model.pooler import Pooler
 from lockstep.engine.model.residual import ResidualStream, Sublayer
 from lockstep.kernels.operands import Batch, Matrix, Norm
 
 
 class Decoder:
-    """One rank's shard of a model: the embedding, the blocks of each layer, and the output head."""
+    """One rank's shard of a model: the embedding, the blocks of each layer, and the output head.
+
+    An encoder is the same, with attention that looks ahead, and a `pooler` for a head.
+    """
 
     def __init__(self, spec: ModelSpec, loader: WeightLoader) -> None:
         self.spec, self.shard, self.kernels = spec, loader.shard, loader.kernels
         self.group = RankGroup()  # until the ranks have met
         self.stream = ResidualStream(spec, self.shard)
         self.vocabulary = self.outputs = self.shard.columns(spec.vocabulary_size)
+        self.pooler = spec.pooling and Pooler(spec.pooling, loader)
         self._load_tables(loader)  # first, while there is most room for a passing copy of one
         self.sublayers = [
             sublayer
@@ -33,6 +44,7 @@ class Decoder:
         self.final_norm = loader.norm(spec.final_norm)
         loader.reader.refuse_leftovers(spec.unused)
         writers = [index for index, block in enumerate(spec.blocks) if block.caches(self.shard)]
+        writers += [spec.blocks.index(spec.attention[-1])] if spec.is_bidirectional else []
         self._last_writer = max(writers, default=0)
         self._taps: dict[int, list[int]] = {}  # by sublayer: where its input goes in `tapped`
         self.tapped: Buffer | None = None
@@ -62,11 +74,16 @@ class Decoder:
         cache: KVCache,
         x: Activations,
         wanted: Tensor | None = None,
+        inputs: RowInputs = NO_ROW_INPUTS,
     ) -> None:
         """Leave each token's final state in `x[normed]`, or only the `wanted` ones', end to end."""
-        step, results = self._begin_pass(tokens, batch, cache, x), list[tuple[Sublayer, Branch]]()
+        step = replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs)
+        results, layer = list[tuple[Sublayer, Branch]](), -1
         self._embed(step)
         for index, sublayer in enumerate(self.sublayers):
+            if sublayer.layer != layer:
+                layer = sublayer.layer
+                _add_image_features(step, layer)
             if not sublayer.is_parallel:
                 self.stream.add_and_norm(step, results, sublayer.norm)
                 results = []
@@ -102,13 +119,17 @@ class Decoder:
         self.embedding_scale = (
             loader.in_working_type(scale) if spec.rounds_embedding_scale else scale
         )
-        self.output_head = (
-            self.embedding
-            if spec.ties_embedding and not loader.reader.finds(spec.output_head)
-            else loader.token_table(spec.output_head, self.vocabulary, spec.normalises_output_head)
-        )
+        if (head := spec.output_head) and spec.ties_embedding and not loader.reader.finds(head):
+            self.output_head = self.embedding
+        elif head:
+            self.output_head = loader.token_table(
+                head, self.vocabulary, spec.normalises_output_head
+            )
         self.positions = spec.position_embedding and loader.token_table(
-            spec.position_embedding, WHOLE.columns(spec.context_length)
+            spec.position_embedding, WHOLE.columns(spec.positions)
+        )
+        self.token_types = spec.type_embedding and loader.token_table(
+            spec.type_embedding, WHOLE.columns(spec.token_types)
         )
 
     def _embed(self, step: ForwardPass) -> None:
@@ -116,9 +137,11 @@ class Decoder:
         self._look_up(step, hidden)
         for buffer in self._kept:
             kernels.norm(hidden, None, step.x[buffer])
-        if self.positions:
-            kernels.embed(step.batch.positions, self.positions, 0, step.normed)
-            kernels.norm(hidden, None, step.normed, addend=step.normed)
+        added = (self.token_types, step.inputs.token_types), (self.positions, step.batch.positions)
+        for table, rows in added:
+            if table and rows is not None:
+                kernels.embed(rows, table, 0, step.normed)
+                kernels.norm(hidden, None, step.normed, addend=step.normed)
 
     def _look_up(self, step: ForwardPass, out: Tensor) -> None:
         first_token = self.vocabulary.mine.start
@@ -143,12 +166,19 @@ class Decoder:
         x = step.x.narrowed_to(
             rows, (self.stream.hidden, self.stream.normed, *self._kept, *carried)
         )
-        batch = Batch(step.batch.slots[rows], step.batch.positions[rows], step.batch.block_tables)
-        return self._begin_pass(step.tokens[rows], batch, cache, x)
+        return self._begin_pass(step.tokens[rows], step.batch.of_rows(rows), cache, x)
 
     def _attributes(self) -> Iterator[object]:
         for owner in self, self.stream, *self.sublayers, *(each.block for each in self.sublayers):
             yield from vars(owner).values()
+
+
+def _add_image_features(step: ForwardPass, layer: int) -> None:
+    """Before the first layer they replace the embeddings, and before any later one they add."""
+    rows, features = step.inputs.image_rows, step.inputs.image_features
+    if features is not None and layer < len(features):
+        stream, new = step.hidden.whole, step.hidden.laid_out(features[layer])
+        stream[..., rows, :] = stream[..., rows, :] + new if layer else new
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:

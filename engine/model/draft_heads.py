@@ -88,6 +88,7 @@ class EagleHead(DraftHead):
         self.outputs = self.shard.columns(count := spec.draft_vocabulary_size)
         if reader.finds(spec.embedding):
             self.embedding = loader.token_table(spec.embedding, self.vocabulary)
+        assert spec.output_head
         if reader.finds(spec.output_head) or count != spec.vocabulary_size:
             self.output_head = loader.token_table(spec.output_head, self.outputs)
         ids = torch.arange(count) + reader.source.integers("model.d2t", count)

@@ -49,7 +49,7 @@ class ResidualStream:
     """The stream's buffers, and the step that joins each group of parallel blocks to the next."""
 
     def __init__(self, spec: ModelSpec, shard: Shard) -> None:
-        columns = shard.columns(spec.hidden_size)
+        columns, self._is_post_norm = shard.columns(spec.hidden_size), spec.is_post_norm
         self.hidden, self.normed = Buffer("hidden", columns), Buffer("normed", spec.hidden_size)
         if any(block.post_norm for block in spec.blocks):
             self.result = Buffer("branch", columns)
@@ -76,6 +76,8 @@ class ResidualStream:
                 branch.write(step, hidden.mine, adds=True)
             step.group.all_gather(hidden)
             kernels.norm(hidden.whole, norm, normed)
+        if self._is_post_norm:  # the other ranks' columns are gathered before they are next read
+            kernels.norm(normed[:, hidden.split.mine], None, hidden.mine)
 
     def _post_norm(self, step: ForwardPass, results: list[tuple[Sublayer, Branch]]) -> None:
         """Leave what the stream gains in `normed`. A norm sums whole rows, so each is gathered."""

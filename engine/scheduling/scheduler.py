@@ -167,7 +167,7 @@ class Scheduler:
             sequence.tokens.extend(token.id for token in output.tokens)
             self._generated_tokens += len(output.tokens)
             if chunk.samples or chunk.span.stop == sequence.final_length - 1:
-                output.finish_reason = sequence.finish_reason
+                output.finish_reason = "stop" if output.vector else sequence.finish_reason
         if output.is_last:
             self.remove(request_id)
         return True
@@ -188,9 +188,9 @@ class Scheduler:
     def _continue(self, sequences: list[Sequence], budget: int) -> list[Chunk]:
         chunks = []
         for sequence in sequences:
-            if budget == 0 or sequence.slot == NO_SLOT:  # preempted, as is every less urgent one
+            if budget <= 0 or sequence.slot == NO_SLOT:  # preempted, as is every less urgent one
                 break
-            count = min(sequence.uncomputed_tokens, budget)
+            count = sequence.chunk_tokens(budget)
             if self._grow(sequence):
                 chunks.append(self._advance(sequence, count))
                 budget -= count
@@ -206,7 +206,7 @@ class Scheduler:
                 if not (passer := self._start_ahead_of(stuck)):
                     break
                 sequence = passer
-            count = min(sequence.uncomputed_tokens, budget)
+            count = sequence.chunk_tokens(budget)
             chunks.append(self._advance(sequence, count))
             budget -= count
         return chunks
@@ -284,9 +284,14 @@ class Scheduler:
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
         request, unscored, is_new = sequence.request, sequence.unscored, sequence.blocks.is_new
         updates = self.cache.advance(sequence.blocks, start, stop, self._digests_to_keep(sequence))
+        span = Span(sequence.slot, start, stop, *updates, request.second_segment)
+        if images := sequence.images:
+            span = span._replace(
+                tiles=images.runs_in(start, stop), rope_shift=images.rope_shift(start)
+            )
         chunk = Chunk(
             request,
-            Span(sequence.slot, start, stop, *updates),
+            span,
             initial_tokens=sequence.tokens[:] if is_new else None,
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,

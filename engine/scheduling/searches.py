@@ -21,7 +21,7 @@ from lockstep.engine.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_Key = tuple[tuple[int, ...], str, str]  # the prompt, the salt and the settings
+_Key = tuple[tuple[int, ...], bytes, str, str]  # the prompt, its images, the salt and the settings
 
 
 @dataclass
@@ -59,7 +59,8 @@ class BeamSearches:
             return self._scheduler.add(replace(request, params=params))
         if search is None:
             settings = request.params.model_dump_json(exclude={"seed"})
-            key = (tuple(request.prompt), request.cache_salt, settings)
+            images = b"".join(image.digest for image in request.images)
+            key = (tuple(request.prompt), images, request.cache_salt, settings)
             search = self._by_key.get(key) or self._begin(key, request)
         search.requests[request.id] = request
         search.queued[request.id] = None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lockstep.engine.kv_cache.block_pool import Name, PrefixDigests
 from lockstep.engine.kv_cache.manager import Allocation
 from lockstep.engine.limits import ModelLimits
+from lockstep.engine.multimodal.layout import ImageLayout
 from lockstep.engine.request import FinishReason, Request
 from lockstep.kernels.layout import BLOCK_TOKENS
 
@@ -29,11 +30,13 @@ class _Prompt(NamedTuple):
 
     tokens: "array[int]"
     digests: PrefixDigests
+    images: ImageLayout | None
 
     @classmethod
     def of(cls, request: Request) -> "_Prompt":
         tokens = array("i", request.prompt)
-        return cls(tokens, PrefixDigests(request.cache_salt, tokens))
+        images = ImageLayout(request.images) if request.images else None
+        return cls(tokens, PrefixDigests(request.cache_salt, tokens, request.images), images)
 
 
 class Sequence:
@@ -49,7 +52,8 @@ class Sequence:
         self.final_length = limits.final_length(request)
         self.stop_tokens = limits.stop_tokens(request.params)
         self._prompt: _Prompt = sibling._prompt if sibling else _Prompt.of(request)
-        self.tokens, self.digests = self._prompt
+        self.tokens, self.digests, self.images = self._prompt
+        self._unbroken = limits.unbroken
         if request.generated:
             self.stop_sharing()
             self.tokens.extend(request.generated)
@@ -71,7 +75,7 @@ class Sequence:
         """Copy the prompt, so that a reply can follow it. One that only waits needs no copy."""
         if self.tokens is self._prompt.tokens:
             self.tokens = self.tokens[:]
-            self.digests = PrefixDigests(self.request.cache_salt, self.tokens)
+            self.digests = PrefixDigests(self.request.cache_salt, self.tokens, self.request.images)
             self.digests.adopt(self._prompt.digests, len(self.tokens) // BLOCK_TOKENS)
 
     @property
@@ -97,6 +101,14 @@ class Sequence:
     def uncomputed_tokens(self) -> int:
         """Tokens that are not in the cache yet, but for the final one, which is never fed back."""
         return min(self.length, self.final_length - 1) - self.computed_tokens
+
+    def chunk_tokens(self, budget: int) -> int:
+        """Its next chunk's length, which goes past `budget` to finish what cannot be broken."""
+        if self._unbroken == "prompts" or self.uncomputed_tokens <= budget:
+            return self.uncomputed_tokens
+        stop = self.computed_tokens + budget
+        cut = self.images.runs_in(stop - 1, stop) if self.images and self._unbroken else ()
+        return (cut[0].stop if cut else stop) - self.computed_tokens
 
     @property
     def known_computed_tokens(self) -> int:

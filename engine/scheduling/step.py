@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lockstep.engine.kv_cache.block_table import TableUpdate
 from lockstep.engine.kv_cache.recurrent_state import StateUpdate
+from lockstep.engine.multimodal.layout import TileRun
 from lockstep.engine.request import Output, Request, Token
 
 
@@ -18,6 +19,9 @@ class Span(NamedTuple):
     stop: int
     tables: tuple[TableUpdate, ...] = ()  # the full pool's, and then each window's
     state: StateUpdate | None = None
+    second_segment: int = 0  # as in `Request`
+    tiles: tuple[TileRun, ...] = ()  # the runs of image tokens that it meets
+    rope_shift: int = 0  # at `start`, from those that came before
 
     @property
     def length(self) -> int:
@@ -41,7 +45,7 @@ class Chunk:
     span: Span
     initial_tokens: "array[int] | None"  # every token so far, when the slot is newly taken
     scored: range  # positions whose logits score the next prompt token
-    samples: bool  # whether the last position's logits yield a new token
+    samples: bool  # whether its last position yields a new token, or ends a prompt to pool
     generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it
     draft: Draft | None = None
 

@@ -49,7 +49,7 @@ class Speculation:
         if not (self._proposers and step) or (rows := step.tokens) >= self._full_rows:
             return None
         config = self._scheduler.config
-        spare_rows = min(MOST_SPECULATIVE_ROWS, config.step_tokens) - rows
+        spare_rows = max(0, min(MOST_SPECULATIVE_ROWS, config.step_tokens) - rows)
         most = min(config.num_speculative_tokens, spare_rows // len(step))
         return DraftBudget(most, 1 / self._full_rows, rows, self._steps)
 

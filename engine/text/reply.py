@@ -32,6 +32,7 @@ class Reply:
         self.prompt_tokens = PlacedTokens()  # the first, and those that have been scored
         self.generated: list[int] = []
         self.cached_tokens = 0
+        self.vector = b""
         self.logprob = 0.0  # of the generated tokens, if asked for
         params = request.params
         self._tokenizer = tokenizer
@@ -49,7 +50,7 @@ class Reply:
             self.prompt_tokens.append(Token(self.request.prompt[0]))
         for token in output.prompt_tokens:
             self.prompt_tokens.append(token)
-        self.cached_tokens = output.cached_tokens
+        self.cached_tokens, self.vector = output.cached_tokens, output.vector
         delta = Delta()
         for count, token in enumerate(output.tokens, start=1):
             self.generated.append(token.id)

@@ -6,6 +6,7 @@ only the sampler, which runs on the leader alone, so a failure there leaves the 
 
 import logging
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep.engine.distributed.channel import Channel
@@ -121,7 +123,8 @@ class Executor:
         command = ExecuteModel([chunk.span for chunk in step], logit_rows)
         send_command(self._channel, command)
 
-        for number, logits in enumerate(self.runner.run(command, self.sampler.table.history)):
+        groups = self.runner.run(command, self.sampler.table.history, _image_features(step))
+        for number, logits in enumerate(groups):
             if number < len(scored):
                 index, positions = scored[number]
                 with self._isolated(output := flight.outputs[index]):
@@ -138,11 +141,15 @@ class Executor:
     def _fill_slot(self, chunk: Chunk, output: Output) -> None:
         if chunk.initial_tokens is None:
             return
-        # Other requests may share the blocks computed from these, even if this one fails.
-        slot, tokens = chunk.span.slot, np.frombuffer(chunk.initial_tokens, np.int32)
-        self.sampler.table.history[slot, : len(tokens)] = self.runner.device.upload(tokens)
+        tokens = self._fill_history(chunk.span.slot, chunk.initial_tokens)
         with self._isolated(output):
-            self.sampler.configure(slot, chunk.request, tokens)
+            self.sampler.configure(chunk.span.slot, chunk.request, tokens)
+
+    def _fill_history(self, slot: int, given: "array[int]") -> NDArray[np.int32]:
+        """Other requests may share the blocks computed from these, even if this one fails."""
+        tokens = np.frombuffer(given, np.int32)
+        self.sampler.table.history[slot, : len(tokens)] = self.runner.device.upload(tokens)
+        return tokens
 
     def _place_drafts(self, step: Step) -> dict[str, Tensor]:
         """Put the drafts into the history, and return copies: the draws will replace them."""
@@ -191,6 +198,18 @@ class Executor:
                     result = self.sampler.sample(logits[row, None], [chunk], masks)
                     draws.append((_Pending(output, result), 0))
             return draws
+
+
+def _image_features(step: Step) -> Tensor | None:
+    """`[projectors, image rows, hidden_size]`, on the host."""
+    pieces = [
+        chunk.request.image_features[run.image][run.tile][
+            :, max(0, chunk.span.start - run.start) : chunk.span.stop - run.start
+        ]
+        for chunk in step
+        for run in chunk.span.tiles
+    ]
+    return torch.cat(pieces, dim=1) if pieces else None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from lockstep.engine.model.cache import KVCache
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.scheduling.step import Span
 from lockstep.engine.worker.commands import ExecuteModel
+from lockstep.engine.worker.row_inputs import RowInputBuffers
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 from lockstep.kernels.operands import NO_BLOCK, Batch
 
@@ -50,7 +51,9 @@ class ModelRunner:
         self._starts = self._inputs.new_zeros(config.max_num_seqs + 1)
         self._table_shape = config.max_num_seqs + 1, blocks_for(context)
         self._activations = Activations.allocate(decoder.buffers, decoder.shard, kernels, tokens)
-        self._logits = torch.empty(self.max_logit_rows, decoder.outputs.total, device=device.torch)
+        self._row_inputs = RowInputBuffers(decoder, device, tokens)
+        outputs = 0 if decoder.pooler else decoder.outputs.total
+        self._logits = torch.empty(self.max_logit_rows, outputs, device=device.torch)
         captures = decoder.group.can_be_captured_by(kernels) and not config.enforce_eager
         sizes = kernels.capture_sizes if captures else ()
         mixed_sizes = kernels.mixed_capture_sizes if captures else ()
@@ -98,8 +101,12 @@ class ModelRunner:
         """Call it before leaving the group: NCCL would wait for ever on a graph that exists."""
         self._graphs = {}
 
-    def run(self, command: ExecuteModel, history: Tensor | None) -> Iterator[Tensor]:
+    def run(
+        self, command: ExecuteModel, history: Tensor | None, image_features: Tensor | None = None
+    ) -> Iterator[Tensor]:
         """Yield each group's logits, valid on the leader until the next. Ask for them all.
+
+        A model that pools yields the rows' final states instead.
 
         Tokens come from the leader's `history`, `[slots, positions]`, where the sampler left
         them, so a step can be planned before its inputs are known.
@@ -116,13 +123,15 @@ class ModelRunner:
         count = len(slots)
         is_mixed = bool(self._mixed_sizes) and count > len(command.spans)
         sizes = self._mixed_sizes if is_mixed else self._sizes
-        size = next((size for size in sizes if size >= count), None)
+        has_images = any(span.tiles for span in command.spans)
+        size = None if has_images else next((size for size in sizes if size >= count), None)
         padding = (size or count) - count
         inputs = self._inputs[:, : count + padding]
         places = [slots + [self._spare_slot] * padding, positions + [0] * padding]
         if STATE in self.cache.sizes:
             places += self._state_blocks(command.spans, padding)
         inputs[1 : 1 + len(places)] = self.device.upload(places)
+        self._row_inputs.fill(command.spans, padding)
         tokens = inputs[0, :count]  # padding keeps old tokens: any will do
         if history is not None:
             tokens.copy_(history[:, self.token_lead :][inputs[1, :count], inputs[2, :count]])
@@ -134,9 +143,15 @@ class ModelRunner:
                 captured = self._starts[: size + 1]
                 captured.copy_(self.device.upload(starts + [count] * (len(captured) - len(starts))))
             self._graphs[_Shape(size, is_mixed)]()
+        elif has_images:
+            tokens, batch = self._batch(count, self.device.upload(starts))
+            batch, images = self._row_inputs.with_images(batch, command.spans, image_features)
+            self.decoder.forward(
+                tokens, batch, self.cache, self._activations.first(count), None, images
+            )
         elif count == len(command.spans):
             self._forward(count)()
-        elif len(logit_rows) > 1 or self._needs_every_row:
+        elif len(logit_rows) > 1 or logit_rows == [list(range(count))] or self._needs_every_row:
             self._forward(count, self.device.upload(starts))()
         else:
             wanted = logit_rows[0] if logit_rows else []
@@ -161,7 +176,10 @@ class ModelRunner:
     def _compute_logits(self, rows: list[int]) -> Tensor:
         decoder, count = self.decoder, len(rows)
         states, logits = self._activations[decoder.stream.normed], self._logits[:count]
-        if rows != list(range(count)):
+        are_first = rows == list(range(count))
+        if decoder.pooler:
+            return states[:count] if are_first else states.index_select(0, self.device.upload(rows))
+        if not are_first:
             decoder.compute_logits(states.index_select(0, self.device.upload(rows)), logits)
         elif self._captures_logits:
             if count not in self._logit_graphs:
@@ -194,7 +212,13 @@ class ModelRunner:
     def _forward(
         self, count: int, starts: Tensor | None = None, wanted: Tensor | None = None
     ) -> Callable[[], None]:
-        tokens, slots, positions, sources, targets = self._inputs[:, :count]
-        batch = Batch(slots, positions, self.cache.tables[FULL], starts, None, sources, targets)
+        tokens, batch = self._batch(count, starts)
+        batch, inputs = self._row_inputs.added_to(batch)
         x = self._activations.first(count)
-        return partial(self.decoder.forward, tokens, batch, self.cache, x, wanted)
+        return partial(self.decoder.forward, tokens, batch, self.cache, x, wanted, inputs)
+
+    def _batch(self, count: int, starts: Tensor | None) -> tuple[Tensor, Batch]:
+        """The first rows' tokens, and their batch."""
+        tokens, slots, positions, sources, targets = self._inputs[:, :count]
+        tables = self.cache.tables[FULL]
+        return tokens, Batch(slots, positions, tables, starts, None, sources, targets)

@@ -1,14 +1,22 @@
 """Runs steps of every size before the first request, to compile kernels and to measure memory."""
 
+import math
 from array import array
+from collections import deque
+from dataclasses import replace
+
+import numpy as np
+import torch
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.model.vision_tower import VisionTower
+from lockstep.engine.multimodal.layout import TileRun
 from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.step import Chunk, Span, Step
-from lockstep.engine.worker.executor import Executor
 from lockstep.engine.worker.model_runner import ModelRunner
+from lockstep.engine.worker.pooling_executor import executor_for
 
 _EVERY_FEATURE = SamplingParams(
     top_k=2,
@@ -24,9 +32,28 @@ _PLAIN = SamplingParams(repetition_penalty=1.1)
 
 def warm_up(runner: ModelRunner, sampler: Sampler, config: EngineConfig, context: int) -> None:
     """Run steps of every size. Each rank does so on its own, in the spare block."""
-    executor = Executor(runner, sampler, Channel(), isolates_failures=False)
-    for chunks in _steps(config, context):
+    executor = executor_for(runner)(runner, sampler, Channel(), isolates_failures=False)
+    steps, spec = _steps(config, context), runner.decoder.spec
+    if spec.vision:
+        steps.append([_as_image(steps[-1][0], len(spec.vision.projectors), spec.hidden_size)])
+    for chunks in steps:
         executor.launch(Step(chunks)).await_device()
+
+
+@torch.inference_mode()
+def warm_up_tower(tower: VisionTower, context: int) -> None:
+    """Encode the largest square tile."""
+    processor = tower.spec.processor
+    tokens = min(context, tower.spec.tower.context_length // processor.merge_size**2)
+    edge = math.isqrt(tokens) * processor.token_pixels
+    deque(tower.encode(np.zeros((edge, edge, 3), np.uint8)), maxlen=0)
+
+
+def _as_image(chunk: Chunk, projectors: int, width: int) -> Chunk:
+    length = chunk.span.length
+    request = replace(chunk.request, image_features=(torch.zeros(1, projectors, length, width),))
+    span = chunk.span._replace(tiles=(TileRun(0, length, length, 0, 0),))
+    return replace(chunk, request=request, span=span)
 
 
 def _steps(config: EngineConfig, context: int) -> list[list[Chunk]]:

@@ -75,7 +75,7 @@ class Attention:
         tile = _tile(self._hardware, _padded(heads.size))
         constants = {
             "TILE_TOKENS": tile.queries // tile.heads_of(heads),
-            "MOST_SPLIT_TOKENS": _MOST_SPLIT_TOKENS,
+            "MOST_SPLIT_TOKENS": _MOST_SPLIT_TOKENS if batch.last_keys is None else 0,
         }
         return plan, Launch(plan_attention, (1,), arguments, constants | _spans(heads))
 
@@ -92,6 +92,7 @@ class Attention:
     ) -> list[Launch]:
         """Decode and its merge, and then prefill, unless no sequence can need it.
 
+        Queries that look ahead are never split.
         With `rope`, which has more of the queries and of the keys, `cache` holds latents.
         """
         assert batch.plan is not None
@@ -115,7 +116,7 @@ class Attention:
                 (
                     *(qkv, qkv.stride(0), cache, *(rope or (None, None))),
                     *(slopes, sinks if partials is None else None),
-                    *(batch.slots, batch.positions, tables, tables.stride(0)),
+                    *(batch.slots, batch.positions, batch.last_keys, tables, tables.stride(0)),
                     *(sequences, plan.starts, items, plan.entries, partials, out, out.stride(0)),
                 ),
                 shape
@@ -136,20 +137,20 @@ class Attention:
                 },
             )
 
+        tiles = tokens // (tile.queries // tile_heads) + min(sequences, resident)
+        prefill = launch(tiles, plan.prefill_tiles, None)
+        if batch.last_keys is not None:
+            return [prefill]
         merged = (self._partials, batch.positions, sequences, plan.starts, plan.split_tokens)
-        launches = [
-            launch(min(resident, most_entries), plan.split_items, self._partials),
-            Launch(
-                merge_spans,
-                (heads.queries, min(tokens, _MOST_MERGING_PROGRAMS)),
-                (*merged, plan.entries, sinks, out, out.stride(0)),
-                shape | {"num_warps": 1},
-            ),
-        ]
-        if batch.starts is not None or most_entries > self._workspace_entries(heads):
-            tiles = tokens // (tile.queries // tile_heads) + min(sequences, resident)
-            launches.append(launch(tiles, plan.prefill_tiles, None))
-        return launches
+        decode = launch(min(resident, most_entries), plan.split_items, self._partials)
+        merge = Launch(
+            merge_spans,
+            (heads.queries, min(tokens, _MOST_MERGING_PROGRAMS)),
+            (*merged, plan.entries, sinks, out, out.stride(0)),
+            shape | {"num_warps": 1},
+        )
+        may_prefill = batch.starts is not None or most_entries > self._workspace_entries(heads)
+        return [decode, merge, prefill] if may_prefill else [decode, merge]
 
     def _workspace_entries(self, heads: Heads) -> int:
         """How many the workspace has. An entry holds what one token's heads made of one span."""

@@ -85,7 +85,10 @@ def _spans_read(
     return first, tl.cdiv(position + count, SPAN) - first
 
 
-@triton.jit(do_not_specialize=["sequences"], do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(
+    do_not_specialize=["sequences"],
+    do_not_specialize_on_alignment=["slots", "positions", "last_keys"],
+)
 def attend(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -96,6 +99,7 @@ def attend(
     sinks: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    last_keys: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     sequences: tl.tensor,
@@ -163,10 +167,15 @@ def attend(
             peak = tl.full((TILE_QUERIES, 1), _LOWEST, tl.float32)
             total = tl.zeros((TILE_QUERIES, 1), tl.float32)
             blend = tl.zeros((TILE_QUERIES, PADDED), tl.float32)
-            first_span, spans = _spans_read(first_position, tokens, WINDOW, SPAN)
+            if last_keys is None:
+                last_key, reach = None, tokens
+            else:
+                last_key = tl.load(last_keys + token, is_query, 0)
+                reach = tl.load(last_keys + start + skipped + tokens - 1) + 1 - first_position
+            first_span, spans = _spans_read(first_position, reach, WINDOW, SPAN)
             for span in range(first_span, first_span + spans):
                 span_peak, span_total, span_blend = _attend_span(
-                    queries, rotated, first_position, tokens, nth_token, slope,
+                    queries, rotated, first_position, reach, nth_token, last_key, slope,
                     cache, rope_keys, kv_head, table, span,
                     SIZE, ROPE, WINDOW, SPAN, KEY_VALUES, SCALE, SOFTCAP, TILE_KEYS, BLOCK_TOKENS,
                 )  # fmt: skip
@@ -177,7 +186,7 @@ def attend(
             tl.store(targets, _normalised(total, blend).to(out.dtype.element_ty), inside)
         else:
             peak, total, blend = _attend_span(
-                queries, rotated, first_position, tokens, nth_token, slope,
+                queries, rotated, first_position, tokens, nth_token, None, slope,
                 cache, rope_keys, kv_head, table, first_span + item % spans,
                 SIZE, ROPE, WINDOW, SPAN, KEY_VALUES, SCALE, SOFTCAP, TILE_KEYS, BLOCK_TOKENS,
             )  # fmt: skip
@@ -193,8 +202,9 @@ def _attend_span(
     queries: tl.tensor,
     rope_queries: tl.tensor,
     first_position: tl.tensor,
-    tokens: tl.tensor,
+    reach: tl.tensor,  # how many keys from `first_position` on some query sees
     nth_token: tl.tensor,
+    last_key: tl.tensor,
     slope: tl.tensor,
     cache: tl.tensor,
     rope_keys: tl.tensor,
@@ -214,7 +224,7 @@ def _attend_span(
     """The highest score, the sum of weights relative to it, and the values summed by weight."""
     oldest_key = tl.maximum(first_position - WINDOW + 1, 0)
     start = tl.maximum(span * SPAN, oldest_key // TILE_KEYS * TILE_KEYS)
-    end = tl.minimum(span * SPAN + SPAN, first_position + tokens)
+    end = tl.minimum(span * SPAN + SPAN, first_position + reach)
     peak = tl.full((queries.shape[0],), _LOWEST, tl.float32)
     total = tl.zeros((queries.shape[0],), tl.float32)
     blend = tl.zeros(queries.shape, tl.float32)
@@ -239,9 +249,12 @@ def _attend_span(
         age = (first_position + nth_token)[:, None] - key[None, :]
         if slope is not None:
             scores -= slope[:, None] * age.to(tl.float32)
+        if last_key is not None:
+            is_seen = (key[None, :] <= last_key[:, None]) & (age < WINDOW)
+            scores = tl.where(is_seen, scores, float("-inf"))
         # Only a tile at the diagonal, or at the window's far edge, has keys to hide.
-        if (first_key + TILE_KEYS > first_position) | (
-            first_key < first_position + tokens - WINDOW
+        elif (first_key + TILE_KEYS > first_position) | (
+            first_key < first_position + reach - WINDOW
         ):
             scores = tl.where(age.to(tl.uint32) < WINDOW, scores, float("-inf"))  # the future wraps
 

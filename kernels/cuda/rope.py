@@ -34,6 +34,7 @@ def rope_and_cache(
             norm and norm.epsilon,
             batch.slots,
             batch.positions,
+            batch.rope_positions,
             tables,
             cache,
             tables.stride(0),
@@ -125,7 +126,7 @@ def _store_halves(
     tl.store(heads + SIZE // 2 + element, second, is_head & (element < SIZE // 2))
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions", "rope_positions"])
 def _rope_and_cache(
     qkv: tl.tensor,
     rotations: tl.tensor,
@@ -134,6 +135,7 @@ def _rope_and_cache(
     epsilon: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    rope_positions: tl.tensor,
     block_tables: tl.tensor,
     cache: tl.tensor,
     table_stride: tl.tensor,
@@ -158,7 +160,8 @@ def _rope_and_cache(
         is_normed = is_head if NORMS_VALUES else ~is_value
         first, second = _normed(first, second, gain, is_normed, epsilon, SIZE)
     if rotations is not None:
-        new_first, new_second = _rotated(first, second, rotations + position * SIZE, SIZE)
+        row = position if rope_positions is None else tl.load(rope_positions + token)
+        new_first, new_second = _rotated(first, second, rotations + row * SIZE, SIZE)
         first, second = tl.where(is_value, first, new_first), tl.where(is_value, second, new_second)
     if query_scales is not None:
         scale = tl.where(is_query, tl.load(query_scales + position), 1.0)

@@ -179,6 +179,7 @@ WRAPPERS = {
         },
         TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
     ),
+    "idefics3": ("llama", {}, TOWER),
     "mistral3": ("ministral3", MINISTRAL, TOWER | {"model_type": "pixtral", "head_dim": 8}),
     "kimi_k25": ("deepseek_v3", LATENT | {"attention_bias": True}, TOWER),
     "qwen3_5": ("qwen3_5_text", DELTA | {"rope_parameters": MROPE}, QWEN_TOWER),
@@ -192,7 +193,7 @@ WRAPPERS = {
 LINES = [*TEXT_MODELS, *WRAPPERS]
 
 
-def random_line(name, **changes):
+def random_line(name, wrapper=None, **changes):
     """Every gain, bias, sink and scale is moved off its starting value, and fits in bfloat16."""
     torch.manual_seed(0)
     if name in WRAPPERS:
@@ -200,6 +201,7 @@ def random_line(name, **changes):
         text = COMMON | {"model_type": kind} | text | changes
         keys, make = {"text_config": text, "vision_config": tower}, AutoModelForImageTextToText
         keys |= {"tie_word_embeddings": name.startswith("gemma")}
+        keys |= wrapper or {}
         if name == "kimi_k25":
             keys |= {"projection_hidden_size": 16}
     else:

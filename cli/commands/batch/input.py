@@ -33,9 +33,16 @@ _SETTINGS = (SamplingSettings.model_fields.keys() - {"priority"}) | {
 }
 
 
+_Route = Literal[
+    "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/v1/score"
+]
+
+
 def _route(url: Any) -> str:
     """A line's route. Azure's files leave out `/v1`, and some name a host, which is dropped."""
-    return "/v1/" + urlsplit(str(url)).path.lower().strip("/").removeprefix("v1/")
+    return "/v1/" + urlsplit(str(url)).path.lower().strip("/").removeprefix("v1/").removeprefix(
+        "v2/"
+    )
 
 
 class Call(BaseModel):
@@ -43,7 +50,7 @@ class Call(BaseModel):
 
     custom_id: str = Field(min_length=1, max_length=1024)
     method: Annotated[Literal["POST"], BeforeValidator(lambda word: str(word).upper())] = "POST"
-    url: Annotated[Literal["/v1/chat/completions", "/v1/completions"], BeforeValidator(_route)]
+    url: Annotated[_Route, BeforeValidator(_route)]
     body: dict[str, Any]
 
     @property

@@ -19,7 +19,7 @@ _SPELLINGS = {"grammar": "output_config.format", "stop": "stop_sequences", "para
 
 def anthropic_routes(catalog: Catalog) -> list[Route]:
     async def messages(request: Request) -> Response:
-        body = await read_body(request, MessagesBody)
+        body = await read_body(request, MessagesBody, may_hold_images=True)
         model = await caller_of(request).model(body.model)
         settings = body.sampling_settings() | {"stop": body.stop_sequences + body.stop}
         with naming_the_field(_SPELLINGS):
@@ -28,7 +28,7 @@ def anthropic_routes(catalog: Catalog) -> list[Route]:
         return await Message(model, body, turn).respond()
 
     async def count_tokens(request: Request) -> Response:
-        body = await read_body(request, CountBody)
+        body = await read_body(request, CountBody, may_hold_images=True)
         model = await caller_of(request).model(body.model)
         with naming_the_field(_SPELLINGS):
             tokens = await model.encode_chat(await asyncio.to_thread(body.chat_request))

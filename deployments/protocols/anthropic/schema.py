@@ -1,10 +1,10 @@
 """The bodies of `/v1/messages`, and the chat that each asks for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field
 
 from lockstep.deployments.http.notices import note_ignored
 from lockstep.deployments.protocols.body import Body, Json, ReplyBody
@@ -36,18 +36,52 @@ class TextBlock(BaseModel):
     type: Literal["text"]
     text: str
 
-    @model_validator(mode="before")
-    @classmethod
-    def _a_reference_is_its_tool_s_name(cls, block: Any) -> Any:
-        is_reference = isinstance(block, dict) and block.get("type") == "tool_reference"
-        return {"type": "text", "text": block.get("tool_name")} if is_reference else block
-
 
 Texts = Annotated[
     list[TextBlock],
     Field(max_length=_MAX_BLOCKS, fail_fast=True),
     BeforeValidator(_as_blocks, json_schema_input_type=str | list[TextBlock]),
 ]
+
+
+class Base64Source(BaseModel):
+    type: Literal["base64"]
+    data: str  # whose own bytes tell its format, whatever `media_type` says
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(BaseModel):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(BaseModel):
+    type: Literal["image"]
+    source: Base64Source | UrlSource = Field(discriminator="type")
+
+
+def _as_text_if_a_reference(block: Any) -> Any:
+    is_reference = isinstance(block, dict) and block.get("type") == "tool_reference"
+    return {"type": "text", "text": block.get("tool_name")} if is_reference else block
+
+
+ResultBlock = Annotated[
+    TextBlock | ImageBlock, Field(discriminator="type"), BeforeValidator(_as_text_if_a_reference)
+]
+
+
+def _parts(blocks: Iterable[BaseModel]) -> list[Json]:
+    """The texts and the pictures among them, as a `ChatMessage` takes those."""
+    return [
+        {"type": "image_url", "image_url": it.source.url}
+        if isinstance(it, ImageBlock)
+        else it.model_dump()
+        for it in blocks
+        if isinstance(it, TextBlock | ImageBlock)
+    ]
 
 
 class ThinkingBlock(BaseModel):
@@ -65,16 +99,26 @@ class ToolUseBlock(BaseModel):
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts | None = None
+    content: (
+        Annotated[
+            list[ResultBlock],
+            Field(max_length=_MAX_BLOCKS, fail_fast=True),
+            BeforeValidator(_as_blocks, json_schema_input_type=str | list[ResultBlock]),
+        ]
+        | None
+    ) = None
     is_error: bool | None = None
 
     def as_message(self) -> ChatMessage:
-        text = "Error: " * bool(self.is_error) + _joined(self.content or [])
-        return ChatMessage(role="tool", content=text, tool_call_id=self.tool_use_id)
+        parts, call_id = _parts(self.content or []), self.tool_use_id
+        message = ChatMessage(role="tool", content=parts, tool_call_id=call_id)
+        message.content = "Error: " * bool(self.is_error) + message.content
+        return message
 
 
 ContentBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+    TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
 ]
 
 
@@ -95,7 +139,7 @@ class InputMessage(BaseModel):
         thoughts = (it.thinking for it in self.content if isinstance(it, ThinkingBlock))
         yield ChatMessage(
             role=self.role,
-            content=_joined([it for it in self.content if isinstance(it, TextBlock)]),
+            content=_parts(self.content),
             reasoning_content="".join(thoughts) or None,
             tool_calls=[
                 ToolCall(id=it.id, function=CalledFunction(name=it.name, arguments=it.input))
@@ -195,7 +239,3 @@ class CountBody(ReplyBody):
 class MessagesBody(CountBody):
     max_tokens: TokenCount
     stop_sequences: list[StopString] = Field([], max_length=256, fail_fast=True)
-
-
-def _joined(blocks: list[TextBlock]) -> str:
-    return "\n".join(block.text for block in blocks)

@@ -19,7 +19,7 @@ from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.openai.logprobs import prompt_logprobs
 from lockstep.deployments.protocols.openai.schema import GenerationBody
 from lockstep.engine.errors import RequestError
-from lockstep.engine.request import Request, SamplingParams
+from lockstep.engine.request import Image, Request, SamplingParams
 from lockstep.engine.text.reply import Delta
 
 MAX_PROMPT_ENTRIES = 2_000_000
@@ -27,14 +27,21 @@ _INLINE_ENTRIES = 2000  # more are echoed, or parsed, on a thread
 
 
 def requests_for(
-    model: ServedModel, body: GenerationBody, prompt: list[int], params: SamplingParams, field: str
+    model: ServedModel,
+    body: GenerationBody,
+    prompt: list[int],
+    params: SamplingParams,
+    field: str,
+    images: tuple[Image, ...] = (),
 ) -> list[Request]:
     """One prompt's requests, checked."""
     if kept := body.truncate_prompt_tokens:
         room = model.limits.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
-        prompt = prompt[-(max(1, room) if kept == -1 else kept) :]
+        if len(prompt) > (kept := max(1, room) if kept == -1 else kept) and images:
+            raise RequestError("a prompt with images cannot be cut", "truncate_prompt_tokens")
+        prompt = prompt[-kept:]
     requests = [
-        Request(prompt, params, choice, cache_salt=body.cache_salt)
+        Request(prompt, params, choice, cache_salt=body.cache_salt, images=images)
         for choice in range(body.requests_per_prompt)
     ]
     model.check(requests[-1], field)

@@ -47,7 +47,9 @@ class Chat(Call):
         with naming_the_field(body.spellings):
             prompt = await model.prepare_chat(request, must_fit=not body.truncate_prompt_tokens)
             params = prompt.constrain(model.params(settings))
-            requests = requests_for(model, body, prompt.token_ids, params, "messages")
+            requests = requests_for(
+                model, body, prompt.token_ids, params, "messages", prompt.images
+            )
         return cls(model, body, requests, prompt)
 
     def opening(self) -> list[Json]:

@@ -25,18 +25,22 @@ def openai_routes(_: Catalog) -> list[Route]:
         return await call.respond()
 
     async def chat(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
+        body = await read_body(request, ChatBody, may_hold_images=True)
         call = await Chat.prepare(await caller_of(request).model(body.model), body)
         return await call.respond()
 
     async def with_tokens(
         schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request
     ) -> Response:
-        body = cast(TokenizeBody | DetokenizeBody | EncodeBody, await read_body(request, schema))
-        return await json_response(await body.answer(await caller_of(request).model(body.model)))
+        body = cast(
+            TokenizeBody | DetokenizeBody | EncodeBody,
+            await read_body(request, schema, schema is TokenizeBody),
+        )
+        model = await caller_of(request).model(body.model, task=None)
+        return await json_response(await body.answer(model))
 
     async def tokenizer_info(request: Request) -> Response:
-        model = await caller_of(request).model(request.query_params.get("model"))
+        model = await caller_of(request).model(request.query_params.get("model"), task=None)
         return JSONResponse(model.tokenizer.named_tokens | {"chat_template": model.chat_template})
 
     async def list_models(request: Request) -> Response:

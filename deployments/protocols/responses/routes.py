@@ -30,8 +30,8 @@ _SPELLINGS = {
 
 def responses_routes(store: ResponseStore) -> list[Route]:
     async def create(request: Request) -> Response:
-        body, tenant = await read_body(request, ResponsesBody), _tenant_of(request)
-        model = await caller_of(request).model(body.model)
+        body = await read_body(request, ResponsesBody, may_hold_images=True)
+        model, tenant = await caller_of(request).model(body.model), _tenant_of(request)
         items = await _conversation(store, tenant, body)
         settings = body.sampling_settings()
         if body.max_output_tokens is not None:

@@ -12,7 +12,7 @@ from lockstep.engine.errors import RequestError
 
 MAX_STORED_BYTES = 256 * 2**20
 MAX_STORED_RESPONSES = 10_000
-MAX_CONVERSATION_BYTES = 16 * 2**20  # a template may drop items, so the context is no bound
+MAX_CONVERSATION_BYTES = 80 * 2**20  # with pictures. A template may drop items: context is no bound
 _SWEEP_S = 60
 _SWEEPS_TO_FILL = 16  # a gateway that stores this share of either limit sweeps at once
 _TIME_DIGITS = 11  # hexadecimal, of milliseconds

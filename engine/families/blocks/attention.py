@@ -18,7 +18,7 @@ from lockstep.kernels.layout import Heads
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionSpec(BlockSpec):
-    """Causal attention with grouped queries."""
+    """Attention with grouped queries."""
 
     query: Stored
     key: Stored
@@ -39,6 +39,9 @@ class AttentionSpec(BlockSpec):
     has_output_bias: bool = False
     head_norms: tuple[NormSpec, ...] = ()  # the queries', the keys', and perhaps the values'
     cache_of_layer: int | None = None  # whose keys and values it reads, having none of its own
+    is_bidirectional: bool = False
+    # Nothing reads a bidirectional layer's keys after its turn, so such layers share one cache.
+    overwrites_first_cache: bool = False
 
     def __post_init__(self) -> None:
         if self.query_heads % self.key_value_heads:
@@ -127,7 +130,8 @@ class AttentionSpec(BlockSpec):
         return super().other_parameters(hidden_size, shard) + biases + gains + sinks
 
     def caches(self, shard: Shard) -> list[CacheSpec]:
-        return [AttentionCacheSpec(self.heads(shard))] if self.cache_of_layer is None else []
+        has_own = self.cache_of_layer is None and not self.overwrites_first_cache
+        return [AttentionCacheSpec(self.heads(shard))] if has_own else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache. Each rank has some of the query heads."""
+"""Attention over the paged cache. Each rank has some of the query heads."""
 
 from dataclasses import replace
 
@@ -43,8 +43,11 @@ class Attention(Block):
     def write_cache(self, step: ForwardPass, cache: list[Tensor]) -> None:
         batch, qkv, heads = step.batch_for(self.heads), step.x[self.qkv], self.own_heads
         self._project_qkv(step, cache)
+        rotations = self.rotations
+        if rotations is not None and step.inputs.rope_places is not None:
+            rotations = rotations.gather(0, step.inputs.rope_places)  # a row for each token
         step.kernels.rope_and_cache(
-            qkv, self.rotations, heads, batch, cache[0], self.head_norm, self.query_scales
+            qkv, rotations, heads, batch, cache[0], self.head_norm, self.query_scales
         )
 
     def forward(self, step: ForwardPass, cache: list[Tensor]) -> Branch:

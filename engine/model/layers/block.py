@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,18 @@ from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.kernels.interface import Kernels
 from lockstep.kernels.layout import Heads
 from lockstep.kernels.operands import Batch, Matrix
+
+
+class RowInputs(NamedTuple):
+    """What some models are told of a step's rows, beside their tokens and their `Batch`."""
+
+    token_types: Tensor | None = None  # [tokens] int32
+    image_rows: Tensor | None = None  # int64: the rows that are image tokens
+    image_features: Tensor | None = None  # [projectors, image_rows, hidden_size]
+    rope_places: Tensor | None = None  # [tokens, head_size] int64: each channel's position
+
+
+NO_ROW_INPUTS = RowInputs()
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class ForwardPass:
     x: Activations
     hidden: Sharded  # [tokens, hidden_size]: the residual stream
     normed: Tensor  # [tokens, hidden_size]: the block's input
+    inputs: RowInputs = NO_ROW_INPUTS
     _plans: dict[Heads, Batch] = field(default_factory=dict)
 
     def batch_for(self, heads: Heads) -> Batch:

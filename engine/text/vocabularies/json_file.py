@@ -9,7 +9,12 @@ from typing import Any
 
 import tokenizers
 
-from lockstep.engine.text.vocabularies.vocabulary import Part, Vocabulary, sentencepiece_bytes
+from lockstep.engine.text.vocabularies.vocabulary import (
+    Part,
+    SpecialTokens,
+    Vocabulary,
+    sentencepiece_bytes,
+)
 
 
 class JsonVocabulary(Vocabulary):
@@ -59,6 +64,14 @@ class JsonVocabulary(Vocabulary):
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return _encode(self._backend, text, add_special_tokens)
+
+    def special_tokens(self, is_pair: bool) -> SpecialTokens:
+        sample = self._backend.encode("a", "a" if is_pair else None)
+        own = [at for at, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        first, end = own[0], own[-1] + 1
+        between = [sample.ids[at] for at in range(first, end) if at not in own]
+        marks_second = bool(sample.type_ids[end - 1])
+        return SpecialTokens(sample.ids[:first], between, sample.ids[end:], marks_second)
 
     def encode_parts(self, parts: Sequence[Part], guarded: Collection[str]) -> list[int]:
         """Encode the parts as one text, so that the library decides the cuts at control tokens.

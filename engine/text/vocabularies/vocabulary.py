@@ -4,10 +4,24 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 Part = str | int  # plain text, or a token id
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class SpecialTokens(NamedTuple):
+    """What a tokenizer puts around one text, or around a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    marks_second: bool = False  # whether the second text, and what follows, has the token type 1
+
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
 
 
 class Vocabulary(ABC):
@@ -34,6 +48,9 @@ class Vocabulary(ABC):
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         tokens = self.encode_parts([text], ())
         return [*self.prefix, *tokens, *self.suffix] if add_special_tokens else tokens
+
+    def special_tokens(self, is_pair: bool) -> SpecialTokens:
+        return SpecialTokens(self.prefix, [*self.suffix, *self.prefix] * is_pair, [*self.suffix])
 
     def _split_at_added(self, parts: Sequence[Part], guarded: Collection[str]) -> list[Part]:
         """The parts, with each added token that a text spells, and may yield, as its id."""

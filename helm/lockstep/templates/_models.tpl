@@ -115,7 +115,7 @@ applications:
   - name: {{ include "lockstep.applicationName" . }}
     route_prefix: null
     import_path: lockstep.deployments.application:model
-    {{- $args := omit . "routing" "max_queued_requests" "queue_timeout" "replicas" }}
+    {{- $args := omit . "routing" "max_queued_requests" "queue_timeout" "replicas" "max_images" "allowed_media_domains" }}
     args: {{- set $args "version" $version | toPrettyJson | nindent 6 }}
     deployments:
       - name: groups

@@ -1,4 +1,4 @@
-// Paged causal attention with a running softmax.
+// Paged attention with a running softmax.
 //
 // A query meets its keys in tiles of 64 placed by absolute position. A key that it may not see
 // gets a weight of exactly zero, which changes no sum while values are finite. So a query's result
@@ -24,7 +24,7 @@ class AttentionTask {
         first_head_(std::max<int64_t>(0, kv_head * heads.group_size - heads.group_offset)),
         heads_(std::min(heads.queries, (kv_head + 1) * heads.group_size - heads.group_offset) - first_head_),
         count_(run.count * heads_), first_position_(batch.positions[run.first]),
-        last_position_(first_position_ + run.count - 1),
+        last_position_(first_position_ + run.count - 1), last_key_(batch.last_keys[run.end() - 1]),
         first_block_(std::max<int64_t>(0, first_position_ - window_ + 1) / kBlockTokens),
         blocks_(batch.block_tables[batch.slots[run.first]]),
         queries_(scratch_floats(count_ * (2 * padded_ + kStrands + 1))),
@@ -40,7 +40,7 @@ class AttentionTask {
     std::fill(blends_, peaks_, 0.0f);
     std::fill_n(peaks_, count_, -1e30f);  // finite: a window may hide all of a query's first tile
 
-    for (int64_t start = first_block_ / kBlocksInTile * kKeyTile; start <= last_position_; start += kKeyTile) {
+    for (int64_t start = first_block_ / kBlocksInTile * kKeyTile; start <= last_key_; start += kKeyTile) {
       int64_t query = (count_ - 1) % kQueryTile + 1;
       with_count<kQueryTile>(query, [&](auto queries) { visit<queries(), true>(0, start); });
       for (; query < count_; query += kQueryTile) visit<kQueryTile, false>(query, start);
@@ -57,6 +57,7 @@ class AttentionTask {
  private:
   bool rounds() const { return std::is_same_v<Stored, BFloat16> && cache_.inputs != Inputs::whole; }
   int64_t position_of(int64_t query) const { return first_position_ + query / heads_; }
+  int64_t last_key_of(int64_t query) const { return batch_.last_keys[run_.first + query / heads_]; }
 
   template <class T>
   T* head_of(Rows<T> rows, int64_t query) const {
@@ -65,13 +66,13 @@ class AttentionTask {
 
   // The keys of the tile after this one, or else of the first tile that the next task reads.
   std::array<const Stored*, kBlocksInTile> keys_after(int64_t start) const {
-    const bool goes_on = start + kKeyTile <= last_position_;
+    const bool goes_on = start + kKeyTile <= last_key_;
     const int64_t token = goes_on ? run_.end() - 1 : next_token_;
     const int64_t first = goes_on ? start + kKeyTile : std::max<int64_t>(0, batch_.positions[token] - window_ + 1);
     const int32_t* blocks = batch_.block_tables[batch_.slots[token]];
     std::array<const Stored*, kBlocksInTile> keys;
     for (int i = 0; i < kBlocksInTile; ++i) {
-      const int64_t position = std::min<int64_t>(first + i * kBlockTokens, batch_.positions[token]);
+      const int64_t position = std::min<int64_t>(first + i * kBlockTokens, batch_.last_keys[token]);
       keys[i] = cache_.keys<Stored>(blocks[position / kBlockTokens], kv_head_);
     }
     return keys;
@@ -82,7 +83,8 @@ class AttentionTask {
   template <int kQueries, bool kFetches>
   void visit(int64_t first_query, int64_t start) {
     int64_t keys = kKeyTile;
-    if (start + keys > first_position_ + 1) keys = std::min(keys, position_of(first_query + kQueries - 1) + 1 - start);
+    const bool reaches_all = start + kKeyTile <= batch_.last_keys[run_.first] + 1;
+    if (!reaches_all) keys = std::min(keys, last_key_of(first_query + kQueries - 1) + 1 - start);
     if (keys <= 0) return;
     // Past the sequence's end and behind its window, the nearest block stands in; those scores are masked.
     int64_t blocks[kBlocksInTile];
@@ -91,7 +93,7 @@ class AttentionTask {
     }
     alignas(64) float weights[kQueries][kKeyTile], decays[kStrands] = {};
     score<kQueries, kFetches>(first_query, blocks, weights);
-    const bool sees_all = !slopes_ && start + kKeyTile <= first_position_ + 1 && last_position_ - start < window_;
+    const bool sees_all = !slopes_ && reaches_all && last_position_ - start < window_;
     for (int q = 0; q < kQueries; ++q) {
       apply_scales(weights[q], [&](int i) { return cache_.keys<Stored>(blocks[i], kv_head_); });
       for (int key = 0; softcap_ && key < kKeyTile; key += kLanes) store(weights[q] + key, softcapped(load(weights[q] + key), softcap_));
@@ -145,13 +147,14 @@ class AttentionTask {
     }
   }
 
-  // Hides the keys that lie ahead of a query or behind its window, and applies ALiBi's penalty.
+  // Hides the keys that lie past a query's last or behind its window, and applies ALiBi's penalty.
   void mask(int64_t query, int64_t start, float* scores) const {
     const float slope = slopes_ ? slopes_[first_head_ + query % heads_] : 0;
     const int64_t first_age = position_of(query) - start;
+    const float least_age = position_of(query) - last_key_of(query);
     for (int key = 0; key < kKeyTile; key += kLanes) {
       const Floats ages = static_cast<float>(first_age - key) - lane_numbers();
-      const Floats masked = ages >= 0.0f ? fma(splat(-slope), ages, load(scores + key)) : splat(-kInfinity);
+      const Floats masked = ages >= least_age ? fma(splat(-slope), ages, load(scores + key)) : splat(-kInfinity);
       store(scores + key, ages < static_cast<float>(window_) ? masked : splat(-kInfinity));
     }
   }
@@ -226,7 +229,7 @@ class AttentionTask {
   const int64_t next_token_;  // the first of the next task
   const float *const slopes_, *const sinks_;
   const float scale_, softcap_;
-  const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_, last_position_;
+  const int64_t window_, kv_head_, size_, padded_, first_head_, heads_, count_, first_position_, last_position_, last_key_;
   const int64_t first_block_;  // those before it may have been freed
   const int32_t* const blocks_;
   float* const queries_;  // [count][padded], scaled

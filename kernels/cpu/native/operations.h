@@ -158,6 +158,7 @@ struct Batch {
   const int32_t* positions;
   Rows<const int32_t> block_tables;
   const int32_t *state_sources, *state_targets;
+  const int32_t *last_keys, *rotation_rows;  // by default, the positions
 };
 
 // Every array but `slots` and `positions` is indexed by slot.

@@ -304,7 +304,8 @@ class Program {
   Batch read_batch(const Object& batch, int64_t tokens, bool with_state = false) {
     const auto column = [&](const char* name) { return hold(batch.attr(name)).vector<const int32_t>(tokens); };
     return {column("slots"), column("positions"), hold(batch.attr("block_tables")).rows<const int32_t>(),
-            with_state ? column("state_sources") : nullptr, with_state ? column("state_targets") : nullptr};
+            with_state ? column("state_sources") : nullptr, with_state ? column("state_targets") : nullptr,
+            column(batch.attr("last_keys").is_none() ? "positions" : "last_keys"), column("rotation_rows")};
   }
 
   static Heads read_heads(const Object& heads, Cache cache) {

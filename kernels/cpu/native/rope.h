@@ -36,7 +36,7 @@ void rope_and_cache(ThreadPool& pool, Output qkv, Rope rope, Norm norm, Heads he
         float* const values = qkv[token] + head * size;
         const int kind = (head >= heads.queries) + (head >= heads.queries + cache.heads);
         if (norm.gain && kind < norm.groups) normalise(values, size, {norm.gain + kind * size, nullptr, norm.epsilon}, values);
-        if (rope.rotations.data && kind < 2) rotate(values, rope.rotations[position], size / 2);
+        if (rope.rotations.data && kind < 2) rotate(values, rope.rotations[batch.rotation_rows[token]], size / 2);
         for (int64_t i = 0; rope.query_scales && kind == 0 && i < size; ++i) values[i] *= rope.query_scales[position];
       }
       for (int64_t head = 0; head < cache.heads; ++head) {

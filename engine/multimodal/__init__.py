@@ -1,0 +1,1 @@
+"""Pictures in prompts: their files, their tiles and their places. No PyTorch."""
