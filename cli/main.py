@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from lockstep.cli.bench import command as bench
+from lockstep.cli.bench import embeddings as bench_embed
 from lockstep.cli.bench import perplexity
 from lockstep.cli.bench.gpu import command as bench_gpu
 from lockstep.cli.commands import (
@@ -41,6 +42,7 @@ COMMANDS = {
     "launch-config": launch_config,
     "bring-up": bring_up,
     "bench": bench,
+    "bench-embed": bench_embed,
     "bench-gpu": bench_gpu,
     "perplexity": perplexity,
 }

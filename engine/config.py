@@ -75,7 +75,8 @@ class EngineConfig(BaseModel):
         None,
         ge=1,
         le=65536,
-        description="most tokens in one step (default: 4096 on a GPU, 512 on a CPU)",
+        description="most tokens in one step "
+        "(default: 4096 on a GPU; on a CPU, 512, or 2048 for embedding and scoring)",
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
     prompt_lookup: bool = Field(

@@ -83,8 +83,12 @@ def attend_in_chunks(
     cache_type: torch.dtype = torch.float32,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    run: int = 0,
 ) -> Tensor:
-    """Each step takes `chunk` more tokens of every sequence. Blocks behind a window become NaN."""
+    """Each step takes `chunk` more tokens of every sequence. Blocks behind a window become NaN.
+
+    With `run`, which must divide `chunk`, each so many tokens see each other.
+    """
     cache = _blank_cache(
         kernels, sequences, kernels.cache_block_shape(heads, cache_type), cache_type
     )
@@ -94,6 +98,10 @@ def attend_in_chunks(
     def step(qkv: Tensor, batch: Batch, out: Tensor) -> None:
         passed = max(0, int(batch.positions[0]) + 1 - (heads.window or 2**30)) // BLOCK_TOKENS
         cache.view(torch.int8)[batch.block_tables[:, :passed]] = -1
+        if run:
+            lengths = batch.slots.new_tensor(list(map(len, sequences)))[batch.slots]
+            ends = torch.minimum(batch.positions // run * run + run, lengths)
+            batch = replace(batch, last_keys=ends - 1)
         batch = kernels.plan_attention(heads, batch)
         kernels.rope_and_cache(qkv, rotations, heads, batch, cache)
         kernels.attend(qkv, heads, batch, cache, out, slopes, sinks)

@@ -25,14 +25,15 @@ class Contender:
     child: Child | None = None  # suspended outside its turns, since idle servers poll and spin
     startup_s: float | None = None
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        if self.child:
-            self.child.resume()
-            time.sleep(_SETTLE_S)
-        yield
-        if self.child:
-            self.child.suspend()
+
+@contextmanager
+def taking_turn(child: Child | None) -> Iterator[None]:
+    if child:
+        child.resume()
+        time.sleep(_SETTLE_S)
+    yield
+    if child:
+        child.suspend()
 
 
 def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dict[str, Measurement]:
@@ -44,7 +45,7 @@ def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dic
     measured: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
     for number in range(1, rounds + 1):
         for contender in contenders:
-            with contender.turn():
+            with taking_turn(contender.child):
                 contender.run(warm_up)
                 result = Measurement.of(workload, contender.run(workload))
             measured[contender.name].append(result)

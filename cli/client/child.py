@@ -38,6 +38,12 @@ class Child:
     def resume(self) -> None:
         _each(psutil.Process.resume, self._processes())
 
+    def memory_bytes(self) -> int:
+        """Of all its processes. A page that several share is counted once."""
+        sizes: list[int] = []
+        _each(lambda process: sizes.append(process.memory_full_info().pss), self._processes())
+        return sum(sizes)
+
     def hear(self) -> Any:
         assert self.keeper.stdout is not None
         if line := self.keeper.stdout.readline():

@@ -15,7 +15,8 @@ _MEDIA_TYPES = {
 }
 _POLICY = [
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",
     *(f"{target} 'none'" for target in ("base-uri", "form-action", "frame-ancestors")),
     "require-trusted-types-for 'script'",  # no string can become markup
 ]

@@ -46,6 +46,8 @@ from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.engine.worker.pooling_executor import executor_for
 from lockstep.engine.worker.warm_up import warm_up, warm_up_tower
 
+_POOLING_STEP_TOKENS = 2048
+
 
 @dataclass(frozen=True)
 class Rank:
@@ -155,6 +157,9 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
 
 def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     checkpoint, context, device, untouched, decoder, draft, tower = loaded
+    if checkpoint.spec.pooling and not given.max_num_batched_tokens:  # no stream waits on a step
+        step_tokens = max(given.step_tokens, _POOLING_STEP_TOKENS)
+        given = given.model_copy(update={"max_num_batched_tokens": step_tokens})
     # A step may run past its budget, to finish what cannot be broken.
     most_rows = given.step_tokens + checkpoint.spec.longest_unbroken(context)
     config = given.model_copy(update={"max_num_batched_tokens": most_rows})

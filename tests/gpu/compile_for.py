@@ -144,7 +144,7 @@ def others(kernels):
 
 
 def lines(kernels):
-    """What gpt-oss, Gemma 4, DeepSeek-V3, Qwen3.5 and Nemotron 3 add, at their real sizes."""
+    """What gpt-oss, Gemma 4, DeepSeek-V3, Qwen3.5, Nemotron 3 and towers add, at real sizes."""
     attention(kernels, Heads(64, 8, 64, 8, window=128, softcap=50.0), FP8_CACHE, sinks=floats(64))
     attention(kernels, Heads(16, 2, 512, 8, scale=1.0), norm=Norm(floats(3 * 512), 1e-6))
     places, heads = integers(4), Heads(16, 1, 512, 16, scale=0.1)
@@ -153,6 +153,11 @@ def lines(kernels):
     norm, x = Norm(floats(512), 1e-6), empty(4, 16 * 512)
     kernels.rope_and_cache_latent(rotated, empty(4, 576), norm, floats(9, 64), batch, cache)
     kernels.attend_latent(x, rotated, heads, kernels.plan_attention(heads, batch), cache, x)
+
+    ahead, heads = replace(batch, last_keys=places, rope_positions=places), Heads(16, 16, 72, 1)
+    qkv, cache = empty(4, heads.qkv_width), empty(9, *kernels.cache_block_shape(heads))
+    kernels.rope_and_cache(qkv, floats(9, 72), heads, ahead, cache)
+    kernels.attend(qkv, heads, kernels.plan_attention(heads, ahead), cache, empty(4, 16 * 72))
 
     each = floats(64)
     for heads, skip in (

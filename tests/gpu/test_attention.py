@@ -37,6 +37,19 @@ def test_ragged_sequences_match_the_reference(
     )
 
 
+@pytest.mark.parametrize("window", [None, 30])
+def test_tokens_that_see_ahead_match_the_reference_and_others_keep_their_bits(
+    kernels, reference, dtype, assert_close, window
+):
+    heads = replace(GROUPED, window=window)
+    sequences = [torch.randn(length, heads.qkv_width).to(dtype) for length in (3, 90)]
+    attend = partial(attend_in_chunks, heads=heads, sequences=sequences, cache_type=dtype)
+    ahead = attend(kernels, chunk=45, run=45)
+    assert_close(ahead, attend(reference, chunk=90, run=45))
+    assert torch.equal(attend(kernels, chunk=90, run=45), ahead)
+    assert torch.equal(attend(kernels, chunk=90, run=1), attend(kernels, chunk=45))
+
+
 def test_a_group_wider_than_a_tile(kernels, reference, dtype, assert_close):
     heads = Heads(queries=71, key_values=1, size=64, group_size=71)
     sequences = [torch.randn(length, heads.qkv_width).to(dtype) for length in (5, 2)]

@@ -48,6 +48,19 @@ def test_prefill_and_decode_give_the_same_bits(every_native_path, heads, cache_t
         assert torch.equal(last, whole[-150:])
 
 
+@pytest.mark.parametrize("run", [1, 25, 75, 150])
+@pytest.mark.parametrize("heads", [*LAYOUTS[1:3], replace(LAYOUTS[1], window=30)])
+def test_tokens_that_see_ahead_match_the_reference_in_any_chunks(
+    every_native_path, reference, heads, run
+):
+    sequences = ragged(heads)
+    whole = attend_in_chunks(every_native_path[0], heads, sequences, 150, run=run)
+    torch.testing.assert_close(whole, attend_in_chunks(reference, heads, sequences, 150, run=run))
+    for kernels in every_native_path:
+        assert torch.equal(attend_in_chunks(kernels, heads, sequences, run, run=run), whole)
+    assert torch.equal(attend_in_chunks(kernels, heads, sequences, 7), whole) == (run == 1)
+
+
 def in_bfloat16_on_every_path(heads, sequences):
     """The result, which all must share."""
     paths = [CpuKernels(2, name, rounds_inputs=True) for name in instruction_sets()]

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import random
 from dataclasses import dataclass
 from importlib.resources import files
 from io import BytesIO
@@ -67,6 +68,10 @@ def photograph(name="china", size=None):
     return picture.resize(size) if size else picture
 
 
+def noise(width, height):
+    return Image.frombytes("RGB", (width, height), random.Random(0).randbytes(3 * width * height))
+
+
 def saved(picture, format="PNG", **options):
     picture.save(file := BytesIO(), format, **options)
     return file.getvalue()
@@ -130,7 +135,7 @@ class Oracle:
         return self.model(**extended).logits[0].log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
 
 
-def write_vision_line(name, folder):
+def write_vision_line(name, folder, **changes):
     named = SPECIAL_TOKENS.get(name, SPECIAL_TOKENS["qwen3_vl"])
     backend = sentencepiece_tokenizer()
     backend.add_special_tokens(list(named.values()))
@@ -160,8 +165,8 @@ def write_vision_line(name, folder):
         processor = _QwenProcessor(images, tokenizer)
         placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
     processor.chat_template = TEMPLATE.replace("PICTURE", placeholder)
-    model = random_line(name, wrapper)
-    random_line(name, wrapper).bfloat16().save_pretrained(folder)
+    model = random_line(name, wrapper, **changes)
+    random_line(name, wrapper, **changes).bfloat16().save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(processor.chat_template)
     (folder / "preprocessor_config.json").write_text(json.dumps(images.to_dict()))

@@ -80,6 +80,7 @@ function command({ method, path, body }) {
 async function promptOf({ model, prompt, messages, tools }) {
   const caveats = ["This protocol reaches the default model."];
   if (!messages) return { text: prompt, caveats };
+  if (messages.some(({ content }) => Array.isArray(content))) throw new Error("This protocol takes no pictures.");
   const { tokens } = await json("tokenize", { model, messages, tools });
   if (tools) caveats.push("It neither enforces nor parses tool calls.");
   const { prompt: text } = await json("detokenize", { model, tokens });

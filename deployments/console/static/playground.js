@@ -1,6 +1,7 @@
 // The form: it makes each request, and runs one turn at a time.
 
 import { byId, html, show } from "./dom.js";
+import { takeContent } from "./pictures.js";
 import { choose } from "./tokens.js";
 import { Turn } from "./turn.js";
 
@@ -25,7 +26,7 @@ function request() {
   const messages = [
     ...(system ? [{ role: "system", content: system }] : []),
     ...turns.flatMap((turn) => turn.messages),
-    { role: "user", content: prompt },
+    { role: "user", content: fields.mode.value === "chat" ? takeContent(prompt) : prompt },
   ];
   return {
     model: fields.model.value || undefined,

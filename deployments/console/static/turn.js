@@ -5,6 +5,7 @@ import { Asides } from "./asides.js";
 import { showCurl } from "./curl.js";
 import { html, rounded } from "./dom.js";
 import { MODES } from "./modes.js";
+import { shown } from "./pictures.js";
 import { TintedText } from "./tokens.js";
 
 export class Turn {
@@ -19,7 +20,7 @@ export class Turn {
     this.mode = mode;
     this.request = request;
     if (request.messages) {
-      this.element.append(html("p", { class: "question" }, request.messages.at(-1).content));
+      this.element.append(html("p", { class: "question" }, shown(request.messages.at(-1).content)));
     }
     const buttons = [
       html("button", { type: "button", class: "replay", onclick: () => onReplay(this) }, "Replay"),
