@@ -102,7 +102,7 @@ class Simulation:
         return pool, self._tables[pool, slot][position // BLOCK_TOKENS], position % BLOCK_TOKENS
 
     def _write(self, chunk):
-        slot, start, stop, updates, _ = chunk.span
+        slot, start, stop, updates, *_ = chunk.span
         if chunk.initial_tokens is not None:
             self._history[slot] = list(chunk.initial_tokens)
         if chunk.draft:

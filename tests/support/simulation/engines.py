@@ -41,7 +41,7 @@ class FakeModel:
             raise RequestError("the grammar is bad", "grammar")
 
     def _write(self, chunk):
-        slot, start, stop, ((first_new_block, new_blocks, copied_block),), _ = chunk.span
+        slot, start, stop, ((first_new_block, new_blocks, copied_block),), *_ = chunk.span
         if chunk.initial_tokens is not None:
             self._history[slot] = list(chunk.initial_tokens)
         history, table = self._history[slot], self._tables.setdefault(slot, [])
