@@ -39,7 +39,9 @@ for _kind in ("int", "float", "bool", "timestamp"):
     TextLoader.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
 
 
-def read_yaml_file(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) -> dict[str, Any]:
+def read_yaml_file(
+    path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader, may_be_empty: bool = False
+) -> dict[str, Any]:
     try:
         with path.expanduser().open("rb") as file:
             if len(content := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
@@ -49,8 +51,7 @@ def read_yaml_file(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) 
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise StartupError(f"{path}, line {line}: {error.problem}") from error
+        raise StartupError(f"{path}, line {line_of(error)}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not UTF-8 text: {' '.join(str(error).split())}") from error
     except ValueError as error:  # such as a date in a thirteenth month
@@ -59,9 +60,15 @@ def read_yaml_file(path: Path, loader: type[yaml.SafeLoader] = yaml.SafeLoader) 
         raise StartupError(
             f"{path} has over {_MAX_VALUES} values, or nests over {_MAX_DEPTH} deep"
         ) from None
+    if settings is None and may_be_empty:
+        return {}
     if not isinstance(settings, dict):
         raise StartupError(f"{path} must hold settings, as lines of `key: value`")
     return settings
+
+
+def line_of(error: yaml.MarkedYAMLError) -> int:
+    return error.problem_mark.line + 1 if error.problem_mark else 1
 
 
 def _count_values(value: Any, budget: Iterator[int], depth: int) -> None:

@@ -24,7 +24,7 @@ class RequestContext:
     """Who made a call, what it is called, and what must be closed when it ends."""
 
     id: str  # in the reply and in the logs
-    tenant: str = ""  # the digest of its key. Tenants share no cached prefix
+    tenant: str = ""  # a digest of its key, or of that key's name. Tenants share no cached prefix
     rights: Rights = field(default_factory=Rights)
     rate_limits: RateLimits = field(default_factory=RateLimits)  # the gateway's
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -46,7 +46,7 @@ class Keyring:
                 self._load(path)
 
     def identify(self, authorizations: Iterable[str]) -> tuple[str, Rights]:
-        """The digest and rights of the first valid `Bearer KEY`. With no keys, all are one caller.
+        """The tenant and rights of the first valid `Bearer KEY`. With no keys, all are one caller.
 
         Digests are compared, so the time that it takes tells nothing of a key.
         """
@@ -57,7 +57,8 @@ class Keyring:
             digest = digest_of(key.strip())
             rights = (self._named or {}).get(digest) or self._unnamed.get(digest)
             if rights and scheme.lower() == "bearer":
-                return digest, rights
+                # A name's keys are one tenant. The space keeps it apart from any key's digest.
+                return digest_of(f"name {rights.name}") if rights.name else digest, rights
         raise KeyRefusedError("send a valid API key, as the header Authorization: Bearer KEY")
 
     async def watch(self) -> None:

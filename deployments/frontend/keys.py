@@ -10,6 +10,7 @@ from lockstep.engine.errors import LockstepError, RequestError, StartupError
 
 KEY_VARIABLE = "LOCKSTEP_API_KEY"
 KEY_PATTERN = r"^[!-+\--~]+$"
+KEY_RULE = "a key must be printable ASCII with no space or comma"
 
 
 class KeyRefusedError(LockstepError):
@@ -48,7 +49,7 @@ def digests_of(keys: Iterable[str], source: str) -> list[str]:
     """The keys' digests. An empty key is refused: it is most often an unset variable."""
     keys = list(keys)
     if not all(re.fullmatch(KEY_PATTERN, key) for key in keys):
-        raise StartupError(f"{source}: a key must be printable ASCII with no space or comma")
+        raise StartupError(f"{source}: {KEY_RULE}")
     return list(map(digest_of, keys))
 
 

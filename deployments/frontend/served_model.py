@@ -72,6 +72,7 @@ class ServedModel:
         return await self._inputs.from_chat(encode_chat, request, self.limits.max_model_len)
 
     async def prepare_chat(self, request: ChatRequest, must_fit: bool = True) -> ChatPrompt:
+        self.check_rates()
         request = await self._with_images(request)
         prepare = partial(prepare_chat, compile_grammar=self._compile)
         return await self._inputs.from_chat(prepare, request, self.limits.max_model_len, must_fit)
@@ -79,6 +80,10 @@ class ServedModel:
     def check(self, request: Request, prompt_field: str) -> None:
         """Refuse here, before any stream opens, whatever the engine would refuse."""
         self.limits.check(request, prompt_field)
+
+    def check_rates(self) -> None:
+        """`generate` does it. Do it sooner too, where preparing a call is costly."""
+        self.request_context.rate_limits.check(self.request_context.rights)
 
     async def check_grammar(self, params: SamplingParams, field: str) -> None:
         if params.grammar:
@@ -103,7 +108,7 @@ class ServedModel:
         tenant, rights = self.request_context.tenant, self.request_context.rights
         if any(each.params.priority < 0 for each in requests):
             rights.require_admin("a priority below 0", "priority")
-        self.request_context.rate_limits.check(rights)
+        self.check_rates()
         self._router.admit(rights.name)
         # A tenant has a fixed length, so no salt can pass for another tenant's.
         salted = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, WrapValidator, field_validator
 
 from lockstep.engine.chat.messages import ChatMessage
 from lockstep.engine.chat.reasoning import ReasoningEffort
@@ -16,7 +16,18 @@ from lockstep.engine.text.structured import Structure
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 
-ToolName = Annotated[str, Field(pattern=r"^[\w.:/-]+$", max_length=128)]
+
+def _quoting_the_name(name: Any, validate: Any) -> Any:
+    try:
+        return validate(name)
+    except ValueError:
+        rule = "a tool's name is 1 to 128 letters, digits and _ . : / -"
+        raise ValueError(f"{rule}, unlike {name!r:.140}") from None
+
+
+ToolName = Annotated[
+    str, Field(pattern=r"^[\w.:/-]+$", max_length=128), WrapValidator(_quoting_the_name)
+]
 
 
 class Tool(BaseModel, frozen=True):

@@ -60,11 +60,16 @@ def test_a_file_is_read_however_it_was_saved(file, saved):
         ("{name: new, key: s3cret}", "search and new have the same key"),
         ("{name: new}", "new needs a key"),
         (f"{{name: new, sha256: {digest_of('')}}}", "new needs a key"),
-        ("{name: new, key: s3cret 2}", "keys[4].key[0]: string should match"),
+        ("{name: new, key: s3cret 2}", "keys[4].key[0]: a key must be printable"),
+        ("{name: new, key: '${s3cret}'}", "keys[4].key[0]: this is a placeholder"),
+        ("{name: new, key: other, s3cret2}", "keys[4]: it has a field other than name, key,"),
+        ("{name: new, key: *s3cret}", "line 12: it is not YAML"),
+        ("{name: new, key: !s3cret }", "line 12: it is not YAML"),
+        ("{name: new, key: s3cret2, models: 'a, b'}", "list models as [a, b]"),
+        ("{name: new, key: s3cret2, tokens_per_minute: 200.000}", "digits alone"),
         ("{name: new, key: s3cret2, models: }", "keys[4].models: give a value"),
-        ("{name: new, key: s3cret2, rpm: 5}", "keys[4].rpm: this key is not supported"),
         ("{name: new, key: s3cret2, tokens_per_minute: 0}", "greater than or equal to 1"),
-        ("{name: new, key: s3cret2, key: s3cret3}", "line 12: key is set twice"),
+        ("{name: new, key: s3cret2, key: s3cret3}", "sets a field twice"),
     ],
 )
 def test_a_mistake_is_named_and_no_key_is_quoted(file, entry, cause):
@@ -72,6 +77,19 @@ def test_a_mistake_is_named_and_no_key_is_quoted(file, entry, cause):
     with pytest.raises(StartupError, match=re.escape(cause)) as refusal:
         read_key_file(file)
     assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("text", ["", "keys:", "keys: []", re.sub("(?m)^", "# ", TEAM)])
+def test_a_file_with_no_entries_revokes_every_key(file, text):
+    file.write_text(text)
+    assert read_key_file(file) == {}
+
+
+def test_the_keys_of_one_name_are_one_tenant(file):
+    keys = keyring.Keyring()
+    keys.configure(ServerConfig(models=[{"model": "m"}], api_keys_file=file))
+    old, new, other = (keys.identify([f"Bearer {key}"])[0] for key in ("0123", "s3cret", "ops"))
+    assert old == new != other
 
 
 def test_a_changed_file_takes_effect_and_a_bad_one_neither_opens_nor_closes(file, monkeypatch):

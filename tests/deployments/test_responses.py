@@ -134,6 +134,7 @@ def test_a_response_is_parsed_into_its_format(fast_server):
         ({"input": [{"type": "computer_call"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input"),
         ({"tools": [BREW, BREW]}, "tools"),
+        ({"tools": [BREW, {"type": "function", "function": BREW}]}, "tools[1]"),
         ({"tools": [BREW | {"name": "a b"}]}, "tools"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"background": True}, "background"),

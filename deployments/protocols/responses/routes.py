@@ -47,6 +47,8 @@ def responses_routes(store: ResponseStore) -> list[Route]:
         return await ModelResponse(model, body, turn, keep if is_kept else None).respond()
 
     async def stored(request: Request) -> Response:
+        if request.query_params.get("stream", "false").lower() != "false":
+            raise RequestError("stream: a stored response comes whole", "stream")
         response_id = request.path_params["id"]
         found = await store.get(_tenant_of(request), response_id, "id")
         if request.method != "DELETE":

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
+from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.http.notices import note_ignored
 from lockstep.deployments.protocols.body import Body, Json, ReplyBody
 from lockstep.deployments.protocols.responses.items import (
@@ -45,6 +46,12 @@ class ResponsesTool(BaseModel, extra="allow"):
     strict: bool | None = None
     format: Json | None = None
     tools: list["ResponsesTool"] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+
+    @model_validator(mode="after")
+    def _has_a_name(self) -> Self:
+        if self.type in ("function", "custom") and not self.name:
+            raise ValueError("give its name beside its type: on this route, a tool is flat")
+        return self
 
     def as_function(self, name: str) -> Tool:
         if self.type == "function":
@@ -145,7 +152,9 @@ class ResponsesBody(ReplyBody):
 
     def chat_request(self, items: Sequence[Item]) -> ChatRequest:
         """`items` are the whole conversation, with its references resolved."""
-        if not (messages := as_messages(items)) or len(items) > MAX_MESSAGES:
+        with naming_the_field({"": "input", "content": "input"}):
+            messages = as_messages(items)
+        if not messages or len(items) > MAX_MESSAGES:
             raise RequestError(f"input must hold from 1 to {MAX_MESSAGES} items", "input")
         if self.instructions:
             messages.insert(0, ChatMessage(role="system", content=self.instructions))
