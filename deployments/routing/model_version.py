@@ -22,6 +22,8 @@ class ModelVersion:
         self.limits = group.limits
         self.input_processor = InputProcessor(config)
         self.grammars = Grammars(self.input_processor.tokenizer, group.limits.end_tokens)
+        if self.limits.task == "generate":
+            self.grammars.warm_up()
         self._group = group
 
     def describes(self, group: GroupInfo) -> bool:

@@ -82,6 +82,8 @@ class Rank:
         config, runner = self.config, self.runner
         if self.limits.unbroken == "prompts":  # no part of one is of use without the rest
             config = config.model_copy(update={"enable_prefix_caching": False})
+        if self.limits.task == "generate":
+            self.sampler.grammars.warm_up()
         return Engine(
             Scheduler(config, self.limits, cache),
             executor_for(runner)(runner, self.sampler, self.channel, self.draft_runner),

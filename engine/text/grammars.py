@@ -1,6 +1,7 @@
 """Holds a reply to a JSON schema, a regular expression or a list of choices, through llguidance."""
 
 from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -67,6 +68,11 @@ class Grammars:
         self._threads = threads
         self._end_tokens = sorted(end_tokens)
         self.compile = lru_cache(_GRAMMARS_REMEMBERED)(self._compile)
+
+    def warm_up(self) -> None:
+        """Index the vocabulary. That holds the GIL, so in a request it would stall others."""
+        with suppress(Exception):  # it is an error only for a request with a grammar
+            self._compile(regex_grammar("a"))
 
     def fill(
         self, masks: NDArray[np.int32], replies: Mapping[int, tuple[Constraint, Sequence[int]]]

@@ -207,7 +207,7 @@ def _seeded(clock):
         (random, "choice", clock.rng.choice),
         (secrets, "token_hex", lambda size: ids.randbytes(size).hex()),
         (version, "InputProcessor", lambda config: input_processor_for(config.model)),
-        (version, "Grammars", lambda *_: None),
+        (version, "Grammars", lambda *_: mock.Mock(["warm_up"])),
         (catalog, "_LAG_PROBE_S", 1.0),  # no time passes while a process runs
         (catalog, "_USAGE_SYNC_S", 2.0),
         (keyring, "_POLL_S", 1e6),
