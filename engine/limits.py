@@ -46,7 +46,8 @@ class ModelLimits:
         """Refuse what the model cannot take. The ids of a sibling that has passed are not read."""
         params, length, limit = request.params, len(request.prompt), self.max_model_len
         if length == 0:
-            raise RequestError(f"{prompt_field} has no tokens to continue from", prompt_field)
+            purpose = "continue from" if self.task == "generate" else self.task
+            raise RequestError(f"{prompt_field} has no tokens to {purpose}", prompt_field)
         if request.images and not self.takes_images:
             raise RequestError("this model takes no images", prompt_field)
         if self.task != "generate":

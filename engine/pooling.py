@@ -31,6 +31,7 @@ class PoolingOptions:
     truncate_prompt_tokens: int | None = None  # -1 is the context
     max_document_tokens: int | None = None
     add_special_tokens: bool = True
+    cache_salt: str = ""
 
     def __post_init__(self) -> None:
         kept, context = self.truncate_prompt_tokens, self.limits.max_model_len
@@ -86,7 +87,7 @@ class PoolingProcessor:
             whole = replace(options, max_document_tokens=None)
             return self.to_embed(queries, whole, "query") + self.to_embed(documents, options, field)
         fields = [f"{field}[{number}]" for number in range(len(documents))]
-        encode = cache(lambda query: self._tokens(self._spec.prompt + query, options))
+        encode = cache(lambda query: self._tokens(self._spec.prompt + query, options, whole=True))
         return [
             self._templated([("query", query), ("document", document)], options, at)
             if self._chat
@@ -103,9 +104,9 @@ class PoolingProcessor:
     def embedding(
         self, vector: bytes, dimensions: int | None = None, normalises: bool | None = None
     ) -> NDArray[np.float32]:
-        """One that is cut to `dimensions` is then normalised, unless that is declined."""
+        """A call's `dimensions` are cut before it is normalised, and a checkpoint's after."""
         values = np.frombuffer(vector, np.float32)[:dimensions]
-        if (self._spec.normalises or dimensions is not None) if normalises is None else normalises:
+        if self._spec.normalises if normalises is None else normalises:
             values = _unit(values).astype(np.float32)
         return values if dimensions else values[: self._spec.dimensions]
 
@@ -124,7 +125,11 @@ class PoolingProcessor:
 
     def _single(self, given: str | list[int], options: PoolingOptions, field: str) -> Request:
         if not isinstance(given, str):
-            return _checked(given[: options.room(0)], options, field)
+            end = list(self._special_tokens(False).after)
+            if len(given) > options.room(0):
+                end *= given[-len(end) :] == end  # kept, if the caller has added it
+                given = given[: options.room(len(end))] + end
+            return _checked(given, options, field)
         if self._chat:
             return self._templated([("user", given)], options, field)
         tokens = self._tokens(self._spec.prompt + given, options)[: options.max_document_tokens]
@@ -135,15 +140,16 @@ class PoolingProcessor:
         return _checked([*special.before, *kept, *special.after], options, field)
 
     def _pair(self, query: list[int], text: str, options: PoolingOptions, field: str) -> Request:
-        document = self._tokens(text, options)[: options.max_document_tokens]
         special = self._special_tokens(True)
         room = options.room(special.length)
+        document = self._tokens(text, options, len(query) > room)[: options.max_document_tokens]
         # The longer is cut first. Of an odd room, it keeps the greater half.
         is_longer = len(query) > len(document)
         query = query[: max(room - len(document), (room + is_longer) // 2)]
         first = [*special.before, *query, *special.between]
         tokens = [*first, *document[: room - len(query)], *special.after]
-        return _checked(tokens, options, field, len(first) * special.marks_second)
+        at_fault = "query" if is_longer else field
+        return _checked(tokens, options, at_fault, len(first) * special.marks_second)
 
     def _templated(
         self, turns: list[tuple[str, str]], options: PoolingOptions, field: str
@@ -162,11 +168,11 @@ class PoolingProcessor:
             if not 0 < (excess := len(tokens) - options.room(0)) <= len(last):
                 return _checked(tokens, options, field)
 
-    def _tokens(self, text: str, options: PoolingOptions) -> list[int]:
-        """A text's own tokens. Of a very long one, more than could ever be kept."""
+    def _tokens(self, text: str, options: PoolingOptions, whole: bool = False) -> list[int]:
+        """A text's own tokens. Of a very long one, unless `whole`, more than could be kept."""
         context, encode = options.limits.max_model_len, self._tokenizer.vocabulary.encode
         text = text.lower() if self._spec.lowercases else text
-        if len(text) > (enough := _CHARACTERS_TO_TRY * (context + 64)):
+        if not whole and len(text) > (enough := _CHARACTERS_TO_TRY * (context + 64)):
             tokens = encode(text[:enough], False)
             if len(tokens) > context + 64:  # the cut changes only the last few
                 return tokens
@@ -174,7 +180,8 @@ class PoolingProcessor:
 
 
 def _checked(tokens: list[int], options: PoolingOptions, field: str, second: int = 0) -> Request:
-    options.limits.check(request := Request(tokens, options.params, second_segment=second), field)
+    request = Request(tokens, options.params, cache_salt=options.cache_salt, second_segment=second)
+    options.limits.check(request, field)
     return request
 
 

@@ -31,7 +31,12 @@ from lockstep.outputs import (
     logprobs_of,
 )
 from lockstep.prompting import InputProcessor, is_single, is_token_ids
-from lockstep.sampling_params import PoolingParams, SamplingParams, engine_params
+from lockstep.sampling_params import (
+    PoolingParams,
+    SamplingParams,
+    checked_pooling_params,
+    engine_params,
+)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 _Prepared = tuple[str | None, Request]  # with the prompt's text
@@ -118,7 +123,7 @@ class LLM:
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Takes prompts as `generate` does."""
         self._require("embed")
-        pooling, asked = self._pooling, pooling_params or PoolingParams()
+        pooling, asked = self._pooling, checked_pooling_params(pooling_params or PoolingParams())
         assert pooling
         pooling.check_dimensions(asked.dimensions)
         inputs = list(map(_text_or_ids, _listed(prompts)))

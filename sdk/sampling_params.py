@@ -49,11 +49,23 @@ class PoolingParams:
     normalize: bool | None = None
 
 
-def engine_params(theirs: Any, fresh_seed: int) -> request.SamplingParams:
-    if not isinstance(theirs, SamplingParams):
-        raise RequestError(f"sampling_params must be SamplingParams, not {type(theirs).__name__}")
+def checked_pooling_params(theirs: Any) -> PoolingParams:
+    _require_only(PoolingParams, theirs, "pooling_params")
+    for name, kind in ("dimensions", int), ("normalize", bool):
+        if (value := getattr(theirs, name)) is not None and type(value) is not kind:
+            raise RequestError(f"{name} must be {kind.__name__}, not {value!r:.80}", name)
+    return PoolingParams(**vars(theirs))
+
+
+def _require_only(kind: Any, theirs: Any, argument: str) -> None:
+    if not isinstance(theirs, kind):
+        raise RequestError(f"{argument} must be {kind.__name__}, not {type(theirs).__name__}")
     if stray := vars(theirs).keys() - {field.name for field in fields(theirs)}:
-        raise RequestError(f"SamplingParams has no setting {min(stray)}", min(stray))
+        raise RequestError(f"{kind.__name__} has no setting {min(stray)}", min(stray))
+
+
+def engine_params(theirs: Any, fresh_seed: int) -> request.SamplingParams:
+    _require_only(SamplingParams, theirs, "sampling_params")
     if type(theirs.n) is not int or not 1 <= theirs.n <= MAX_CHOICES:
         raise RequestError(f"n must be from 1 to {MAX_CHOICES}", "n")
     given = {name: value for name, value in asdict(theirs).items() if value is not None}

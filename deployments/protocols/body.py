@@ -16,6 +16,7 @@ MAX_VALUES = 2**18  # in an object or in the tools, which are written out again 
 _LEAST_LIKENESS = 0.82  # of an unknown field to a real one, for it to be a mistake
 
 _NO_SAMPLER = "Lockstep has no such sampler"
+_OWN_PROMPT = "put the prompt that the model expects, such as `query: `, before the text"
 _OTHER_ROUTE = "this route does not take it"
 
 # For a feature that is not here: the values that ask for none of it, and what to say to any other.
@@ -34,10 +35,14 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "guided_whitespace_pattern": ([], "JSON has one layout"),
     "logits_processors": ([[]], "no caller's code is run"),
     "mcp_servers": ([[]], "the server runs no tools"),
+    "mm_processor_kwargs": ([{}], "give the server --mm-processor-kwargs"),
     "modalities": ([["text"]], "only text is supported"),
+    "multi_modal_data": ([{}], "send images in the messages of a chat"),
     "n": ([1], _OTHER_ROUTE),
     "n_predict": ([], "use max_tokens"),
     "num_return_sequences": ([1], "use n"),
+    "output_dimension": ([], "use dimensions"),
+    "output_dtype": (["float"], "embeddings are float32"),
     "prompt_embeds": ([], "send text or token ids"),
     "reasoning": ([{}], "use reasoning_effort"),
     "return_tokens_as_token_ids": ([False], "use return_token_ids"),
@@ -45,9 +50,12 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "structural_tag": ([], "use tools or response_format"),
     "suffix": ([""], "filling in the middle is not supported"),
     "thinking": ([], "use reasoning_effort and thinking_token_budget"),
+    "truncation_side": (["left"], "a prompt that is cut keeps its end"),
+    "use_activation": ([True], "use normalize"),
     "vllm_xargs": ([{}], "no caller's code is run"),
     "web_search_options": ([], "the server runs no tools"),
     **dict.fromkeys(["logprobs", "top_logprobs", "use_beam_search"], ([False], _OTHER_ROUTE)),
+    **dict.fromkeys(["input_type", "instruction", "prompt_name"], ([""], _OWN_PROMPT)),
     **dict.fromkeys(["messages", "tools"], ([[]], _OTHER_ROUTE)),
     **dict.fromkeys(
         [

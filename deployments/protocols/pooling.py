@@ -47,11 +47,15 @@ Texts = Annotated[
 class _PoolingBody(Body):
     model: str | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["right"] = "right"
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: str = Field("", max_length=1024)
 
     def options(self, model: ServedModel, **own: Any) -> PoolingOptions:
-        params = SamplingParams(priority=self.priority)
-        return PoolingOptions(model.limits, params, self.truncate_prompt_tokens, **own)
+        params, kept = SamplingParams(priority=self.priority), self.truncate_prompt_tokens
+        if kept is None and own.get("max_document_tokens"):  # Cohere's callers know no other way
+            kept = -1
+        return PoolingOptions(model.limits, params, kept, cache_salt=self.cache_salt, **own)
 
 
 class EmbeddingsBody(_PoolingBody):
@@ -69,10 +73,8 @@ class EmbeddingsBody(_PoolingBody):
     endianness: Literal["native", "little"] = "little"
 
     async def answer(self, model: ServedModel) -> Json:
-        pooling, options = (
-            model.pooling,
-            self.options(model, add_special_tokens=self.add_special_tokens),
-        )
+        pooling = model.pooling
+        options = self.options(model, add_special_tokens=self.add_special_tokens)
         pooling.check_dimensions(self.dimensions)
         requests = await asyncio.to_thread(pooling.to_embed, self.input, options, "input")
 
@@ -165,6 +167,7 @@ def pooling_routes(_: Catalog) -> list[Route]:
         body = await read_body(request, schema)
         assert isinstance(body, EmbeddingsBody | RerankBody | ScoreBody)
         model = await caller_of(request).model(body.model, task)
+        model.check_rates()
         return await json_response(await body.answer(model))
 
     return [

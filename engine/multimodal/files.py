@@ -3,11 +3,12 @@
 import binascii
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from urllib.parse import unquote
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from lockstep.engine.errors import RequestError
 
@@ -57,13 +58,28 @@ def count_pixels(content: bytes) -> int:
 def decode(content: bytes) -> Image.Image:
     """Of an animation, the first frame."""
     with _opened(content) as stored:
-        picture = ImageOps.exif_transpose(stored)
+        picture = _upright(stored)
         if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip and not scale
-            picture = picture.point(lambda level: level / 257 + 0.5).convert("L")
+            levels = np.asarray(picture, np.uint32)
+            levels = np.where(
+                levels == picture.info.get("transparency", -1), 255, (levels + 128) // 257
+            )
+            picture = Image.fromarray(levels.astype(np.uint8))
         if not picture.has_transparency_data:
             return picture if picture.mode == "RGB" else picture.convert("RGB")
         white = Image.new("RGBA", picture.size, "white")
         return Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+
+
+def _upright(stored: Image.Image) -> Image.Image:
+    """Only the orientation is kept of the EXIF, which cameras and editors often spoil."""
+    picture, orientation = stored.copy(), 1
+    with suppress(Exception):
+        orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
+    picture.info = {key: it for key, it in picture.info.items() if key == "transparency"}
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(picture, in_place=True)
+    return picture
 
 
 @contextmanager

@@ -34,6 +34,8 @@ class ImageEncoder:
     def __init__(self, tower: VisionTower, device: Device) -> None:
         self._tower, self._device = tower, device
         self._queue: dict[str, Request] = {}
+        self._held: dict[str, dict[bytes, Tensor]] = {}  # lest a request's last evict its first
+        self._last_turns: dict[str, float] = {}  # by key name
         self._job: tuple[Request, _Job] | None = None
         self._alive = WeakValueDictionary[bytes, Tensor]()  # in requests, or in the cache
         self._recent: LRUCache[bytes, Tensor] = LRUCache(_CACHE_BYTES, attrgetter("nbytes"))
@@ -57,6 +59,7 @@ class ImageEncoder:
             self._queue[request.id] = request
             return None
         self._queue.pop(request.id, None)
+        self._held.pop(request.id, None)
         for image in request.images:
             self._recent.get(image.digest)  # which counts as a use
         images = tuple(image._replace(content=b"") for image in request.images)
@@ -64,13 +67,18 @@ class ImageEncoder:
 
     def remove(self, request_id: str) -> None:
         self._queue.pop(request_id, None)
+        self._held.pop(request_id, None)
         if self.current == request_id:
             self._job = None
 
     def begin(self) -> str:
-        """Turns to the most urgent request, and gives its id."""
-        request = min(self._queue.values(), key=attrgetter("params.priority"))
-        self._job = request, self._encode_all(request)
+        """Turns to one picture of the most urgent request, and gives its id. Keys take turns."""
+        request = min(
+            self._queue.values(),
+            key=lambda each: (each.params.priority, self._last_turns.get(each.key_name, 0)),
+        )
+        self._last_turns[request.key_name] = time.monotonic()
+        self._job = request, self._encode_next(request)
         return request.id
 
     @torch.inference_mode()
@@ -87,14 +95,16 @@ class ImageEncoder:
             return ready
         return []
 
-    def _encode_all(self, request: Request) -> _Job:
-        held = []  # so that the first is not evicted by the last
+    def _encode_next(self, request: Request) -> _Job:
+        held = self._held.setdefault(request.id, {})
         for image in request.images:
-            if (features := self._alive.get(image.digest)) is None:
-                features = self._alive[image.digest] = yield from self._encode(image)
-                if features.nbytes <= _CACHE_BYTES:
-                    self._recent[image.digest] = features
-            held.append(features)
+            if (features := self._alive.get(image.digest)) is not None:
+                held[image.digest] = features
+        if missing := next((each for each in request.images if each.digest not in held), None):
+            features = yield from self._encode(missing)
+            held[missing.digest] = self._alive[missing.digest] = features
+            if features.nbytes <= _CACHE_BYTES:
+                self._recent[missing.digest] = features
         return list(filter(None, map(self.with_features, list(self._queue.values()))))
 
     def _encode(self, image: Image) -> Generator[bool, None, Tensor]:

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 
 import psutil
 import pytest
@@ -135,3 +136,12 @@ def test_openai_s_key_is_sent_to_no_server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for-openai")
     with fake_server(key="for-openai") as fake, pytest.raises(SystemExit, match="answered 401"):
         main(["bench", fake.url])
+
+
+@pytest.mark.cluster
+def test_an_embedder_is_timed_beside_sentence_transformers(capsys):
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    main(["bench-embed", model, "--device=cpu", "--texts=6", "--rounds=1", f"--peers={sys.prefix}"])
+    ours, peer = capsys.readouterr().out.strip().splitlines()[-2:]
+    assert LOCKSTEP in ours and "sentence-transformers" in peer
+    assert float(peer.split()[-3]) < 1e-4  # the largest difference

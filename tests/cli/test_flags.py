@@ -96,7 +96,7 @@ def test_a_vllm_command_line_and_its_file_mean_what_they_do_there(tmp_path):
     theirs = model_of(
         "--served-model-name a b c m -dp 2 --enable-auto-tool-choice --tool-call-parser qwen3_xml "
         """--speculative-config '{"method": "ngram", "num_speculative_tokens": 3}' """
-        "--reasoning-parser glm45 --no-async-scheduling --block-size 32 --runner generate"
+        "--reasoning-parser glm45 --no-async-scheduling --block-size 32 --runner auto"
     )
     (file := tmp_path / "vllm.yaml").write_text(
         "version: 2\nmodel: m\nserved-model-name: [a, b, c]\ndata-parallel-size: 2\nswap-space: 4\n"

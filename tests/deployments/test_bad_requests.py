@@ -77,10 +77,9 @@ def test_a_bad_field_is_named(fast_server, fields):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "Hi"}]}, "messages[0].role"),
         ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
-        (
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "messages[0].content",
-        ),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0]"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, "messages[0].content"),
+        ({"messages": HELLO, "mm_processor_kwargs": {"size": 9}}, "mm_processor_kwargs"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
         ({"messages": HELLO, "max_completion_tokens": 9000}, "max_completion_tokens"),
     ],

@@ -5,6 +5,7 @@ from importlib.metadata import version
 import httpx
 from starlette.applications import Starlette
 
+from lockstep.deployments.http.access import Access
 from lockstep.deployments.protocols.openai.routes import openai_routes
 from support.loops import until
 from support.simulation.clusters import Cluster, simulate
@@ -15,7 +16,8 @@ def test_the_context_is_still_known_after_a_live_change(tiny_model):
         cluster = Cluster(clock, tiny_model)
         gateway, _ = await cluster.add_gateway(), cluster.add_group()
         await until(lambda: gateway.router.is_ready)
-        transport = httpx.ASGITransport(Starlette(routes=openai_routes(gateway.catalog)))
+        routes = Starlette(routes=openai_routes(gateway.catalog))
+        transport = httpx.ASGITransport(Access(routes, gateway.catalog))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             before = (await client.get("/v1/models/m")).json()
             cluster.config = cluster.config.model_copy(update={"queue_timeout": 9})

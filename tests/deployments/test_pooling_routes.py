@@ -67,7 +67,17 @@ def test_both_of_cohere_s_clients_get_the_cross_encoder_s_ranking(pooled):
         assert [each.relevance_score for each in results] == pytest.approx(scores, abs=1e-4)
     with pytest.raises(cohere.BadRequestError, match=r"documents\[1\] is too long"):
         ask(model="ranker", query=QUERY, documents=["a", LONG])
-    assert ask(model="ranker", query=QUERY, documents=[LONG], max_tokens_per_doc=100).results
+    assert ask(model="ranker", query=QUERY, documents=[LONG], max_tokens_per_doc=4096).results
+
+
+def test_of_two_very_long_texts_the_longer_keeps_the_odd_token(pooled):
+    pairs = [("boat " * 9000, "ship " * 8000), ("boat " * 8000, "ship " * 9000)]
+    body = dict(zip(["queries", "documents"], zip(*pairs, strict=True), strict=True))
+    reply = pooled.http.post(
+        "/score", json=body | {"model": "ranker", "truncate_prompt_tokens": -1}
+    )
+    expected = CrossEncoder(str(locate(MODELS["ranker"]))).predict(pairs)
+    assert [each["score"] for each in reply.json()["data"]] == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["ranker", "mini"])
@@ -89,6 +99,8 @@ def test_every_route_gives_the_same_scores(pooled, name):
     ("route", "fields", "param", "words"),
     [
         ("/v1/embeddings", {"input": ["a", LONG]}, "input[1]", "256 tokens"),
+        ("/v1/embeddings", {"input": "a", "input_type": "query"}, "input_type", "before the text"),
+        ("/v1/rerank", {"model": "ranker", "query": LONG, "documents": "a"}, "query", "too long"),
         ("/v1/embeddings", {"input": []}, "input", "at least 1"),
         ("/v1/embeddings", {"input": ["a"] * 4097}, "input", "at most 4096"),
         ("/v1/embeddings", {"input": [40_000]}, "input", "ids run from 0 to 30521"),
@@ -139,5 +151,7 @@ def test_a_batch_and_a_script_get_the_server_s_bits(pooled, tmp_path):
         assert [each.outputs.score for each in llm.score(QUERY, TEXTS)] == [
             each["score"] for each in bodies["/v1/score"]["data"]
         ]
+        with pytest.raises(LockstepError, match="normalize must be bool"):
+            llm.embed("a", pooling_params=PoolingParams(normalize="false"))
         with pytest.raises(LockstepError, match="use embed or score"):
             llm.generate("a")

@@ -16,6 +16,7 @@ from lockstep.engine.checkpoint.metadata import Checkpoint, ModelOptions
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.multimodal import files
 from lockstep.engine.multimodal.processors import Idefics3Processor, QwenProcessor
+from lockstep.engine.worker.image_encoder import ImageEncoder
 from support.engines import driving, ids, request
 from support.models import edit_json
 from support.pictures import (
@@ -82,6 +83,24 @@ def test_neighbours_prefix_hits_preemption_drafts_and_resuming_change_no_bit(lin
         assert driver.run(begun)[0].tokens == alone[1][5:]
 
 
+@pytest.mark.parametrize(("priority", "key_name"), [(-1, ""), (0, "another")])
+def test_an_urgent_call_or_another_key_s_waits_for_one_picture_only(line, priority, key_name):
+    checkpoint, _ = line
+    many = request_about(checkpoint, WIDE, WIDE.rotate(9), WIDE.rotate(20))
+    one = replace(request_about(checkpoint, TALL, priority=priority), key_name=key_name)
+    with driving(checkpoint.folder) as driver:
+        tower, device = driver.engine._images._tower, driver.engine.executor.runner.device
+        encoder, ready = ImageEncoder(tower, device), []
+        encoder.with_features(many)
+        encoder.begin()
+        encoder.with_features(one)
+        while encoder:
+            if not encoder.current:
+                encoder.begin()
+            ready += encoder.advance()
+    assert [each.id for each in ready] == [one.id, many.id]
+
+
 def test_a_picture_that_the_engine_cannot_encode_fails_alone(line):
     checkpoint, _ = line
     good = request_about(checkpoint, WIDE, **SCORED)
@@ -146,6 +165,8 @@ GREY = WIDE.convert("L")
 BLANK = Image.new("RGB", WIDE.size, "white")
 FILES = {
     "JPEG on its side": (_rotated_by_a_camera(), WIDE),
+    "spoilt EXIF": (saved(WIDE, "WEBP", lossless=True, exif=b"spoilt"), WIDE),
+    "transparent 16 bits": (saved(Image.new("I;16", WIDE.size, 1000), transparency=1000), BLANK),
     "progressive JPEG": (saved(WIDE, "JPEG", progressive=True, quality=98), WIDE),
     "CMYK": (saved(WIDE.convert("CMYK"), "JPEG", quality=98), WIDE),
     "WebP": (saved(WIDE, "WEBP", lossless=True), WIDE),

@@ -110,6 +110,8 @@ def test_an_input_is_cut_only_if_that_is_asked_and_keeps_its_special_tokens(tmp_
             with pytest.raises(ContextLengthError, match=r"input\[1\] is too long.* 16 tokens"):
                 model.embed(["tea", text], kept=None)
         assert np.array_equal(model.embed(["tea " * 15], kept=5), model.embed(["tea " * 3]))
+        (whole,) = model.processor.to_embed(["tea " * 9], model.options(), "input")
+        assert np.array_equal(model.embed([whole.prompt], kept=5), model.embed(["tea " * 3]))
         cosines = oracle.similarity(oracle.encode(TEXTS[:1]), oracle.encode(TEXTS[:3]))[0]
         np.testing.assert_allclose(model.score(TEXTS[:1], TEXTS[:3]), cosines, atol=1e-5)
     with pooling(tmp_path, max_model_len=200) as model:
