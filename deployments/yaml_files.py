@@ -51,7 +51,8 @@ def read_yaml_file(
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}") from error
     except yaml.MarkedYAMLError as error:
-        raise StartupError(f"{path}, line {line_of(error)}: {error.problem}") from error
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise StartupError(f"{path}, line {line}: {error.problem}") from error
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not UTF-8 text: {' '.join(str(error).split())}") from error
     except ValueError as error:  # such as a date in a thirteenth month
@@ -65,10 +66,6 @@ def read_yaml_file(
     if not isinstance(settings, dict):
         raise StartupError(f"{path} must hold settings, as lines of `key: value`")
     return settings
-
-
-def line_of(error: yaml.MarkedYAMLError) -> int:
-    return error.problem_mark.line + 1 if error.problem_mark else 1
 
 
 def _count_values(value: Any, budget: Iterator[int], depth: int) -> None:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Self
+from unicodedata import normalize
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,11 +23,12 @@ from lockstep.deployments.frontend.keys import (
     Rights,
     digest_of,
 )
-from lockstep.deployments.yaml_files import TextLoader, line_of, read_yaml_file
+from lockstep.deployments.yaml_files import TextLoader, read_yaml_file
 from lockstep.engine.errors import StartupError, first_problem
 
 MAX_NAMED_KEYS = 1024
 
+_QUOTED_BY_YAML = re.compile(r"""['"]\S{4,}['"]""")
 _PLACEHOLDER = re.compile(r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}|<.*>")
 
 
@@ -50,6 +51,7 @@ _one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) e
 _Name = Annotated[
     str,
     _matching(r"[\w@+.-]([\w@+. -]{0,62}[\w@+.-])?", "use up to 64 letters, digits and _ @ + . -"),
+    BeforeValidator(lambda name: normalize("NFC", name) if isinstance(name, str) else name),
 ]
 _Key = Annotated[str, _matching(KEY_PATTERN, KEY_RULE), AfterValidator(_filled_in)]
 _Digest = Annotated[str, _matching("[0-9a-fA-F]{64}", "a digest is 64 hexadecimal digits")]
@@ -118,10 +120,7 @@ def read_key_file(path: Path) -> dict[str, Rights]:
     except ValidationError as error:
         raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from None
     except StartupError as error:
-        if not isinstance(cause := error.__cause__, yaml.MarkedYAMLError):
-            raise
-        problem = "it is not YAML, or sets a field twice. A key may need quotes"
-        raise StartupError(f"{path}, line {line_of(cause)}: {problem}") from None
+        raise StartupError(_QUOTED_BY_YAML.sub("(is a key not in quotes?)", str(error))) from None
     for name, uses in Counter(entry.name for entry in entries).most_common(1):
         if uses > 1:
             raise StartupError(f"{path}: the name {name} is given twice")

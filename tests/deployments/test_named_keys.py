@@ -63,13 +63,13 @@ def test_a_file_is_read_however_it_was_saved(file, saved):
         ("{name: new, key: s3cret 2}", "keys[4].key[0]: a key must be printable"),
         ("{name: new, key: '${s3cret}'}", "keys[4].key[0]: this is a placeholder"),
         ("{name: new, key: other, s3cret2}", "keys[4]: it has a field other than name, key,"),
-        ("{name: new, key: *s3cret}", "line 12: it is not YAML"),
-        ("{name: new, key: !s3cret }", "line 12: it is not YAML"),
+        ("{name: new, key: *s3cret}", "line 12: found undefined alias"),
+        ("{name: new, key: !s3cret }", "is a key not in quotes?"),
         ("{name: new, key: s3cret2, models: 'a, b'}", "list models as [a, b]"),
         ("{name: new, key: s3cret2, tokens_per_minute: 200.000}", "digits alone"),
         ("{name: new, key: s3cret2, models: }", "keys[4].models: give a value"),
         ("{name: new, key: s3cret2, tokens_per_minute: 0}", "greater than or equal to 1"),
-        ("{name: new, key: s3cret2, key: s3cret3}", "sets a field twice"),
+        ("{name: new, key: s3cret2, key: s3cret3}", "line 12: key is set twice"),
     ],
 )
 def test_a_mistake_is_named_and_no_key_is_quoted(file, entry, cause):

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,6 +100,18 @@ def test_an_embedder_that_was_saved_with_a_chat_template_uses_it(tmp_path):
     oracle = write_embedder("qwen3", tmp_path, "lasttoken", template=PAIR_TEMPLATE, **prompts)
     with pooling(tmp_path) as model:
         np.testing.assert_allclose(model.embed(TEXTS[:4]), oracle.encode(TEXTS[:4]), atol=2e-5)
+
+
+def test_a_decoder_shares_a_prefix_only_within_a_salt(tmp_path):
+    write_embedder("qwen3", tmp_path, mode="lasttoken")
+    with pooling(tmp_path) as model:
+
+        def cached(salt):
+            options = replace(model.options(), cache_salt=salt)
+            (output,) = model.driver.run(*model.processor.to_embed(TEXTS[-2:-1], options, "input"))
+            return output.cached_tokens > 0
+
+        assert list(map(cached, "aab")) == [False, True, False]
 
 
 def test_an_input_is_cut_only_if_that_is_asked_and_keeps_its_special_tokens(tmp_path):
