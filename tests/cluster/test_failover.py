@@ -136,24 +136,29 @@ def test_no_stream_can_tell_that_ranks_and_nodes_die_and_freeze(cluster, server)
 
 def test_responses_and_messages_go_on_with_the_same_text_and_no_second_opening(server):
     extra = {"seed": 1, "ignore_eos": True}
+    asked = {"model": "tiny", "extra_body": extra}
     claude = anthropic.Anthropic(base_url=server.url, api_key="unused", max_retries=0)
-    asked = {"model": "tiny", "max_tokens": 1000, "messages": [{"role": "user", "content": "Tea?"}]}
+
+    def response(length):
+        stream = server.client.responses.stream(input="Tea?", max_output_tokens=length, **asked)
+        with stream as events:
+            yield from (each.delta for each in events if each.type == "response.output_text.delta")
+
+    def message(length):
+        turns = [{"role": "user", "content": "Tea?"}]
+        with claude.messages.stream(messages=turns, max_tokens=length, **asked) as events:
+            yield from events.text_stream
+            assert len(events.get_final_message().content) == 1
+
     expected = server.chat("Tea?", max_tokens=1000, **extra).choices[0].message.content
-    before = server.http.get("/cluster").json()["failovers"]
-    with (
-        server.client.responses.stream(
-            input="Tea?", model="tiny", max_output_tokens=1000, extra_body=extra
-        ) as response,
-        claude.messages.stream(**asked, extra_body=extra) as message,
-    ):
-        deltas = (each.delta for each in response if each.type == "response.output_text.delta")
-        firsts = next(deltas), next(message.text_stream)
-        for group in server.replicas():
-            if group["running"]:
-                ranks_of(group)[0].kill()
-        assert firsts[0] + "".join(deltas) == expected
-        assert [block.text for block in message.get_final_message().content] == [expected]
-    wait_until(lambda: server.http.get("/cluster").json()["failovers"] == before + 2, 5)
+    for deltas_of in response, message:
+        list(deltas_of(8))  # a client's first call is so slow that the reply could be over
+        wait_until(server.is_idle)
+        failovers, deltas = server.http.get("/cluster").json()["failovers"], deltas_of(1000)
+        first = next(deltas)
+        ranks_of(busiest(server))[0].kill()
+        assert first + "".join(deltas) == expected
+        wait_until(lambda old=failovers: server.http.get("/cluster").json()["failovers"] > old, 20)
 
 
 def test_with_no_group_left_a_stream_waits_for_one_whose_first_loading_is_cut_short(
