@@ -9,7 +9,7 @@ import pytest
 
 pytestmark = pytest.mark.cluster
 
-QUESTION = "What is the capital of France?"
+QUESTION = "Describe a cat in one sentence."  # no sample would match its greedy answer by luck
 PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
 
 

@@ -137,7 +137,7 @@ def test_a_batch_and_a_script_get_the_server_s_bits(pooled, tmp_path):
     }
     lines = [json.dumps({"custom_id": url, "url": url, "body": it}) for url, it in calls.items()]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    command = [LOCKSTEP, "batch", pooled.url, "in.jsonl", "out.jsonl"]
+    command = [LOCKSTEP, "batch", "in.jsonl", "out.jsonl", pooled.url]
     subprocess.run(command, cwd=tmp_path, check=True)
     records = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     bodies = {each["custom_id"]: each["response"]["body"] for each in records}

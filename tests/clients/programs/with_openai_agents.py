@@ -1,4 +1,4 @@
-"""An agent that must call its tool, and one with a typed answer, streamed."""
+"""An agent that must call its tool, one with a typed answer, and one that streams."""
 
 import asyncio
 import json
@@ -28,8 +28,12 @@ async def main():
     async for _ in streamed.stream_events():
         pass
     forced = ModelSettings(temperature=0, tool_choice="brew")
-    waiter = plain.clone(tools=[brew], model_settings=forced, output_type=Order)
-    order = (await Runner.run(waiter, "Make me some green tea.")).final_output
+    # So small a model, left to choose, would call the tool for ever.
+    waiter = plain.clone(
+        tools=[brew], model_settings=forced, tool_use_behavior="stop_on_first_tool"
+    )
+    history = (await Runner.run(waiter, "Make me some green tea.")).to_input_list()
+    order = (await Runner.run(plain.clone(output_type=Order), history)).final_output
     print(json.dumps({"text": streamed.final_output, "called": brewed[0], "typed": order.kind}))
 
 

@@ -13,7 +13,9 @@ class Order(BaseModel):
 
 
 for provider in ("openai", "openai-chat", "anthropic"):
-    agent = Agent(f"{provider}:{os.environ['MODEL']}", model_settings={"temperature": 0})
+    # Under a later version of Anthropic's API, the client leaves the temperature out.
+    greedy = {"temperature": 0, "extra_headers": {"anthropic-version": "2023-06-01"}}
+    agent = Agent(f"{provider}:{os.environ['MODEL']}", model_settings=greedy)
     text = agent.run_stream_sync(os.environ["QUESTION"]).get_output()
     called = agent.run_sync("Make me some green tea.", output_type=Order).output
     typed = called
