@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, as it stands."""
 
+from pathlib import Path
+
 from pydantic import ValidationError
 
 
@@ -43,3 +45,8 @@ def first_problem(error: ValidationError) -> tuple[str, str]:
         problem["msg"] = "this key is not supported"
     message = problem["msg"].removeprefix("Value error, ")
     return "".join(steps).removeprefix("."), message[:1].lower() + message[1:]
+
+
+def invalid_file(path: Path, error: ValidationError) -> StartupError:
+    """The error for a file that does not fit its schema."""
+    return StartupError(": ".join(filter(None, [str(path), *first_problem(error)])))

@@ -34,7 +34,7 @@ from lockstep.prompting import InputProcessor, is_single, is_token_ids
 from lockstep.sampling_params import (
     PoolingParams,
     SamplingParams,
-    checked_pooling_params,
+    check_pooling_params,
     engine_params,
 )
 
@@ -123,8 +123,9 @@ class LLM:
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """Takes prompts as `generate` does."""
         self._require("embed")
-        pooling, asked = self._pooling, checked_pooling_params(pooling_params or PoolingParams())
+        pooling, asked = self._pooling, pooling_params or PoolingParams()
         assert pooling
+        check_pooling_params(asked)
         pooling.check_dimensions(asked.dimensions)
         inputs = list(map(_text_or_ids, _listed(prompts)))
         requests = pooling.to_embed(inputs, self._options(truncate_prompt_tokens), "prompts")

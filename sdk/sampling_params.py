@@ -49,12 +49,11 @@ class PoolingParams:
     normalize: bool | None = None
 
 
-def checked_pooling_params(theirs: Any) -> PoolingParams:
+def check_pooling_params(theirs: Any) -> None:
     _require_only(PoolingParams, theirs, "pooling_params")
     for name, kind in ("dimensions", int), ("normalize", bool):
         if (value := getattr(theirs, name)) is not None and type(value) is not kind:
             raise RequestError(f"{name} must be {kind.__name__}, not {value!r:.80}", name)
-    return PoolingParams(**vars(theirs))
 
 
 def _require_only(kind: Any, theirs: Any, argument: str) -> None:

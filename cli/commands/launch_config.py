@@ -15,7 +15,7 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend.key_file import read_key_file
 from lockstep.deployments.yaml_files import read_yaml_file
 from lockstep.engine.devices.discovery import with_device
-from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.errors import StartupError, invalid_file
 
 _PLACEHOLDER = "CHANGE-ME"
 
@@ -76,7 +76,7 @@ def _read_cluster(path: Path) -> ClusterFile:
     try:
         return ClusterFile.model_validate(stored)
     except ValidationError as error:
-        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+        raise invalid_file(path, error) from error
 
 
 def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) -> ModelConfig:

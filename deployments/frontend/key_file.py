@@ -24,7 +24,7 @@ from lockstep.deployments.frontend.keys import (
     digest_of,
 )
 from lockstep.deployments.yaml_files import TextLoader, read_yaml_file
-from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.errors import StartupError, invalid_file
 
 MAX_NAMED_KEYS = 1024
 
@@ -118,7 +118,7 @@ def read_key_file(path: Path) -> dict[str, Rights]:
     try:
         entries = _KeyFile.model_validate(read_yaml_file(path, TextLoader, may_be_empty=True)).keys
     except ValidationError as error:
-        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from None
+        raise invalid_file(path, error) from None
     except StartupError as error:
         raise StartupError(_QUOTED_BY_YAML.sub("(is a key not in quotes?)", str(error))) from None
     for name, uses in Counter(entry.name for entry in entries).most_common(1):

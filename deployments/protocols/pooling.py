@@ -2,6 +2,7 @@
 
 import asyncio
 from base64 import b64encode
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -53,8 +54,6 @@ class _PoolingBody(Body):
 
     def options(self, model: ServedModel, **own: Any) -> PoolingOptions:
         params, kept = SamplingParams(priority=self.priority), self.truncate_prompt_tokens
-        if kept is None and own.get("max_document_tokens"):  # Cohere's callers know no other way
-            kept = -1
         return PoolingOptions(model.limits, params, kept, cache_salt=self.cache_salt, **own)
 
 
@@ -98,6 +97,8 @@ class _ScoringBody(_PoolingBody):
     ) -> tuple[list[float], list[Request]]:
         pooling, documents = model.pooling, self.documents
         options = self.options(model, max_document_tokens=self.max_tokens_per_doc)
+        if self.max_tokens_per_doc and self.truncate_prompt_tokens is None:
+            options = replace(options, truncate_prompt_tokens=-1)  # Cohere has no other field
         requests = await asyncio.to_thread(
             pooling.to_score, queries, documents, options, "documents"
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 from pydantic import ValidationError
 
 from lockstep.engine.checkpoint.quantisation import Quantisation
-from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.errors import StartupError, invalid_file
 from lockstep.engine.families.family import Family
 from lockstep.engine.files import read_optional_json
 
@@ -55,7 +55,7 @@ def parse(family: type[_Family], config: dict[str, Any], path: Path) -> _Family:
         parsed = family.model_validate(config)
         parsed.spec()
     except ValidationError as error:
-        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+        raise invalid_file(path, error) from error
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from error
     return parsed

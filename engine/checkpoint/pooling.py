@@ -15,7 +15,7 @@ from pydantic import (
     ValidationError,
 )
 
-from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.errors import StartupError, invalid_file
 from lockstep.engine.families.family import Family
 from lockstep.engine.families.heads import LinearSpec, PoolingMode, PoolingSpec
 from lockstep.engine.families.spec import ModelSpec
@@ -230,4 +230,4 @@ def _parsed(schema: type[_Schema], value: Any, path: Path) -> _Schema:
     try:
         return TypeAdapter(schema).validate_python(value)
     except ValidationError as error:
-        raise StartupError(": ".join(filter(None, [str(path), *first_problem(error)]))) from error
+        raise invalid_file(path, error) from error

@@ -34,7 +34,7 @@ class Decoder:
         self.group = RankGroup()  # until the ranks have met
         self.stream = ResidualStream(spec, self.shard)
         self.vocabulary = self.outputs = self.shard.columns(spec.vocabulary_size)
-        self.pooler = spec.pooling and Pooler(spec.pooling, loader)
+        self.pooler = Pooler(spec.pooling, loader) if spec.pooling else None
         self._load_tables(loader)  # first, while there is most room for a passing copy of one
         self.sublayers = [
             sublayer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.engine.devices.device import Device
 from lockstep.engine.model.decoder import Decoder
-from lockstep.engine.model.layers.block import RowInputs
+from lockstep.engine.model.layers.block import NO_ROW_INPUTS, RowInputs
 from lockstep.engine.scheduling.step import Span
 from lockstep.kernels.operands import Batch
 
@@ -37,12 +37,12 @@ class RowInputBuffers:
         self._columns[:, : len(columns[0])] = self._device.upload(columns)
 
     def added_to(self, batch: Batch) -> tuple[Batch, RowInputs]:
+        if not (self._is_encoder or self._mrope_section):
+            return batch, NO_ROW_INPUTS
         last_keys, types, rope_positions = self._columns[:, : len(batch.slots)]
         if self._is_encoder:
             return replace(batch, last_keys=last_keys), RowInputs(token_types=types)
-        return replace(
-            batch, rope_positions=rope_positions if self._mrope_section else None
-        ), RowInputs()
+        return replace(batch, rope_positions=rope_positions), NO_ROW_INPUTS
 
     def with_images(
         self, batch: Batch, spans: list[Span], features: Tensor | None
