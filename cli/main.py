@@ -25,6 +25,7 @@ from lockstep.cli.commands import (
     status,
 )
 from lockstep.cli.commands.batch import command as batch
+from lockstep.cli.commands.batch import verify
 from lockstep.cli.doctor import command as doctor
 from lockstep.cli.settings.spellings import with_hyphens
 from lockstep.engine.errors import LockstepError
@@ -34,6 +35,7 @@ COMMANDS = {
     "serve": serve,
     "chat": chat,
     "batch": batch,
+    "verify": verify,
     "status": status,
     "inspect": inspect,
     "doctor": doctor,

@@ -45,6 +45,11 @@ def kv_put(key: str, value: bytes) -> None:
     internal_kv._internal_kv_put(key, value, namespace=_KV_NAMESPACE)
 
 
+def kv_create(key: str, value: bytes) -> bool:
+    """False, with nothing written, if the key is taken."""
+    return not internal_kv._internal_kv_put(key, value, overwrite=False, namespace=_KV_NAMESPACE)
+
+
 def kv_delete(key: str) -> None:
     internal_kv._internal_kv_del(key, namespace=_KV_NAMESPACE)
 

@@ -311,7 +311,7 @@ class ServerConfig(GatewayConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = [name for model in self.models for name in model.names]
+        names = [name for model in self.models for name in (*model.names, *model.lora_modules)]
         applications = Counter(each.application_name for each in self.models)
         ((commonest, count),) = applications.most_common(1)
         if count > 1:

@@ -1,15 +1,19 @@
 """What an operator decides about one model's engine."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
+from lockstep.engine.request import LogprobsMode
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 MAX_RANKS = 256
+MAX_ADAPTERS = 4096
 MOST_SPECULATIVE_ROWS = 64  # in a step with drafts: each needs logits, and more are not replayed
 
 Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq", "mxfp4", "nvfp4"]
+AdapterName = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,256}$")]
+Location = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4096)]  # a folder or a hub name
 
 
 class EngineConfig(BaseModel):
@@ -91,6 +95,30 @@ class EngineConfig(BaseModel):
     num_speculative_tokens: int = Field(
         8, ge=1, le=32, description="when speculating, most tokens drafted for a reply in one step"
     )
+    enable_lora: bool = Field(False, description="serve LoRA adapters, and load them while running")
+    lora_modules: dict[AdapterName, Location] = Field(
+        {}, max_length=MAX_ADAPTERS, description="adapters to serve, each a folder or a hub name"
+    )
+    max_loras: int | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="most adapters in one step; more take turns (default: 8, or 2 with experts)",
+    )
+    max_lora_rank: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="an adapter's highest rank (default: 64, or 16 with experts)",
+    )
+    enable_weight_updates: bool = Field(
+        False, description="let a trainer pause the model and replace its weights"
+    )
+    logprobs_mode: LogprobsMode = Field(
+        "raw_logprobs",
+        description="what a reply's logprobs are; processed ones come after biases, penalties, "
+        "temperature and filters",
+    )
     shared_memory: bool = Field(
         True, description="let CPU ranks on one host exchange results without Gloo"
     )
@@ -112,6 +140,16 @@ class EngineConfig(BaseModel):
         le=86_400,
         description="seconds after which a step or a collective counts as hung",
     )
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora")
+        return self
+
+    @property
+    def changes_at_run_time(self) -> bool:
+        return self.enable_lora or self.enable_weight_updates
 
     @property
     def speculates(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lockstep.engine.errors import ContextLengthError, RequestError
-from lockstep.engine.request import Request, SamplingParams, Task
+from lockstep.engine.request import LogprobsMode, Request, SamplingParams, Task
 
 # What clients send for "greedy" or for "off".
 _ASKING_FOR_NO_SAMPLING = {
@@ -26,6 +26,9 @@ class ModelLimits:
     task: Task = "generate"
     takes_images: bool = False
     unbroken: Literal["prompts", "images"] | None = None  # what no chunk may end inside
+    adapter_slots: int = 0
+    max_lora_rank: int = 0
+    logprobs_mode: LogprobsMode = "raw_logprobs"
 
     def can(self, task: Task) -> bool:
         """A model that embeds can also score, by cosine."""
@@ -80,6 +83,9 @@ class ModelLimits:
         if params.beam_width > 1:
             self._check_search(request)
         self.check_ids(request.generated, "generated")
+        self.check_ids(request.claimed, "token_ids")
+        if len(request.claimed) > room:
+            raise RequestError(f"token_ids can have at most {room} tokens", "token_ids")
         if sibling_passed:
             return
         self.check_ids(request.prompt, prompt_field)
@@ -110,6 +116,10 @@ class ModelLimits:
         params, width = request.params, request.params.beam_width
         if params.grammar:
             raise RequestError("beam search cannot go with structured output", "beam_width")
+        if request.claimed:
+            raise RequestError("one prefill cannot verify a beam search", "beam_width")
+        if params.logprobs is not None and self.logprobs_mode != "raw_logprobs":
+            raise RequestError(f"beam search cannot report {self.logprobs_mode}", "beam_width")
         if not 0 <= request.choice < width:
             raise RequestError(
                 f"beam_width is {width}, so a prompt has at most {width} replies, "

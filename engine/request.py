@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, field_validator
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 100
 MAX_BIASES = 4096
 MAX_ALLOWED_TOKENS = 65_536
 MAX_BEAM_WIDTH = 64
@@ -19,6 +19,7 @@ TokenId = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 BeamWidth = Annotated[int, Field(ge=1, le=MAX_BEAM_WIDTH)]
 LengthPenalty = Annotated[float, Field(ge=-10, le=10)]
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
 def fresh_seed() -> int:
@@ -117,6 +118,16 @@ class Request:
     second_segment: int = 0  # in a pair of texts, the first position whose token type is 1
     images: tuple[Image, ...] = ()
     image_features: tuple[Any, ...] = ()  # a tensor for each image, which the engine adds
+    adapter: str = ""  # the digest of a LoRA adapter
+    weight_version: str = ""  # of its latest output, once it has had one
+    # A reply to check, and not to write. What would have been drawn in each place comes back as
+    # `prompt_tokens`, up to the first that differs.
+    claimed: list[int] = field(default_factory=list)
+
+    @property
+    def prefix_salt(self) -> str:
+        """All that must be equal, beside the tokens and images, for a cached prefix to be shared."""
+        return f"{self.adapter}/{self.cache_salt}"
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:
@@ -143,15 +154,16 @@ class Candidate(NamedTuple):
 
 
 class Token(NamedTuple):
-    """A token. Log-probabilities are the model's own, before penalties, biases and temperature."""
+    """A token. Its log-probabilities are of the kind that `logprobs_mode` names."""
 
     id: int
     logprob: float | None = None
     alternatives: tuple[Candidate, ...] = ()
+    rank: int = 0  # from 1, for the likeliest, if it has a log-probability
 
 
 Task = Literal["generate", "embed", "score"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(slots=True)
@@ -166,6 +178,7 @@ class Output:
     finish_reason: FinishReason | None = None
     error: Exception | None = None
     vector: bytes = b""  # float32, from a model that pools
+    weight_versions: tuple[str, ...] = field(default=(), compare=False)  # that made it, in order
 
     @property
     def is_last(self) -> bool:
@@ -184,6 +197,7 @@ class Output:
     def split_off(self, entries: int) -> "Output":
         """Remove and return up to so many `entries`, the prompt's first. The end stays."""
         piece = Output(self.request_id, [], [], self.cached_tokens, self.queued_s)
+        piece.weight_versions = self.weight_versions
         run, taken = (
             (self.prompt_tokens, piece.prompt_tokens)
             if self.prompt_tokens
@@ -197,3 +211,8 @@ class Output:
         self.tokens += later.tokens
         self.prompt_tokens += later.prompt_tokens
         self.finish_reason, self.error = later.finish_reason, later.error
+        self.weight_versions = joined_versions(self.weight_versions, later.weight_versions)
+
+
+def joined_versions(earlier: tuple[str, ...], later: tuple[str, ...]) -> tuple[str, ...]:
+    return earlier + tuple(each for each in later if each not in earlier[-1:])

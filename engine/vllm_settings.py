@@ -49,6 +49,7 @@ IDLE_SWITCHES = (
     *("disable_uvicorn_access_log", "enable_prompt_tokens_details", "enable_request_id_headers"),
     *("enable_server_load_tracking", "enable_tokenizer_info_endpoint", "disable_fastapi_docs"),
     *("use_tqdm_on_load", "disable_cascade_attn", "disable_hybrid_kv_cache_manager"),
+    "fully_sharded_loras",
 )
 _IDLE_VALUES = (
     *("distributed_executor_backend", "compilation_config", "attention_backend", "block_size"),
@@ -56,19 +57,23 @@ _IDLE_VALUES = (
     *("max_cudagraph_capture_size", "max_seq_len_to_capture", "long_prefill_token_threshold"),
     *("mm_encoder_tp_mode", "mm_processor_cache_type", "mm_processor_cache_gb", "api_server_count"),
     *("scheduling_policy", "stream_interval", "prefix_caching_hash_algo", "max_logprobs"),
+    "max_cpu_loras",
 )
 # Other values ask for what Lockstep does not do.
 _ONLY_VALUES = {
     "pipeline_parallel_size": ("1",),
     "task": ("auto", "generate", "embed", "embedding", "score"),
     "convert": ("auto", "none", "embed"),
-    "logprobs_mode": ("raw_logprobs",),
+    "lora_dtype": ("auto",),
     "tokenizer_mode": ("auto", "hf"),
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto",),
     "cpu_offload_gb": ("0",),
 }
-_TRANSLATED = ("data_parallel_size", "speculative_config", "limit_mm_per_prompt")
+_TRANSLATED = (
+    *("data_parallel_size", "speculative_config", "limit_mm_per_prompt"),
+    "weight_transfer_config",
+)
 VLLM_NAMES = (*IDLE_SWITCHES, *_IDLE_VALUES, *_ONLY_VALUES, *_TRANSLATED)
 
 _RUNNERS = {"generate": "generate", **dict.fromkeys(["embed", "embedding", "score"], "pooling")}
@@ -89,6 +94,12 @@ def translated(settings: dict[str, Any]) -> dict[str, Any]:
         meant["replicas"] = settings["data_parallel_size"]
     if "limit_mm_per_prompt" in settings:
         meant |= _image_limit(settings["limit_mm_per_prompt"])
+    if "weight_transfer_config" in settings:
+        if settings["weight_transfer_config"] not in ({}, {"backend": "nccl"}):
+            raise StartupError('weight_transfer_config: only {"backend": "nccl"} is supported')
+        ours = {"enable_weight_updates": True} | ours
+    if isinstance(listed := ours.get("lora_modules"), list | str):
+        ours["lora_modules"] = _adapters([listed] if isinstance(listed, str) else listed)
     if runner := _RUNNERS.get(str(settings.get("task") or settings.get("convert")).lower()):
         ours["runner"] = runner if ours.get("runner", "auto") == "auto" else ours["runner"]
     if isinstance(names := ours.get("served_model_name"), list) and names:
@@ -97,6 +108,25 @@ def translated(settings: dict[str, Any]) -> dict[str, Any]:
     if twice := sorted(meant.keys() & ours.keys()):
         raise StartupError(f"{twice[0]} is also set in vLLM's spelling: give only one")
     return ours | meant
+
+
+def _adapters(listed: list[Any]) -> dict[Any, Any]:
+    """Each is `NAME=PATH`, or a mapping with a name and a path, or from names to paths."""
+    adapters: dict[Any, Any] = {}
+    for each in listed:
+        match each:
+            case {"name": str(name), "path": path}:
+                pairs = [(name, path)]
+            case dict():
+                pairs = list(each.items())
+            case str() if "=" in each:
+                pairs = [each.partition("=")[::2]]
+            case _:
+                raise StartupError(f"lora_modules: expected NAME=PATH, not {str(each)[:200]}")
+        for name, path in pairs:
+            if adapters.setdefault(name, path) != path:
+                raise StartupError(f"lora_modules: the name {name} is given twice")
+    return adapters
 
 
 def _image_limit(limits: Any) -> dict[str, Any]:

@@ -14,8 +14,10 @@ to spare, which hold anything.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import reduce
+from typing import Self
 
 import numpy as np
 import torch
@@ -81,6 +83,17 @@ class Kernels(ABC):
     reads_rank_major = False
     """Whether `embed`'s `out` may be rank-major, and the `x` of `norm` and of the matmuls but
     `gated_linear`."""
+
+    adapters: Tensor | None = None
+    """Each token's adapter slot. Without them, a matmul passes over its matrix's `lora`."""
+
+    def with_adapters(self, adapters: Tensor | None) -> Self:
+        """This back end for one pass. Inside a capture, call it from the captured operations."""
+        if adapters is None:
+            return self
+        adapted = copy(self)
+        adapted.adapters = adapters
+        return adapted
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Room for something that every step reads."""
@@ -385,6 +398,26 @@ class Kernels(ABC):
             zip(slots.tolist(), positions.tolist(), strict=True)
         ):
             out[row] = _draw(logits[row].cpu(), table, slot, position)
+
+    @fallback()
+    def cut_off(self, logits: Tensor, slots: Tensor, table: SamplingTable, out: Tensor) -> None:
+        """The lowest logit of each row that top-k, top-p and min-p keep, at a temperature above 0.
+
+        Weights are summed as integers, which gives one result in any order.
+        """
+        temperature, top_k, top_p, min_p = (
+            column[slots, None]
+            for column in (table.temperature, table.top_k, table.top_p, table.min_p)
+        )
+        ranked, count = logits.sort(descending=True).values, logits.shape[1]
+        weights = ((ranked - ranked[:, :1]) / temperature).exp()
+        kth = torch.where(top_k > 0, top_k.clamp(max=count), count).long() - 1
+        is_kept = ranked >= ranked.gather(1, kth)
+        masses = (weights * is_kept * 2.0**40).long()
+        above = masses.cumsum(1) - masses
+        is_kept &= (above < top_p.double() * masses.sum(1, keepdim=True)) | (top_p >= 1)
+        is_kept &= weights >= min_p
+        out.copy_(torch.where(is_kept, ranked, ranked[:, :1]).amin(1))
 
     @fallback("logits", "out")
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:

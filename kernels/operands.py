@@ -13,6 +13,25 @@ from lockstep.kernels.quantised import Scaling
 NO_BLOCK = -1
 
 
+NO_ADAPTER = -1
+LORA_RANK_UNIT = 16  # a slot's rank is a multiple of it
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """A matrix's adapter slots, laid out alike on every back end.
+
+    Each of the parts that the matrix fuses has its own factors. A part's sums become
+    `scales * (x Wᵀ + x aᵀ b)`, before any bias. An expert's copy is `slot * experts + expert`.
+    """
+
+    a: Tensor  # [copies, parts, rank, inputs]. Past a part's own rank, zeros fill up the unit
+    b: Tensor  # [copies, rank, outputs], the parts side by side; if gated, the gate and then up
+    scales: Tensor  # [copies, outputs] float32: DoRA's, or ones
+    ranks: Tensor  # [copies, parts] int32. At 0, nothing else of the part is read
+    edges: tuple[int, ...]  # part p has the outputs from edges[p] to edges[p + 1]
+
+
 @dataclass(frozen=True)
 class Matrix:
     """Weights in the layout of the path that packed them."""
@@ -22,6 +41,7 @@ class Matrix:
     bias: Tensor | None = None  # [outputs] float32; if gated, the gate's and then up's
     scaling: Scaling | None = None  # if quantised, and then `data` holds the codes
     patches: Tensor | None = None  # if compact: the few weights that `data` has no room for
+    lora: LoRA | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -106,6 +126,11 @@ class Routing:
     groups: ExpertGroups | None = None  # from `Kernels.group_by_expert`
 
 
+def lora_copies(adapters: Tensor, routing: Routing, experts: Matrix) -> Tensor:
+    """For each choice, its copy in the experts' `LoRA`. It is negative if there is no adapter."""
+    return (adapters[:, None] * len(experts.data) + routing.experts).flatten()
+
+
 class AttentionPlan(NamedTuple):
     """How a GPU divides a step's attention. Each is `[sequences + 1]` int32: prefix sums from 0."""
 
@@ -136,13 +161,13 @@ class Batch:
     # never falls within a sequence, and its key is in the cache. The default is the token's own.
     last_keys: Tensor | None = None
     rope_positions: Tensor | None = None  # [tokens] int32: rows of rotations, if not `positions`
+    adapters: Tensor | None = None  # [tokens] int32: adapter slots, or NO_ADAPTER
 
     def of_rows(self, rows: Tensor) -> "Batch":
         """Some of its tokens, each standing alone."""
-        own = self.last_keys, self.rope_positions
-        last_keys, rope_positions = (None if each is None else each[rows] for each in own)
+        own = {name: getattr(self, name) for name in ("last_keys", "rope_positions", "adapters")}
         alone = Batch(self.slots[rows], self.positions[rows], self.block_tables)
-        return replace(alone, last_keys=last_keys, rope_positions=rope_positions)
+        return replace(alone, **{name: it[rows] for name, it in own.items() if it is not None})
 
     @property
     def rotation_rows(self) -> Tensor:

@@ -17,10 +17,12 @@ from lockstep.kernels.operands import (
     NO_BLOCK,
     Batch,
     LatentCache,
+    LoRA,
     Matrix,
     Norm,
     Recurrence,
     Routing,
+    lora_copies,
 )
 from lockstep.kernels.quantised import Quantised
 
@@ -49,15 +51,15 @@ class ReferenceKernels(Kernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        out.copy_(ACTIVATIONS[activation](_matmul(x, weights)))
+        out.copy_(ACTIVATIONS[activation](self._matmul(x, weights)))
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        out.add_(_matmul(x, weights))
+        out.add_(self._matmul(x, weights))
 
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        gate, up = _matmul(x, weights).tensor_split(2, dim=-1)
+        gate, up = self._matmul(x, weights).tensor_split(2, dim=-1)
         up = up.clamp(-7, 7) + 1 if activation == "swigluoai" else up
         out.copy_(ACTIVATIONS[activation](gate) * up)
 
@@ -70,10 +72,18 @@ class ReferenceKernels(Kernels):
         activation: Activation = "none",
         gated: bool = False,
     ) -> None:
-        multiply = self.gated_linear if gated else self.linear
+        copies = None if self.adapters is None else lora_copies(self.adapters, routing, weights)
         for row, expert in enumerate(routing.experts.flatten().tolist()):
             inputs = x[row * len(x) // len(out), None]
+            kernels = self.with_adapters(None if copies is None else copies[row, None])
+            multiply = kernels.gated_linear if gated else kernels.linear
             multiply(inputs, weights.map(itemgetter(expert)), out[row, None], activation)
+
+    def _matmul(self, x: Tensor, weights: Matrix) -> Tensor:
+        sums = x.float() @ _widened(weights).T
+        if weights.lora and self.adapters is not None:
+            _add_lora(x.float(), weights.lora, self.adapters, sums)
+        return sums + (0 if weights.bias is None else weights.bias)
 
     def rope_and_cache(
         self,
@@ -249,8 +259,14 @@ def _rotated(heads: Tensor, rotations: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-def _matmul(x: Tensor, weights: Matrix) -> Tensor:
-    return x.float() @ _widened(weights).T + (0 if weights.bias is None else weights.bias)
+def _add_lora(x: Tensor, lora: LoRA, copies: Tensor, sums: Tensor) -> None:
+    for copy in copies[copies >= 0].unique().tolist():
+        rows = copies == copy
+        for part, rank in enumerate(lora.ranks[copy].tolist()):
+            if rank:
+                own = slice(*lora.edges[part : part + 2])
+                a, b = lora.a[copy, part, :rank].float(), lora.b[copy, :rank, own].float()
+                sums[rows, own] = lora.scales[copy, own] * (sums[rows, own] + x[rows] @ a.T @ b)
 
 
 def _widened(weights: Matrix, rows: Tensor | slice = slice(None)) -> Tensor:

@@ -11,17 +11,19 @@ if TYPE_CHECKING:
         TurbomindEngineConfig,
     )
     from lockstep.engine.errors import LockstepError
-    from lockstep.llm import LLM
+    from lockstep.llm import LLM, LoRARequest
     from lockstep.outputs import CompletionOutput, RequestOutput
     from lockstep.pipelines import Pipeline, pipeline
     from lockstep.responses import Response
     from lockstep.sampling_params import PoolingParams, SamplingParams
+    from lockstep.weight_sender import WeightSender
 
 __all__ = [
     "LLM",
     "ChatTemplateConfig",
     "CompletionOutput",
     "GenerationConfig",
+    "LoRARequest",
     "LockstepError",
     "Pipeline",
     "PoolingParams",
@@ -30,11 +32,14 @@ __all__ = [
     "Response",
     "SamplingParams",
     "TurbomindEngineConfig",
+    "WeightSender",
     "pipeline",
 ]
 
 _HOMES = {
     "LLM": "llm",
+    "LoRARequest": "llm",
+    "WeightSender": "weight_sender",
     "SamplingParams": "sampling_params",
     "PoolingParams": "sampling_params",
     "CompletionOutput": "outputs",

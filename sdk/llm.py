@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any, Self
 
@@ -44,6 +44,18 @@ _Prepared = tuple[str | None, Request]  # with the prompt's text
 _METHODS = {"generate": "generate or chat", "embed": "embed or score", "score": "score"}
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter to generate with. Its files are read once for each name, id and path."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | PathLike[str]
+
+
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+
 class LLM:
     """A loaded model. `settings` are the flags of `lockstep serve` that concern an engine."""
 
@@ -71,10 +83,16 @@ class LLM:
         self._inputs = InputProcessor(checkpoint, chat, self._grammars)
         spec = checkpoint.spec
         self._pooling = spec.pooling and PoolingProcessor(spec, self._tokenizer, self._inputs.chat)
+        self._adapters: dict[LoRARequest, str] = {}
         self._model = LocalModel(config, checkpoint, download_dir)
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """A prompt is a text, token ids, or a dictionary of `prompt` or of `prompt_token_ids`."""
 
@@ -83,7 +101,7 @@ class LLM:
             text = prompt if isinstance(prompt, str) else None
             return text, self._inputs.process(prompt, params, do_preprocess=False)
 
-        return self._run(_listed(prompts), sampling_params, prepare, use_tqdm)
+        return self._run(_listed(prompts), sampling_params, lora_request, prepare, use_tqdm)
 
     def chat(
         self,
@@ -91,6 +109,7 @@ class LLM:
         sampling_params: Params = None,
         use_tqdm: bool = True,
         *,
+        lora_request: Adapters = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
@@ -111,7 +130,7 @@ class LLM:
             return decode(self._tokenizer, first.prompt, frozenset()), first
 
         conversations = [messages] if is_single(messages) else list(messages)
-        return self._run(conversations, sampling_params, prepare, use_tqdm)
+        return self._run(conversations, sampling_params, lora_request, prepare, use_tqdm)
 
     def embed(
         self,
@@ -173,6 +192,7 @@ class LLM:
         self,
         prompts: list[Any],
         given: Params,
+        lora_request: Adapters,
         prepare: Callable[[Any, request.SamplingParams], _Prepared],
         use_tqdm: bool,
     ) -> list[RequestOutput]:
@@ -183,6 +203,11 @@ class LLM:
             raise RequestError(
                 f"there are {len(prompts)} prompts but {len(settings)} SamplingParams"
             )
+        adapters = (
+            lora_request if isinstance(lora_request, Sequence) else [lora_request] * len(prompts)
+        )
+        if len(adapters) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(adapters)} LoRARequests")
         texts, choices = [], []
         for number, (prompt, theirs) in enumerate(zip(prompts, settings, strict=True)):
             params = engine_params(theirs, self._seeds.getrandbits(53))
@@ -194,12 +219,20 @@ class LLM:
             except RequestError as error:
                 raise RequestError(f"prompt {number}: {error}", error.field) from error
             texts.append(text)
+            first = replace(first, adapter=self._digest_of(adapters[number]))
             choices.append([replace(first, choice=at, id=fresh_id()) for at in range(theirs.n)])
         ended = self._replies([each for requests in choices for each in requests], use_tqdm)
         return [
             self._output(text, [ended[each.id] for each in requests])
             for text, requests in zip(texts, choices, strict=True)
         ]
+
+    def _digest_of(self, adapter: LoRARequest | None) -> str:
+        if adapter and adapter not in self._adapters:
+            self._adapters[adapter] = self._model.load_adapter(
+                adapter.lora_name, fspath(adapter.lora_path)
+            )
+        return self._adapters[adapter] if adapter else ""
 
     def _require(self, task: Task) -> None:
         if not self._model.limits.can(task):
@@ -257,6 +290,8 @@ def _engine_config(settings: dict[str, Any]) -> EngineConfig:
         for name, value in given.items()
     }
     plain.pop("max_images", None)  # which guards a server
+    if server_only := plain.keys() & {"lora_modules", "enable_weight_updates"}:
+        raise StartupError(f"{min(server_only)} is for a server: a script takes a lora_request")
     if str(plain.pop("replicas", 1)) != "1":
         raise StartupError("data_parallel_size: a script has one copy of the model")
     try:

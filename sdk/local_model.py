@@ -38,7 +38,7 @@ class LocalModel:
             pinned["draft_model"] = str(draft.format.folder)
         self._tokenizer = checkpoint.tokenizer
         self._engine = EngineProcess(config.model_copy(update=pinned))
-        self.limits = self._engine.limits
+        self.limits, self.load_adapter = self._engine.limits, self._engine.load_adapter
         logger.info("Loaded. Kernels: %s", self._engine.description)
 
     def fitted(self, request: Request) -> Request:

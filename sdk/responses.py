@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from itertools import chain, cycle
 from typing import Literal
 
+from lockstep.engine.request import FinishReason
+
 
 @dataclass
 class Response:
@@ -12,7 +14,7 @@ class Response:
     text: str
     generate_token_len: int
     input_token_len: int
-    finish_reason: Literal["stop", "length", "error"] | None = None
+    finish_reason: FinishReason | Literal["error"] | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, float]] | None = None
     index: int = 0

@@ -31,6 +31,7 @@ _METAVARS = {  # by the last word of a setting's name
     "domains": "NAMES",
     "aliases": "NAMES",
     "origins": "SITES",
+    "modules": "NAME=PATH",
 }
 
 
@@ -59,9 +60,9 @@ def add_flags(
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = partial(plain_setting, name)
-            if name in several:
+            if name in (*several, "lora_modules"):
                 options["nargs"] = "+"
-            if get_origin(field.annotation) is list:
+            if get_origin(field.annotation) in (list, dict):
                 options["action"] = "extend"
             if get_origin(field.annotation) is Literal:
                 options["choices"] = get_args(field.annotation)

@@ -55,6 +55,14 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     names = model_flags.get("served_model_name", [])
     if "model" not in model_flags and _ends_with_model(names, options):
         model_flags["model"] = names.pop()
+    adapters = model_flags.get("lora_modules", [])
+    if (
+        "model" not in model_flags
+        and adapters[1:]
+        and isinstance(adapters[-1], str)
+        and "=" not in adapters[-1]
+    ):
+        model_flags["model"] = adapters.pop()
     model_flags = translated(model_flags | given_vllm_flags(options))
     name = model_flags.get("model", "")
     if name.lower().endswith((".yaml", ".yml")) and not _is_folder(name):

@@ -18,6 +18,8 @@ _PARSED = (
     "limit_mm_per_prompt",
     "default_chat_template_kwargs",
     "speculative_config",
+    "weight_transfer_config",
+    "lora_modules",
     "override_generation_config",
     "version",
 )

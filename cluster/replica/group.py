@@ -27,7 +27,7 @@ class ReplicaGroup:
         """A rank that is silent for `timeout_s` counts as frozen."""
         self.load: Load | None = None
         self.failure: str | None = None
-        self._config = config
+        self._model, self._config = model, config
         self._timeout_s = timeout_s
         if (placement_group := ray.util.get_current_placement_group()) is None:
             raise RuntimeError("a replica group needs a placement group made of `group_bundles`")
@@ -44,7 +44,7 @@ class ReplicaGroup:
             endpoint = await self._ranks[0].listen.remote()
             await asyncio.gather(
                 *(
-                    actor.start.remote(self._config, rank, endpoint)
+                    actor.start.remote(self._model, self._config, rank, endpoint)
                     for rank, actor in enumerate(self._ranks)
                 )
             )

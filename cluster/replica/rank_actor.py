@@ -5,29 +5,45 @@ import gc
 import logging
 import os
 import threading
+from contextlib import suppress
 from dataclasses import astuple
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
+from ray.exceptions import RayError
 
 from lockstep.cluster.replica.gpus import pool_gpus
 from lockstep.cluster.replica.placement import ranks_on_this_node
 from lockstep.cluster.replica.readiness import report_state
+from lockstep.cluster.replica.snapshot_transfer import fetch_snapshot, snapshot_root
+from lockstep.cluster.replica.state_store import read_state
 from lockstep.cluster.rpc.connection import Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, GroupInfo, RankInfo
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.core.fingerprint import fingerprint
+from lockstep.engine.core.fingerprint import base_id, fingerprint, weight_version
 from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.runtime_state import RuntimeState, Serving
 from lockstep.engine.scheduling.scheduler import Load
 
 if TYPE_CHECKING:
     from lockstep.engine.core.rank import Rank
+    from lockstep.engine.updates.worker import UpdateWorker
 
 logger = logging.getLogger(__name__)
+
+_STATE_POLL_S = 1
+_RETRY_S = 15
+
+
+class _Loaded(NamedTuple):
+    rank: "Rank"
+    info: GroupInfo
+    weight_version: str
+    worker: "UpdateWorker | None"
 
 
 class RankActor:
@@ -44,15 +60,18 @@ class RankActor:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
         return self._rendezvous.endpoint
 
-    async def start(self, config: EngineConfig, rank: int, endpoint: Endpoint) -> None:
-        started, info = await asyncio.to_thread(self._load, config, rank, endpoint)
+    async def start(self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint) -> None:
+        loaded = await asyncio.to_thread(self._load, model, config, rank, endpoint)
+        started, info, version, worker = loaded
         logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
-            self._dispatcher = Dispatcher(started.lead(), info)
+            self._dispatcher = Dispatcher(started.lead(), info, Serving(weight_version=version))
+            if worker:
+                await self._start_updates(model, worker, version, base_id(info.config))
             self._ready.set()
         else:
-            self._follower = threading.Thread(target=started.follow, daemon=True)
+            self._follower = threading.Thread(target=(worker or started).follow, daemon=True)
             self._follower.start()
         report_state("serving")
 
@@ -66,30 +85,44 @@ class RankActor:
         self._dispatcher.require_working()
         return self._dispatcher.engine.load
 
-    def _load(
-        self, config: EngineConfig, rank: int, endpoint: Endpoint
-    ) -> tuple["Rank", GroupInfo]:
+    def _load(self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint) -> _Loaded:
         meet = partial(join, endpoint, rank) if rank > 0 else self._rendezvous.await_followers
         channel = meet(config.tensor_parallel_size)
         gpu_index = pool_gpus(channel)
 
         # Only ranks load PyTorch, and only once they know which GPUs it should see.
         from lockstep.engine.core.rank import start_rank
+        from lockstep.engine.updates.worker import UpdateWorker
 
         started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)
         ranks = channel.all_gather_object(
             RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
         )
-        prints = channel.all_gather_object(
-            fingerprint(config, started.checkpoint, started.runner.device.kind)
+        own = fingerprint(config, started.checkpoint, started.runner.device.kind)
+        gathered = channel.all_gather_object((own, weight_version(config, started.checkpoint)))
+        common, version = ("+".join(sorted(set(each))) for each in zip(*gathered, strict=True))
+        settings, dtype = (
+            config.model_dump(mode="json"),
+            started.runner.decoder.kernels.activation_type,
         )
-        settings, common = config.model_dump(mode="json"), "+".join(sorted(set(prints)))
-        return started, GroupInfo(settings, config.max_num_seqs, started.limits, ranks, common)
+        described = settings, config.max_num_seqs, started.limits, ranks, common
+        info, worker = GroupInfo(*described, str(dtype).removeprefix("torch.")), None
+        if config.changes_at_run_time:
+            worker = UpdateWorker(started, snapshot_root(model), partial(fetch_snapshot, model))
+        return _Loaded(started, info, version, worker)
 
     # The rest is for the leader only.
 
     async def drain(self) -> None:
         await self._dispatcher.drain()
+
+    async def update(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of `Updates`. Gateways hear of any change before its caller does."""
+        if method == "apply":
+            arguments = (arguments[0].of_base(self._base),)
+        result = await asyncio.to_thread(getattr(self._updates, method), *arguments)
+        self._dispatcher.set_serving(self._updates.serving)
+        return result
 
     async def set_silent_rank(self, has_silent_rank: bool) -> None:
         self._dispatcher.set_silent_rank(has_silent_rank)
@@ -111,6 +144,24 @@ class RankActor:
         """Returns when that connection ends. Ray fails it if the node is lost, and knows first."""
         if session := self._sessions.get(key):
             await asyncio.wait([session])
+
+    async def _start_updates(
+        self, model: str, worker: "UpdateWorker", version: str, base: str
+    ) -> None:
+        from lockstep.engine.updates.leader import Updates
+
+        self._updates = await asyncio.to_thread(Updates, worker, self._dispatcher.engine, version)
+        self._base = base
+        await self.update("apply", state := await asyncio.to_thread(read_state, model))
+        self._state_watch = asyncio.create_task(self._watch_state(model, state))
+
+    async def _watch_state(self, model: str, state: RuntimeState) -> None:
+        """Catches the changes that no gateway brings, such as those made while it was starting."""
+        while True:
+            await asyncio.sleep(_RETRY_S if self._updates.serving.problem else _STATE_POLL_S)
+            with suppress(RayError, OSError):  # the head may be away
+                state = await asyncio.to_thread(read_state, model, state)
+            await self.update("apply", state)
 
     async def _serve_gateway(self, listener: Listener, timeout_s: float) -> None:
         try:

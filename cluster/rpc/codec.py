@@ -47,7 +47,8 @@ class RequestBatchBuilder:
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
         own = request.choice, request.generated, request.key_name, request.second_segment
-        self._requests[request.id] = PackedRequest(request.id, prompt, params, salt, *own, images)
+        rest = images, request.adapter, request.weight_version, request.claimed
+        self._requests[request.id] = PackedRequest(request.id, prompt, params, salt, *own, *rest)
 
     def cancel(self, request_id: str) -> None:
         if not self._requests.pop(request_id, None):
@@ -89,6 +90,9 @@ def requests_in(batch: RequestBatch) -> list[Request]:
             key_name=each.key_name,
             second_segment=each.second_segment,
             images=images[each.images],
+            adapter=each.adapter,
+            weight_version=each.weight_version,
+            claimed=each.claimed,
         )
         for each in batch.requests
     ]

@@ -42,4 +42,10 @@ async def open_link(model: str, group_id: str, timeout_s: float) -> GroupLink:
             f"{endpoint.host}: {str(error) or 'nothing answers'}"
         ) from error
     assert isinstance(hello, Hello)
-    return GroupLink(group_id, hello, connection, lambda: leader.wait_closed.remote(endpoint.key))
+    return GroupLink(
+        group_id,
+        hello,
+        connection,
+        lambda: leader.wait_closed.remote(endpoint.key),
+        leader.update.remote,
+    )

@@ -20,6 +20,7 @@ from lockstep.cluster.rpc.outbox import Outbox
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
+from lockstep.engine.runtime_state import Serving
 
 if TYPE_CHECKING:
     from lockstep.engine.core.loop import Engine
@@ -28,8 +29,9 @@ if TYPE_CHECKING:
 class Dispatcher:
     """Serves one engine to many gateways. Use it from one event loop."""
 
-    def __init__(self, engine: "Engine", info: GroupInfo) -> None:
+    def __init__(self, engine: "Engine", info: GroupInfo, serving: Serving) -> None:
         self.engine = engine
+        self._serving = serving
         self._info = info
         self._is_draining = False
         self._has_silent_rank = False
@@ -51,6 +53,13 @@ class Dispatcher:
         for outbox in self._gateways:
             outbox.flush()
 
+    def set_serving(self, serving: Serving) -> None:
+        if serving != self._serving:
+            self._serving = serving
+            for outbox in self._gateways:
+                outbox.serving = serving
+                outbox.flush()
+
     async def serve(self, gateway: Connection, timeout_s: float) -> None:
         """Serve a gateway until it goes or falls silent, and then cancel its work."""
         outbox, watchdog = Outbox(), Watchdog(timeout_s)
@@ -58,7 +67,7 @@ class Dispatcher:
         outbox.reports = dict(self._gossip.reports)
         self._gateways[outbox] = gateway
         try:
-            await gateway.send(Hello(self._info, self._status(outbox)))
+            await gateway.send(Hello(self._info, self._status(outbox), self._serving))
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._receive(gateway, outbox, watchdog))
                 tasks.create_task(self._send(gateway, outbox))
@@ -102,9 +111,8 @@ class Dispatcher:
 
     def _status(self, outbox: Outbox) -> ReplicaStatus:
         others = len(self._outbox_for) - len(outbox.requests)
-        return ReplicaStatus(
-            self.engine.load, others, self._is_draining, self._has_silent_rank, self.engine.lag_s
-        )
+        engine, health = self.engine, (self._is_draining, self._has_silent_rank)
+        return ReplicaStatus(engine.load, others, *health, engine.lag_s, engine.resident_adapters)
 
     def _cancel(self, outbox: Outbox, request_ids: list[str]) -> None:
         for request_id in request_ids:

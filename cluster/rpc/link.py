@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from lockstep.cluster.rpc.codec import RequestBatchBuilder
 from lockstep.cluster.rpc.connection import Connection
@@ -11,6 +12,7 @@ from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, Hello, OutputBatch, Scheduled
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.request import Request
+from lockstep.engine.runtime_state import Serving
 
 _FULL_CACHE_SHARE = 0.8
 
@@ -24,15 +26,18 @@ class GroupLink:
         hello: Hello,
         connection: Connection,
         wait_closed: Callable[[], Awaitable[object]],
+        update: Callable[..., Awaitable[Any]] | None = None,
     ) -> None:
         """`wait_closed` returns or raises once the leader no longer keeps the connection."""
         self.group_id = group_id
         self.info = hello.info
         self.status = hello.status
+        self.serving = hello.serving
         self.cached: set[bytes] = set()  # the digests of the prefixes that the group holds
         self.last_used = 0.0
         self._connection = connection
         self._wait_closed = wait_closed
+        self._update = update
         self._watchdog = Watchdog(0)
         self._requests: set[str] = set()
         self._unsent = RequestBatchBuilder()
@@ -69,6 +74,16 @@ class GroupLink:
     def send_reports(self, reports: dict[str, Report]) -> None:
         self._unsent.add_reports(reports)
         self._has_unsent.set()
+
+    async def update(self, method: str, *arguments: Any) -> Any:
+        """Calls a method of the leader's `Updates`, through Ray."""
+        assert self._update
+        return await self._update(method, *arguments)
+
+    def hear_of(self, serving: Serving) -> None:
+        """It comes by the connection and through Ray, in either order."""
+        if serving.generation >= self.serving.generation:
+            self.serving = serving
 
     async def run(
         self,
@@ -121,6 +136,7 @@ class GroupLink:
 
     def _apply(self, batch: OutputBatch) -> None:
         self.status = batch.status
+        self.hear_of(batch.serving or self.serving)
         self._requests.difference_update(each.request_id for each in batch.outputs if each.is_last)
         for digest, is_cached in batch.cache_changes.items():
             (self.cached.add if is_cached else self.cached.discard)(digest)

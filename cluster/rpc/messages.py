@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output
+from lockstep.engine.runtime_state import Serving
 from lockstep.engine.scheduling.scheduler import Load
 
 HEARTBEAT_S = 0.5  # with nothing to say, each end still sends this often
@@ -25,6 +26,9 @@ class PackedRequest(NamedTuple):
     key_name: str
     second_segment: int
     images: int
+    adapter: str
+    weight_version: str
+    claimed: list[int]
 
 
 class RequestBatch(Struct, tag=True):
@@ -51,7 +55,8 @@ class GroupInfo:
     max_num_seqs: int
     limits: ModelLimits
     ranks: list[RankInfo]
-    fingerprint: str  # groups that share one can continue each other's replies
+    fingerprint: str  # with equal weights, groups that share one can continue each other's replies
+    dtype: str = "float32"  # that it computes in
 
 
 class ReplicaStatus(NamedTuple):
@@ -62,6 +67,7 @@ class ReplicaStatus(NamedTuple):
     is_draining: bool = False
     has_silent_rank: bool = False
     step_lag_s: float = 0.0
+    resident_adapters: tuple[str, ...] = ()  # those in its slots
 
 
 class Hello(Struct, tag=True):
@@ -69,6 +75,7 @@ class Hello(Struct, tag=True):
 
     info: GroupInfo
     status: ReplicaStatus
+    serving: Serving
 
 
 class Scheduled(Struct, tag=True):
@@ -84,6 +91,7 @@ class OutputBatch(Struct, tag=True):
     outputs: list[Output] = []
     cache_changes: dict[bytes, bool] = {}  # is this prefix now cached?
     reports: dict[str, Report] = {}  # by gateway
+    serving: Serving | None = None  # if it has changed
 
 
 Message = RequestBatch | Hello | Scheduled | OutputBatch

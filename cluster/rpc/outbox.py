@@ -7,6 +7,7 @@ from operator import attrgetter
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, OutputBatch, ReplicaStatus
 from lockstep.engine.request import Output
+from lockstep.engine.runtime_state import Serving
 
 # Each message wakes the gateway and a client for each stream, on cores that a model may be using.
 # So a request's first and last outputs leave at once, and those between together, this often.
@@ -22,6 +23,7 @@ class Outbox:
         self.outputs: dict[str, Output] = {}  # by request
         self.cache_changes: dict[bytes, bool] = {}
         self.reports: dict[str, Report] = {}
+        self.serving: Serving | None = None
         self.requests: set[str] = set()
         self._started: set[str] = set()
         self._filled = asyncio.Event()
@@ -63,8 +65,8 @@ class Outbox:
         """The next batch, with the small outputs first. What does not fit is due again at once."""
         self._urgent.clear()
         self._filled.clear()
-        batch, room = OutputBatch(status, [], self.cache_changes, self.reports), _MAX_ENTRIES
-        self.cache_changes, self.reports = {}, {}
+        batch = OutputBatch(status, [], self.cache_changes, self.reports, self.serving)
+        self.cache_changes, self.reports, self.serving, room = {}, {}, None, _MAX_ENTRIES
         for output in sorted(self.outputs.values(), key=attrgetter("entries")):
             if output.entries > room:
                 if not (piece := output.split_off(room)).is_empty:

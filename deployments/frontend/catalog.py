@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from lockstep.deployments.background import BackgroundTasks
@@ -17,7 +17,7 @@ from lockstep.deployments.frontend.rate_limits import RateLimits
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
-from lockstep.engine.errors import OverloadedError, RequestError
+from lockstep.engine.errors import OverloadedError, RequestError, UnavailableError
 from lockstep.engine.request import Task
 
 logger = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Catalog:
         self.keyring = Keyring()
         self._directory = directory
         self._starting: set[str] | None = None  # of the models that this gateway began with
-        self._default = ""
+        self.default = ""
         self._rate_limits = RateLimits()
 
     @property
@@ -56,7 +56,7 @@ class Catalog:
         """Add, reconfigure and retire routers. Those of models that stay keep their requests."""
         self.config = config
         self.keyring.configure(config)
-        self._default = config.default_model or config.models[0].name
+        self.default = config.default_model or config.models[0].name
         old, self.routers = self.routers, {}
         for model in config.models:
             router = old.pop(model.name, None) or Router(model, self._directory, self.tasks)
@@ -72,10 +72,23 @@ class Catalog:
             self.tasks.start("key file watch", self.keyring.watch)
             self.tasks.start("usage sync", self._sync_usage)
 
-    def router(self, name: str | None = None) -> Router:
-        if (name := name or self._default) not in self.by_name:
-            raise UnknownModelError(name, list(self.by_name))
-        return self.by_name[name]
+    @property
+    def with_adapters(self) -> dict[str, Router]:
+        """`by_name`, and then each adapter's base model."""
+        adapters = {name: it for it in self.routers.values() for name in it.adapter_names}
+        return self.by_name | adapters | self.by_name
+
+    def router(self) -> Router:
+        """The default model's."""
+        return self.with_adapters.get(self.default) or next(iter(self.routers.values()))
+
+    async def hear_of_adapters(self, name: str) -> None:
+        """Only a model's groups know its adapters, so an unknown name wakes any never yet seen."""
+        for router in list(self.routers.values()):
+            is_unheard = router.config.enable_lora and router.replicas.last_version is None
+            if is_unheard and name not in self.with_adapters:
+                with suppress(UnavailableError):
+                    await router.choose_version()
 
     @contextmanager
     def admitting(self, authorizations: list[str], request_id: str) -> Iterator["Caller"]:
@@ -127,9 +140,9 @@ class Caller:
 
     @property
     def by_name(self) -> dict[str, Router]:
-        """The routers of the models that its key may call, under their aliases too."""
-        may_call = self.request_context.rights.may_call
-        return {name: it for name, it in self.catalog.by_name.items() if may_call(it.config.names)}
+        """The routers of the models that its key may call, under all their names and adapters'."""
+        may_call, named = self.request_context.rights.may_call, self.catalog.with_adapters.items()
+        return {name: it for name, it in named if may_call([name, *it.config.names])}
 
     @property
     def routers(self) -> list[Router]:
@@ -137,26 +150,37 @@ class Caller:
 
     def router(self, name: str | None = None) -> Router:
         """That of the model of this name. With none, the default one's, or its key's first."""
+        return self._resolve(name)[1]
+
+    async def model(self, name: str | None = None, task: Task | None = "generate") -> ServedModel:
+        """The model or adapter, if it can do the `task`. Any can tokenise."""
         if name and name not in self.catalog.by_name:
+            await self.catalog.hear_of_adapters(name)
+        name, self._router = self._resolve(name)
+        router, adapter = self._router, None
+        version, limits = await router.choose_version()
+        if name not in router.config.names:
+            if not (digest := router.replicas.serving.adapters.get(name)):
+                raise UnknownModelError(name, list(self.by_name))
+            adapter = name, digest
+        model = ServedModel(router, version, limits, self.request_context, adapter)
+        if task:
+            model.require(task)
+        return model
+
+    def _resolve(self, asked: str | None) -> tuple[str, Router]:
+        name, rights = asked or self.catalog.default, self.request_context.rights
+        if not (router := self.catalog.by_name.get(name) or self.catalog.with_adapters.get(name)):
             raise UnknownModelError(name, list(self.by_name))
-        router, rights = self.catalog.router(name), self.request_context.rights
-        if rights.may_call(router.config.names):
-            return router
-        if not name and self.routers:
-            return self.routers[0]
+        if rights.may_call([name, *router.config.names]):
+            return name, router
+        if not asked and self.by_name:
+            return next(iter(self.by_name.items()))
         raise ForbiddenError(
             f"the key {rights.name} may not call {router.config.name}; "
             f"it may call {', '.join(self.by_name) or 'no model that is served'}",
             "model",
         )
-
-    async def model(self, name: str | None = None, task: Task | None = "generate") -> ServedModel:
-        """The model, if it can do the `task`. Any can tokenise."""
-        self._router = router = self.router(name)
-        model = ServedModel(router, *await router.choose_version(), self.request_context)
-        if task:
-            model.require(task)
-        return model
 
     def record_refusal(self, failure: Failure) -> None:
         """Logs and counts a 4xx answer: with the default model, if the call had reached none."""

@@ -27,4 +27,5 @@ class RequestContext:
     tenant: str = ""  # a digest of its key, or of that key's name. Tenants share no cached prefix
     rights: Rights = field(default_factory=Rights)
     rate_limits: RateLimits = field(default_factory=RateLimits)  # the gateway's
+    weight_version: str = ""  # of all that has been generated for it so far
     cleanup: ExitStack = field(default_factory=ExitStack)

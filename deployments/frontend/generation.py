@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 
 from lockstep.deployments.frontend.context import RequestContext
 from lockstep.deployments.routing.metrics import RequestTimer
@@ -11,12 +11,17 @@ from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.request_state import RequestState
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.routing.usage import Usage
-from lockstep.engine.request import Request
+from lockstep.engine.request import Output, Request
 from lockstep.engine.text.reply import Delta, Reply
 
 logger = logging.getLogger(__name__)
 
 _MAX_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
+
+
+def weight_label(versions: Iterable[str], adapter: str) -> str:
+    """What a reply calls the weights that made it: `first,later+adapter`."""
+    return "+".join(filter(None, [",".join(versions), adapter]))
 
 
 class Generation:
@@ -33,6 +38,8 @@ class Generation:
         request_context: RequestContext,
     ) -> None:
         self.replies = [Reply(version.input_processor.tokenizer, request) for request in requests]
+        self.fingerprint = ""  # of the groups that have answered
+        self._weight_versions: dict[str, None] = {}
         self._router = router
         self._version = version
         self._request_context = request_context
@@ -46,7 +53,8 @@ class Generation:
         self._began = time.monotonic()
         self._is_closed = False
         prompts = {id(each.prompt): len(each.prompt) for each in requests}  # choices share theirs
-        self._charge(Usage(requests=1, prompt_tokens=sum(prompts.values())))
+        claimed = sum(len(each.claimed) for each in requests)
+        self._charge(Usage(requests=1, prompt_tokens=sum(prompts.values()) + claimed))
         self._submit_more()
 
     async def stream(self) -> AsyncGenerator[dict[int, Delta]]:
@@ -116,6 +124,7 @@ class Generation:
             while index in self._running:
                 output = await state.outputs.get()
                 delta = self.replies[index].add(output)
+                self._note_source(state, output)
                 timer.record(output)
                 self._charge(Usage(generation_tokens=len(delta.tokens)))
                 if delta.finish_reason:
@@ -129,6 +138,14 @@ class Generation:
             self._error = error
             self._cancel_all()
             self._has_unread.set()
+
+    def _note_source(self, state: RequestState, output: Output) -> None:
+        self.fingerprint = state.fingerprint or ""
+        if not self._weight_versions.keys() >= set(output.weight_versions):
+            self._weight_versions |= dict.fromkeys(output.weight_versions)
+            self._request_context.weight_version = weight_label(
+                self._weight_versions, state.request.adapter
+            )
 
     def _cancel_all(self) -> None:
         while self._running:

@@ -43,8 +43,10 @@ class ServedModel:
         version: ModelVersion,
         limits: ModelLimits,
         request_context: RequestContext,
+        adapter: tuple[str, str] | None = None,
     ) -> None:
-        self.name = router.config.name
+        """`adapter` is its name and its digest."""
+        self.name, self._adapter = adapter or (router.config.name, "")
         self.limits = limits
         self.tokenizer = version.input_processor.tokenizer
         self.request_context = request_context
@@ -112,7 +114,12 @@ class ServedModel:
         self._router.admit(rights.name)
         # A tenant has a fixed length, so no salt can pass for another tenant's.
         salted = [
-            replace(each, cache_salt=tenant + each.cache_salt, key_name=rights.name)
+            replace(
+                each,
+                cache_salt=tenant + each.cache_salt,
+                key_name=rights.name,
+                adapter=self._adapter,
+            )
             for each in requests
         ]
         generation = Generation(self._router, self._version, salted, self.request_context)

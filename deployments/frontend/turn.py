@@ -42,6 +42,7 @@ class Turn:
         self.blocks: list[Block] = []
         self.finish_reason: ChatFinishReason | None = None
         self.stop_reason: str | int | None = None
+        self.request_context = model.request_context
         self.unenforced = prompt.unenforced
         self.parser = prompt.parser()
         self._generation = model.generate([request])

@@ -4,7 +4,11 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.deployments.frontend.catalog import Catalog
-from lockstep.deployments.http.notices import IGNORED_HEADER, UNENFORCED_HEADER
+from lockstep.deployments.http.notices import (
+    IGNORED_HEADER,
+    UNENFORCED_HEADER,
+    WEIGHT_VERSION_HEADER,
+)
 
 
 class Cors:
@@ -23,6 +27,12 @@ class Cors:
                 allow_origins=self._origins,
                 allow_methods=["GET", "POST", "PUT", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["retry-after", "x-request-id", IGNORED_HEADER, UNENFORCED_HEADER],
+                expose_headers=[
+                    "retry-after",
+                    "x-request-id",
+                    IGNORED_HEADER,
+                    UNENFORCED_HEADER,
+                    WEIGHT_VERSION_HEADER,
+                ],
             )
         await (self._wrapped if self._origins else self._app)(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Response headers that name what a call asked for and did not get."""
+"""Response headers that name what a call asked for and did not get, and the weights it got."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -11,6 +11,7 @@ from lockstep.engine.errors import RequestError
 
 IGNORED_HEADER = "x-lockstep-ignored"
 UNENFORCED_HEADER = "x-lockstep-unenforced"
+WEIGHT_VERSION_HEADER = "x-lockstep-weight-version"
 MAX_IGNORED = 64
 _MAX_HEADER_CHARACTERS = 2000  # nginx takes 4 KiB for all of a response's headers
 
@@ -29,8 +30,8 @@ def unenforced_header(paths: Sequence[str]) -> dict[str, str]:
     return {UNENFORCED_HEADER: _listing(paths)} if paths else {}
 
 
-class IgnoredFields:
-    """Middleware that sends what `note_ignored` has been told."""
+class Notices:
+    """Middleware that sends what `note_ignored` has been told, and any weight version."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -43,6 +44,9 @@ class IgnoredFields:
                 MutableHeaders(scope=message)[IGNORED_HEADER] = _listing(
                     list(names), _MAX_HEADER_CHARACTERS // 2
                 )
+            caller = scope.get("caller") if message["type"] == "http.response.start" else None
+            if version := caller and caller.request_context.weight_version:
+                MutableHeaders(scope=message)[WEIGHT_VERSION_HEADER] = version
             await send(message)
 
         _ignored.set(names)

@@ -59,6 +59,7 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
     for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):
         yield sample("gauge", name, "Share of the cache in use, from 0 to 1", held / max(1, cache))
     sizes = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(cache // BLOCK_TOKENS)}
+    sizes["kv_cache_size_tokens"] = str(cache)
     yield sample("gauge", "vllm:cache_config_info", "The size of the cache", 1, **sizes)
     yield sample(
         "gauge", "lockstep:replicas_ready", "Groups in routing", len(router.replicas.ready)

@@ -90,10 +90,20 @@ def _model(router: Router) -> dict[str, Any]:
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,
         "held": router.held,
+        "adapters": router.adapter_names,
+        "paused": router.replicas.serving.pause is not None,
     }
 
 
+def _resident_adapters(link: GroupLink) -> list[str]:
+    return [
+        name for name, it in link.serving.adapters.items() if it in link.status.resident_adapters
+    ]
+
+
 def _state(link: GroupLink) -> str:
+    if link.serving.problem:
+        return "outdated"
     if link.is_stalled:
         return "stalled"
     return "draining" if link.status.is_draining else "ready"
@@ -107,6 +117,8 @@ def _replicas(router: Router) -> Iterator[dict[str, Any]]:
             "model": model,
             "state": _state(link),
             **asdict(link.status.load),
+            "weight_version": link.serving.weight_version,
+            "adapters": _resident_adapters(link),
             "ranks": list(map(asdict, link.info.ranks)),
         }
     for group_id in sorted(router.replicas.starting):

@@ -13,9 +13,11 @@ from starlette.routing import Route
 
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import OPEN_PATHS
+from lockstep.deployments.protocols import admin
 from lockstep.deployments.protocols.anthropic.schema import CountBody, MessagesBody
 from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
+from lockstep.deployments.protocols.openai.verify import VerifyBody
 from lockstep.deployments.protocols.pooling import EmbeddingsBody, RerankBody, ScoreBody
 from lockstep.deployments.protocols.responses.schema import ResponsesBody
 from lockstep.deployments.protocols.triton.infer import InferHeader
@@ -73,6 +75,20 @@ _OPERATIONS = {
         _Operation("Rank documents for a query", RerankBody),
     ),
     **dict.fromkeys(["/score", "/v1/score"], _Operation("Score pairs of texts", ScoreBody)),
+    "/v1/verify": _Operation("Whether these tokens are a request's reply", VerifyBody),
+    "/v1/load_lora_adapter": _Operation("Serve an adapter", admin.LoadAdapterBody),
+    "/v1/unload_lora_adapter": _Operation("Stop serving an adapter", admin.UnloadAdapterBody),
+    "/update_weights_from_disk": _Operation("Load new weights", admin.DiskUpdateBody),
+    "/init_weight_transfer_engine": _Operation("Connect to a trainer", admin.InitTransferBody),
+    "/start_weight_update": _Operation("Begin to take a trainer's weights"),
+    "/update_weights": _Operation("Receive a trainer's broadcasts", admin.UpdateWeightsBody),
+    "/finish_weight_update": _Operation("Serve the weights that were received"),
+    "/pause": _Operation("Hold new requests"),
+    "/resume": _Operation("End a pause"),
+    "/is_paused": _Operation("Whether the model is paused"),
+    "/reset_prefix_cache": _Operation("Empty the prefix cache"),
+    "/get_world_size": _Operation("Count the ranks of all replicas"),
+    "/server_info": _Operation("The settings that a trainer needs to know"),
     "/tokenizer_info": _Operation("A model's special tokens and chat template"),
     "/v1/models": _Operation("List the models"),
     "/v1/models/{name}": _Operation("Describe a model"),

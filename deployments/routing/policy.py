@@ -15,20 +15,26 @@ _SLACK_SHARE = 0.5
 
 
 def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:
-    """By default, of the groups that are not overloaded, the one with most of the prompt cached."""
+    """By default, of the groups that are not overloaded, the one with most of the prompt cached.
+
+    Of those, it prefers one that has the request's adapter in a slot.
+    """
     if len(links) == 1 or routing == "random":
         return random.choice(links)
     links = sorted(links, key=lambda link: (link.outstanding, link.last_used))
     if routing == "least-busy":
         return links[0]
-    digests = PrefixDigests(request.cache_salt, array("i", request.prompt), request.images)
+    digests = PrefixDigests(request.prefix_salt, array("i", request.prompt), request.images)
     blocks = range(len(request.prompt) // BLOCK_TOKENS)
 
     def cached_blocks(link: GroupLink) -> int:
         """Found by bisection: later blocks are evicted first, so a leading run remains."""
         return bisect_left(blocks, True, key=lambda block: digests.of(block) not in link.cached)
 
-    return max((link for link in links if not is_overloaded(link, links[0])), key=cached_blocks)
+    return max(
+        (link for link in links if not is_overloaded(link, links[0])),
+        key=lambda link: (cached_blocks(link), request.adapter in link.status.resident_adapters),
+    )
 
 
 def is_overloaded(link: GroupLink, least_busy: GroupLink) -> bool:

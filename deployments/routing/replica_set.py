@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import closing, suppress
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 from ray.exceptions import RayError
@@ -15,6 +16,7 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing.directory import Directory, Problem
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.engine.errors import LockstepError, StartupError
+from lockstep.engine.runtime_state import Serving
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class ReplicaSet:
         self.config = config
         self.versions: dict[GroupLink, ModelVersion] = {}  # of every group that is connected
         self.last_version: ModelVersion | None = None  # it outlives its groups
+        self._serving = Serving()
         self._directory = directory
         self._tasks = tasks
         self._observer = observer
@@ -66,6 +69,13 @@ class ReplicaSet:
         return [link for link in self.versions if not link.status.is_draining]
 
     @property
+    def serving(self) -> Serving:
+        """What the groups that are most up to date serve, or last served."""
+        newest_first = (link.serving for link in reversed(self.ready))
+        self._serving = max(newest_first, key=attrgetter("generation"), default=self._serving)
+        return self._serving
+
+    @property
     def starting(self) -> set[str]:
         return self._connections.keys() - {link.group_id for link in self.versions}
 
@@ -73,7 +83,8 @@ class ReplicaSet:
     def problem(self) -> Problem | None:
         """Why no group is ready, unless they are only asleep or loading."""
         if self.ready:
-            return None
+            causes = [link.serving.problem for link in self.ready]
+            return Problem(str(causes[0]), is_final=True) if all(causes) else None
         unreachable = (Problem(cause) for cause in self._failures_to_connect.values())
         return self._failure_to_start or next(unreachable, None)
 
@@ -159,6 +170,8 @@ class ReplicaSet:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
             del self.versions[link]
+            if link.serving.generation >= self._serving.generation:
+                self._serving = link.serving
             observer.on_replica_lost(link)
 
     async def _version_of(self, link: GroupLink) -> ModelVersion:

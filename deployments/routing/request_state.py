@@ -4,7 +4,6 @@ import asyncio
 from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import GroupInfo
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.engine.request import Output, Request, fresh_id
 
@@ -27,7 +26,8 @@ class RequestState:
     strikes: int = 0  # groups that were lost while they ran it, since it last made progress
     was_lost: bool = False  # since it was last sent
 
-    _fingerprint: str | None = None  # of the groups that began the reply
+    fingerprint: str | None = None  # of the groups that began the reply
+    _weight_version: str = ""  # of its latest output
     _final_length: int = 0  # at which the first of them would have ended it
     _generated: list[int] = field(default_factory=list)
     _cached_tokens: int = 0
@@ -36,20 +36,32 @@ class RequestState:
 
     @property
     def has_begun(self) -> bool:
-        return self._fingerprint is not None
+        return self.fingerprint is not None
 
-    def can_run_on(self, group: GroupInfo) -> bool:
+    def can_run_on(self, link: GroupLink) -> bool:
         """Whether the group reads the prompt's tokens alike, or would go on with the same bits."""
-        if self.has_begun:
-            has_room = group.limits.max_model_len >= self._final_length
-            return has_room and group.fingerprint == self._fingerprint
-        return self.version.shares_tokens_with(group)
+        group, serving, adapter = link.info, link.serving, self.request.adapter
+        if serving.problem or (adapter and adapter not in serving.known_adapters):
+            return False
+        if not self.has_begun:
+            return self.version.shares_tokens_with(group)
+        has_room = group.limits.max_model_len >= self._final_length
+        return (
+            has_room
+            and group.fingerprint == self.fingerprint
+            and serving.can_continue(self._weight_version)
+        )
 
     def send_to(self, link: GroupLink) -> None:
         """Begin an attempt. Each has its own id, so that late outputs of old ones are ignored."""
         self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
         self.was_lost, self._scores_to_skip = False, self._scores_passed_on
-        request = replace(self.request, id=self.attempt_id, generated=self._generated[:])
+        request = replace(
+            self.request,
+            id=self.attempt_id,
+            generated=self._generated[:],
+            weight_version=self._weight_version,
+        )
         if self.has_begun and link.info.limits.final_length(request) != self._final_length:
             limit = {"max_tokens": self._final_length - len(request.prompt)}
             request = replace(request, params=request.params.model_copy(update=limit))
@@ -60,8 +72,9 @@ class RequestState:
         assert self.link is not None
         if not self.has_begun:
             group = self.link.info
-            self._fingerprint, self._cached_tokens = group.fingerprint, output.cached_tokens
+            self.fingerprint, self._cached_tokens = group.fingerprint, output.cached_tokens
             self._final_length = group.limits.final_length(self.request)
+        self._weight_version = (self._weight_version, *output.weight_versions)[-1]
         repeated = min(self._scores_to_skip, len(output.prompt_tokens))
         del output.prompt_tokens[:repeated]
         self._scores_to_skip -= repeated

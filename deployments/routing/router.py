@@ -10,6 +10,7 @@ import logging
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import chain
 from typing import Literal
 
@@ -17,7 +18,7 @@ from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import OutputBatch, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
-from lockstep.deployments.routing.directory import Directory
+from lockstep.deployments.routing.directory import Directory, Problem
 from lockstep.deployments.routing.metrics import ModelMetrics
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.policy import choose
@@ -49,7 +50,7 @@ class Router:
         self._waiting_since: dict[RequestState, float] = {}  # for an attempt to be scheduled
         self._on_trial: RequestState | None = None
         self._last_placed: RequestState | None = None
-        self._callers_awaiting_version = 0
+        self._waiting_callers = 0
         self._is_retired = False
         self._gossip = tasks.start("metrics gossip", self._publish)
         tasks.start("queue timer", self._expire_waiting)
@@ -60,7 +61,7 @@ class Router:
 
     @property
     def is_ready(self) -> bool:
-        return bool(self.replicas.ready)
+        return any(not link.serving.problem for link in self.replicas.ready)
 
     @property
     def is_healthy(self) -> bool:
@@ -79,7 +80,7 @@ class Router:
     @property
     def held(self) -> int:
         """Requests that wait in this gateway, because no group can take them."""
-        return len(self._unplaced) + len(self._suspects) + self._callers_awaiting_version
+        return len(self._unplaced) + len(self._suspects) + self._waiting_callers
 
     @property
     def max_model_len(self) -> int | None:
@@ -87,6 +88,13 @@ class Router:
         last = self.replicas.last_version
         lengths = (link.info.limits.max_model_len for link in self.replicas.ready)
         return min(lengths, default=last.limits.max_model_len if last else None)
+
+    @property
+    def adapter_names(self) -> list[str]:
+        if not self.config.enable_lora:
+            return []
+        has_heard = self.replicas.last_version is not None
+        return list(self.replicas.serving.adapters if has_heard else self.config.lora_modules)
 
     def retire(self) -> None:
         """Close once the requests in hand have ended."""
@@ -102,6 +110,11 @@ class Router:
         )
         limits = [link.info.limits for link in ready if version.shares_tokens_with(link.info)]
         return version, min(limits, key=lambda each: each.max_model_len, default=version.limits)
+
+    async def ready_groups(self) -> list[GroupLink]:
+        """At least one. May wait for it."""
+        await self._wait_for(lambda: bool(self.replicas.ready))
+        return self.replicas.ready
 
     def admit(self, key_name: str = "") -> None:
         """Refuse a call if the model cannot start, or all slots and the queue are full.
@@ -175,6 +188,8 @@ class Router:
                 self._waiting_since.pop(state, None)
             return
         self.metrics.gossip.merge(message.reports)
+        if message.serving:
+            self._place_held()
         for output in message.outputs:
             if answered := self._placed.get(output.request_id):
                 answered.put(output)
@@ -186,7 +201,10 @@ class Router:
     # Placing.
 
     def _links_for(self, state: RequestState) -> list[GroupLink]:
-        links = [link for link in self.replicas.ready if state.can_run_on(link.info)]
+        links = list(filter(state.can_run_on, self.replicas.ready))
+        if self.config.changes_at_run_time and not state.has_begun:  # none that has yet to catch up
+            latest = self.replicas.serving.generation
+            links = [link for link in links if link.serving.generation == latest]
         return [link for link in links if not link.is_stalled] or links
 
     def _place(self, state: RequestState) -> None:
@@ -264,20 +282,26 @@ class Router:
         return own * len(counts) < counts.total()
 
     async def _wait_for_version(self) -> ModelVersion:
-        if self.replicas.last_version is None:
-            self.admit()
-            self._callers_awaiting_version += 1
-            try:
-                async with asyncio.timeout(self.config.queue_timeout):
-                    while self.replicas.last_version is None:
-                        if refusal := self._refusal():
-                            raise refusal
-                        await asyncio.sleep(_TICK_S)
-            except TimeoutError:
-                raise self._timed_out() from None
-            finally:
-                self._callers_awaiting_version -= 1
+        await self._wait_for(lambda: self.replicas.last_version is not None)
+        assert self.replicas.last_version
         return self.replicas.last_version
+
+    async def _wait_for(self, condition: Callable[[], bool]) -> None:
+        """The caller counts as a held request, which wakes the model."""
+        if condition():
+            return
+        self.admit()
+        self._waiting_callers += 1
+        try:
+            async with asyncio.timeout(self.config.queue_timeout):
+                while not condition():
+                    if refusal := self._refusal():
+                        raise refusal
+                    await asyncio.sleep(_TICK_S)
+        except TimeoutError:
+            raise self._timed_out() from None
+        finally:
+            self._waiting_callers -= 1
 
     async def _expire_waiting(self) -> None:
         """Fail requests that wait too long, or in vain. Closes the router once it is retired."""
@@ -307,7 +331,7 @@ class Router:
 
     def _timed_out(self) -> UnavailableError:
         self.metrics.refusals.labels(reason="deadline").inc()
-        problem = self.replicas.problem
+        problem = self.replicas.problem or (self.replicas.serving.pause and Problem("it is paused"))
         return UnavailableError(
             f"no replica of {self.config.name} took up this request within its queue_timeout of "
             f"{self.config.queue_timeout:g} s" + (f": {problem.cause}" if problem else "")

@@ -17,11 +17,12 @@ from lockstep.deployments.http.access import Access
 from lockstep.deployments.http.cors import Cors
 from lockstep.deployments.http.draining import Draining
 from lockstep.deployments.http.errors import ERROR_HANDLERS
-from lockstep.deployments.http.notices import IgnoredFields
+from lockstep.deployments.http.notices import Notices
 from lockstep.deployments.http.server import HttpServer
 from lockstep.deployments.http.shared_port import SharedPort
 from lockstep.deployments.monitoring.status import status_routes
 from lockstep.deployments.pacing import tune_interpreter
+from lockstep.deployments.protocols.admin import admin_routes
 from lockstep.deployments.protocols.anthropic.routes import anthropic_routes
 from lockstep.deployments.protocols.openai.routes import openai_routes
 from lockstep.deployments.protocols.openapi import openapi_routes
@@ -44,6 +45,7 @@ _ROUTES = (
     pooling_routes,
     triton_routes,
     yuan_routes,
+    admin_routes,
     status_routes,
     openapi_routes,
 )
@@ -81,7 +83,7 @@ class Gateway:
                 Middleware(Draining),
                 Middleware(Cors, self._catalog),
                 Middleware(Access, self._catalog),
-                Middleware(IgnoredFields),
+                Middleware(Notices),
             ],
             exception_handlers=ERROR_HANDLERS,
         )

@@ -9,6 +9,7 @@ from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
+from lockstep.engine.checkpoint.peft_config import PeftConfig, adapter_files, locate_adapter
 from lockstep.engine.errors import StartupError
 from lockstep.engine.loading.precision import Precision
 from lockstep.engine.worker.memory import context_length
@@ -29,7 +30,7 @@ def pin_revision(config: ModelConfig) -> ModelConfig:
         draft_folder = _locate_draft(config.draft_model)
         if _is_here(config.draft_model):
             pinned["draft_model"] = str(draft_folder)
-    config = _with(config, pinned)
+    config = _with(config, pinned).model_copy(update={"lora_modules": _adapters(config, False)})
     _check(config)
     return config
 
@@ -44,7 +45,23 @@ def pin_files(config: ModelConfig) -> ModelConfig:
         folders = {key: with_weights(getattr(config, key), each) for key, each in folders.items()}
         for folder in folders.values():
             detect_format(folder).weight_files()
-    return _at(config, folders).model_copy(update={"tokenizer": str(tokenizer_file)})
+    return _at(config, folders).model_copy(
+        update={"tokenizer": str(tokenizer_file), "lora_modules": _adapters(config, True)}
+    )
+
+
+def _adapters(config: ModelConfig, as_folders: bool) -> dict[str, str]:
+    """Each as a folder, or for other machines, a hub name at a commit. Its config is checked."""
+    pinned = {}
+    for name, source in config.lora_modules.items():
+        try:
+            adapter_files(folder := locate_adapter(source))
+            PeftConfig.read(folder)
+        except StartupError as error:
+            raise StartupError(f"the adapter {name} ({source}): {error}") from error
+        is_folder = as_folders or _is_here(source)
+        pinned[name] = str(folder) if is_folder else f"{source.partition('@')[0]}@{folder.name}"
+    return pinned
 
 
 def _at(config: ModelConfig, folders: dict[str, Path]) -> ModelConfig:

@@ -10,6 +10,7 @@ from ray.serve.schema import ApplicationStatus
 
 from lockstep.cluster.ray_internals import proxy_address, start_deleting
 from lockstep.cluster.replica.placement import shortage
+from lockstep.cluster.replica.state_store import clear_state
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.serve.deployments import (
@@ -59,6 +60,9 @@ def roll_out(
 
     serve.start(proxy_location="Disabled", logging_config=QUIET)  # one that runs stays as it is
     _require_address_usable(wanted, before)
+    for model in config.models:
+        if model.application_name not in before:  # an earlier model of this name may have changed
+            clear_state(model.name)
     ours = {name for name, application in before.items() if is_ours(application)}
     _submit(wanted, config.models, ours - _names(wanted.models) if prune else ())
     try:

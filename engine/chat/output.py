@@ -52,7 +52,7 @@ class OutputParser:
             reasoning, content = self._reasoning.add(content, is_last)
             self._count(delta.tokens.offsets, self._reasoning.extent)
         if self._tools:
-            is_cut = finish_reason == "length" or isinstance(delta.stop_reason, str)
+            is_cut = finish_reason != "stop" or isinstance(delta.stop_reason, str)
             content, calls = self._tools.add(content, is_last, is_cut)
             if not self._request.parallel_tool_calls:  # with no grammar, a model may write more
                 calls = [call for call in calls if call.index == 0]

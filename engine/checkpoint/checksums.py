@@ -8,6 +8,7 @@ read nothing. It tells versions of a model apart; it is no defence against a for
 import fcntl
 import os
 import zlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -20,6 +21,11 @@ _PIECE_BYTES = 4 * 2**20
 _MOST_THREADS = 32  # more would only wait for memory
 _LEAST_REMEMBERED_BYTES = 64 * 2**20
 _DIGEST_BYTES = 16
+
+
+def checksum_of_all(paths: Iterable[Path], remembers: bool = True) -> str:
+    """Of these files' contents, in this order."""
+    return _digest(" ".join(map(checksum if remembers else _computed, paths)).encode())[:16]
 
 
 def checksum(path: Path) -> str:
@@ -49,6 +55,8 @@ def _remembered(path: Path) -> str:
 
 
 def _computed(path: Path) -> str:
+    if path.stat().st_size < _LEAST_REMEMBERED_BYTES:  # so few pieces would give too few bits
+        return _digest(path.read_bytes())
     threads = min(os.cpu_count() or 1, _MOST_THREADS)
     with path.open("rb") as file, ThreadPoolExecutor(threads) as pool:
         starts = range(0, path.stat().st_size, _PIECE_BYTES)

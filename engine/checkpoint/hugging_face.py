@@ -64,29 +64,34 @@ class HuggingFace(Format):
     def tensors(self) -> "dict[str, Pieces]":
         tensors = self._all_tensors()
         if is_wrapper(read_json(self.folder / "config.json")):
-            return {name: pieces for name, pieces in tensors.items() if not _TOWERS.match(name)}
+            return {name: pieces for name, pieces in tensors.items() if not is_of_tower(name)}
         return tensors
 
     def tower_tensors(self) -> "dict[str, Pieces]":
-        return {name: it for name, it in self._all_tensors().items() if _TOWERS.match(name)}
+        return {name: it for name, it in self._all_tensors().items() if is_of_tower(name)}
 
     def _all_tensors(self) -> "dict[str, Pieces]":
         """Those of a sentence-transformers module are named after its folder."""
-        from lockstep.engine.checkpoint.pickles import load_pickle, tensors_in
-        from lockstep.engine.checkpoint.tensors import Pieces
-
-        tensors: dict[str, Pieces] = {}
         prefixes = {folder: f"{folder.name}." for folder in dense_folders(self.folder)}
-        for path in self.weight_files():
-            if path.suffix == ".safetensors":
-                with _open(path) as file:
-                    names = file.keys()
-                found = {name: Pieces(path, partial(_map_one, path, name)) for name in names}
-            else:
-                mapped = tensors_in(load_pickle(path))
-                found = {name: Pieces(path, [tensor].copy) for name, tensor in mapped.items()}
-            tensors |= {prefixes.get(path.parent, "") + name: it for name, it in found.items()}
-        return tensors
+        return {
+            prefixes.get(path.parent, "") + name: pieces
+            for path in self.weight_files()
+            for name, pieces in tensors_of_file(path).items()
+        }
+
+
+def tensors_of_file(path: Path) -> "dict[str, Pieces]":
+    from lockstep.engine.checkpoint.pickles import load_pickle, tensors_in
+    from lockstep.engine.checkpoint.tensors import Pieces
+
+    if path.suffix != ".safetensors":
+        return {name: Pieces(path, [it].copy) for name, it in tensors_in(load_pickle(path)).items()}
+    with _open(path) as file:
+        return {name: Pieces(path, partial(_map_one, path, name)) for name in file.keys()}  # noqa: SIM118
+
+
+def is_of_tower(name: str) -> bool:
+    return bool(_TOWERS.match(name))
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -167,7 +167,7 @@ def refuse_other_contents(model: str, names: Collection[str]) -> None:
         raise StartupError(f"{model} holds only GGUF weights, and {_NO_GGUF}")
     if "adapter_config.json" in names and "config.json" not in names:
         raise StartupError(
-            f"{model} is a LoRA adapter, which is not supported: merge it into its base model"
+            f"{model} is a LoRA adapter: serve its base, with --enable-lora and --lora-modules"
         )
 
 

@@ -47,6 +47,7 @@ class Pieces:
     map: Callable[[], list[Tensor]]  # reads nothing until the tensors are touched
     axis: int = 0
     stored_name: str | None = None  # if it is viewed under another
+    is_viewed: bool = False  # whether it was stored as a spec expects it, whatever the layout
 
 
 class TensorFiles:
@@ -83,9 +84,9 @@ class TensorFiles:
         tensor = _take(pieces, axis, rows)
         tensor = tensor[:, columns] if tensor.dim() > 1 else tensor
         self.unread.discard(name)
-        if not _is_finite(tensor):
+        if not is_finite(tensor):
             raise self.fault(name, "holds a NaN or an infinity")
-        if dtype not in (None, tensor.dtype) and not _is_finite(tensor := tensor.to(dtype)):
+        if dtype not in (None, tensor.dtype) and not is_finite(tensor := tensor.to(dtype)):
             raise self.fault(name, f"holds values too large for {dtype}")
         return (
             tensor
@@ -139,6 +140,6 @@ def _take(pieces: list[Tensor], axis: int, rows: slice | Rows) -> Tensor:
     return taken
 
 
-def _is_finite(tensor: Tensor) -> bool:
+def is_finite(tensor: Tensor) -> bool:
     """The extremes show a NaN or an infinity, with no mask the size of the tensor."""
     return tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax())

@@ -20,7 +20,10 @@ _KINDS = {"": "weight", "_bias": "bias", "_blocks": "weight_packed", "_scales": 
 def viewed(tensors: dict[str, Pieces], layout: TensorLayout) -> dict[str, Pieces]:
     views: dict[str, Pieces] = {}
     for stored_name, pieces in tensors.items():
-        if (name := _renamed(stored_name, layout)) is None:
+        if pieces.is_viewed:
+            views[stored_name] = pieces
+            continue
+        if (name := renamed(stored_name, layout)) is None:
             continue
         pieces = replace(pieces, stored_name=stored_name)
         if layout.transposed and re.search(layout.transposed, name):
@@ -32,7 +35,7 @@ def viewed(tensors: dict[str, Pieces], layout: TensorLayout) -> dict[str, Pieces
     return views
 
 
-def _renamed(name: str, layout: TensorLayout) -> str | None:
+def renamed(name: str, layout: TensorLayout) -> str | None:
     for pattern, replacement in layout.renames:
         if replacement is not None:
             name = re.sub(pattern, replacement, name)
@@ -47,11 +50,7 @@ def _unstacked(
     experts, height, *_ = *stack.map()[0].shape, 0, 0
     if suffix == "_blocks":  # [experts, outputs, groups, bytes]
         stack = _through(stack, lambda tensor: tensor.flatten(2), least_dimensions=3)
-    rows = {projection: slice(None)}
-    if projection == "gate_up" and is_interleaved:
-        rows = {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
-    elif projection == "gate_up":
-        rows = {"gate": slice(height // 2), "up": slice(height // 2, None)}
+    rows = projections(projection, height, is_interleaved)
     return {
         f"{module}.{expert}.{name}_proj.{_KINDS[suffix]}": _through(
             stack, itemgetter((expert, some)), 2
@@ -59,6 +58,15 @@ def _unstacked(
         for expert in range(experts)
         for name, some in rows.items()
     }
+
+
+def projections(projection: str, height: int, is_interleaved: bool) -> dict[str, slice]:
+    """Which rows of a stacked expert's matrix belong to each of its projections."""
+    if projection != "gate_up":
+        return {projection: slice(None)}
+    if is_interleaved:
+        return {"gate": slice(0, None, 2), "up": slice(1, None, 2)}
+    return {"gate": slice(height // 2), "up": slice(height // 2, None)}
 
 
 def _through(pieces: Pieces, view: Callable[[Tensor], Tensor], least_dimensions: int) -> Pieces:

@@ -1,6 +1,7 @@
 """An engine in a child process, which shares no threads, GPU or collectives with its caller."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,11 +12,14 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from queue import SimpleQueue
+from tempfile import mkdtemp
+from typing import Any
 
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import LockstepError, StartupError, UnavailableError
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import Output, Request
+from lockstep.engine.request import Output, Request, fresh_id
 
 Listener = Callable[[Output], None]
 
@@ -25,6 +29,7 @@ class EngineProcess:
 
     def __init__(self, config: EngineConfig) -> None:
         ours, theirs = socket.socketpair()
+        snapshots = mkdtemp(prefix="lockstep-") if config.changes_at_run_time else None
         with theirs:  # a fresh interpreter, so the caller's script needs no `__main__` guard
             child = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())],
@@ -37,9 +42,9 @@ class EngineProcess:
         self._sending = threading.Lock()
         self._listeners: dict[str, Listener] = {}
         self._owner = os.getpid()
-        self.close = weakref.finalize(self, _end, child, self._owner)
+        self.close = weakref.finalize(self, _end, child, self._owner, snapshots)
         try:
-            self._connection.send(config)
+            self._connection.send((config, snapshots))
             self.limits, self.description = self._await_start()
         except BaseException:
             self.close()
@@ -50,24 +55,32 @@ class EngineProcess:
         self._reader.start()
 
     def submit(self, requests: list[Request], listener: Listener) -> None:
+        self._send(("submit", requests), {request.id: listener for request in requests})
+
+    def load_adapter(self, name: str, source: str) -> str:
+        """Returns its digest, for `Request.adapter`."""
+        answers, call_id = SimpleQueue[Output](), fresh_id()
+        self._send(("load_adapter", call_id, name, source), {call_id: answers.put})
+        if error := (answer := answers.get()).error:
+            raise error
+        return answer.weight_versions[0]
+
+    def cancel(self, request_ids: list[str]) -> None:
+        if running := [each for each in request_ids if self._listeners.pop(each, None)]:
+            with suppress(UnavailableError):
+                self._send(("cancel", running), {})
+
+    def _send(self, message: tuple[Any, ...], listeners: dict[str, Listener]) -> None:
         if os.getpid() != self._owner:
             raise UnavailableError(
                 "a pipeline cannot be used after a fork: make one in each process"
             )
-        self._listeners |= {request.id: listener for request in requests}
+        self._listeners |= listeners
         try:
-            self._send(requests, [])
+            with self._sending:
+                self._connection.send(message)
         except OSError as error:
             raise UnavailableError("the engine has stopped, or was closed") from error
-
-    def cancel(self, request_ids: list[str]) -> None:
-        if running := [each for each in request_ids if self._listeners.pop(each, None)]:
-            with suppress(OSError):
-                self._send([], running)
-
-    def _send(self, requests: list[Request], cancelled: list[str]) -> None:
-        with self._sending:
-            self._connection.send((requests, cancelled))
 
     def _await_start(self) -> tuple[ModelLimits, str]:
         try:
@@ -95,24 +108,44 @@ def _read(connection: Connection, listeners: dict[str, Listener]) -> None:
         )
 
 
-def _end(child: "subprocess.Popen[bytes]", owner: int) -> None:
+def _end(child: "subprocess.Popen[bytes]", owner: int, snapshots: str | None) -> None:
     """Nothing in it needs saving. Its followers are in its process group."""
     if os.getpid() == owner:
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
+        if snapshots:
+            shutil.rmtree(snapshots, ignore_errors=True)
 
 
 def _serve(connection: Connection) -> None:
-    from lockstep.engine.client.local import local_engine
+    from lockstep.engine.client.local import updatable_engine
 
+    def deliver(outputs: list[Output]) -> None:
+        with sending:
+            connection.send(outputs)
+
+    def loaded(call_id: str, name: str, source: str) -> Output:
+        try:
+            if not (updates and config.enable_lora):
+                raise StartupError("an adapter needs enable_lora=True")
+            digest = updates.read_adapter(name, source).digest
+        except LockstepError as error:
+            return Output(call_id, error=error)
+        return Output(call_id, finish_reason="stop", weight_versions=(digest,))
+
+    (config, snapshots), sending = connection.recv(), threading.Lock()
     try:
-        with local_engine(connection.recv(), connection.send) as engine:
+        with updatable_engine(config, deliver, snapshots=snapshots) as (engine, updates):
             connection.send((engine.limits, engine.executor.runner.decoder.kernels.description))
             while True:
-                requests, cancelled = connection.recv()
-                engine.submit(requests)
-                engine.cancel(cancelled)
+                match connection.recv():
+                    case "submit", requests:
+                        engine.submit(requests)
+                    case "cancel", request_ids:
+                        engine.cancel(request_ids)
+                    case "load_adapter", *arguments:
+                        deliver([loaded(*arguments)])
     except LockstepError as error:
         connection.send(error)
 

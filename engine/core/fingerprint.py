@@ -1,12 +1,13 @@
 """Tells whether two engines give the same bits, so that one can continue the other's reply."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from hashlib import blake2b
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from lockstep.engine.checkpoint.checksums import checksum
+from lockstep.engine.checkpoint.checksums import checksum, checksum_of_all
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.kernels.cpu._native import SOURCE_DIGEST
@@ -18,11 +19,16 @@ _SEEN_IN_THE_FILES = {
 }
 _CHANGE_NO_BIT = {
     "draft_model",
+    "enable_lora",
     "enable_prefix_caching",
+    "enable_weight_updates",
     "enforce_eager",
     "gpu_memory_utilization",
     "kv_cache_share",
     "kv_cache_tokens",
+    "lora_modules",
+    "max_lora_rank",
+    "max_loras",
     "max_num_batched_tokens",
     "max_num_seqs",
     "mtp",
@@ -47,13 +53,12 @@ def build_id() -> str:
 
 
 def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) -> str:
-    """A digest of all that decides an engine's bits.
+    """A digest of all that decides an engine's bits, but for its weights, which may change.
 
     It leaves out how far free memory shortened the context: routing compares that by reply.
     """
     telling = EngineConfig.model_fields.keys() - _SEEN_IN_THE_FILES - _CHANGE_NO_BIT
     tokenizer = checkpoint.tokenizer
-    weights = [] if config.load_format == "dummy" else checkpoint.format.weight_files()
     facts = [
         build_id(),
         device_kind,
@@ -62,9 +67,22 @@ def fingerprint(config: EngineConfig, checkpoint: Checkpoint, device_kind: str) 
         checkpoint.quantisation,
         sorted(checkpoint.end_tokens),
         sorted(tokenizer.control_tokens.items()),
-        *map(checksum, [checkpoint.tokenizer_file, *weights]),
+        checksum(checkpoint.tokenizer_file),
     ]
     return _digest(repr(fact).encode() for fact in facts)
+
+
+def weight_version(config: EngineConfig, checkpoint: Checkpoint) -> str:
+    return (
+        "dummy"
+        if config.load_format == "dummy"
+        else checksum_of_all(checkpoint.format.weight_files())
+    )
+
+
+def base_id(settings: Mapping[str, Any]) -> str:
+    """Names the checkpoint that a model's settings start from."""
+    return _digest(repr(settings[name]).encode() for name in ("model", "revision", "hf_overrides"))
 
 
 def _digest(parts: Iterable[bytes]) -> str:

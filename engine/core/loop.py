@@ -8,10 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
 from dataclasses import dataclass, replace
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from lockstep.engine.errors import GenerationError, LockstepError, UnavailableError
+from lockstep.engine.core.intake import Intake
+from lockstep.engine.errors import GenerationError, LockstepError, RequestError, UnavailableError
 from lockstep.engine.request import Output, Request
+from lockstep.engine.runtime_state import PauseMode
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.scheduling.searches import BeamSearches
 from lockstep.engine.scheduling.step import BeamOutput, Step
@@ -22,6 +24,7 @@ from lockstep.engine.worker.image_encoder import ImageEncoder
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
 Deliver = Callable[[list[Output]], None]
 OnScheduled = Callable[[list[str]], Future[None]]
 """Tells of requests that have left the queue. Their step waits for the result."""
@@ -49,6 +52,12 @@ class _Compiled:
     compilation: Future[Any]
 
 
+@dataclass(frozen=True)
+class _Call:
+    work: Callable[[], Any]
+    result: Future[Any]
+
+
 class _Launched(NamedTuple):
     step: Step
     flight: Future[StepInFlight]
@@ -68,17 +77,20 @@ class Engine:
         self.speculation = Speculation(scheduler, proposers)
         self.executor = executor
         self.load = scheduler.load
+        self.resident_adapters: tuple[str, ...] = ()
         self.failure: Exception | None = None
         self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
         self._scheduler = scheduler
         self._images = images
         self._searches = BeamSearches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
-        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | _Call | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
         self._compiling: dict[str, Request] = {}
+        self._intake = Intake()
+        self._calls: list[_Call] = []
         self._previous: _Launched | None = None
         self._closing = False
 
@@ -102,6 +114,62 @@ class Engine:
         self._compilers.shutdown(cancel_futures=True)
         self._device.shutdown(wait=not isinstance(self.failure, TimeoutError))
 
+    def call(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on the engine's thread, between steps. If it raises, the engine stops."""
+        self._inbox.put(call := _Call(work, Future()))
+        result: Result = call.result.result()
+        return result
+
+    # These are for `call`.
+
+    def requests(self) -> list[Request]:
+        """Those that it has let in, and not finished."""
+        scheduler = self._scheduler
+        sequences = *scheduler.running.values(), *map(scheduler.waiting.get, scheduler.waiting)
+        queued = [each.request for each in sequences if each]
+        return [
+            *queued,
+            *self._compiling.values(),
+            *(self._images.requests if self._images else ()),
+        ]
+
+    def adapters_in_use(self) -> set[str]:
+        return {each.adapter for each in (*self.requests(), *self._intake.held.values())}
+
+    def set_pause(self, mode: PauseMode | None) -> None:
+        if mode == "abort":
+            self._abort()
+        if mode != self._intake.pause:
+            self._report(list(filter(None, map(self._receive, self._intake.set_pause(mode)))))
+
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.cache.reset()
+        self._deliver([])  # which has the changes passed on
+
+    def replace_weights(
+        self, load: Callable[[], None] | None, version: str, continues: tuple[str, ...]
+    ) -> None:
+        """Any reply in hand is computed again, with the new weights, as far as it has come."""
+        if load:
+            self._device.submit(load).result()
+            self._scheduler.restart()
+            if self._images is not None:
+                self._images.forget_features()
+            self._deliver([])
+        self._intake.weight_version, self._intake.continues = version, continues
+
+    def _abort(self) -> None:
+        """Ends the replies that are of use as far as they have come. Others are left to finish."""
+        aborted = [
+            Output(each.id, finish_reason="abort")
+            for each in self.requests()
+            if self.limits.task == "generate" and each.params.beam_width == 1 and not each.claimed
+            if each.params.prompt_logprobs is None
+        ]
+        for output in aborted:
+            self._remove(output.request_id)
+        self._report(aborted)
+
     def _serve(self) -> None:
         try:
             while not self._closing:
@@ -113,7 +181,9 @@ class Engine:
         while True:
             self._turn_away([*self._searches])  # first, since their beams are in the scheduler
             self._turn_away([*self._scheduler.running, *self._scheduler.waiting])
-            self._turn_away([*(self._images or ())])
+            self._turn_away([*(self._images or ()), *self._intake.held])
+            while self._calls:
+                self._calls.pop().result.set_exception(UnavailableError("the engine has stopped"))
             if self._closing:
                 return
             self._accept(wait=True)
@@ -129,13 +199,25 @@ class Engine:
         if previous and self._awaits(previous.step):
             self._report(self._finish(previous))
             previous = None
-        self._accept(wait=previous is None and not self.load.running + self.load.waiting)
+        has_work = self.load.running + self.load.waiting > len(self._intake.held)
+        self._accept(wait=previous is None and (self._intake.is_frozen or not has_work))
+        if self._calls or self._intake.is_frozen:
+            self._report(self._finish(previous) if previous else [])
+            self._previous = None
+            self._answer_calls()
+            return
         step = self.speculation.add_drafts(self._scheduler.plan())
         self._previous = self._launch(step) if step else None
         self._report(self._finish(previous) if previous else [])
         self._note_lag(time.thread_time() - began)
         if self._images:
             self._encode_images(self._images)
+
+    def _answer_calls(self) -> None:
+        while self._calls:  # one that raises stays listed, to be told that the engine has stopped
+            self._calls[0].result.set_result(self._calls[0].work())
+            del self._calls[0]
+        self._report([])
 
     def _encode_images(self, encoder: ImageEncoder) -> None:
         """Gives the vision tower a turn, unless much of what it has made still waits."""
@@ -183,9 +265,14 @@ class Engine:
         return is_slow or self.speculation.awaits(step)
 
     def _report(self, outputs: list[Output]) -> None:
-        self.load = self._scheduler.load
-        if self._images:
-            self.load = replace(self.load, waiting=self.load.waiting + len(self._images))
+        load, unqueued = self._scheduler.load, len(self._intake.held) + len(self._images or ())
+        self.load = replace(load, waiting=load.waiting + unqueued) if unqueued else load
+        self.resident_adapters = self._scheduler.adapters.resident
+        self._send(outputs)
+
+    def _send(self, outputs: list[Output]) -> None:
+        for output in outputs if (version := self._intake.weight_version) else ():
+            output.weight_versions = (version,)
         if outputs:
             self._deliver(outputs)
 
@@ -194,20 +281,26 @@ class Engine:
             wait = False
             match self._inbox.get():
                 case _Submit(requests):
-                    if answers := [output for output in map(self._receive, requests) if output]:
-                        self._deliver(answers)
+                    self._send(list(filter(None, map(self._receive, requests))))
                 case _Compiled(request_id, compilation):
                     request = self._compiling.pop(request_id, None)
                     if request and (answer := self._add(request, compilation)):
-                        self._deliver([answer])
+                        self._send([answer])
                 case _Cancel(request_ids):
                     for request_id in request_ids:
                         self._remove(request_id)
+                case _Call() as call:
+                    self._calls.append(call)
                 case None:
                     self._closing = True
 
     def _receive(self, request: Request) -> Output | None:
         """A grammar or a list of bad words is compiled off this loop, before the request queues."""
+        try:
+            if not self._intake.admits(request):
+                return None
+        except UnavailableError as error:
+            return Output(request.id, error=error)
         if not request.params.reads_reply:
             return self._add(request)
         self._compiling[request.id] = request
@@ -219,6 +312,8 @@ class Engine:
         try:
             if compilation:
                 compilation.result()
+            if request.adapter and request.adapter not in self.executor.runner.adapters.known:
+                raise RequestError("this adapter is not loaded", "model")
             if request.images and not request.image_features and self._images is not None:
                 self.limits.check(request)
                 if not (encoded := self._images.with_features(request)):
@@ -231,6 +326,7 @@ class Engine:
 
     def _remove(self, request_id: str) -> None:
         self._compiling.pop(request_id, None)
+        self._intake.held.pop(request_id, None)
         if self._images:
             self._images.remove(request_id)
         self._searches.remove(request_id)

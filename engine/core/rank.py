@@ -1,6 +1,7 @@
 """Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,11 +9,19 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.engine.checkpoint.draft import open_draft
+from lockstep.engine.checkpoint.draft import DraftSource, open_draft
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
-from lockstep.engine.core.weights import load_draft, load_model, load_tower
+from lockstep.engine.core.weights import (
+    adapter_room,
+    draft_loader,
+    load_draft,
+    load_model,
+    load_tower,
+    model_loader,
+    tower_loader,
+)
 from lockstep.engine.devices.choice import (
     choose_cache_type,
     open_device,
@@ -64,14 +73,19 @@ class Rank:
     cache_bytes: int
     draft_runner: ModelRunner | None  # of a draft model, only on the leader
     tower: VisionTower | None  # only on the leader
+    draft: DraftSource | None
+    context: int  # that it was loaded for, which a small cache may shorten
 
     @property
     def description(self) -> str:
-        decoder = self.runner.decoder
+        decoder, slots = self.runner.decoder, self.runner.decoder.slots
+        adapters = (
+            f"adapters: {slots.count} slots in {readable(slots.size_bytes)}; " if slots else ""
+        )
         return (
             f"kernels: {decoder.kernels.description}{', eager' * self.runner.is_eager}; "
             f"collectives: {decoder.group.description}; "
-            f"weights: {readable(decoder.weight_bytes)}; "
+            f"weights: {readable(decoder.weight_bytes)}; {adapters}"
             f"KV cache: {self.cache_layout.describe(self.cache_blocks)} in "
             f"{readable(self.cache_bytes)}; "
             f"context: {self.limits.max_model_len:,} tokens"
@@ -92,14 +106,40 @@ class Rank:
         )
 
     @torch.inference_mode()
-    def follow(self) -> None:
+    def follow(self, load_weights: Callable[[], None] = lambda: None) -> None:
         """Do the leader's work for as long as there is a leader."""
         self.runner.device.activate()
-        while isinstance(command := receive_command(self.channel), ExecuteModel):
+        while not isinstance(command := receive_command(self.channel), Shutdown):
+            if not isinstance(command, ExecuteModel):
+                load_weights()
+                continue
             runner = self.draft_runner if self.draft_runner and command.is_draft else self.runner
             for _ in runner.run(command, history=None):
                 pass
         self.leave()
+
+    def reload(self, checkpoint: Checkpoint) -> None:
+        """Replace the weights. All ranks call it together, between steps.
+
+        The old ones go first, since a GPU has no room for both.
+        """
+        config, model, head = self.config, self.runner.decoder, self.draft_runner
+        # A head borrows the model's tables.
+        runners = [self.runner, *([head] if isinstance(head, HeadRunner) else [])]
+        for runner in runners:
+            runner.drop_graphs()
+            runner.decoder.unload()
+        self.runner.adapters.forget_slots()
+        self.runner.device.release_unused_memory()
+        model.load(model_loader(config, checkpoint, model.kernels, model.shard, self.context))
+        if self.draft and isinstance(head, HeadRunner):
+            head.decoder.load(draft_loader(config, self.draft, model, self.context))
+        if self.tower:
+            self.tower.load(tower_loader(config, checkpoint, self.tower.spec.tower, model.kernels))
+        self.runner.device.release_unused_memory()
+        self.channel.all_gather_object(None)  # lest a collective time out on a slow rank
+        for runner in runners:
+            runner.capture_graphs()
 
     def leave(self) -> None:
         """Leave a working group. The leader first dismisses the others."""
@@ -138,6 +178,7 @@ class _Loaded(NamedTuple):
     decoder: Decoder
     draft_decoder: Decoder | None
     tower: VisionTower | None
+    draft: DraftSource | None
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
@@ -154,11 +195,11 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
         load_draft(config, draft, decoder, device, context) if draft and is_here else None
     )
     tower = None if channel.rank else load_tower(config, checkpoint, decoder.kernels, device)
-    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder, tower)
+    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft)
 
 
 def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
-    checkpoint, context, device, untouched, decoder, draft, tower = loaded
+    checkpoint, context, device, untouched, decoder, draft, tower, draft_source = loaded
     if checkpoint.spec.pooling and not given.max_num_batched_tokens:  # no stream waits on a step
         step_tokens = max(given.step_tokens, _POOLING_STEP_TOKENS)
         given = given.model_copy(update={"max_num_batched_tokens": step_tokens})
@@ -169,7 +210,13 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     memory = device.memory()
     decoder.group = form_group(config, channel, decoder.kernels)
 
-    limits = checkpoint.limits(context)
+    slots, lora_rank = adapter_room(config, checkpoint.spec)
+    limits = replace(
+        checkpoint.limits(context),
+        adapter_slots=slots,
+        max_lora_rank=lora_rank,
+        logprobs_mode=config.logprobs_mode,
+    )
     runner = ModelRunner(decoder, device, config, context)
     draft_runner: ModelRunner | None = None
     if isinstance(draft, DraftHead):
@@ -189,6 +236,7 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
 
     allocate_caches(0)
     loaded_bytes = sum(each.decoder.weight_bytes for each in runners)
+    loaded_bytes += decoder.slots.size_bytes if decoder.slots else 0
     step_bytes = sum(each.size_bytes for each in runners) + sampler.size_bytes
     if isinstance(device, Gpu):
         # Measuring also finds graphs, kernel code, scratch memory, temporaries and NCCL's own.
@@ -204,5 +252,18 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, layout)))
     allocate_caches(blocks)
     limits = replace(limits, max_model_len=layout.longest_sequence(blocks))
-    cache = layout, blocks, footprint.cache_bytes(layout, blocks)
-    return Rank(given, checkpoint, channel, runner, sampler, limits, *cache, draft_runner, tower)
+    return Rank(
+        config=given,
+        checkpoint=checkpoint,
+        channel=channel,
+        runner=runner,
+        sampler=sampler,
+        limits=limits,
+        cache_layout=layout,
+        cache_blocks=blocks,
+        cache_bytes=footprint.cache_bytes(layout, blocks),
+        draft_runner=draft_runner,
+        tower=tower,
+        draft=draft_source,
+        context=context,
+    )

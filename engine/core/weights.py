@@ -1,22 +1,29 @@
 """Loads one rank's shard of a model, and of whatever drafts for it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from lockstep.engine.checkpoint.draft import DraftSource
 from lockstep.engine.checkpoint.format import Format
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.random_tensors import RandomTensors
 from lockstep.engine.checkpoint.tensors import TensorFiles, TensorSource
+from lockstep.engine.checkpoint.updated import UpdatedWeights
 from lockstep.engine.checkpoint.views import viewed
 from lockstep.engine.checkpoint.vision import TEXT_ONLY
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.devices.choice import NARROW_TYPES, choose_kernels
+from lockstep.engine.devices.choice import NARROW_TYPES, activation_type, choose_kernels
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.shard import WHOLE, Shard
 from lockstep.engine.errors import StartupError
+from lockstep.engine.families.blocks.feed_forward import MoESpec
 from lockstep.engine.families.spec import EagleSpec, ModelSpec, MTPSpec
 from lockstep.engine.loading.loader import WeightLoader
+from lockstep.engine.loading.lora import AdapterSlots
 from lockstep.engine.loading.precision import AT_LOAD, Precision
 from lockstep.engine.loading.reader import Reader
 from lockstep.engine.model.decoder import Decoder
@@ -24,6 +31,8 @@ from lockstep.engine.model.draft_heads import EagleHead, MTPHead
 from lockstep.engine.model.vision_tower import VisionTower
 from lockstep.engine.worker.memory import require_fit_on_gpu
 from lockstep.kernels.interface import Kernels
+from lockstep.kernels.layout import BLOCK_TOKENS
+from lockstep.kernels.reference import ReferenceKernels
 
 
 def load_model(
@@ -37,60 +46,121 @@ def load_model(
     spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
     if isinstance(device, Gpu):
         require_fit_on_gpu(config, spec, device.memory(), precision)
-    source = _tensors(config, checkpoint.format, spec, device)
-    kernels = choose_kernels(config, device, source.stored_type(f"{spec.embedding.name}.weight"))
+    kernels = choose_kernels(config, device, _stored_type(config, checkpoint, device))
     # A draft head has the model's shard, and may have matrices that cannot be cut by their inputs.
     shard = precision.shard(spec, channel.rank, channel.size, config.exact or has_head)
-    decoder = Decoder(spec, _loader(config, source, precision, kernels, shard, spec, context))
-    if isinstance(device, Gpu):
-        torch.cuda.empty_cache()  # what loading used on the way
+    decoder = Decoder(spec, model_loader(config, checkpoint, kernels, shard, context))
+    device.release_unused_memory()
     return decoder
+
+
+def model_loader(
+    config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, shard: Shard, context: int
+) -> WeightLoader:
+    spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
+    source = _tensors(config, checkpoint.format, spec, kernels.device)
+    loader = _loader(config, source, precision, kernels, shard, spec, context)
+    count, rank = adapter_room(config, spec)
+    return replace(loader, slots=AdapterSlots.empty(kernels, count, rank)) if count else loader
+
+
+def stored_weights(config: EngineConfig, checkpoint: Checkpoint) -> Reader:
+    """Reads the model's matrices as its files have them, on the host."""
+    cpu, precision = torch.device("cpu"), Precision.of("auto", checkpoint.quantisation)
+    return Reader(_tensors(config, checkpoint.format, checkpoint.spec, cpu), precision, None, cpu)
+
+
+def adapter_room(config: EngineConfig, spec: ModelSpec) -> tuple[int, int]:
+    """The number of slots, and their rank. Experts each take room, so they get less by default."""
+    count, rank = (2, 16) if any(isinstance(it, MoESpec) for it in spec.blocks) else (8, 64)
+    return (
+        (config.max_loras or count, config.max_lora_rank or rank) if config.enable_lora else (0, 0)
+    )
 
 
 def load_draft(
     config: EngineConfig, draft: DraftSource, model: Decoder, device: Device, context: int
 ) -> Decoder:
+    loader = draft_loader(config, draft, model, context)
+    match draft.spec:
+        case MTPSpec():
+            decoder: Decoder = MTPHead(draft.spec, loader, model)
+        case EagleSpec():
+            decoder = EagleHead(draft.spec, loader, model)
+        case _:
+            decoder = Decoder(draft.spec, loader)
+    device.release_unused_memory()
+    return decoder
+
+
+def draft_loader(
+    config: EngineConfig, draft: DraftSource, model: Decoder, context: int
+) -> WeightLoader:
     spec, published = draft.spec, draft.quantisation
     asked = config.quantization if config.quantization in AT_LOAD else "auto"
     precision = Precision.of("auto" if published else asked, published)
-    source = _tensors(config, draft.format, spec, device)
+    source = _tensors(config, draft.format, spec, model.kernels.device)
     if isinstance(spec, MTPSpec) and isinstance(source, TensorFiles) and not source.unread:
         raise StartupError("--mtp: the weights have no multi-token-prediction layers")
     shard = model.shard if draft.is_head else WHOLE
-    loader = _loader(config, source, precision, model.kernels, shard, spec, context)
-    match spec:
-        case MTPSpec():
-            decoder: Decoder = MTPHead(spec, loader, model)
-        case EagleSpec():
-            decoder = EagleHead(spec, loader, model)
-        case _:
-            decoder = Decoder(spec, loader)
-    if isinstance(device, Gpu):
-        torch.cuda.empty_cache()
-    return decoder
+    return _loader(config, source, precision, model.kernels, shard, spec, context)
 
 
 def load_tower(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, device: Device
 ) -> VisionTower | None:
-    """It is never quantised at load."""
     if not (vision := checkpoint.spec.vision):
         return None
-    tower, format = vision.tower, checkpoint.format
-    source: TensorSource = RandomTensors(device.torch)
-    if config.load_format != "dummy":
-        source = TensorFiles(format.folder, viewed(format.tower_tensors(), tower.layout))
-    precision = Precision.of("auto", checkpoint.quantisation)
-    loader = _loader(config, source, precision, kernels, WHOLE, tower, tower.context_length)
     try:
+        loader = tower_loader(config, checkpoint, vision.tower, kernels)
         return VisionTower(vision, loader, device, config.step_tokens)
     except StartupError as error:
         raise StartupError(f"the vision tower: {error}; {TEXT_ONLY}") from error
 
 
-def _tensors(config: EngineConfig, format: Format, spec: ModelSpec, device: Device) -> TensorSource:
-    if config.load_format == "dummy":
-        return RandomTensors(device.torch)
+def tower_loader(
+    config: EngineConfig, checkpoint: Checkpoint, tower: ModelSpec, kernels: Kernels
+) -> WeightLoader:
+    """A tower is never quantised at load."""
+    source: TensorSource = RandomTensors(kernels.device)
+    if _reads_files(config, format := checkpoint.format):
+        source = TensorFiles(format.folder, viewed(format.tower_tensors(), tower.layout))
+    precision = Precision.of("auto", checkpoint.quantisation)
+    return _loader(config, source, precision, kernels, WHOLE, tower, tower.context_length)
+
+
+def check_weights(
+    config: EngineConfig, checkpoint: Checkpoint, model: Decoder, device: Device
+) -> None:
+    """Reads all that this rank would load, with every check that loading makes, and keeps none."""
+    plain = config.model_copy(update={"quantization": "auto", "enable_lora": False})
+    Decoder(model.spec, model_loader(plain, checkpoint, _DryRun(), model.shard, BLOCK_TOKENS))
+    if model.shard.rank == 0:
+        load_tower(plain, checkpoint, _DryRun(), Device())
+    working_type = activation_type(config, device, _stored_type(config, checkpoint, device))
+    if working_type != (running := model.kernels.activation_type):
+        raise StartupError(f"these weights would run in {working_type}, not {running}: set --dtype")
+
+
+class _DryRun(ReferenceKernels):
+    def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
+        return torch.empty(0)
+
+
+def _stored_type(config: EngineConfig, checkpoint: Checkpoint, device: Device) -> torch.dtype:
+    source = _tensors(config, checkpoint.format, checkpoint.spec, device.torch)
+    return source.stored_type(f"{checkpoint.spec.embedding.name}.weight")
+
+
+def _reads_files(config: EngineConfig, format: Format) -> bool:
+    return config.load_format != "dummy" or isinstance(format, UpdatedWeights)
+
+
+def _tensors(
+    config: EngineConfig, format: Format, spec: ModelSpec, device: torch.device
+) -> TensorSource:
+    if not _reads_files(config, format):
+        return RandomTensors(device)
     return TensorFiles(format.folder, viewed(format.tensors(), spec.layout))
 
 

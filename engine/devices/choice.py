@@ -38,6 +38,13 @@ def choose_kernels(config: EngineConfig, device: Device, stored_type: torch.dtyp
         raise StartupError(str(error)) from error
 
 
+def activation_type(config: EngineConfig, device: Device, stored_type: torch.dtype) -> torch.dtype:
+    if not (isinstance(device, Gpu) or config.kernels == "triton"):
+        return torch.float32
+    as_stored = torch.float16 if stored_type == torch.float16 else torch.bfloat16
+    return NARROW_TYPES.get(config.dtype, as_stored)
+
+
 def choose_cache_type(config: EngineConfig, kernels: Kernels) -> torch.dtype:
     if config.kv_cache_dtype != "auto":
         return FP8_CACHE if config.kv_cache_dtype == "fp8" else torch.int8
@@ -50,6 +57,5 @@ def _triton_kernels(config: EngineConfig, device: Device, stored_type: torch.dty
 
     from lockstep.kernels.cuda.kernels import CublasKernels, TritonKernels
 
-    as_stored = torch.float16 if stored_type == torch.float16 else torch.bfloat16
     path = TritonKernels if config.exact else CublasKernels
-    return path(device.torch, NARROW_TYPES.get(config.dtype, as_stored))
+    return path(device.torch, activation_type(config, device, stored_type))

@@ -43,6 +43,9 @@ class Device:
         """Return a function that waits for all the work queued so far."""
         return lambda: None
 
+    def release_unused_memory(self) -> None:
+        """Give back what loading used on the way."""
+
     def memory(self) -> host.Memory:
         """This rank's share of the device's memory."""
         return host.Memory(*(size_bytes // self.ranks_on_host for size_bytes in host.memory()))
@@ -87,6 +90,9 @@ class Gpu(Device):
                 time.sleep(_POLL_S)
 
         return wait
+
+    def release_unused_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def memory(self) -> host.Memory:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch)

@@ -101,10 +101,14 @@ def _interface_variables(name: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
-def _interface_towards(host: str) -> str:
+def address_towards(host: str) -> str:
+    """This machine's, on the route to `host`."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))  # picks a route, and sends nothing
-        ours = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
+        return str(probe.getsockname()[0])
+
+
+def _interface_towards(host: str) -> str:
+    ours, interfaces = address_towards(host), psutil.net_if_addrs().items()
     return next(name for name, held in interfaces if any(each.address == ours for each in held))

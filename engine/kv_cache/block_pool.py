@@ -105,6 +105,13 @@ class BlockPool:
                 del self._idle[block]
                 self._blank.append(block)
 
+    def reset(self) -> None:
+        """Forget every name."""
+        for name in list(self._block_of):
+            self.discard(name)
+            if isinstance(name, bytes):
+                self.on_change(name, False)
+
     def release(self, blocks: list[int]) -> None:
         # Last first: a prefix's later blocks are useless without its earlier ones.
         for block in reversed(blocks):

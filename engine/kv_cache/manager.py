@@ -144,6 +144,11 @@ class KVCacheManager:
         for pool in self.pools.values():
             pool.discard(label)
 
+    def reset(self) -> None:
+        """Empty the prefix cache. Sequences keep the blocks that they hold."""
+        for pool in self.pools.values():
+            pool.reset()
+
     def free(self, held: Allocation, digests: PrefixDigests | None, known_tokens: int) -> None:
         for table in held.tables:
             table.free()

@@ -14,6 +14,7 @@ from lockstep.engine.errors import StartupError
 from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.rope import Rope
 from lockstep.engine.families.stored import Stored
+from lockstep.engine.loading.lora import AdapterSlots, Place
 from lockstep.engine.loading.reader import Reader, Weight
 from lockstep.kernels.interface import Kernels, UnlikeExpertsError
 from lockstep.kernels.operands import Matrix, Norm
@@ -37,6 +38,8 @@ class WeightLoader:
     shard: Shard
     hidden_size: int
     context: int
+    slots: AdapterSlots | None = None  # if its matrices can take adapters
+    _stacked_experts: int = 1
     _rope_tables: dict[tuple[Rope, int, int] | Rope, Tensor] = field(default_factory=dict)
 
     def at(self, **place: Any) -> "WeightLoader":
@@ -89,11 +92,11 @@ class WeightLoader:
     def fused(self, parts: list[Part], biased: bool = False, is_rounded: bool = True) -> Matrix:
         """Matrices that read the residual stream, as one. `is_rounded` lets it be quantised."""
         packed = self.kernels.pack(self._side_by_side(parts, is_rounded))
-        return self._with_biases(packed, parts) if biased else packed
+        return self.adaptable(self._with_biases(packed, parts) if biased else packed, parts)
 
     def gated(self, gate: Part, up: Part, biased: bool = False) -> Matrix:
-        packed = self.kernels.pack_gated(*self._side_by_side([gate, up], is_rounded=True))
-        return self._with_biases(packed, [gate, up]) if biased else packed
+        packed = self.kernels.pack_gated(*self._side_by_side(parts := [gate, up], is_rounded=True))
+        return self.adaptable(self._with_biases(packed, parts) if biased else packed, parts)
 
     def into_residual(self, stored: Stored, inputs: Split, biased: bool = False) -> Matrix:
         """A matrix that writes to the residual stream."""
@@ -101,16 +104,36 @@ class WeightLoader:
         rows, columns = (ALL, inputs.mine) if by_inputs else (self.shard.columns(hidden).mine, ALL)
         weight = self.reader.matrix(stored, (hidden, inputs.total), rows, columns)
         packed = self.kernels.pack([self.reader.rounded(weight, self.reader.precision.layers)])
+        packed = self.of_width(inputs.total).adaptable(
+            packed, [Part(stored, hidden, rows)], columns
+        )
         bias = self.bias(stored, hidden, rows) if biased else None
         # When ranks add their results together, only the first brings the bias.
         return packed if by_inputs and inputs.mine.start > 0 else replace(packed, bias=bias)
 
     def experts(self, count: int, load: "Callable[[WeightLoader], Matrix]") -> Matrix:
         """A stack of one matrix from each expert."""
+        # The stack keeps the first expert's adapter slots, so those are made for all.
+        first, plain = replace(self, _stacked_experts=count), replace(self, slots=None)
+        loaded = (load((plain if n else first).at(expert=n)) for n in range(count))
         try:
-            return self.kernels.pack_experts((load(self.at(expert=n)) for n in range(count)), count)
+            return self.kernels.pack_experts(loaded, count)
         except UnlikeExpertsError as error:
             raise StartupError(f"layer {self.reader.layer}: {error}") from error
+
+    def adaptable(self, matrix: Matrix, parts: list[Part], columns: slice = ALL) -> Matrix:
+        """`matrix`, with adapter slots if the model has them."""
+        if self.slots is None:
+            return matrix
+        places = [
+            [
+                Place(module, (height, self.hidden_size), rows, columns)
+                for part in parts
+                for module, height, rows in replace(self.reader, expert=expert).places(*part)
+            ]
+            for expert in range(self._stacked_experts)
+        ]
+        return self.slots.added_to(matrix, places)
 
     def _with_biases(self, matrix: Matrix, parts: list[Part]) -> Matrix:
         return replace(matrix, bias=torch.cat([self.bias(*part) for part in parts]))

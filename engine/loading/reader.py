@@ -46,7 +46,7 @@ class Reader:
     ) -> Tensor:
         parts = [
             self.source.read(f"{module}.{kind}", (height, *shape[1:]), rows, ALL, dtype)
-            for module, height, rows in self._places(stored, shape[0], mine)
+            for module, height, rows in self.places(stored, shape[0], mine)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -55,7 +55,7 @@ class Reader:
     ) -> Weight:
         """Part of a matrix, as it is stored. Only an unquantised one can be cut by `columns`."""
         (outputs, inputs), published = shape, self._published
-        places = list(self._places(stored, outputs, mine))
+        places = list(self.places(stored, outputs, mine))
         parts = [
             published.read(module, (height, inputs), rows)
             if published and module in published
@@ -109,7 +109,7 @@ class Reader:
     def _named(self, module: str) -> str:
         return module.format(layer=self.layer, expert=self.expert)
 
-    def _places(
+    def places(
         self, stored: Stored, outputs: int, mine: slice
     ) -> Iterator[tuple[str, int, slice | Rows]]:
         """Each module that holds some of the rows, its height, and which rows those are."""

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import is_dataclass, replace
+from functools import reduce
 
+import torch
 from torch import Tensor
 
 from lockstep.engine.distributed.group import RankGroup, Sharded
 from lockstep.engine.distributed.shard import WHOLE
 from lockstep.engine.families.spec import ModelSpec
-from lockstep.engine.loading.loader import WeightLoader
+from lockstep.engine.loading.loader import Part, WeightLoader
+from lockstep.engine.loading.lora import AdapterSlots, Place
 from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.engine.model.cache import KVCache
 from lockstep.engine.model.layers.block import (
-    NO_ROW_INPUTS,
     Branch,
     ForwardPass,
     RowInputs,
@@ -20,7 +22,7 @@ from lockstep.engine.model.layers.block import (
 )
 from lockstep.engine.model.pooler import Pooler
 from lockstep.engine.model.residual import ResidualStream, Sublayer
-from lockstep.kernels.operands import Batch, Matrix, Norm
+from lockstep.kernels.operands import Batch, LoRA, Matrix, Norm
 
 
 class Decoder:
@@ -29,12 +31,24 @@ class Decoder:
     An encoder is the same, with attention that looks ahead, and a `pooler` for a head.
     """
 
+    embedding_lora: LoRA | None = None  # whole on every rank. Its inputs are the tokens
+
     def __init__(self, spec: ModelSpec, loader: WeightLoader) -> None:
         self.spec, self.shard, self.kernels = spec, loader.shard, loader.kernels
         self.group = RankGroup()  # until the ranks have met
         self.stream = ResidualStream(spec, self.shard)
         self.vocabulary = self.outputs = self.shard.columns(spec.vocabulary_size)
-        self.pooler = Pooler(spec.pooling, loader) if spec.pooling else None
+        self.load(loader)
+
+    def unload(self) -> None:
+        """Let go of the weights, to make room for those that `load` will read."""
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Matrix | LoRA | AdapterSlots) or name == "sublayers":
+                delattr(self, name)
+
+    def load(self, loader: WeightLoader) -> None:
+        spec, self.slots = self.spec, loader.slots
+        self.pooler = Pooler(spec.pooling, replace(loader, slots=None)) if spec.pooling else None
         self._load_tables(loader)  # first, while there is most room for a passing copy of one
         self.sublayers = [
             sublayer
@@ -67,19 +81,24 @@ class Decoder:
             first = [sublayer.layer for sublayer in self.sublayers].index(layer)
             self._taps.setdefault(first, []).append(place)
 
+    def embed(
+        self, tokens: Tensor, batch: Batch, cache: KVCache, x: Activations, inputs: RowInputs
+    ) -> None:
+        """Begin the stream, for `forward`."""
+        self._embed(replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs))
+
     def forward(
         self,
         tokens: Tensor,
         batch: Batch,
         cache: KVCache,
         x: Activations,
+        inputs: RowInputs,
         wanted: Tensor | None = None,
-        inputs: RowInputs = NO_ROW_INPUTS,
     ) -> None:
         """Leave each token's final state in `x[normed]`, or only the `wanted` ones', end to end."""
         step = replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs)
         results, layer = list[tuple[Sublayer, Branch]](), -1
-        self._embed(step)
         for index, sublayer in enumerate(self.sublayers):
             if sublayer.layer != layer:
                 layer = sublayer.layer
@@ -101,12 +120,14 @@ class Decoder:
             results.append((sublayer, block.forward(step, tensors)))
         self.stream.add_and_norm(step, results, self.final_norm)
 
-    def compute_logits(self, states: Tensor, logits: Tensor) -> None:
+    def compute_logits(
+        self, states: Tensor, logits: Tensor, adapters: Tensor | None = None
+    ) -> None:
         """Only the leader samples, so only its `logits` are filled."""
         split = self.outputs
         is_rank_major = split.size > 1 and self.kernels.reads_rank_major
         parts = Sharded.rank_major(logits, split) if is_rank_major else Sharded(logits, split)
-        self.kernels.linear(states, self.output_head, parts.mine)
+        self.kernels.with_adapters(adapters).linear(states, self.output_head, parts.mine)
         if self.spec.logit_softcap:
             self.kernels.softcap(parts.mine, self.spec.logit_softcap)
         self.group.all_gather(parts, to_leader=True)
@@ -125,6 +146,12 @@ class Decoder:
             self.output_head = loader.token_table(
                 head, self.vocabulary, spec.normalises_output_head
             )
+        if head and not spec.normalises_output_head:
+            whole = Part(head, spec.vocabulary_size, self.vocabulary.mine)
+            self.output_head = loader.adaptable(self.output_head, [whole])
+        if loader.slots:
+            table = Place(spec.embedding.name, (spec.hidden_size, spec.vocabulary_size))
+            self.embedding_lora = loader.slots.allocate([[table]])
         self.positions = spec.position_embedding and loader.token_table(
             spec.position_embedding, WHOLE.columns(spec.positions)
         )
@@ -135,6 +162,8 @@ class Decoder:
     def _embed(self, step: ForwardPass) -> None:
         kernels, hidden = self.kernels, step.hidden.whole
         self._look_up(step, hidden)
+        if self.embedding_lora:
+            _adapt_embeddings(step, self.embedding_lora, self.embedding_scale)
         for buffer in self._kept:
             kernels.norm(hidden, None, step.x[buffer])
         added = (self.token_types, step.inputs.token_types), (self.positions, step.batch.positions)
@@ -157,7 +186,7 @@ class Decoder:
         self, tokens: Tensor, batch: Batch, cache: KVCache, x: Activations
     ) -> ForwardPass:
         hidden, normed = x.sharded(self.stream.hidden), x[self.stream.normed]
-        place = self.kernels, self.group, self.shard
+        place = self.kernels.with_adapters(batch.adapters), self.group, self.shard
         return ForwardPass(*place, tokens, batch, cache.window_tables, x, hidden, normed)
 
     def _narrowed(
@@ -173,6 +202,17 @@ class Decoder:
             yield from vars(owner).values()
 
 
+def _adapt_embeddings(step: ForwardPass, lora: LoRA, scale: float) -> None:
+    """In PyTorch, on single elements only, so that each sum has one order."""
+    stream, laid_out = step.hidden.whole, step.hidden.laid_out
+    for slot, rank, rows in step.inputs.adapted_embeddings:
+        tokens = step.tokens[rows].clamp(0, lora.a.shape[-1] - 1)
+        a, b = lora.a[slot, 0, :rank][:, tokens].float(), lora.b[slot, :rank].float()
+        gain = reduce(torch.add, map(torch.outer, a, b)) * scale
+        changed = stream[..., rows, :] + laid_out(gain)
+        stream[..., rows, :] = (changed * laid_out(lora.scales[slot, None])).to(stream.dtype)
+
+
 def _add_image_features(step: ForwardPass, layer: int) -> None:
     """Before the first layer they replace the embeddings, and before any later one they add."""
     rows, features = step.inputs.image_rows, step.inputs.image_features
@@ -185,5 +225,5 @@ def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             yield value
-        elif is_dataclass(value):
+        elif is_dataclass(value) and not isinstance(value, LoRA):
             yield from _tensors_in(vars(value).values())

@@ -56,6 +56,10 @@ class VisionTower:
         self._kernels, self._stream = loader.kernels, ResidualStream(tower, WHOLE)
         square = spec.processor.merge_size**2
         self._chunk_rows = -(-rows // square) * square
+        self.load(loader)
+
+    def load(self, loader: WeightLoader) -> None:
+        spec, tower, square = self.spec, self.spec.tower, self.spec.processor.merge_size**2
         self._load_embeddings(loader)
         self._layers = [
             Sublayer.load_layer(layer, loader.at(layer=number))

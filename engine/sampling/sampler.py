@@ -10,6 +10,7 @@ import weakref
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from lockstep.engine.devices import host
 from lockstep.engine.devices.device import Device
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Request, SamplingParams
-from lockstep.engine.sampling.output import Ranking, SamplerOutput
+from lockstep.engine.sampling.output import Ranking, SamplerOutput, rows_with_logprobs
 from lockstep.engine.sampling.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
 from lockstep.engine.scheduling.step import Chunk
 from lockstep.engine.text.tokenizer import Tokenizer
@@ -162,9 +163,14 @@ class Sampler:
 
     def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> SamplerOutput:
         """Draw each chunk's next token into its slot's history. `logits` is left as it is."""
-        tokens = self._draw(logits, chunks, masks)
-        wanted = [chunk.request.params.logprobs for chunk in chunks]
-        return SamplerOutput.begin(self._kernels, self._device, logits, tokens, wanted)
+        tokens, scores = self._draw(logits, chunks, masks)
+        wanted, reported = [chunk.request.params.logprobs for chunk in chunks], None
+        if self._limits.logprobs_mode.startswith("processed") and (
+            rows := rows_with_logprobs(wanted)
+        ):
+            own = self._device.upload(rows)
+            reported = self._processed(scores[own], tokens[own], [chunks[row] for row in rows])
+        return self._output(logits, tokens, wanted, reported)
 
     def sample_draft(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
@@ -192,11 +198,59 @@ class Sampler:
         )
 
     def score(self, logits: Tensor, chunk: Chunk, positions: range) -> SamplerOutput:
-        """The prompt tokens that follow `positions`, with their log-probabilities."""
+        """The prompt tokens that follow `positions`, with their log-probabilities.
+
+        For a claimed reply, the tokens that would have been drawn there.
+        """
+        if chunk.request.claimed:
+            return self._redraw(logits, chunk, positions)
         tokens = self.table.history[chunk.span.slot, positions.start + 1 : positions.stop + 1]
         wanted = [chunk.request.params.prompt_logprobs] * len(tokens)
         # A copy: by the time it is read, the slot may be another request's.
-        return SamplerOutput.begin(self._kernels, self._device, logits, tokens.clone(), wanted)
+        return self._output(logits, tokens.clone(), wanted)
+
+    def _output(
+        self,
+        logits: Tensor,
+        tokens: Tensor,
+        wanted: list[int | None],
+        reported: Tensor | None = None,
+    ) -> SamplerOutput:
+        normalises = self._limits.logprobs_mode.endswith("logprobs")
+        return SamplerOutput.begin(
+            self._kernels, self._device, logits, tokens, wanted, reported, normalises
+        )
+
+    def _redraw(self, logits: Tensor, chunk: Chunk, positions: range) -> SamplerOutput:
+        """Draws after each position as if the reply ended there, and leaves the history alone."""
+        draws = [replace(chunk, span=chunk.span._replace(stop=at + 1)) for at in positions]
+        claimed, first = array("i", chunk.request.claimed), len(chunk.request.prompt)
+        masks: dict[_Place, Bitmask | Exception] = {}
+        for draw in draws:
+            if rules := self._rules_for(draw):
+                (mask,) = self._masks.fill(
+                    [(rules, draw.span.stop, claimed[: draw.span.stop - first])]
+                )
+                # A rule fails only past a token that it forbade, and there no token can match.
+                masks[_place(draw)] = self._masks.nothing if isinstance(mask, Exception) else mask
+        filled = Future[_Filled]()
+        filled.set_result(_Filled(masks, 0))
+        tokens, _ = self._draw(logits, draws, Masks(filled), writes_history=False)
+        return self._output(logits, tokens, [None] * len(draws))
+
+    def _processed(self, scores: Tensor, tokens: Tensor, chunks: list[Chunk]) -> Tensor:
+        """What these tokens were drawn from: `scores`, after temperature and the filters."""
+        slots, _ = self._places(chunks)
+        temperatures = self.table.temperature[slots, None]
+        is_greedy = temperatures == 0
+        if any(_has_filters(chunk.request.params) for chunk in chunks):
+            floors = scores.new_empty(len(scores))
+            self._kernels.cut_off(scores, slots, self.table, floors)
+            floors = floors[:, None].minimum(scores.gather(1, tokens.clamp(min=0).long()[:, None]))
+            scores = scores.masked_fill((scores < floors) & ~is_greedy, -torch.inf)
+        if self._limits.logprobs_mode == "processed_logprobs":  # lest a tiny temperature overflow
+            scores = scores - scores.amax(1, keepdim=True) * (~is_greedy & (temperatures != 1))
+        return scores / temperatures.masked_fill(is_greedy, 1)
 
     def _places(self, chunks: list[Chunk]) -> Tensor:
         """`[2, chunks]`: their slots, and their last positions."""
@@ -222,13 +276,17 @@ class Sampler:
 
         return wait
 
-    def _draw(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> Tensor:
+    def _draw(
+        self, logits: Tensor, chunks: list[Chunk], masks: Masks, writes_history: bool = True
+    ) -> tuple[Tensor, Tensor]:
+        """The tokens, and the scores that they were drawn from."""
         slots, positions = self._places(chunks)
         tokens = torch.empty_like(slots)
         scores = self._adjust(logits, chunks, masks, slots, positions)
         self._kernels.sample(scores, slots, positions, self.table, tokens)
-        self.table.history[slots, positions + 1] = tokens
-        return tokens
+        if writes_history:
+            self.table.history[slots, positions + 1] = tokens
+        return tokens, scores
 
     def _adjust(
         self, logits: Tensor, chunks: list[Chunk], masks: Masks, slots: Tensor, positions: Tensor
@@ -262,6 +320,10 @@ def _has_penalties(params: SamplingParams) -> bool:
     return bool(
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     )
+
+
+def _has_filters(params: SamplingParams) -> bool:
+    return params.top_k > 0 or params.top_p < 1 or params.min_p > 0
 
 
 def _noise_key(request: Request, prompt: NDArray[np.int32]) -> int:

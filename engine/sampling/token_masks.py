@@ -89,6 +89,7 @@ class TokenMasks:
         self._limits = limits
         self._index = TokenIndex(tokenizer)
         self._words = -(-tokenizer.token_count // 32)
+        self.nothing: Bitmask = np.zeros(self._words, np.int32)
         self._all_but = lru_cache(_BAN_MASKS_REMEMBERED)(self._find_all_but)
 
     def compile(self, params: SamplingParams) -> CompiledRules:

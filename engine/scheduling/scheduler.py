@@ -16,6 +16,7 @@ from lockstep.engine.kv_cache.block_table import TableUpdate
 from lockstep.engine.kv_cache.manager import Allocation, KVCacheManager
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request
+from lockstep.engine.scheduling.adapter_pool import AdapterPool
 from lockstep.engine.scheduling.mask_budget import MaskBudget
 from lockstep.engine.scheduling.sequence import NO_SLOT, Sequence, WaitingQueue, are_siblings
 from lockstep.engine.scheduling.step import Chunk, Draft, Span, Step
@@ -54,6 +55,7 @@ class Scheduler:
         self._running_by_key = Counter[str]()
         self.waiting = WaitingQueue(self._running_by_key)
         self.mask_budget = MaskBudget()
+        self.adapters = AdapterPool(limits.adapter_slots)
         self.config = config
         self.limits = limits
         self._free_slots = list(reversed(range(config.max_num_seqs)))
@@ -98,6 +100,13 @@ class Scheduler:
         if sequence := self.running.pop(request_id, None):
             self._running_by_key[sequence.request.key_name] -= 1
             self._release(sequence)
+
+    def restart(self) -> None:
+        """Forget all that has been computed. No step may be in flight."""
+        for sequence in list(self.running.values()):
+            self.remove(sequence.request.id)
+            self.enqueue(sequence)
+        self.cache.reset()
 
     def plan(self) -> Step:
         """The next step. Short jobs go first, so that a long prompt stalls none of them."""
@@ -162,7 +171,7 @@ class Scheduler:
             self.cache.keep_last_block(sequence.blocks, request_id)  # for its children to copy
         if chunk.draft:
             self._accept_draft(sequence, chunk.draft, output)
-        if output.error is None:
+        if output.error is None and not output.finish_reason:  # as a false claim's has
             sequence.pending_tokens -= chunk.samples
             sequence.tokens.extend(token.id for token in output.tokens)
             self._generated_tokens += len(output.tokens)
@@ -226,7 +235,10 @@ class Scheduler:
 
     def _is_crowded_out(self, head: Sequence) -> bool:
         """Whether it would fit but for later arrivals. No more pass it then, so none starves."""
-        later = (each for each in self.running.values() if each.arrival_index > head.arrival_index)
+        later = [each for each in self.running.values() if each.arrival_index > head.arrival_index]
+        if not self.adapters.can_hold(head.request.adapter):
+            earlier = set(self.running.values()).difference(later)
+            return len({each.adapter for each in earlier} - {None}) < self.limits.adapter_slots
         return self.cache.would_fit_without(head.length, [each.blocks for each in later])
 
     def _looks_short(self, sequence: Sequence) -> bool:
@@ -246,6 +258,8 @@ class Scheduler:
         has_grammar = bool(sequence.request.params.grammar)
         if has_grammar and self._admitted_grammars >= self.mask_budget.rows:
             return False
+        if not self.adapters.can_hold(sequence.request.adapter):
+            return False
         hit = self.cache.find_prefix(sequence.names_of_blocks(), sequence.length)
         if only_short and sequence.length - hit.tokens > self._short_tokens:
             self._waiting_short.discard(sequence.request.id)  # its prefix may have been evicted
@@ -254,6 +268,7 @@ class Scheduler:
             return False
         sequence.stop_sharing()
         sequence.slot, sequence.blocks = self._free_slots.pop(), blocks
+        sequence.adapter = self.adapters.hold(sequence.request.adapter)
         sequence.computed_tokens = hit.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed_tokens, len(sequence.request.prompt))
@@ -284,7 +299,9 @@ class Scheduler:
         start, stop = sequence.computed_tokens, sequence.computed_tokens + count
         request, unscored, is_new = sequence.request, sequence.unscored, sequence.blocks.is_new
         updates = self.cache.advance(sequence.blocks, start, stop, self._digests_to_keep(sequence))
-        span = Span(sequence.slot, start, stop, *updates, request.second_segment)
+        span = Span(
+            sequence.slot, start, stop, *updates, request.second_segment, adapter=sequence.adapter
+        )
         if images := sequence.images:
             span = span._replace(
                 tiles=images.runs_in(start, stop), rope_shift=images.rope_shift(start)
@@ -316,5 +333,6 @@ class Scheduler:
             sequence.blocks, self._digests_to_keep(sequence), sequence.known_computed_tokens
         )
         self._free_slots.append(sequence.slot)
+        self.adapters.release(sequence.request.adapter)
         sequence.slot, sequence.blocks = NO_SLOT, Allocation()
         sequence.computed_tokens = sequence.drafted_tokens = 0

@@ -60,7 +60,7 @@ class BeamSearches:
         if search is None:
             settings = request.params.model_dump_json(exclude={"seed"})
             images = b"".join(image.digest for image in request.images)
-            key = (tuple(request.prompt), images, request.cache_salt, settings)
+            key = (tuple(request.prompt), images, request.prefix_salt, settings)
             search = self._by_key.get(key) or self._begin(key, request)
         search.requests[request.id] = request
         search.queued[request.id] = None

@@ -22,7 +22,7 @@ _arrivals = count()
 def are_siblings(one: Request, other: Request) -> bool:
     """Whether they are choices of one prompt, which share its tokens and its settings."""
     shares_objects = one.prompt is other.prompt and one.params is other.params
-    return shares_objects and one.cache_salt == other.cache_salt
+    return shares_objects and one.prefix_salt == other.prefix_salt
 
 
 class _Prompt(NamedTuple):
@@ -36,7 +36,7 @@ class _Prompt(NamedTuple):
     def of(cls, request: Request) -> "_Prompt":
         tokens = array("i", request.prompt)
         images = ImageLayout(request.images) if request.images else None
-        return cls(tokens, PrefixDigests(request.cache_salt, tokens, request.images), images)
+        return cls(tokens, PrefixDigests(request.prefix_salt, tokens, request.images), images)
 
 
 class Sequence:
@@ -54,9 +54,9 @@ class Sequence:
         self._prompt: _Prompt = sibling._prompt if sibling else _Prompt.of(request)
         self.tokens, self.digests, self.images = self._prompt
         self._unbroken = limits.unbroken
-        if request.generated:
+        if request.generated or request.claimed:
             self.stop_sharing()
-            self.tokens.extend(request.generated)
+            self.tokens.extend(request.generated or request.claimed)
         self.pending_tokens = 0  # being sampled: the device knows them before the scheduler does
         self.computed_tokens = 0
         self.drafted_tokens = 0  # computed by the draft model, if there is one
@@ -67,15 +67,19 @@ class Sequence:
         self.last_turn = 0  # among those whose grammars are too slow for all to run at once
         self.slot = NO_SLOT
         self.blocks = Allocation()
+        self.adapter: tuple[int, str] | None = None  # while it runs
         # The logits at each of these positions give the log-probability of the next prompt token.
         wants_scores = request.params.prompt_logprobs is not None and not request.generated
         self.unscored = range(len(request.prompt) - 1 if wants_scores else 0)
+        if request.claimed:
+            self.final_length = len(self.tokens)
+            self.unscored = range(len(request.prompt) - 1, len(self.tokens) - 1)
 
     def stop_sharing(self) -> None:
         """Copy the prompt, so that a reply can follow it. One that only waits needs no copy."""
         if self.tokens is self._prompt.tokens:
             self.tokens = self.tokens[:]
-            self.digests = PrefixDigests(self.request.cache_salt, self.tokens, self.request.images)
+            self.digests = PrefixDigests(self.request.prefix_salt, self.tokens, self.request.images)
             self.digests.adopt(self._prompt.digests, len(self.tokens) // BLOCK_TOKENS)
 
     @property

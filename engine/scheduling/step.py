@@ -22,6 +22,7 @@ class Span(NamedTuple):
     second_segment: int = 0  # as in `Request`
     tiles: tuple[TileRun, ...] = ()  # the runs of image tokens that it meets
     rope_shift: int = 0  # at `start`, from those that came before
+    adapter: tuple[int, str] | None = None  # its slot, and its digest
 
     @property
     def length(self) -> int:

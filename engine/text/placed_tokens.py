@@ -23,6 +23,7 @@ class PlacedTokens:
     ids: "array[int]" = field(default_factory=lambda: array("i"))
     offsets: "array[int]" = field(default_factory=lambda: array("i"))
     _logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    _ranks: "array[int]" = field(default_factory=lambda: array("i"))
     _alternative_counts: bytearray = field(default_factory=bytearray)
     _alternative_ids: "array[int]" = field(default_factory=lambda: array("i"))  # end to end
     _alternative_logprobs: "array[float]" = field(default_factory=lambda: array("d"))
@@ -32,11 +33,11 @@ class PlacedTokens:
 
     def __iter__(self) -> Iterator[PlacedToken]:
         end = 0
-        columns = self.ids, self.offsets, self.logprobs(), self._alternative_counts
-        for token, offset, logprob, count in zip(*columns, strict=True):
+        columns = self.ids, self.offsets, self.logprobs(), self._ranks, self._alternative_counts
+        for token, offset, logprob, rank, count in zip(*columns, strict=True):
             own = slice(end, end := end + count)
             others = map(Candidate, self._alternative_ids[own], self._alternative_logprobs[own])
-            yield PlacedToken(Token(token, logprob, tuple(others)), offset)
+            yield PlacedToken(Token(token, logprob, tuple(others), rank), offset)
 
     @property
     def entries(self) -> int:
@@ -50,6 +51,7 @@ class PlacedTokens:
         self.ids.append(token.id)
         self.offsets.append(offset)
         self._logprobs.append(_UNSCORED if token.logprob is None else token.logprob)
+        self._ranks.append(token.rank)
         self._alternative_counts.append(len(token.alternatives))
         for candidate in token.alternatives:
             self._alternative_ids.append(candidate.id)
@@ -59,6 +61,7 @@ class PlacedTokens:
         self.ids += later.ids
         self.offsets += later.offsets
         self._logprobs += later._logprobs
+        self._ranks += later._ranks
         self._alternative_counts += later._alternative_counts
         self._alternative_ids += later._alternative_ids
         self._alternative_logprobs += later._alternative_logprobs

@@ -2,7 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from lockstep.engine.request import FinishReason, Output, Request, SamplingParams, Token
+from lockstep.engine.request import (
+    FinishReason,
+    Output,
+    Request,
+    SamplingParams,
+    Token,
+    joined_versions,
+)
 from lockstep.engine.text.detokenizer import Detokenizer
 from lockstep.engine.text.placed_tokens import PlacedTokens
 from lockstep.engine.text.stops import StopFinder
@@ -33,6 +40,7 @@ class Reply:
         self.generated: list[int] = []
         self.cached_tokens = 0
         self.vector = b""
+        self.weight_versions: tuple[str, ...] = ()
         self.logprob = 0.0  # of the generated tokens, if asked for
         params = request.params
         self._tokenizer = tokenizer
@@ -51,6 +59,7 @@ class Reply:
         for token in output.prompt_tokens:
             self.prompt_tokens.append(token)
         self.cached_tokens, self.vector = output.cached_tokens, output.vector
+        self.weight_versions = joined_versions(self.weight_versions, output.weight_versions)
         delta = Delta()
         for count, token in enumerate(output.tokens, start=1):
             self.generated.append(token.id)

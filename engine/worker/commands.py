@@ -14,11 +14,15 @@ class ExecuteModel(Struct, tag=True, array_like=True):
     is_draft: bool = False  # whether the draft head runs it
 
 
+class LoadWeights(Struct, tag=True, array_like=True):
+    """Replace the weights with those that every rank has been given to check."""
+
+
 class Shutdown(Struct, tag=True, array_like=True):
     """Leave the group."""
 
 
-Command = ExecuteModel | Shutdown
+Command = ExecuteModel | LoadWeights | Shutdown
 
 _DECODER = msgpack.Decoder(Command)
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.errors import GenerationError, RequestError
-from lockstep.engine.request import Output
+from lockstep.engine.request import Output, Token
 from lockstep.engine.sampling.output import Ranking, SamplerOutput
 from lockstep.engine.sampling.sampler import Masks, Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
@@ -44,6 +44,7 @@ class StepInFlight:
     scores: list[_Pending] = field(default_factory=list)
     draws: list[tuple[_Pending, int]] = field(default_factory=list)  # with the result's row
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
+    claims: list[tuple[_Pending, list[int]]] = field(default_factory=list)
     drafts: dict[str, Tensor] = field(default_factory=dict)  # by request
     await_device: Callable[[], None] = lambda: None
     overhead_s: float = 0.0  # that its launch spent on filling slots and on waiting for masks
@@ -53,6 +54,9 @@ class StepInFlight:
         for output, result in self.scores:
             with _isolated(output):
                 output.prompt_tokens += map(result.token, range(len(result.wanted)))
+        for (output, result), claimed in self.claims:
+            with _isolated(output):
+                _compare(result, claimed, output)
         for (output, result), row in self.draws:
             if self._is_draft_accepted_so_far(output):
                 with _isolated(output):
@@ -128,9 +132,13 @@ class Executor:
             if number < len(scored):
                 index, positions = scored[number]
                 with self._isolated(output := flight.outputs[index]):
-                    flight.scores.append(
-                        _Pending(output, self.sampler.score(logits, step.chunks[index], positions))
-                    )
+                    chunk = step.chunks[index]
+                    pending = _Pending(output, self.sampler.score(logits, chunk, positions))
+                    if claimed := chunk.request.claimed:
+                        first = positions.start + 1 - len(chunk.request.prompt)
+                        flight.claims.append((pending, claimed[first : first + len(positions)]))
+                    else:
+                        flight.scores.append(pending)
             else:
                 outputs = [flight.outputs[index] for index, _ in sampled]
                 self._choose(logits, draws, masks, outputs, flight)
@@ -198,6 +206,17 @@ class Executor:
                     result = self.sampler.sample(logits[row, None], [chunk], masks)
                     draws.append((_Pending(output, result), 0))
             return draws
+
+
+def _compare(result: SamplerOutput, claimed: list[int], output: Output) -> None:
+    """Passes on the drawn tokens, and ends the output with the first that is not as claimed."""
+    for row, (drawn, token) in enumerate(zip(result.drawn, claimed, strict=True)):
+        if output.finish_reason:
+            return
+        if not result.first_logits[row].isfinite():
+            raise result.why_no_token(row)
+        output.prompt_tokens.append(Token(drawn))
+        output.finish_reason = None if drawn == token else "stop"
 
 
 def _image_features(step: Step) -> Tensor | None:

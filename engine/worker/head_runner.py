@@ -62,8 +62,8 @@ class HeadRunner(ModelRunner):
             states = self.decoder.own_states(self._activations.first(count + padding))
             self._states[self._places(slots, positions + 1)] = states.index_select(0, rows)
 
-    def _compute_logits(self, rows: list[int]) -> Tensor:
-        logits, ids = super()._compute_logits(rows), self.decoder.token_ids
+    def _compute_logits(self, rows: list[int], adapters: Tensor | None) -> Tensor:
+        logits, ids = super()._compute_logits(rows, adapters), self.decoder.token_ids
         if ids is None:
             return logits
         whole = logits.new_full((len(rows), self.decoder.spec.vocabulary_size), -torch.inf)

@@ -48,6 +48,10 @@ class ImageEncoder:
         return iter(self._queue)
 
     @property
+    def requests(self) -> list[Request]:
+        return list(self._queue.values())
+
+    @property
     def current(self) -> str | None:
         """The id of the request that it is working on."""
         return self._job[0].id if self._job else None
@@ -70,6 +74,12 @@ class ImageEncoder:
         self._held.pop(request_id, None)
         if self.current == request_id:
             self._job = None
+
+    def forget_features(self) -> None:
+        """For when the tower has changed."""
+        self._job = None
+        for features in self._held, self._alive, self._recent:
+            features.clear()
 
     def begin(self) -> str:
         """Turns to one picture of the most urgent request, and gives its id. Keys take turns."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from lockstep.engine.kv_cache.spec import FULL, STATE, Pool
 from lockstep.engine.model.activations import Activations
 from lockstep.engine.model.cache import KVCache
 from lockstep.engine.model.decoder import Decoder
+from lockstep.engine.model.layers.block import RowInputs
 from lockstep.engine.scheduling.step import Span
+from lockstep.engine.worker.adapters import Adapters
 from lockstep.engine.worker.commands import ExecuteModel
 from lockstep.engine.worker.row_inputs import RowInputBuffers
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
@@ -25,6 +28,17 @@ from lockstep.kernels.operands import NO_BLOCK, Batch
 class _Shape(NamedTuple):
     tokens: int
     is_mixed: bool
+    has_adapters: bool
+
+
+class _Pass(NamedTuple):
+    """The arguments of `Decoder.embed` and `Decoder.forward`."""
+
+    tokens: Tensor
+    batch: Batch
+    cache: KVCache
+    x: Activations
+    inputs: RowInputs
 
 
 class ModelRunner:
@@ -52,6 +66,7 @@ class ModelRunner:
         self._table_shape = config.max_num_seqs + 1, blocks_for(context)
         self._activations = Activations.allocate(decoder.buffers, decoder.shard, kernels, tokens)
         self._row_inputs = RowInputBuffers(decoder, device, tokens)
+        self.adapters = Adapters(decoder, device, tokens)
         outputs = 0 if decoder.pooler else decoder.outputs.total
         self._logits = torch.empty(self.max_logit_rows, outputs, device=device.torch)
         captures = decoder.group.can_be_captured_by(kernels) and not config.enforce_eager
@@ -62,9 +77,9 @@ class ModelRunner:
         most_tokens = min(tokens, config.max_num_seqs) if mixed_sizes else tokens
         self._sizes = sorted({min(size, most_tokens) for size in sizes})
         self._graphs: dict[_Shape, Callable[[], None]] = {}
-        # Of the first rows, by their number. A CUDA graph is too slow to make during a step.
-        self._logit_graphs: dict[int, Callable[[], None]] = {}
-        self._captures_logits = captures and not kernels.captures_pytorch
+        self._logit_graphs: dict[int, Callable[[], None]] = {}  # of the first rows, by their number
+        # A CUDA graph is too slow to make during a step. A program costs little more than one run.
+        self._captures_on_use = captures and not kernels.captures_pytorch
 
     @property
     def size_bytes(self) -> int:
@@ -82,24 +97,30 @@ class ModelRunner:
 
     def allocate_cache(self, sizes: PoolSizes, dtype: torch.dtype) -> None:
         """Make a cache and capture the graphs, which hold its address."""
-        decoder, self._graphs = self.decoder, {}
-        model = decoder.spec, decoder.shard, decoder.kernels
+        self.drop_graphs()
+        model = self.decoder.spec, self.decoder.shard, self.decoder.kernels
         self.cache = KVCache(*model, sizes, dtype, self._table_shape)
+        self.capture_graphs()
+
+    def capture_graphs(self) -> None:
         self._inputs.zero_()
         self._inputs[1].fill_(self._spare_slot)
         self._inputs[4].fill_(NO_BLOCK)
         self._starts.zero_()
-        shapes = [_Shape(size, False) for size in self._sizes]
-        for shape in shapes + [_Shape(size, True) for size in self._mixed_sizes]:
-            starts = self._starts[: shape.tokens + 1] if shape.is_mixed else None
-            if not (graph := decoder.kernels.capture(self._forward(shape.tokens, starts))):
+        shapes = [
+            _Shape(size, is_mixed, has_adapters)
+            for has_adapters in {False, self.decoder.slots is not None}
+            for is_mixed, sizes in ((False, self._sizes), (True, self._mixed_sizes))
+            for size in sizes
+        ]
+        for shape in shapes[:1] if self._captures_on_use else shapes:
+            if not self._graph(shape):
                 self._graphs, self._sizes, self._mixed_sizes = {}, [], []
                 return
-            self._graphs[shape] = graph
 
     def drop_graphs(self) -> None:
         """Call it before leaving the group: NCCL would wait for ever on a graph that exists."""
-        self._graphs = {}
+        self._graphs, self._logit_graphs = {}, {}
 
     def run(
         self, command: ExecuteModel, history: Tensor | None, image_features: Tensor | None = None
@@ -137,28 +158,39 @@ class ModelRunner:
             tokens.copy_(history[:, self.token_lead :][inputs[1, :count], inputs[2, :count]])
         self.decoder.group.broadcast(tokens)
         self._before_forward(count, padding)
-        logit_rows = command.logit_rows
+        self.adapters.begin_step(command.spans, padding)
+        logit_rows, has_adapters = command.logit_rows, bool(self.adapters.of_rows)
         if size:
             if is_mixed:  # the sequences that it has room for, past these, are empty
                 captured = self._starts[: size + 1]
                 captured.copy_(self.device.upload(starts + [count] * (len(captured) - len(starts))))
-            self._graphs[_Shape(size, is_mixed)]()
-        elif has_images:
-            tokens, batch = self._batch(count, self.device.upload(starts))
-            batch, images = self._row_inputs.with_images(batch, command.spans, image_features)
-            self.decoder.forward(
-                tokens, batch, self.cache, self._activations.first(count), None, images
-            )
-        elif count == len(command.spans):
-            self._forward(count)()
-        elif len(logit_rows) > 1 or logit_rows == [list(range(count))] or self._needs_every_row:
-            self._forward(count, self.device.upload(starts))()
+            if has_adapters:
+                self._embed(self._pass(size, None, has_adapters))
+            graph = self._graph(_Shape(size, is_mixed, has_adapters))
+            assert graph
+            graph()
         else:
-            wanted = logit_rows[0] if logit_rows else []
-            self._forward(count, self.device.upload(starts), self.device.upload(wanted))()
-            logit_rows = [list(range(len(rows))) for rows in logit_rows]
+            are_alone = count == len(command.spans) and not has_images
+            step = self._pass(
+                count, None if are_alone else self.device.upload(starts), has_adapters
+            )
+            if has_images:
+                batch, images = self._row_inputs.with_images(
+                    step.batch, command.spans, image_features
+                )
+                step = step._replace(batch=batch, inputs=images)
+            self._embed(step)
+            needs_all = len(logit_rows) > 1 or logit_rows == [list(range(count))]
+            if are_alone or has_images or needs_all or self._needs_every_row:
+                self.decoder.forward(*step)
+            else:
+                wanted = logit_rows[0] if logit_rows else []
+                self.decoder.forward(*step, self.device.upload(wanted))
+                logit_rows = [list(range(len(rows))) for rows in logit_rows]
         self._after_forward(count, padding, logit_rows)
-        yield from map(self._compute_logits, logit_rows)
+        for rows, asked in zip(logit_rows, command.logit_rows, strict=True):
+            adapters = [self.adapters.of_rows[row] for row in asked] if has_adapters else None
+            yield self._compute_logits(rows, self.device.upload(adapters) if adapters else None)
 
     @property
     def _needs_every_row(self) -> bool:
@@ -173,21 +205,23 @@ class ModelRunner:
             blocks = self.cache.tables[FULL][slots, positions // BLOCK_TOKENS]
             self.after_forward(self._activations.first(count + padding), blocks, positions)
 
-    def _compute_logits(self, rows: list[int]) -> Tensor:
+    def _compute_logits(self, rows: list[int], adapters: Tensor | None) -> Tensor:
         decoder, count = self.decoder, len(rows)
         states, logits = self._activations[decoder.stream.normed], self._logits[:count]
         are_first = rows == list(range(count))
         if decoder.pooler:
             return states[:count] if are_first else states.index_select(0, self.device.upload(rows))
         if not are_first:
-            decoder.compute_logits(states.index_select(0, self.device.upload(rows)), logits)
-        elif self._captures_logits:
+            decoder.compute_logits(
+                states.index_select(0, self.device.upload(rows)), logits, adapters
+            )
+        elif self._captures_on_use and adapters is None:
             if count not in self._logit_graphs:
                 compute = partial(decoder.compute_logits, states[:count], logits)
                 self._logit_graphs[count] = decoder.kernels.capture(compute) or compute
             self._logit_graphs[count]()
         else:
-            decoder.compute_logits(states[:count], logits)
+            decoder.compute_logits(states[:count], logits, adapters)
         return logits
 
     def _add_blocks(self, span: Span) -> None:
@@ -209,16 +243,31 @@ class ModelRunner:
             targets += (written.get(at + 1, NO_BLOCK) for at in range(span.start, span.stop))
         return [sources + [0] * padding, targets + [NO_BLOCK] * padding]
 
-    def _forward(
-        self, count: int, starts: Tensor | None = None, wanted: Tensor | None = None
-    ) -> Callable[[], None]:
-        tokens, batch = self._batch(count, starts)
-        batch, inputs = self._row_inputs.added_to(batch)
-        x = self._activations.first(count)
-        return partial(self.decoder.forward, tokens, batch, self.cache, x, wanted, inputs)
+    def _graph(self, shape: _Shape) -> Callable[[], None] | None:
+        """With adapters it leaves out the embedding, whose work depends on which they are."""
+        if shape not in self._graphs:
+            starts = self._starts[: shape.tokens + 1] if shape.is_mixed else None
+            step = self._pass(shape.tokens, starts, shape.has_adapters)
 
-    def _batch(self, count: int, starts: Tensor | None) -> tuple[Tensor, Batch]:
-        """The first rows' tokens, and their batch."""
+            def operations() -> None:
+                if not shape.has_adapters:
+                    self.decoder.embed(*step)
+                self.decoder.forward(*step)
+
+            if graph := self.decoder.kernels.capture(operations):
+                self._graphs[shape] = graph
+        return self._graphs.get(shape)
+
+    def _embed(self, step: _Pass) -> None:
+        inputs = step.inputs._replace(adapted_embeddings=self.adapters.adapted_embeddings())
+        self.decoder.embed(*step._replace(inputs=inputs))
+
+    def _pass(self, count: int, starts: Tensor | None, has_adapters: bool) -> _Pass:
+        """Over the first rows of the buffers."""
         tokens, slots, positions, sources, targets = self._inputs[:, :count]
-        tables = self.cache.tables[FULL]
-        return tokens, Batch(slots, positions, tables, starts, None, sources, targets)
+        adapters, tables = self.adapters.column[:count], self.cache.tables[FULL]
+        batch = Batch(slots, positions, tables, starts, None, sources, targets)
+        batch, inputs = self._row_inputs.added_to(
+            replace(batch, adapters=adapters) if has_adapters else batch
+        )
+        return _Pass(tokens, batch, self.cache, self._activations.first(count), inputs)

@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from lockstep.engine.checkpoint.peft import Adapter
+from lockstep.engine.checkpoint.peft_config import PeftConfig
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.model.vision_tower import VisionTower
@@ -27,6 +29,7 @@ _EVERY_FEATURE = SamplingParams(
     logprobs=1,
     prompt_logprobs=1,
 )
+_BLANK = "blank"
 _PLAIN = SamplingParams(repetition_penalty=1.1)
 
 
@@ -36,8 +39,12 @@ def warm_up(runner: ModelRunner, sampler: Sampler, config: EngineConfig, context
     steps, spec = _steps(config, context), runner.decoder.spec
     if spec.vision:
         steps.append([_as_image(steps[-1][0], len(spec.vision.projectors), spec.hidden_size)])
+    if runner.decoder.slots:  # an adapter that changes nothing still meets every kernel
+        runner.adapters.known[_BLANK] = Adapter(PeftConfig(r=1, lora_alpha=1))
+        steps += [list(map(_with_adapter, chunks)) for chunks in steps]
     for chunks in steps:
         executor.launch(Step(chunks)).await_device()
+    runner.adapters.known.pop(_BLANK, None)
 
 
 @torch.inference_mode()
@@ -54,6 +61,10 @@ def _as_image(chunk: Chunk, projectors: int, width: int) -> Chunk:
     request = replace(chunk.request, image_features=(torch.zeros(1, projectors, length, width),))
     span = chunk.span._replace(tiles=(TileRun(0, length, length, 0, 0),))
     return replace(chunk, request=request, span=span)
+
+
+def _with_adapter(chunk: Chunk) -> Chunk:
+    return replace(chunk, span=chunk.span._replace(adapter=(0, _BLANK)))
 
 
 def _steps(config: EngineConfig, context: int) -> list[list[Chunk]]:

@@ -32,7 +32,14 @@ class Program:
     def apply_gate(self, x: Tensor, gate: Tensor, activation: str, /) -> None: ...
     def softcap(self, x: Tensor, cap: float, /) -> None: ...
     def linear(
-        self, x: Tensor, weights: Matrix, mode: str, activation: str, out: Tensor, /
+        self,
+        x: Tensor,
+        weights: Matrix,
+        mode: str,
+        activation: str,
+        out: Tensor,
+        adapters: Tensor | None,
+        /,
     ) -> None: ...
     def route(
         self, scores: Tensor, router: Router, experts: Tensor, weights: Tensor, /
@@ -46,6 +53,7 @@ class Program:
         mode: str,
         activation: str,
         out: Tensor,
+        adapters: Tensor | None,
         /,
     ) -> None: ...
     def sum_experts(self, results: Tensor, weights: Tensor, adds: bool, out: Tensor, /) -> None: ...
@@ -113,6 +121,9 @@ class Program:
     ) -> None: ...
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, table: SamplingTable, out: Tensor, /
+    ) -> None: ...
+    def cut_off(
+        self, logits: Tensor, slots: Tensor, table: SamplingTable, out: Tensor, /
     ) -> None: ...
     def log_sum_exp(self, logits: Tensor, out: Tensor, /) -> None: ...
     def all_gather(

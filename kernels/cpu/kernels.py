@@ -123,17 +123,17 @@ class CpuKernels(Kernels):
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
         with self._program() as program:
-            program.linear(x, weights, "store", activation, out)
+            program.linear(x, weights, "store", activation, out, self.adapters)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
         with self._program() as program:
-            program.linear(x, weights, "add", "none", out)
+            program.linear(x, weights, "add", "none", out, self.adapters)
 
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
         with self._program() as program:
-            program.linear(x, weights, "gate", activation, out)
+            program.linear(x, weights, "gate", activation, out, self.adapters)
 
     def route(self, scores: Tensor, routing: Routing, router: Router = SOFTMAX_ROUTER) -> None:
         with self._program() as program:
@@ -151,7 +151,7 @@ class CpuKernels(Kernels):
         joined, mode = weights.map(lambda stack: stack.flatten(0, 1)), "gate" if gated else "store"
         with self._program() as program:
             program.expert_linear(
-                x, joined, len(weights.data), routing.experts, mode, activation, out
+                x, joined, len(weights.data), routing.experts, mode, activation, out, self.adapters
             )
 
     def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
@@ -245,6 +245,10 @@ class CpuKernels(Kernels):
     ) -> None:
         with self._program() as program:
             program.sample(logits, slots, positions, table, out)
+
+    def cut_off(self, logits: Tensor, slots: Tensor, table: SamplingTable, out: Tensor) -> None:
+        with self._program() as program:
+            program.cut_off(logits, slots, table, out)
 
     def log_sum_exp(self, logits: Tensor, out: Tensor) -> None:
         with self._program() as program:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import torch
@@ -12,6 +12,7 @@ from lockstep.kernels.cuda import (
     bitmask,
     experts,
     linear_attention,
+    lora,
     penalties,
     previous,
     rope,
@@ -27,6 +28,7 @@ from lockstep.kernels.layout import BLOCK_TOKENS, Activation, Heads
 from lockstep.kernels.operands import (
     SOFTMAX_ROUTER,
     Batch,
+    ExpertGroups,
     LatentCache,
     Matrix,
     Norm,
@@ -34,9 +36,11 @@ from lockstep.kernels.operands import (
     Router,
     Routing,
     SamplingTable,
+    lora_copies,
 )
 
 _MOST_SEQUENCES = 4096
+_STORE = Epilogue("store")
 
 
 class TritonKernels(Kernels):
@@ -49,6 +53,7 @@ class TritonKernels(Kernels):
     captures_pytorch = True
     reads_rank_major = True
     _matmuls_by = "Triton"
+    _by_adapter: tuple[ExpertGroups, int] | None = None
 
     def __init__(
         self, device: torch.device, activation_type: torch.dtype, hardware: Hardware | None = None
@@ -111,10 +116,51 @@ class TritonKernels(Kernels):
     ) -> None:
         self._multiply(x, weights, Epilogue("gate", activation), out)
 
-    def _multiply(self, x: Tensor, weights: Matrix, epilogue: Epilogue, out: Tensor) -> None:
-        if weights.scaling and weights.scaling.order is not None:
-            x = _row_major(x).index_select(1, weights.scaling.order)
-        self.launch(self._matmuls.launch(x, weights, epilogue, out))
+    def _multiply(
+        self,
+        x: Tensor,
+        weights: Matrix,
+        epilogue: Epilogue,
+        out: Tensor,
+        routing: Routing | None = None,
+    ) -> None:
+        ordered, groups = (
+            _in_order_of_codes(x, weights, routing),
+            routing.groups if routing else None,
+        )
+        if weights.lora is None or self.adapters is None:
+            self.launch(self._matmuls.launch(ordered, weights, epilogue, out, groups))
+            return
+        sums = out.new_empty(len(out), weights.lora.edges[-1], dtype=torch.float32)
+        low = x.new_empty(len(out), (a := lora.first_factors(weights.lora)).outputs)
+        by_adapter, tile_rows = self._group_by_adapter(weights, routing)
+        self.launch(
+            self._matmuls.launch(ordered, replace(weights, bias=None), _STORE, sums, groups),
+            self._matmuls.launch(x, a, _STORE, low, by_adapter),
+            lora.expand(low, sums, weights, by_adapter, tile_rows, epilogue, out),
+        )
+
+    def with_adapters(self, adapters: Tensor | None) -> Self:
+        adapted = super().with_adapters(adapters)
+        adapted._by_adapter = None
+        return adapted
+
+    def _group_by_adapter(
+        self, weights: Matrix, routing: Routing | None
+    ) -> tuple[ExpertGroups, int]:
+        """The rows by their copy of the factors, and a tile's rows. Dense matmuls share one."""
+        assert weights.lora and self.adapters is not None
+        if self._by_adapter and not routing:
+            return self._by_adapter
+        copies = lora_copies(self.adapters, routing, weights) if routing else self.adapters
+        count, stack = len(weights.lora.a), len(weights.data) if routing else 1
+        tile_rows = self._matmuls.tile_for(len(copies), count).rows
+        chosen = lora.as_routing(copies, weights.lora, stack)
+        groups, launch = experts.group_rows(chosen, count + stack, tile_rows)
+        self.launch(launch)
+        if not routing:
+            self._by_adapter = groups, tile_rows
+        return groups, tile_rows
 
     def route(self, scores: Tensor, routing: Routing, router: Router = SOFTMAX_ROUTER) -> None:
         self.launch(experts.route(scores, routing, router))
@@ -136,11 +182,7 @@ class TritonKernels(Kernels):
     ) -> None:
         assert routing.groups is not None
         epilogue = Epilogue("gate" if gated else "store", activation)
-        if weights.scaling and weights.scaling.order is not None:  # each expert has its own
-            orders = weights.scaling.order.index_select(0, routing.experts.flatten())
-            x = _row_major(x).repeat_interleave(len(out) // x.shape[-2], dim=0)
-            x = x.gather(1, orders.long())
-        self.launch(self._matmuls.launch(x, weights, epilogue, out, routing.groups))
+        self._multiply(x, weights, epilogue, out, routing)
 
     def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
         self.launch(experts.sum_experts(results, routing, out, adds))
@@ -261,7 +303,7 @@ class TritonKernels(Kernels):
 class CublasKernels(TritonKernels):
     """The back end for `--no-exact`: cuBLAS picks a summation order by the shape of the batch.
 
-    It can read neither quantised weights nor rank-major inputs, so those stay with Triton.
+    Quantised weights, rank-major inputs and adapters stay with Triton.
     """
 
     _matmuls_by = "cuBLAS and Triton (not batch-invariant)"
@@ -269,7 +311,7 @@ class CublasKernels(TritonKernels):
     def linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "none"
     ) -> None:
-        if weights.scaling or x.dim() == 3 or activation != "none" or weights.bias is not None:
+        if not self._is_plain(x, weights) or activation != "none" or weights.bias is not None:
             super().linear(x, weights, out, activation)  # cuBLAS would need a second kernel
         elif out.dtype == x.dtype and out.is_contiguous():
             torch.mm(x, weights.data.T, out=out)
@@ -277,7 +319,7 @@ class CublasKernels(TritonKernels):
             out.copy_(x @ weights.data.T)
 
     def add_linear(self, x: Tensor, weights: Matrix, out: Tensor) -> None:
-        if weights.scaling or x.dim() == 3:
+        if not self._is_plain(x, weights):
             super().add_linear(x, weights, out)
             return
         out.addmm_(x, weights.data.T)
@@ -287,10 +329,24 @@ class CublasKernels(TritonKernels):
     def gated_linear(
         self, x: Tensor, weights: Matrix, out: Tensor, activation: Activation = "silu"
     ) -> None:
-        if weights.scaling or weights.bias is not None:
+        if not self._is_plain(x, weights) or weights.bias is not None:
             super().gated_linear(x, weights, out, activation)
         else:
             self.launch(rowwise.gate(x @ weights.data.T, out, activation))
+
+    def _is_plain(self, x: Tensor, weights: Matrix) -> bool:
+        is_adapted = weights.lora is not None and self.adapters is not None
+        return not (weights.scaling or x.dim() == 3 or is_adapted)
+
+
+def _in_order_of_codes(x: Tensor, weights: Matrix, routing: Routing | None) -> Tensor:
+    """`x`, for weights that were quantised in an order of their own. Each expert has its own."""
+    if not weights.scaling or (order := weights.scaling.order) is None:
+        return x
+    if routing is None:
+        return _row_major(x).index_select(1, order)
+    orders = order.index_select(0, routing.experts.flatten())
+    return _row_major(x).repeat_interleave(len(orders) // x.shape[-2], 0).gather(1, orders.long())
 
 
 def _row_major(x: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def matmul(
             sums += load_fresh(targets + each * AREA, is_stored[None, :], 0.0)
     if bias is not None:
         bias += expert * outputs
-    _store(sums, bias, out, out_stride, row, is_row, first_output, outputs, MODE, ACTIVATION)
+    finish(sums, bias, out, out_stride, row, is_row, first_output, outputs, MODE, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -158,7 +158,7 @@ def persistent_matmul(
                 if boundary == depth:
                     summed_rows, summed_outputs = _place(summed_tile, row_tiles, output_tiles)
                     row = summed_rows * TILE_ROWS + tl.arange(0, TILE_ROWS)
-                    _store(
+                    finish(
                         sums, bias, out, out_stride, row, row < rows,
                         summed_outputs * TILE_OUTPUTS, outputs, MODE, ACTIVATION,
                     )  # fmt: skip
@@ -188,7 +188,7 @@ def _load_inputs(
 
 
 @triton.jit
-def _store(
+def finish(
     sums: tl.tensor,  # [outputs, rows]
     bias: tl.tensor,
     out: tl.tensor,

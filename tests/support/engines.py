@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
 
-from lockstep.engine.client.local import local_engine
+from lockstep.engine.client.local import updatable_engine
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.request import Request, SamplingParams
@@ -15,6 +15,7 @@ from lockstep.engine.request import Request, SamplingParams
 class Driver:
     engine: Engine
     deliveries: SimpleQueue
+    updates: object = None
 
     def run(self, *requests):
         """Each request's outputs, joined."""
@@ -38,8 +39,8 @@ class Driver:
 @contextmanager
 def driving(model, **settings):
     deliveries, settings = SimpleQueue(), {"device": "cpu"} | settings
-    with local_engine(EngineConfig(model=str(model), **settings), deliveries.put) as engine:
-        yield Driver(engine, deliveries)
+    with updatable_engine(EngineConfig(model=str(model), **settings), deliveries.put) as started:
+        yield Driver(started.engine, deliveries, started.updates)
 
 
 def request(prompt, **settings):

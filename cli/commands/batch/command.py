@@ -29,15 +29,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("input", type=Path, metavar="IN.jsonl", help="a request on each line")
     add("output", metavar="OUT.jsonl", help="gets a record for each line")
+    add_sending_arguments(parser)
+
+
+def add_sending_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     # With nargs="?", Python 3.11 would take a flag after OUT to mean that no target follows.
     add("target", default=DEFAULT_URL, metavar="[MODEL|URL]", help=TARGET_HELP).required = False
     add("--concurrency", type=int, default=64, metavar="N", help="requests at once (default: 64)")
     add_target_flags(parser)
 
 
-def run(options: argparse.Namespace) -> None:
-    if not 1 <= options.concurrency <= _MAX_CONCURRENCY:
+def check_concurrency(concurrency: int) -> None:
+    if not 1 <= concurrency <= _MAX_CONCURRENCY:
         raise LockstepError(f"--concurrency must be from 1 to {_MAX_CONCURRENCY}")
+
+
+def run(options: argparse.Namespace) -> None:
+    check_concurrency(options.concurrency)
     if is_url(options.output):
         raise LockstepError(f"name a file for the output, before {options.output}")
     target = target_of(options)
@@ -84,7 +93,7 @@ def _answer(source: Path, sink: Path, target: Target, options: argparse.Namespac
             unanswered = (line for line in lines if line.id not in output.answered)
             with (
                 endpoint_for(options.target, options) as endpoint,
-                _progress_bar(len(output.answered) + failures.count, total) as bar,
+                progress_bar(len(output.answered) + failures.count, total) as bar,
             ):
 
                 def advance(record: Record) -> None:
@@ -112,7 +121,7 @@ def _survey(source: Path, model: str | None) -> tuple[dict[str, str | None], int
     return models, total
 
 
-def _progress_bar(done: int, total: int) -> "tqdm[NoReturn]":
+def progress_bar(done: int, total: int) -> "tqdm[NoReturn]":
     return tqdm(
         total=total, initial=done, unit="line", mininterval=0.1 if sys.stderr.isatty() else 10
     )

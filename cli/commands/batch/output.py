@@ -68,7 +68,7 @@ class Output:
         stale: list[range] = []
         start = 0
         for number, line in enumerate(file, 1):
-            record = _record_in(line, f"line {number} of {path}")
+            record = record_in(line, f"line {number} of {path}")
             if record and record.response and not record.error:
                 if record.id not in ids or record.id in self.answered:
                     raise LockstepError(
@@ -123,7 +123,7 @@ def opened(path: Path, ids: Container[str]) -> Iterator[Output]:
         yield Output(file, path, ids)
 
 
-def _record_in(line: bytes, place: str) -> Record | None:
+def record_in(line: bytes, place: str) -> Record | None:
     try:
         return Record.model_validate_json(line.removeprefix(BOM_UTF8))
     except ValidationError as error:

@@ -2,10 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from tenacity import (
@@ -22,11 +22,16 @@ from lockstep.cli.client.endpoint import Endpoint, body_of, error_text, require_
 from lockstep.cli.commands.batch.input import Call, Line
 from lockstep.cli.commands.batch.output import Error, Record, Response
 
+VERIFY_ROUTE: Any = "/v1/verify"  # which no batch may name
+
 _TRIES = 7
 _BACK_OFF = wait_exponential(multiplier=0.5, max=16)  # unless the server names its own pause
 _JITTER = wait_random(0, 0.5)  # or calls that were refused together would return together
 _LONGEST_PAUSE_S = 3600
 _TRANSIENT_STATUSES = (502, 503, 504)
+
+Send = Callable[[Call], Awaitable[Response]]
+_Item = TypeVar("_Item")
 
 
 class _Reply(NamedTuple):
@@ -37,11 +42,25 @@ class _Reply(NamedTuple):
 async def send_all(
     endpoint: Endpoint, lines: Iterator[Line], concurrency: int, write: Callable[[Record], None]
 ) -> None:
+    async def answer(line: Line, send: Send) -> None:
+        if line.call:
+            write(_record(line, await send(line.call)))
+
+    await for_each(endpoint, lines, concurrency, answer)
+
+
+async def for_each(
+    endpoint: Endpoint,
+    items: Iterator[_Item],
+    concurrency: int,
+    handle: Callable[[_Item, Send], Awaitable[None]],
+) -> None:
+    async def send(call: Call) -> Response:
+        return (await _send(endpoint, session, call)).response
+
     async def work() -> None:
-        for line in lines:
-            if line.call:
-                reply = await _send(endpoint, session, line.call)
-                write(_record(line, reply.response))
+        for item in items:
+            await handle(item, send)
 
     async with endpoint.session() as session:
         workers = [asyncio.create_task(work()) for _ in range(concurrency)]
@@ -74,7 +93,7 @@ def _last_outcome(state: RetryCallState) -> Any:
 )
 async def _send(endpoint: Endpoint, session: aiohttp.ClientSession, call: Call) -> _Reply:
     """Send one call. Raises only if no line could succeed: the server is gone, or the key wrong."""
-    body = {"model": endpoint.model} | call.body
+    body = call.body if call.url == VERIFY_ROUTE else {"model": endpoint.model} | call.body
     async with session.post(endpoint.url + call.url, json=body) as answer:
         if answer.status == 401:
             await require_success(answer)

@@ -43,7 +43,7 @@ class Message:
         await self._turn.finish()
         content = [self._block(block, block.text) for block in self._turn.blocks]
         whole = {"content": content, **self._ending(), "usage": self._usage()}
-        return await json_response(self._envelope | whole, headers)
+        return await json_response(self._envelope | whole | self._version(), headers)
 
     async def _stream(self) -> AsyncGenerator[bytes]:
         has_started = False
@@ -56,7 +56,7 @@ class Message:
                     async for write in named_events(events):
                         yield write
             ending = {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
-            closing: list[Json] = [ending, {"type": "message_stop"}]
+            closing: list[Json] = [ending | self._version(), {"type": "message_stop"}]
         except Exception as error:
             closing = [Failure.of(error).for_anthropic()]
         async for write in named_events(closing):
@@ -99,9 +99,14 @@ class Message:
         if turn.finish_reason == "length":
             is_full = turn.reply.request.params.max_tokens is None
             reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        elif turn.finish_reason == "abort":
+            reason = "pause_turn"
         elif turn.stop_reason in self._body.stop_sequences:
             reason, sequence = "stop_sequence", turn.stop_reason
         return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _version(self) -> Json:
+        return {"weight_version": self._turn.request_context.weight_version}
 
     def _usage(self) -> Json:
         reply = self._turn.reply

@@ -74,17 +74,26 @@ class Call(ABC):
                 f"over the limit of {MAX_PROMPT_ENTRIES}: send fewer prompts or choices at once",
                 "n" if body.n > 1 else "prompt",
             )
+        if body.picks_best and model.limits.logprobs_mode.endswith("logits"):
+            raise RequestError(f"best_of cannot rank by {model.limits.logprobs_mode}", "best_of")
         session = None if body.session_id == -1 else str(body.session_id)
         model.request_context.id = body.request_id or session or model.request_context.id
         self.generation = model.generate(requests)
         self._begun: set[int] = set()
-        self._envelope = {
+        self._heading = {
             "id": f"{self.id_prefix}-{model.request_context.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": model.name,
             "seed": requests[0].params.seed,
         }
+
+    @property
+    def _envelope(self) -> Json:
+        """With what has made the reply so far. Equal fingerprints promise equal bits."""
+        version = self.model.request_context.weight_version
+        fingerprint = f"{self.generation.fingerprint}-{version}"
+        return self._heading | {"system_fingerprint": fingerprint, "weight_version": version}
 
     @abstractmethod
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
@@ -127,7 +136,7 @@ class Call(ABC):
             async with aclosing(self.generation.stream()) as stream:
                 async for deltas in stream:
                     unsent += await self._choices(deltas)
-                    async for write in events(map(self._chunk, unsent)):
+                    async for write in events(map(self.chunk, unsent)):
                         yield write
                     unsent = []
             last = {"choices": [], "usage": self.usage()}
@@ -138,7 +147,7 @@ class Call(ABC):
             closing = event(Failure.of(error).for_openai())
         yield closing + b"data: [DONE]\n\n"
 
-    def _chunk(self, choice: Json) -> Json:
+    def chunk(self, choice: Json) -> Json:
         chunk, options = self._envelope | {"choices": [choice]}, self._body.stream_options
         if options.include_usage or options.continuous_usage_stats:
             chunk["usage"] = self.usage() if options.continuous_usage_stats else None

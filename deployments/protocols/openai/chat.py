@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.served_model import ServedModel
+from lockstep.deployments.http.json_writing import LazyList
 from lockstep.deployments.protocols.body import Json
 from lockstep.deployments.protocols.openai.call import Call, requests_for
 from lockstep.deployments.protocols.openai.logprobs import chat_logprobs
@@ -34,6 +35,10 @@ class Chat(Call):
 
     @classmethod
     async def prepare(cls, model: ServedModel, body: ChatBody) -> "Chat":
+        return cls(model, body, *await cls.requests_of(model, body))
+
+    @staticmethod
+    async def requests_of(model: ServedModel, body: ChatBody) -> tuple[list[Request], ChatPrompt]:
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         request = body.chat_request(
@@ -50,7 +55,7 @@ class Chat(Call):
             requests = requests_for(
                 model, body, prompt.token_ids, params, "messages", prompt.images
             )
-        return cls(model, body, requests, prompt)
+        return requests, prompt
 
     def opening(self) -> list[Json]:
         role = {"role": "assistant", "content": "", "refusal": None}
@@ -60,9 +65,17 @@ class Chat(Call):
         ]
 
     def whole(self, choices: list[Json]) -> Json:
-        """The whole reply. As in vLLM, the one prompt's scores stand beside the choices."""
+        """The whole reply. As in vLLM, the one prompt's ids and scores stand beside the choices."""
         scores, *_ = [choice.pop("prompt_logprobs", None) for choice in choices]
-        return super().whole(choices) | ({"prompt_logprobs": scores} if scores else {})
+        beside = {"prompt_logprobs": scores} if scores else {}
+        return super().whole(choices) | beside | self._prompt_ids()
+
+    def chunk(self, choice: Json) -> Json:
+        return super().chunk(choice) | (self._prompt_ids() if "prompt_token_ids" in choice else {})
+
+    def _prompt_ids(self) -> Json:
+        prompt = self.generation.replies[0].request.prompt
+        return {"prompt_token_ids": LazyList(prompt)} if self.body.return_token_ids else {}
 
     def content(self, index: int, delta: Delta, is_first: bool) -> Json:
         parsed = self._parsers[index].add(delta)
@@ -74,7 +87,11 @@ class Chat(Call):
         # As at OpenAI and in vLLM, a call that `tool_choice` named ends with `stop`.
         is_named = parsed.finish_reason and isinstance(self.body.tool_choice, NamedTool)
         finish_reason = delta.finish_reason if is_named else parsed.finish_reason
-        logprobs = chat_logprobs(delta.tokens, self.model.tokenizer) if self.body.logprobs else None
+        logprobs = (
+            chat_logprobs(delta.tokens, self.model.tokenizer, self.body.return_tokens_as_token_ids)
+            if self.body.logprobs
+            else None
+        )
         rest = {"logprobs": logprobs, "finish_reason": finish_reason}
         if self.body.stream:
             return {"delta": message} | rest

@@ -37,6 +37,13 @@ class Completion(Call):
 
     @classmethod
     async def prepare(cls, model: ServedModel, body: CompletionBody) -> "Completion":
+        return cls(model, body, *await cls.requests_of(model, body))
+
+    @staticmethod
+    async def requests_of(
+        model: ServedModel, body: CompletionBody
+    ) -> tuple[list[Request], Sequence[str]]:
+        """With what its schema asks for and will not get."""
         if (choices := len(body.prompt) * body.width) > MAX_PROMPTS:
             field = body.width_field
             raise RequestError(
@@ -59,9 +66,7 @@ class Completion(Call):
                 elif body.add_special_tokens:
                     raise RequestError("token ids are used as they are", "add_special_tokens")
                 requests += requests_for(model, body, prompt, params, field)
-        return cls(
-            model, body, await model.number_repeats(requests), rule.unenforced if rule else ()
-        )
+        return await model.number_repeats(requests), rule.unenforced if rule else ()
 
     @property
     def entries_per_prompt_token(self) -> int:
@@ -84,7 +89,12 @@ class Completion(Call):
         if self.body.logprobs is not None:
             start = self._echoed_characters[index]
             logprobs = completion_logprobs(
-                shown.tokens, delta.tokens, start, self.body.logprobs, self.model.tokenizer
+                shown.tokens,
+                delta.tokens,
+                start,
+                self.body.logprobs,
+                self.model.tokenizer,
+                self.body.return_tokens_as_token_ids,
             )
         text = shown.text + delta.text
         return {"text": text, "logprobs": logprobs, "finish_reason": delta.finish_reason}

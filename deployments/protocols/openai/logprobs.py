@@ -12,12 +12,19 @@ _FLOOR = -9999.0  # JSON has no infinity
 
 
 def completion_logprobs(
-    echoed: PlacedTokens, reply: PlacedTokens, start: int, alternatives: int, tokenizer: Tokenizer
+    echoed: PlacedTokens,
+    reply: PlacedTokens,
+    start: int,
+    alternatives: int,
+    tokenizer: Tokenizer,
+    as_ids: bool,
 ) -> dict[str, LazyList]:
     """A completion's `logprobs`. The reply's text follows the echoed prompt's at offset `start`."""
 
     def spell(token: int) -> str:
         """A token's text. Part of a character is spelled in bytes, so that keys stay distinct."""
+        if as_ids:
+            return f"token_id:{token}"
         piece = tokenizer.bytes_of(token)
         try:
             return piece.decode()
@@ -41,11 +48,12 @@ def completion_logprobs(
     }
 
 
-def chat_logprobs(tokens: PlacedTokens, tokenizer: Tokenizer) -> dict[str, Any]:
+def chat_logprobs(tokens: PlacedTokens, tokenizer: Tokenizer, as_ids: bool) -> dict[str, Any]:
     def entry(token: Token | Candidate) -> dict[str, Any]:
         piece = tokenizer.bytes_of(token.id)
         logprob = token.logprob and max(token.logprob, _FLOOR)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+        spelling = f"token_id:{token.id}" if as_ids else piece.decode(errors="replace")
+        return {"token": spelling, "logprob": logprob, "bytes": list(piece)}
 
     def with_alternatives(token: Token) -> dict[str, Any]:
         return entry(token) | {"top_logprobs": list(map(entry, token.alternatives))}
@@ -54,9 +62,9 @@ def chat_logprobs(tokens: PlacedTokens, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def prompt_logprobs(tokens: PlacedTokens, alternatives: int, tokenizer: Tokenizer) -> LazyList:
-    """vLLM's `prompt_logprobs`. A token has a rank only if it is among the alternatives."""
+    """vLLM's `prompt_logprobs`."""
 
-    def entry(candidate: Candidate, rank: int | None) -> dict[str, Any]:
+    def entry(candidate: Candidate, rank: int) -> dict[str, Any]:
         text = tokenizer.bytes_of(candidate.id).decode(errors="replace")
         return {"logprob": max(candidate.logprob, _FLOOR), "rank": rank, "decoded_token": text}
 
@@ -64,7 +72,7 @@ def prompt_logprobs(tokens: PlacedTokens, alternatives: int, tokenizer: Tokenize
         if token.logprob is None:
             return None
         ranked = enumerate(token.alternatives[:alternatives], start=1)
-        own = {token.id: entry(Candidate(token.id, token.logprob), None)}
+        own = {token.id: entry(Candidate(token.id, token.logprob), token.rank)}
         return own | {candidate.id: entry(candidate, rank) for rank, candidate in ranked}
 
     return LazyList(entries(token) for token, _ in tokens)

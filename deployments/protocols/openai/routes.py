@@ -15,6 +15,7 @@ from lockstep.deployments.protocols.openai.chat import Chat
 from lockstep.deployments.protocols.openai.completions import Completion
 from lockstep.deployments.protocols.openai.schema import ChatBody, CompletionBody
 from lockstep.deployments.protocols.openai.tokens import DetokenizeBody, EncodeBody, TokenizeBody
+from lockstep.deployments.protocols.openai.verify import VerifyBody
 from lockstep.deployments.routing.router import Router
 
 
@@ -28,6 +29,10 @@ def openai_routes(_: Catalog) -> list[Route]:
         body = await read_body(request, ChatBody, may_hold_images=True)
         call = await Chat.prepare(await caller_of(request).model(body.model), body)
         return await call.respond()
+
+    async def verify(request: Request) -> Response:
+        body = await read_body(request, VerifyBody, may_hold_images=True)
+        return JSONResponse(await body.answer(caller_of(request)))
 
     async def with_tokens(
         schema: type[TokenizeBody | DetokenizeBody | EncodeBody], request: Request
@@ -54,6 +59,7 @@ def openai_routes(_: Catalog) -> list[Route]:
     return [
         Route("/v1/completions", completions, methods=["POST"]),
         Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/verify", verify, methods=["POST"]),
         Route("/tokenize", partial(with_tokens, TokenizeBody), methods=["POST"]),
         Route("/detokenize", partial(with_tokens, DetokenizeBody), methods=["POST"]),
         Route("/v1/encode", partial(with_tokens, EncodeBody), methods=["POST"]),
@@ -70,4 +76,5 @@ def _card(name: str, router: Router) -> dict[str, Any]:
         "created": router.created,
         "owned_by": "lockstep",
         "max_model_len": router.max_model_len,
+        "parent": None if name in router.config.names else router.config.name,  # of an adapter
     }

@@ -56,6 +56,7 @@ class GenerationBody(ReplyBody):
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     spaces_between_special_tokens: bool = False
     request_id: str | None = Field(None, pattern=f"^{LOGGABLE_ID}$")
     session_id: int = Field(-1, ge=-1, lt=2**63)

@@ -96,11 +96,12 @@ class ModelResponse:
             yield event | {"type": f"response.{event['type']}", "sequence_number": number}
 
     async def _ended(self) -> Json:
-        reply, is_cut = self._turn.reply, self._turn.finish_reason == "length"
+        reply, is_cut = self._turn.reply, self._turn.finish_reason in ("length", "abort")
         prompt, output = len(reply.request.prompt), len(reply.generated)
         response = self._begun | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "weight_version": self._turn.request_context.weight_version,
             "output": [self._item(block, is_done=True) for block in self._turn.blocks],
             "usage": {
                 "input_tokens": prompt,
@@ -143,7 +144,7 @@ class ModelResponse:
 
     def _item(self, block: Block, is_done: bool) -> Json:
         kind, text = self._type(block), self._text(block) if is_done else ""
-        is_cut = self._turn.finish_reason == "length" and block is self._turn.blocks[-1]
+        is_cut = self._turn.finish_reason in ("length", "abort") and block is self._turn.blocks[-1]
         status = "in_progress" if not is_done else "incomplete" if is_cut else "completed"
         item = {"type": kind, "id": self._item_id(block), "status": status}
         if block.kind != "call":

@@ -1,7 +1,7 @@
 """Triton's `generate` and `generate_stream`: flat JSON in, flat JSON out."""
 
 from array import array
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from functools import partial
 from itertools import chain, islice
@@ -45,9 +45,13 @@ async def generate(request: Request, model: ServedModel, name: str, as_events: b
     if inputs.stream and not as_events:
         raise RequestError("stream needs the generate_stream route", "stream")
     inference = await Inference.prepare(model, [inputs])
+
+    def wrap(outputs: Outputs) -> dict[str, Any]:
+        return envelope | _flat(outputs) | {"weight_version": model.request_context.weight_version}
+
     if as_events:
-        return EventStream(_events(inference, envelope, inputs.stream))
-    return await json_response(envelope | _flat(await inference.whole()))
+        return EventStream(_events(inference, wrap, inputs.stream))
+    return await json_response(wrap(await inference.whole()))
 
 
 def _unknown_scalars(values: dict[str, Any]) -> list[str]:
@@ -60,16 +64,16 @@ def _unknown_scalars(values: dict[str, Any]) -> list[str]:
 
 
 async def _events(
-    inference: Inference, envelope: dict[str, Any], in_pieces: bool
+    inference: Inference, wrap: Callable[[Outputs], dict[str, Any]], in_pieces: bool
 ) -> AsyncGenerator[bytes]:
     try:
         if not in_pieces:
-            async for write in events([envelope | _flat(await inference.whole())]):
+            async for write in events([wrap(await inference.whole())]):
                 yield write
             return
         async with aclosing(inference.stream()) as stream:
             async for responses in stream:
-                async for write in events(envelope | _flat(outputs) for outputs in responses):
+                async for write in events(map(wrap, responses)):
                     yield write
     except Exception as error:
         yield event(Failure.of(error).for_triton())

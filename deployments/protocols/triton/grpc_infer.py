@@ -26,7 +26,7 @@ _INLINE_BYTES = 2**14  # a larger message is decoded on a thread
 
 async def infer(caller: Caller, request: Message) -> Message:
     model, tensors = await _read(request)
-    return _response(request, await model.run(await caller.model(), tensors))
+    return _response(request, await model.run(await caller.model(), tensors), caller)
 
 
 async def infer_in_pieces(caller: Caller, request: Message) -> AsyncGenerator[Message]:
@@ -37,7 +37,7 @@ async def infer_in_pieces(caller: Caller, request: Message) -> AsyncGenerator[Me
     )
     async with aclosing(model.stream(await caller.model(), tensors)) as pieces:
         async for results, is_last in pieces:
-            yield _piece(_response(request, results), is_last and not closes_empty)
+            yield _piece(_response(request, results, caller), is_last and not closes_empty)
     if closes_empty:
         yield closing_piece(request)
 
@@ -88,8 +88,10 @@ def _empty_response(request: Message) -> Message:
     return MESSAGES["ModelInferResponse"](model_name=name, model_version="1", id=request_id)
 
 
-def _response(request: Message, results: Tensors) -> Message:
+def _response(request: Message, results: Tensors, caller: Caller) -> Message:
     response = _empty_response(request)
+    if version := caller.request_context.weight_version:
+        response.parameters.add(key="weight_version").value.string_param = version
     for name, tensor in chosen(results, [each.name for each in request.outputs]).items():
         response.outputs.add(**describe(name, tensor))
         response.raw_output_contents.append(as_bytes(tensor))

@@ -22,6 +22,8 @@ class RowInputs(NamedTuple):
     image_rows: Tensor | None = None  # int64: the rows that are image tokens
     image_features: Tensor | None = None  # [projectors, image_rows, hidden_size]
     rope_places: Tensor | None = None  # [tokens, head_size] int64: each channel's position
+    # For each adapter that changes the embedding: its slot, its rank there, and its rows.
+    adapted_embeddings: tuple[tuple[int, int, Tensor], ...] = ()
 
 
 NO_ROW_INPUTS = RowInputs()

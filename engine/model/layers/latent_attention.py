@@ -12,6 +12,7 @@ from lockstep.engine.families.blocks.attention import LatentAttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
 from lockstep.engine.families.stored import Rows, Stored, grouped, half_split
 from lockstep.engine.loading.loader import Part, WeightLoader
+from lockstep.engine.loading.lora import Place
 from lockstep.engine.model.activations import Buffer
 from lockstep.engine.model.layers.block import Block, Branch, ForwardPass, Projection
 from lockstep.kernels.operands import LatentCache, Matrix, Norm, Routing
@@ -120,3 +121,15 @@ class LatentAttention(Block):
         heads = weights.view(count, height, spec.latent_size)
         self.key_weights = stack(heads[:, : spec.plain_size].mT)
         self.value_weights = stack(heads[:, spec.plain_size :])
+        if not (slots := loader.slots):
+            return
+        ((module, _, _),) = reader.places(self._stored("kv_b_proj"), rows.total, rows.mine)
+        slots.shapes[module] = shape = rows.total, spec.latent_size
+        if self.key_weights and self.value_weights:
+            starts, plain = range(rows.mine.start, rows.mine.stop, height), spec.plain_size
+            keys = [
+                [Place(module, shape, slice(at, at + plain), is_transposed=True)] for at in starts
+            ]
+            values = [[Place(module, shape, slice(at + plain, at + height))] for at in starts]
+            self.key_weights = slots.added_to(self.key_weights, keys)
+            self.value_weights = slots.added_to(self.value_weights, values)

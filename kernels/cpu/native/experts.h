@@ -34,11 +34,7 @@ void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count
     static thread_local ThreadPool this_thread(1);
     const ExpertTask task = tasks[number];
     const int64_t column = task.first_panel * epilogue.panel_outputs();
-    Epilogue own = epilogue;
-    if (own.bias) {
-      own.bias += task.expert * (own.mode == Mode::gate ? 2 : 1) * out.width + column;
-      own.up_bias = own.bias + out.width;
-    }
+    const Epilogue own = epilogue.of_expert(task.expert, out.width, column);
     matmul(this_thread, {in.data, task.rows, in.width, in.stride, &sources[task.first_row]},
            all.part(task.expert, task.expert * panels + task.first_panel, task.panels), own,
            {out.data + column, task.rows, out.width - column, out.stride, &targets[task.first_row]});

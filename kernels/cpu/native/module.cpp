@@ -120,6 +120,7 @@ PYBIND11_MODULE(_native, module) {
       .def("apply_bitmask", &Program::apply_bitmask)
       .def("penalise", &Program::penalise)
       .def("sample", &Program::sample)
+      .def("cut_off", &Program::cut_off)
       .def("log_sum_exp", &Program::log_sum_exp)
       .def("all_gather", &Program::all_gather)
       .def("all_reduce", &Program::all_reduce);

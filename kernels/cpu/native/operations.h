@@ -194,6 +194,36 @@ struct Epilogue {
   const float *bias, *up_bias;
 
   int panel_outputs() const { return mode == Mode::gate ? kHalfPanel : kPanelColumns; }
+
+  // For one of a stack of matrices with so many `outputs` each, from its `column` on.
+  Epilogue of_expert(int64_t expert, int64_t outputs, int64_t column = 0) const {
+    if (!bias) return *this;
+    const float* const own = bias + expert * (mode == Mode::gate ? 2 : 1) * outputs + column;
+    return {mode, activation, own, own + outputs};
+  }
+};
+
+// Set out in kernels/operands.py. A part's rank counts in fours, which zeros fill up.
+struct LoRA {
+  static constexpr int kMostParts = 8, kRanksAtOnce = 4;
+  const float *a, *b, *scales;
+  const int32_t* ranks;
+  int64_t parts, most_rank, edges[kMostParts + 1];
+  const int32_t* slots;         // each token's; negative for none
+  Rows<const int32_t> choices;  // each token's experts, if the matrix is a stack of them
+  int64_t experts;
+
+  int64_t expert_of(int64_t row) const { return choices.data ? choices[row / choices.width][row % choices.width] : 0; }
+  int64_t copy_of(int64_t row) const { return slots[choices.data ? row / choices.width : row] * experts + expert_of(row); }
+  int64_t rank(int64_t copy, int64_t part) const { return copy < 0 ? 0 : ranks[copy * parts + part]; }
+  bool changes_any(int64_t rows) const {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t part = 0, copy = copy_of(row); part < parts; ++part) {
+        if (rank(copy, part)) return true;
+      }
+    }
+    return false;
+  }
 };
 
 using Input = Rows<const float>;
@@ -207,6 +237,7 @@ struct Operations {
   void (*apply_gate)(ThreadPool&, Output, Input gate, Activation);
   void (*softcap)(ThreadPool&, Output, float cap);
   void (*linear)(ThreadPool&, Input, Panels, Epilogue, Output);
+  void (*add_lora)(ThreadPool&, Input, LoRA, Output sums, Epilogue, Output);
   void (*route)(ThreadPool&, Input scores, Router, Rows<int32_t> experts, Output weights);
   void (*expert_linear)(ThreadPool&, Input, Panels, int64_t experts, Rows<const int32_t> choices, Epilogue, Output);
   void (*sum_experts)(ThreadPool&, Input results, Input weights, bool adds, Output);
@@ -220,6 +251,7 @@ struct Operations {
   void (*apply_bitmask)(ThreadPool&, Output logits, const int32_t* rows, Rows<const int32_t> masks);
   void (*penalise)(ThreadPool&, Output logits, Penalties);
   void (*sample)(ThreadPool&, Input logits, Draws, int32_t* tokens);
+  void (*cut_off)(ThreadPool&, Input logits, Draws, float* floors);
   void (*log_sum_exp)(ThreadPool&, Input logits, float* sums);
 
   void (*quantised_embed)(ThreadPool&, const int32_t* tokens, QuantisedPanels, int64_t first_token,

@@ -27,14 +27,15 @@
 #include "experts.h"
 #include "latent_attention.h"
 #include "linear_attention.h"
+#include "lora.h"
 #include "previous.h"
 #include "rope.h"
 #include "router.h"
 #include "sampling.h"
 
 const Operations operations = {
-    embed, norm, apply_gate, softcap, linear, route, expert_linear<Panels, linear>, sum_experts, pair_with_previous,
-    rope_and_cache, attend, rope_and_cache_latent, attend_latent, causal_conv, linear_attention,
-    apply_bitmask, penalise, sample, log_sum_exp,
+    embed, norm, apply_gate, softcap, linear, add_lora, route, expert_linear<Panels, linear>, sum_experts,
+    pair_with_previous, rope_and_cache, attend, rope_and_cache_latent, attend_latent, causal_conv, linear_attention,
+    apply_bitmask, penalise, sample, cut_off, log_sum_exp,
     quantised_embed, quantised_linear, expert_linear<QuantisedPanels, quantised_linear>,
 };

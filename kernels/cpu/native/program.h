@@ -50,7 +50,8 @@ class Program {
 
   void softcap(Object in, float cap) { add(operations_.softcap, hold(in).rows<float>(), cap); }
 
-  void linear(Object in, Object weights, const std::string& mode, const std::string& activation, Object out) {
+  void linear(Object in, Object weights, const std::string& mode, const std::string& activation, Object out,
+              Object adapters) {
     const Input source = hold(in).rows<const float>();
     const Output target = hold(out).rows<float>();
     const Epilogue epilogue = read_epilogue(mode, activation, weights, 1, target.width);
@@ -58,7 +59,8 @@ class Program {
       require(source.count == target.count && source.width == panels.depth &&
                   panels_for(target.width, epilogue) == panels.count,
               "linear: shapes differ");
-      add(operation, source, panels, epilogue, target);
+      add_matmul(read_lora(weights, adapters, source.width, {nullptr, source.count}, 1), source, epilogue, target,
+                 [=, &pool = pool_](Epilogue last, Output sums) { operation(pool, source, panels, last, sums); });
     });
   }
 
@@ -77,7 +79,7 @@ class Program {
   }
 
   void expert_linear(Object in, Object weights, int64_t count, Object experts, const std::string& mode,
-                     const std::string& activation, Object out) {
+                     const std::string& activation, Object out, Object adapters) {
     const Input source = hold(in).rows<const float>();
     const auto chosen = hold(experts).rows<const int32_t>();
     const Output target = hold(out).rows<float>();
@@ -87,7 +89,8 @@ class Program {
                   (source.count == chosen.count || source.count == target.count) && source.width == panels.depth &&
                   count * panels_for(target.width, epilogue) == panels.count,
               "expert_linear: shapes differ");
-      add(operation, source, panels, count, chosen, epilogue, target);
+      add_matmul(read_lora(weights, adapters, source.width, chosen, count), source, epilogue, target,
+                 [=, &pool = pool_](Epilogue last, Output sums) { operation(pool, source, panels, count, chosen, last, sums); });
     };
     with_panels(weights, count, operations_.expert_linear, operations_.quantised_expert_linear, add_product);
   }
@@ -197,11 +200,12 @@ class Program {
 
   void sample(Object logits, Object slots, Object positions, Object table, Object out) {
     const Input rows = hold(logits).rows<const float>();
-    add(operations_.sample, rows,
-        Draws{hold(slots).vector<const int32_t>(rows.count), hold(positions).vector<const int32_t>(rows.count),
-              column<float>(table, "temperature"), column<float>(table, "top_p"), column<float>(table, "min_p"),
-              column<int32_t>(table, "top_k"), column<int64_t>(table, "noise_key")},
-        hold(out).vector<int32_t>(rows.count));
+    add(operations_.sample, rows, read_draws(slots, positions, table, rows.count), hold(out).vector<int32_t>(rows.count));
+  }
+
+  void cut_off(Object logits, Object slots, Object table, Object out) {
+    const Input rows = hold(logits).rows<const float>();
+    add(operations_.cut_off, rows, read_draws(slots, pybind11::none(), table, rows.count), hold(out).vector<float>(rows.count));
   }
 
   void log_sum_exp(Object logits, Object out) {
@@ -227,6 +231,43 @@ class Program {
   template <class Operation, class... Arguments>
   void add(Operation operation, Arguments... arguments) {
     steps_.push_back([=, &pool = pool_] { operation(pool, arguments...); });
+  }
+
+  // If some row's adapter changes this matrix, its sums are set aside unfinished, in whole panels.
+  template <class Matmul>
+  void add_matmul(std::optional<LoRA> lora, Input source, Epilogue epilogue, Output target, Matmul matmul) {
+    const int64_t width = panels_for(target.width, epilogue) * kPanelColumns;
+    require(!lora || lora->edges[lora->parts] == target.width * (epilogue.mode == Mode::gate ? 2 : 1), "lora: outputs differ");
+    steps_.push_back([=, add_lora = operations_.add_lora, &pool = pool_] {
+      if (!lora || !lora->changes_any(target.count)) return matmul(epilogue, target);
+      static thread_local std::vector<float> room;
+      room.resize(std::max<size_t>(room.size(), target.count * width));
+      const Output sums{room.data(), target.count, width, width};
+      matmul({Mode::store, Activation::none, nullptr, nullptr}, sums);
+      add_lora(pool, source, *lora, sums, epilogue, target);
+    });
+  }
+
+  // The loader allocates the slots and writes their ranks, so both are trusted.
+  std::optional<LoRA> read_lora(const Object& weights, const Object& adapters, int64_t depth, Rows<const int32_t> choices,
+                                int64_t experts) {
+    const Object slots = weights.attr("lora");
+    if (slots.is_none() || adapters.is_none()) return std::nullopt;
+    const auto flat = [&](const char* name) { return hold(slots.attr(name).attr("view")(-1)); };
+    const auto shape = slots.attr("a").attr("shape").cast<std::vector<int64_t>>();
+    const auto edges = slots.attr("edges").cast<std::vector<int64_t>>();
+    require(shape[1] <= LoRA::kMostParts && shape[2] % LoRA::kRanksAtOnce == 0 && shape[3] == depth, "lora: shapes differ");
+    LoRA lora{flat("a").vector<const float>(0), flat("b").vector<const float>(0), flat("scales").vector<const float>(0),
+              flat("ranks").vector<const int32_t>(0), shape[1], shape[2], {},
+              hold(adapters).vector<const int32_t>(choices.count), choices, experts};
+    std::copy_n(edges.begin(), lora.parts + 1, lora.edges);
+    return lora;
+  }
+
+  Draws read_draws(const Object& slots, const Object& positions, const Object& table, int64_t rows) {
+    return {hold(slots).vector<const int32_t>(rows), positions.is_none() ? nullptr : hold(positions).vector<const int32_t>(rows),
+            column<float>(table, "temperature"), column<float>(table, "top_p"), column<float>(table, "min_p"),
+            column<int32_t>(table, "top_k"), column<int64_t>(table, "noise_key")};
   }
 
   // Calls `body` with the panels of one or several `matrices`, and the operation for their kind.

@@ -85,32 +85,47 @@ inline double noise(uint64_t key, uint64_t position, uint64_t token) {
   return (static_cast<int64_t>(bits >> 32) + 0.5) * 0x1p-32;
 }
 
+// The tokens that top-k, top-p and min-p leave, and their weights, in this thread's scratch memory.
+struct Candidates {
+  Candidates(Logits logits, float peak, const Draws& draws, int64_t slot)
+      : weights(scratch_floats(logits.count + kStrands)), logits_(logits), min_p_(draws.min_p[slot]) {
+    const float temperature = draws.temperature[slot];
+    for (int64_t start = 0; start < logits.count + kStrands - kLanes; start += kLanes) {
+      store(weights + start, exp((logits.from(start) - peak) / temperature));
+    }
+    const auto by_weight = [&](int64_t start) { return load(weights + start); };
+    const auto by_count = [&](int64_t) { return splat(1); };
+    if (draws.top_k[slot] > 0 && draws.top_k[slot] < logits.count) {
+      floor_ = logits.floor_keeping(draws.top_k[slot], by_count);
+    }
+    if (draws.top_p[slot] < 1) {
+      const float wanted = draws.top_p[slot] * logits.mass_from(floor_, by_weight);
+      floor_ = std::max(floor_, std::min(peak, logits.floor_keeping(std::max(wanted, 1.0f), by_weight)));
+    }
+  }
+
+  bool has(int64_t token) const { return logits_.values[token] >= floor_ && weights[token] >= min_p_; }
+
+  float* const weights;
+
+ private:
+  const Logits logits_;
+  const float min_p_;
+  float floor_ = -kInfinity;
+};
+
 // Gumbel-max, as a race: each token arrives after an exponential time divided by its weight.
 inline int32_t draw(Logits logits, const Draws& draws, int64_t slot, int64_t position) {
-  const float peak = logits.peak(), temperature = draws.temperature[slot];
+  const float peak = logits.peak();
   if (!std::isfinite(peak)) return -1;
-  if (temperature == 0) return std::find(logits.values, logits.values + logits.count, peak) - logits.values;
+  if (draws.temperature[slot] == 0) return std::find(logits.values, logits.values + logits.count, peak) - logits.values;
 
-  float* const weights = scratch_floats(logits.count + kStrands);
-  for (int64_t start = 0; start < logits.count + kStrands - kLanes; start += kLanes) {
-    store(weights + start, exp((logits.from(start) - peak) / temperature));
-  }
-  const auto by_weight = [&](int64_t start) { return load(weights + start); };
-  const auto by_count = [&](int64_t) { return splat(1); };
-  float floor = -kInfinity;
-  if (draws.top_k[slot] > 0 && draws.top_k[slot] < logits.count) {
-    floor = logits.floor_keeping(draws.top_k[slot], by_count);
-  }
-  if (draws.top_p[slot] < 1) {
-    const float wanted = draws.top_p[slot] * logits.mass_from(floor, by_weight);
-    floor = std::max(floor, std::min(peak, logits.floor_keeping(std::max(wanted, 1.0f), by_weight)));
-  }
-
+  const Candidates candidates(logits, peak, draws, slot);
   int32_t winner = -1;
   double earliest = kInfinity;
   for (int64_t token = 0; token < logits.count; ++token) {
-    const float weight = weights[token];
-    if (logits.values[token] < floor || weight == 0 || weight < draws.min_p[slot]) continue;
+    const float weight = candidates.weights[token];
+    if (!candidates.has(token) || weight == 0) continue;
     const double uniform = noise(draws.noise_key[slot], position, token);
     if (uniform >= earliest * weight) continue;  // -log(1 - u) >= u: most tokens need no logarithm
     const double arrival = -std::log1p(-uniform) / weight;
@@ -122,6 +137,18 @@ inline int32_t draw(Logits logits, const Draws& draws, int64_t slot, int64_t pos
 void sample(ThreadPool& pool, Input logits, Draws draws, int32_t* tokens) {
   pool.for_each(logits.count, [&](int64_t row) {
     tokens[row] = draw({logits[row], logits.width}, draws, draws.slots[row], draws.positions[row]);
+  });
+}
+
+void cut_off(ThreadPool& pool, Input rows, Draws draws, float* floors) {
+  pool.for_each(rows.count, [&](int64_t row) {
+    const Logits logits{rows[row], rows.width};
+    float lowest = logits.peak();
+    const Candidates candidates(logits, lowest, draws, draws.slots[row]);
+    for (int64_t token = 0; token < logits.count; ++token) {
+      if (candidates.has(token)) lowest = std::min(lowest, logits.values[token]);
+    }
+    floors[row] = lowest;
   });
 }
 

@@ -24,6 +24,7 @@ from lockstep.deployments.routing import router
 from lockstep.deployments.routing.directory import Problem
 from lockstep.deployments.routing.input_processor import InputProcessor
 from lockstep.engine.limits import ModelLimits
+from lockstep.engine.runtime_state import Serving
 from support.simulation.engines import END, FakeModel, SteppedEngine
 from support.simulation.processes import Clock, Process, connect
 
@@ -87,8 +88,9 @@ class Group:
     async def _run(self, loading_s):
         await asyncio.sleep(loading_s)
         settings = self.config.model_dump(mode="json")
-        info = GroupInfo(settings, self.config.max_num_seqs, self.engine.limits, [], self.weights)
-        self.dispatcher = Dispatcher(self.engine, info)
+        info = GroupInfo(settings, self.config.max_num_seqs, self.engine.limits, [], "build")
+        self.engine.replace_weights(None, self.weights, ())
+        self.dispatcher = Dispatcher(self.engine, info, Serving(weight_version=self.weights))
         await self.engine.run(lambda: self._cluster.step_s())
 
 
