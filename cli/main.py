@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import embeddings as bench_embed
 from lockstep.cli.bench import perplexity
+from lockstep.cli.bench import training as bench_train
 from lockstep.cli.bench.gpu import command as bench_gpu
 from lockstep.cli.commands import (
     bring_up,
@@ -45,6 +46,7 @@ COMMANDS = {
     "bring-up": bring_up,
     "bench": bench,
     "bench-embed": bench_embed,
+    "bench-train": bench_train,
     "bench-gpu": bench_gpu,
     "perplexity": perplexity,
 }

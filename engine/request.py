@@ -126,7 +126,7 @@ class Request:
 
     @property
     def prefix_salt(self) -> str:
-        """All that must be equal, beside the tokens and images, for a cached prefix to be shared."""
+        """What must be equal, beside tokens and images, for a cached prefix to be shared."""
         return f"{self.adapter}/{self.cache_salt}"
 
 
@@ -159,7 +159,7 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     alternatives: tuple[Candidate, ...] = ()
-    rank: int = 0  # from 1, for the likeliest, if it has a log-probability
+    rank: int = 0  # from 1, for the likeliest, if it has a log-probability and is no beam's
 
 
 Task = Literal["generate", "embed", "score"]

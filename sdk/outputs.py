@@ -86,7 +86,9 @@ class PoolingRequestOutput(Generic[_Pooled]):
 
 def logprobs_of(token: Token, tokenizer: Tokenizer) -> dict[int, Logprob]:
     """The token first, and then its alternatives."""
-    ranks = {token.id: token.rank} | {it.id: rank for rank, it in enumerate(token.alternatives, 1)}
+    ranks = {token.id: token.rank or None} | {
+        it.id: rank for rank, it in enumerate(token.alternatives, 1)
+    }
     scores = {token.id: token.logprob or 0.0} | dict(token.alternatives)
     return {
         each: Logprob(score, ranks[each], tokenizer.bytes_of(each).decode(errors="replace"))

@@ -97,7 +97,7 @@ class WeightSender:
         self.close()
 
     def _beside(self, route: str, body: dict[str, Any], work: Callable[[], _Result]) -> _Result:
-        """Does the trainer's part while the server does its own. A refusal ends the wait at once."""
+        """Does the trainer's part while the server does its own. A refusal ends the wait."""
         answer, result = _in_background(lambda: self._call(route, body)), _in_background(work)
         calls: list[Future[Any]] = [answer, result]
         done, _ = wait(calls, return_when=FIRST_EXCEPTION)

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from dataclasses import replace
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -16,8 +18,12 @@ _NEIGHBOUR_TOKENS = 128
 def time_server(endpoint: Endpoint, workload: Workload) -> list[Timing]:
     async def all_clients() -> list[Timing]:
         async with endpoint.session() as session:
+            asked = (
+                replace(endpoint, model=it) for it in cycle(workload.models or [endpoint.model])
+            )
+            clients = zip(asked, workload.prompts(), strict=False)
             streams = asyncio.gather(
-                *(_stream(endpoint, session, prompt, workload) for prompt in workload.prompts())
+                *(_stream(each, session, prompt, workload) for each, prompt in clients)
             )
             if workload.neighbour:
                 beside = asyncio.create_task(_keep_running(endpoint, session, workload.neighbour))

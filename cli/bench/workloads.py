@@ -19,6 +19,7 @@ class Workload:
     output_tokens: int
     period: int | None = None  # the prompt repeats a passage this long, so a model goes on copying
     neighbour: str | None = None  # a costly request that runs meanwhile, and is not timed
+    models: tuple[str, ...] = ()  # that the clients ask for in turn, if not the server's first
 
     @property
     def context_tokens(self) -> int:

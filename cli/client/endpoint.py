@@ -69,6 +69,17 @@ class Endpoint:
 
         return asyncio.run(ask())
 
+    def post(self, route: str, body: dict[str, Any]) -> Any:
+        async def ask() -> Any:
+            async with (
+                self.session() as session,
+                session.post(self.url + route, json=body) as response,
+            ):
+                await require_success(response)
+                return await response.json()
+
+        return asyncio.run(ask())
+
     def poll(self, route: str, while_: Callable[[], bool]) -> bool:
         """Asks until the route answers 200. False if the condition stops holding first."""
 

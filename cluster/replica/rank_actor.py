@@ -66,7 +66,9 @@ class RankActor:
         logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
-            self._dispatcher = Dispatcher(started.lead(), info, Serving(weight_version=version))
+            self._dispatcher = Dispatcher(
+                started.lead(version), info, Serving(weight_version=version)
+            )
             if worker:
                 await self._start_updates(model, worker, version, base_id(info.config))
             self._ready.set()

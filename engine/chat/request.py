@@ -67,6 +67,7 @@ class ChatRequest:
     images: LoadedImages | None = None  # of its `image_urls`, once they have been read
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
+    always_lists_tools: bool = False  # for a caller that finds the calls in the tokens itself
     parallel_tool_calls: bool = True
     structured_output: Structure | None = None  # errors call it `grammar`
     separate_reasoning: bool = False  # if not, reasoning stays in the content, with its tags
@@ -101,12 +102,14 @@ class ChatRequest:
     @property
     def listed_tools(self) -> Sequence[Tool]:
         """The tools that the prompt describes."""
-        return () if self.tool_choice == "none" else self.tools
+        return self.tools if self.tool_choice != "none" or self.always_lists_tools else ()
 
     @cached_property
     def callable_tools(self) -> dict[str, Tool]:
         """The tools that the reply may call, by name."""
-        tools, choice = {tool.name: tool for tool in self.listed_tools}, self.tool_choice
+        if (choice := self.tool_choice) == "none":
+            return {}
+        tools = {tool.name: tool for tool in self.tools}
         return {choice.name: tools[choice.name]} if isinstance(choice, NamedToolChoice) else tools
 
     @property

@@ -8,8 +8,8 @@ from lockstep.engine.runtime_state import PauseMode
 class Intake:
     """It belongs to the engine's thread."""
 
-    def __init__(self) -> None:
-        self.weight_version = ""
+    def __init__(self, weight_version: str) -> None:
+        self.weight_version = weight_version
         self.continues: tuple[str, ...] = ()  # the versions whose replies may go on with this one
         self.pause: PauseMode | None = None
         self.held: dict[str, Request] = {}

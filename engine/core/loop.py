@@ -72,6 +72,7 @@ class Engine:
         executor: Executor,
         proposers: list[Proposer],
         images: ImageEncoder | None = None,
+        weight_version: str = "",
     ) -> None:
         self.limits = scheduler.limits
         self.speculation = Speculation(scheduler, proposers)
@@ -89,7 +90,7 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
         self._compiling: dict[str, Request] = {}
-        self._intake = Intake()
+        self._intake = Intake(weight_version)
         self._calls: list[_Call] = []
         self._previous: _Launched | None = None
         self._closing = False

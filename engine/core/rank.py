@@ -91,7 +91,7 @@ class Rank:
             f"context: {self.limits.max_model_len:,} tokens"
         )
 
-    def lead(self) -> Engine:
+    def lead(self, weight_version: str = "") -> Engine:
         cache = KVCacheManager(self.cache_layout, self.cache_blocks)
         config, runner = self.config, self.runner
         if self.limits.unbroken == "prompts":  # no part of one is of use without the rest
@@ -103,6 +103,7 @@ class Rank:
             executor_for(runner)(runner, self.sampler, self.channel, self.draft_runner),
             choose_proposers(config, runner, self.draft_runner),
             ImageEncoder(self.tower, runner.device) if self.tower else None,
+            weight_version,
         )
 
     @torch.inference_mode()

@@ -65,7 +65,7 @@ def test_a_mistake_is_one_line(command, cause, tmp_path, monkeypatch):
         ("serve m --tensor-paralel-size 2", "did you mean --tensor-parallel-size?"),
         ("serve --max_model_length=2 m", "--max-model-length: did you mean --max-model-len?"),
         ("batch in out --concurency 2", "did you mean --concurrency?"),
-        ("serve m --enable-lora", "--enable-lora (see --help)"),
+        ("serve m --quux", "--quux (see --help)"),
         ("serve m n", "unrecognized arguments: n"),
         ("--port 1 serve m", "a COMMAND must come before its flags"),
     ],

@@ -12,6 +12,7 @@ from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import GroupInfo, OutputBatch, RequestBatch, Scheduled
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
+from lockstep.engine.runtime_state import Serving
 from lockstep.engine.scheduling.scheduler import Load
 from support.loops import on_a_loop, until
 
@@ -20,7 +21,7 @@ INFO = GroupInfo({"model": "m"}, 4, ModelLimits(10, 10, frozenset([2])), [], "pr
 
 class Engine:
     load = Load(0, 0, 1024, 0, 0, 0)
-    failure, lag_s = None, 0.0
+    failure, lag_s, resident_adapters = None, 0.0, ()
 
     def __init__(self):
         self.submitted, self.cancelled = [], []
@@ -45,7 +46,7 @@ async def linked(timeout_s=30):
     engine, listener, heard = Engine(), await open_listener(), []
     connection = await Connection.connect(listener.endpoint)
     serving = asyncio.create_task(
-        Dispatcher(engine, INFO).serve(await listener.accept(), timeout_s)
+        Dispatcher(engine, INFO, Serving()).serve(await listener.accept(), timeout_s)
     )
 
     def hear(message):

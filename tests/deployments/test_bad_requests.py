@@ -44,7 +44,7 @@ def test_bad_token_ids_are_named_while_another_stream_goes_on(fast_server):
         {"n": 0},
         {"seed": 2**64},
         {"repetition_penalty": 0},
-        {"logprobs": 21},
+        {"logprobs": 101},
         {"stop": ["x"] * 1000},
         {"stop": [""]},
         {"logit_bias": {"tea": 1}},

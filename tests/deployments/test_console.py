@@ -78,6 +78,9 @@ def test_a_chat_remembers_and_replays_with_the_seed_that_it_shows(server, page):
     page.find(".turn .replay").send_keys(Keys.ENTER)
     page.wait_for(".verdict:not(:empty)")
     assert (page.texts(".verdict"), page.texts(".reply")) == (["✓ Identical", ""], [first, second])
+    page.find(".turn:last-child .verify").send_keys(Keys.ENTER)
+    page.wait_for(".turn:last-child .verdict:not(:empty)")
+    assert page.texts(".verdict")[1] == "✓ Verified"
 
 
 def test_the_arrow_keys_show_each_token_s_alternatives(server, page):

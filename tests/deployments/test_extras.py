@@ -40,7 +40,7 @@ def test_prompt_logprobs_are_those_of_an_echo(fast_server):
     assert (first, chat.prompt_logprobs) == (None, choice.prompt_logprobs)
     own = [entries[str(token)]["logprob"] for entries, token in zip(rest, tokens[1:], strict=True)]
     assert own == choice.logprobs.token_logprobs[1:]
-    assert all({each["rank"] for each in entries.values()} - {None} == {1, 2} for entries in rest)
+    assert all(sorted(each["rank"] for each in entries.values())[:2] == [1, 2] for entries in rest)
     assert {len(top) for top in choice.logprobs.top_logprobs[1:]} == {1}
 
 

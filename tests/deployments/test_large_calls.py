@@ -33,6 +33,8 @@ TEA = "Boil the water, warm the pot, and wait for four minutes. "
 class ScriptedGeneration:
     """Each reply counts up from token 1000, and comes all at once."""
 
+    fingerprint = ""
+
     def __init__(self, tokenizer, requests):
         self.replies = [Reply(tokenizer, request) for request in requests]
 

@@ -28,6 +28,10 @@ AMOUNTS += [
     "beam_width",
     "num_beams",
 ]
+BODILESS = (
+    *("index", "ping", "pause", "resume", "reset_prefix_cache"),
+    *("start_weight_update", "finish_weight_update"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +49,7 @@ def test_the_document_is_valid_and_describes_every_route(document):
         for method, operation in document["paths"][route.path_format].items():
             assert operation["summary"] != route.name
             assert ("requestBody" in operation) == (
-                method not in ("get", "delete") and route.name not in ("index", "ping")
+                method not in ("get", "delete") and route.name not in BODILESS
             )
 
 

@@ -92,7 +92,7 @@ def test_log_probabilities_are_those_of_the_same_tokens_as_a_prompt(driver, alon
     for prompt_tokens, tokens, _ in alone:
         whole = PROMPT + [token.id for token in tokens]
         (scored,) = driver.run(request(whole, max_tokens=0, prompt_logprobs=2))
-        assert tokens == scored.prompt_tokens[len(PROMPT) - 1 :]
+        assert tokens == [it._replace(rank=0) for it in scored.prompt_tokens[len(PROMPT) - 1 :]]
         assert [token[:2] for token in prompt_tokens] == [
             token[:2] for token in scored.prompt_tokens[: len(PROMPT) - 1]
         ]
@@ -126,7 +126,9 @@ def test_a_fork_takes_yuan_s_filter_state_along(tmp_path):
     with driving(tmp_path, max_model_len=128) as driver:
         for output in driver.run(*search(PROMPT, 3, max_tokens=20, logprobs=0)):
             (scored,) = driver.run(request(PROMPT + ids(output), max_tokens=0, prompt_logprobs=0))
-            assert output.tokens == scored.prompt_tokens[len(PROMPT) - 1 :]
+            assert output.tokens == [
+                it._replace(rank=0) for it in scored.prompt_tokens[len(PROMPT) - 1 :]
+            ]
 
 
 @pytest.mark.parametrize("caches", [True, False])

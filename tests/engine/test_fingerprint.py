@@ -55,14 +55,18 @@ def test_a_copy_that_runs_on_other_ranks_has_the_same_fingerprint(folder, tiny_m
     assert other == fingerprint(tiny_model)
 
 
-def test_any_bit_of_the_weights_changes_the_fingerprint(folder, monkeypatch):
+@pytest.mark.parametrize("least_large_bytes", [0, 2**30])
+def test_any_bit_of_the_weights_changes_their_version(
+    folder, reads, monkeypatch, least_large_bytes
+):
+    monkeypatch.setattr(checksums, "_LEAST_REMEMBERED_BYTES", least_large_bytes)
     monkeypatch.setattr(checksums, "_PIECE_BYTES", 50_000)
     path, config = folder / "model.safetensors", EngineConfig(model=str(folder))
     size, checkpoint = path.stat().st_size, Checkpoint.open(folder)
-    prints = [identity.fingerprint(config, checkpoint, "cpu")]
+    prints = [identity.weight_version(config, checkpoint)]
     for position in [49_999, 50_000, size - 1, *random.Random(0).sample(range(size), 50)]:
         flip_a_bit(path, position)
-        prints.append(identity.fingerprint(config, checkpoint, "cpu"))
+        prints.append(identity.weight_version(config, checkpoint))
     assert len(set(prints)) == len(prints)
 
 

@@ -18,6 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from lockstep.engine.loading.lora import AdapterSlots, Place
 from lockstep.engine.worker.warm_up import warm_up
 from lockstep.kernels.cuda import matmul_kernels, rowwise
 from lockstep.kernels.cuda.launch import Launch
@@ -188,6 +189,19 @@ def lines(kernels):
         kernels.expert_linear(empty(tokens, 2880), stack, routing, out, "swigluoai", gated=True)
 
 
+def adapters(kernels):
+    """Eight slots of rank 64 on the 8B shape's fused matrices, and on experts."""
+    slots = AdapterSlots.empty(kernels, 8, 64)
+    qkv = [[Place("", (outputs, 4096)) for outputs in (4096, 1024, 1024)]]
+    fused = slots.added_to(Matrix(empty(6144, 4096), 6144), qkv)
+    stack = slots.added_to(Matrix(empty(32, 1536, 4096), 768), [[Place("", (768, 4096))] * 2] * 32)
+    for rows in (1, 256, 4096):
+        adapted, x = kernels.with_adapters(integers(rows)), empty(rows, 4096)
+        adapted.linear(x, fused, empty(rows, 6144))
+        routing = adapted.group_by_expert(Routing(integers(rows, 8), floats(rows, 8)), 32)
+        adapted.expert_linear(x, stack, routing, empty(8 * rows, 768), "silu", gated=True)
+
+
 def unfixed(kernels):
     """Quantised matmuls with their wait taken out, to show that the hazard can be seen."""
     weights = kernels.pack([quantised_matrix(SCHEMES[1], 6144, 4096)])
@@ -201,7 +215,7 @@ def unfixed(kernels):
 
 GROUPS = {
     each.__name__: each
-    for each in (warmed_up, served, ranks, quantised, experts, others, lines, unfixed)
+    for each in (warmed_up, served, ranks, quantised, experts, others, lines, adapters, unfixed)
 }
 
 

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
 TRITONS = ["", *filter(None, os.environ.get("LOCKSTEP_TEST_TRITONS", "").split(os.pathsep))]
-GROUPS = "ranks,quantised,experts,others,lines"
+GROUPS = "ranks,quantised,experts,others,lines,adapters"
 MATMULS = ("matmul", "persistent_matmul")
 FIRST_FENCING = Version("3.7.1")
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lockstep import LLM, LockstepError, SamplingParams
+from lockstep import LLM, LockstepError, SamplingParams, LoRARequest
+from support.adapters import logprobs_by, write_adapter
 
 ASK = [{"role": "user", "content": "Tea?"}]
 
@@ -61,5 +62,22 @@ def test_a_mistake_is_named_before_anything_runs(llm, prompts, params, cause):
 
 
 def test_a_setting_that_lockstep_lacks_is_refused():
-    with pytest.raises(LockstepError, match="enable_lora"):
-        LLM("any", enable_lora=True)
+    with pytest.raises(LockstepError, match="enable_sleep_mode"):
+        LLM("any", enable_sleep_mode=True)
+
+
+def test_each_prompt_may_have_its_own_adapter(tiny_model, tmp_path):
+    adapted, prompt = write_adapter(tiny_model, tmp_path), list(range(5, 30))
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    with LLM(tiny_model, enable_lora=True, device="cpu") as llm:
+        with pytest.raises(LockstepError, match="the adapter lost"):
+            llm.generate([prompt], params, lora_request=LoRARequest("lost", 2, tmp_path / "no"))
+        outputs = llm.generate(
+            [prompt] * 2, params, lora_request=[LoRARequest("a", 1, tmp_path), None]
+        )
+    ours, base = (
+        [at[token].logprob for at, token in zip(each.prompt_logprobs[1:], prompt[1:], strict=True)]
+        for each in outputs
+    )
+    assert ours == pytest.approx(logprobs_by(adapted, prompt).tolist(), abs=2e-4)
+    assert base != pytest.approx(ours, abs=0.1)

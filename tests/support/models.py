@@ -6,6 +6,7 @@ import shutil
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import decoders, models, normalizers, processors, trainers
 from tokenizers.pre_tokenizers import Split
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
@@ -99,6 +100,18 @@ def write_stand_in(real_model, folder):
     others = [token for piece, token in vocabulary.items() if not re.fullmatch("Ġ?[a-z]+", piece)]
     model.lm_head.weight.data[others] *= 0.1
     model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def trained_copy(source, folder, change=dict, seed=0):
+    """A checkpoint as a step of training would leave it, after any `change` to its tensors."""
+    shutil.copytree(source, folder)
+    draws, tensors = torch.Generator().manual_seed(seed), load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        tensors[name] = (tensor * (0.8 + 0.4 * torch.rand(tensor.shape, generator=draws))).to(
+            tensor.dtype
+        )
+    save_file(change(tensors), folder / "model.safetensors")
     return folder
 
 

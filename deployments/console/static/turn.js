@@ -1,6 +1,6 @@
-// One request and its reply, with its timing, its seed and a way to replay it.
+// One request and its reply, with its timing, its seed and ways to check it.
 
-import { events } from "./api.js";
+import { events, json } from "./api.js";
 import { Asides } from "./asides.js";
 import { showCurl } from "./curl.js";
 import { html, rounded } from "./dom.js";
@@ -12,6 +12,7 @@ export class Turn {
   element = html("article", { class: "turn" });
   #reply = null;
   #original = null; // the first reply's tokens, which a replay must repeat
+  #tokenIds = []; // of the latest reply
   #body = html("div", {});
   #facts = html("span", { class: "facts" });
   #verdict = html("span", { class: "verdict", role: "status" });
@@ -24,6 +25,7 @@ export class Turn {
     }
     const buttons = [
       html("button", { type: "button", class: "replay", onclick: () => onReplay(this) }, "Replay"),
+      html("button", { type: "button", class: "verify", onclick: () => this.#verify() }, "Verify"),
       html("button", { type: "button", class: "copy", onclick: () => showCurl(this) }, "Copy as curl"),
     ];
     this.element.append(this.#body, html("footer", {}, this.#facts, this.#verdict, buttons));
@@ -45,9 +47,12 @@ export class Turn {
     this.#body.replaceChildren(asides.reasoning, reply.element, asides.calls);
     this.#facts.replaceChildren();
     this.#verdict.replaceChildren();
+    this.#tokenIds = [];
     try {
-      for await (const { seed, choices } of events(path, { ...this.request, ...scoring }, signal)) {
+      const body = { ...this.request, ...scoring, return_token_ids: true };
+      for await (const { seed, choices } of events(path, body, signal)) {
         this.request.seed = seed;
+        this.#tokenIds.push(...(choices[0].token_ids ?? []));
         const gained = read(choices[0]);
         asides.add(gained);
         reply.add(gained);
@@ -85,7 +90,24 @@ export class Turn {
     const signature = (tokens) => JSON.stringify(tokens.map((each) => [each.bytes, each.logprob]));
     const again = this.#reply.tokens.slice(0, this.#original.length);
     const isSame = signature(again) === signature(this.#original);
-    this.#verdict.classList.toggle("error", !isSame);
-    this.#verdict.textContent = isSame ? "✓ Identical" : "It differs";
+    this.#showVerdict(isSame, isSame ? "✓ Identical" : "It differs");
+  }
+
+  /** Has the server read the reply once, which is quicker than writing it again. */
+  async #verify() {
+    const token_ids = [...this.#tokenIds];
+    try {
+      const { verified, first_mismatch: at } = await json("v1/verify", { request: this.request, token_ids });
+      if (verified) this.#showVerdict(true, "✓ Verified");
+      else if (at === token_ids.length) this.#showVerdict(true, "✓ Verified as far as it goes");
+      else this.#showVerdict(false, `It differs at token ${at + 1}`);
+    } catch (error) {
+      this.#showVerdict(false, error.message);
+    }
+  }
+
+  #showVerdict(isGood, text) {
+    this.#verdict.classList.toggle("error", !isGood);
+    this.#verdict.textContent = text;
   }
 }

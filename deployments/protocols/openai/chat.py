@@ -43,6 +43,7 @@ class Chat(Call):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         request = body.chat_request(
             tool_choice=_tool_choice(body),
+            always_lists_tools=body.return_tokens_as_token_ids,
             parallel_tool_calls=body.parallel_tool_calls,
             structured_output=body.structure,
             separate_reasoning=True,
