@@ -70,12 +70,10 @@ class AdapterSlots:
         copies, parts, rank = self.count * len(places), len(places[0]), _padded(self.max_rank)
         edges = 0, *accumulate(place.size[0] for place in places[0])
         ranks = torch.zeros(copies, parts, dtype=torch.int32, device=self.kernels.device)
-        dtype = self.kernels.activation_type
-        a = ranks.new_empty(copies, parts, rank, places[0][0].size[1], dtype=dtype)
-        b, scales = (
-            a.new_empty(copies, rank, edges[-1]),
-            a.new_empty(copies, edges[-1], dtype=torch.float32),
-        )
+        empty, dtype = self.kernels.empty, self.kernels.activation_type
+        a = empty(copies, parts, rank, places[0][0].size[1], dtype=dtype)
+        b = empty(copies, rank, edges[-1], dtype=dtype)
+        scales = empty(copies, edges[-1], dtype=torch.float32)
         self._targets.append(_Target(lora := LoRA(a, b, scales, ranks, edges), places))
         return lora
 

@@ -68,7 +68,7 @@ class ModelRunner:
         self._row_inputs = RowInputBuffers(decoder, device, tokens)
         self.adapters = Adapters(decoder, device, tokens)
         outputs = 0 if decoder.pooler else decoder.outputs.total
-        self._logits = torch.empty(self.max_logit_rows, outputs, device=device.torch)
+        self._logits = kernels.empty(self.max_logit_rows, outputs, dtype=torch.float32)
         captures = decoder.group.can_be_captured_by(kernels) and not config.enforce_eager
         sizes = kernels.capture_sizes if captures else ()
         mixed_sizes = kernels.mixed_capture_sizes if captures else ()

@@ -1,12 +1,13 @@
 // Adds each row's adapter to a matmul's sums, and then finishes them. Rows that share an adapter go
 // together, so that it is read from memory once.
 
-constexpr int kLoRATileRows = 16, kRanksAtOnce = LoRA::kRanksAtOnce;
+constexpr int kLoRATileRows = 8, kRanksAtOnce = LoRA::kRanksAtOnce;
 
 // Rows that have one copy of the factors.
 struct LoRATile { int64_t copy; const int32_t* rows; int64_t count; };
 
-// low[j] = x . a[j], for the next few ranks. Meanwhile the few after them are fetched.
+// low[j] = x . a[j], for the next few ranks. The first row to read them fetches the few after them.
+template <bool kFetches>
 inline void shrink(const float* x, const float* a, int64_t depth, float* low) {
   constexpr int kVectors = kStrands / kLanes;
   Floats sums[kRanksAtOnce][kVectors] = {};
@@ -21,14 +22,16 @@ inline void shrink(const float* x, const float* a, int64_t depth, float* low) {
   int64_t k = 0;
   for (; k + kStrands <= depth; k += kStrands) {
     LOCKSTEP_UNROLL
-    for (int j = 0; j < kRanksAtOnce; ++j) __builtin_prefetch(a + kRanksAtOnce * (depth + k) + j * kStrands, 0, 2);
+    for (int j = 0; kFetches && j < kRanksAtOnce; ++j) __builtin_prefetch(a + kRanksAtOnce * (depth + k) + j * kStrands, 0, 2);
     add_strands(k, [](const float* row, int64_t at) { return load(row + at); });
   }
   if (k < depth) add_strands(k, [&](const float* row, int64_t at) { return load_up_to(row + at, depth - at, 0); });
-  for (int j = 0; j < kRanksAtOnce; ++j) {
-    float strands[kStrands];
-    std::memcpy(strands, sums[j], sizeof strands);
-    low[j] = fold_strands(strands);
+  typedef float Quarter __attribute__((vector_size(16)));
+  LOCKSTEP_UNROLL
+  for (int j = 0; j < kRanksAtOnce; ++j) {  // as `fold_strands` does
+    const auto quarters = read_as<std::array<Quarter, 4>>(sums[j]);
+    const Quarter four = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+    low[j] = (four[0] + four[2]) + (four[1] + four[3]);
   }
 }
 
@@ -37,28 +40,43 @@ struct LoRAColumns {
   int64_t first, end, offset;
   bool is_gated;
 
-  // `visit(output, sums, room)` gives the new sums.
+  // Calls `visit(output, place, room)` for each register's width of them.
   template <class Visit>
-  LOCKSTEP_INLINE void change(float* row, const Visit& visit) const {
-    const auto place = [&](int64_t output) { return row + offset + output + (is_gated ? output & -kHalfPanel : 0); };
+  LOCKSTEP_INLINE void for_each(const Visit& visit) const {
+    const int64_t doubled = is_gated ? -kHalfPanel : 0;
     int64_t at = first;
-    for (; at + kLanes <= end; at += kLanes) store(place(at), visit(at, load(place(at)), kLanes));
-    if (at < end) store_up_to(place(at), end - at, visit(at, load_up_to(place(at), end - at, 0), end - at));
+    for (; at + kLanes <= end; at += kLanes) visit(at, offset + at + (at & doubled), kLanes);
+    if (at < end) visit(at, offset + at + (at & doubled), end - at);
   }
 };
 
-// sums += low[j] * b[j], for the next few ranks, in order.
-inline void expand(const float* low, const float* b, int64_t stride, LoRAColumns columns, float* sums) {
-  Floats factors[kRanksAtOnce];
+// sums += low[j] * b[j] for each row, and for the next few ranks in order. `ahead` is to be fetched.
+template <int kRows>
+__attribute__((noinline)) void expand(const float* const* lows, int64_t j, const float* b, const float* ahead, int64_t stride,
+                                      LoRAColumns columns, float* const* rows) {
+  Floats factors[kRows][kRanksAtOnce];
+  float* sums[kRows];
   LOCKSTEP_UNROLL
-  for (int j = 0; j < kRanksAtOnce; ++j) factors[j] = splat(low[j]);
-  columns.change(sums, [&](int64_t at, Floats total, int64_t room) __attribute__((always_inline)) {
+  for (int row = 0; row < kRows; ++row) {
+    sums[row] = rows[row];
     LOCKSTEP_UNROLL
-    for (int j = 0; j < kRanksAtOnce; ++j) {
-      __builtin_prefetch(b + (j + kRanksAtOnce) * stride + at, 0, 2);
-      total = fma(factors[j], load_up_to(b + j * stride + at, room, 0), total);
+    for (int rank = 0; rank < kRanksAtOnce; ++rank) factors[row][rank] = splat(lows[row][j + rank]);
+  }
+  columns.for_each([&](int64_t at, int64_t place, int64_t room) __attribute__((always_inline)) {
+    Floats weights[kRanksAtOnce];
+    LOCKSTEP_UNROLL
+    for (int rank = 0; rank < kRanksAtOnce; ++rank) weights[rank] = load_up_to(b + rank * stride + at, room, 0);
+    if (ahead && at % kStrands == 0) {
+      LOCKSTEP_UNROLL
+      for (int rank = 0; rank < kRanksAtOnce; ++rank) __builtin_prefetch(ahead + rank * stride + at, 0, 2);
     }
-    return total;
+    LOCKSTEP_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Floats total = load_up_to(sums[row] + place, room, 0);
+      LOCKSTEP_UNROLL
+      for (int rank = 0; rank < kRanksAtOnce; ++rank) total = fma(factors[row][rank], weights[rank], total);
+      store_up_to(sums[row] + place, room, total);
+    }
   });
 }
 
@@ -79,10 +97,11 @@ void add_lora(ThreadPool& pool, Input in, LoRA lora, Output sums, Epilogue epilo
   pool.for_each(tiles.size() * lora.parts, [&](int64_t task) {
     const LoRATile tile = tiles[task / lora.parts];
     const int64_t part = task % lora.parts;
-    for (int64_t j = 0; j < lora.rank(tile.copy, part); j += kRanksAtOnce) {
+    for (int64_t j = 0, rank = lora.rank(tile.copy, part); j < rank; j += kRanksAtOnce) {
       const float* const a = lora.a + ((tile.copy * lora.parts + part) * lora.most_rank + j) * in.width;
       for (int64_t i = 0; i < tile.count; ++i) {
-        shrink(in[tile.rows[i] * in.count / out.count], a, in.width, low(tile.rows[i], part) + j);
+        const float* const x = in[in.count == out.count ? tile.rows[i] : tile.rows[i] / lora.choices.width];
+        (i == 0 && j + kRanksAtOnce < rank ? shrink<true> : shrink<false>)(x, a, in.width, low(tile.rows[i], part) + j);
       }
     }
   });
@@ -99,19 +118,32 @@ void add_lora(ThreadPool& pool, Input in, LoRA lora, Output sums, Epilogue epilo
       const LoRAColumns columns{std::max<int64_t>(0, first_panel * epilogue.panel_outputs() - before),
                                 std::min(lora.edges[part + 1] - edge, end_panel * epilogue.panel_outputs() - before),
                                 is_gated ? part * kHalfPanel : edge, is_gated};
-      for (int64_t j = 0; j < rank; j += kRanksAtOnce) {
-        const float* const b = lora.b + (tile.copy * lora.most_rank + j) * outputs + edge;
-        for (int64_t i = 0; i < tile.count; ++i) expand(low(tile.rows[i], part) + j, b, outputs, columns, sums[tile.rows[i]]);
+      const float* const b = lora.b + tile.copy * lora.most_rank * outputs + edge;
+      for (int64_t i = 0; i < tile.count; i += 2) {
+        const int32_t first = tile.rows[i], second = tile.rows[std::min(i + 1, tile.count - 1)];
+        const float* const own_lows[] = {low(first, part), low(second, part)};
+        float* const rows[] = {sums[first], sums[second]};
+        for (int64_t j = 0; j < rank; j += kRanksAtOnce) {
+          const float* const ahead = i == 0 && j + kRanksAtOnce < rank ? b + (j + kRanksAtOnce) * outputs : nullptr;
+          (first == second ? expand<1> : expand<2>)(own_lows, j, b + j * outputs, ahead, outputs, columns, rows);
+        }
       }
       const float* const scales = lora.scales + tile.copy * outputs + edge;
       for (int64_t i = 0; i < tile.count; ++i) {
-        columns.change(sums[tile.rows[i]], [&](int64_t at, Floats total, int64_t room) { return total * load_up_to(scales + at, room, 0); });
+        float* const row = sums[tile.rows[i]];
+        columns.for_each([&](int64_t at, int64_t place, int64_t room) __attribute__((always_inline)) {
+          store_up_to(row + place, room, load_up_to(row + place, room, 0) * load_up_to(scales + at, room, 0));
+        });
       }
     }
+    // Rows that are evenly spaced, as a prompt's are and any two, finish together.
     const Epilogue own = epilogue.of_expert(lora.expert_of(*tile.rows), out.width);
-    for (int64_t i = 0; i < tile.count; ++i) {
+    for (int64_t i = 0, count; i < tile.count; i += count) {
+      const int32_t* const rows = tile.rows + i;
+      const int64_t apart = i + 1 < tile.count ? rows[1] - rows[0] : 0;
+      for (count = 1; i + count < tile.count && rows[count] == rows[0] + count * apart;) ++count;
       for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-        finish(sums[tile.rows[i]] + panel * kPanelColumns, 0, own, panel, out.part(tile.rows[i], 1));
+        finish(sums[*rows] + panel * kPanelColumns, apart * sums.stride, own, panel, {out[*rows], count, out.width, apart * out.stride});
       }
     }
   });

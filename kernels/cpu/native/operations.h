@@ -1,8 +1,10 @@
 // What the Python module and the instruction sets agree on: memory layouts and the operations.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "compact.h"
 #include "thread_pool.h"
@@ -187,11 +189,19 @@ struct Norm {
 enum class Activation { none, silu, gelu, gelu_tanh, relu2, sigmoid, swigluoai };
 enum class Mode { store, add, gate };
 
+// Memory that the next operation will read, in pieces of one size.
+struct Upcoming {
+  static constexpr int64_t kPieceBytes = 2048;
+  const char* const* pieces = nullptr;
+  int64_t count = 0;
+};
+
 // What happens to a matmul's sums on their way out.
 struct Epilogue {
   Mode mode;
   Activation activation;
   const float *bias, *up_bias;
+  Upcoming upcoming = {};  // which a matmul that is bound by arithmetic fetches meanwhile
 
   int panel_outputs() const { return mode == Mode::gate ? kHalfPanel : kPanelColumns; }
 
@@ -223,6 +233,26 @@ struct LoRA {
       }
     }
     return false;
+  }
+
+  // The factors that these rows will read, or none if they would not stay in the cache.
+  void list_pieces(int64_t rows, int64_t depth, std::vector<const char*>& pieces) const {
+    constexpr int64_t kMostRows = 64, kMostBytes = 4 << 20;
+    const auto list = [&](const float* start, int64_t floats) {
+      for (int64_t at = 0; at < 4 * floats; at += Upcoming::kPieceBytes) pieces.push_back(reinterpret_cast<const char*>(start) + at);
+    };
+    pieces.clear();
+    for (int64_t row = 0; row < rows && rows <= kMostRows && !choices.data; ++row) {
+      const int64_t copy = slots[row];
+      if (std::find(slots, slots + row, copy) != slots + row) continue;
+      int64_t highest = 0;
+      for (int64_t part = 0; part < parts; ++part) {
+        highest = std::max(highest, rank(copy, part));
+        if (copy >= 0) list(a + (copy * parts + part) * most_rank * depth, rank(copy, part) * depth);
+      }
+      if (highest) list(b + copy * most_rank * edges[parts], highest * edges[parts]), list(scales + copy * edges[parts], edges[parts]);
+      if (pieces.size() * Upcoming::kPieceBytes > kMostBytes) return pieces.clear();
+    }
   }
 };
 

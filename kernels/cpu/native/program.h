@@ -243,7 +243,9 @@ class Program {
       static thread_local std::vector<float> room;
       room.resize(std::max<size_t>(room.size(), target.count * width));
       const Output sums{room.data(), target.count, width, width};
-      matmul({Mode::store, Activation::none, nullptr, nullptr}, sums);
+      static thread_local std::vector<const char*> pieces;
+      lora->list_pieces(target.count, source.width, pieces);
+      matmul({Mode::store, Activation::none, nullptr, nullptr, {pieces.data(), static_cast<int64_t>(pieces.size())}}, sums);
       add_lora(pool, source, *lora, sums, epilogue, target);
     });
   }

@@ -32,6 +32,26 @@ struct StageLookahead {
   }
 };
 
+// Fetches one panel's share of what is upcoming, in equal parts, so that no fetch has to queue.
+class UpcomingShare {
+ public:
+  UpcomingShare() = default;
+  UpcomingShare(Upcoming all, int64_t panel, int64_t panels, int64_t parts)
+      : pieces_(all.pieces), line_(all.count * kPieceLines * panel / panels), end_(all.count * kPieceLines * (panel + 1) / panels),
+        part_lines_(ceil_div(end_ - line_, std::max<int64_t>(parts, 1))) {}
+
+  LOCKSTEP_INLINE void fetch_part() {
+    for (const uint64_t end = std::min(end_, line_ + part_lines_); line_ < end; ++line_) {
+      __builtin_prefetch(pieces_[line_ / kPieceLines] + line_ % kPieceLines * kLineBytes, 0, 2);
+    }
+  }
+
+ private:
+  static constexpr uint64_t kPieceLines = Upcoming::kPieceBytes / kLineBytes;
+  const char* const* pieces_ = nullptr;
+  uint64_t line_ = 0, end_ = 0, part_lines_ = 0;
+};
+
 struct StepRange { int64_t first, count; };
 
 // Carries a tile of `sums` through the staged steps.
@@ -80,11 +100,13 @@ class StagedTask {
   static constexpr int kLonePanelVectors = std::min(kStagedVectors, kPanelColumns / kLanes);
 
  public:
-  StagedTask(Input in, const Panels& panels, Bundle bundle)
+  StagedTask(Input in, const Panels& panels, Bundle bundle, Upcoming upcoming)
       : depth_(in.width), bundle_(bundle), members_(bundle.has(1) ? 2 : 1), tiles_(in.count, kStagedRows),
         stage_steps_(in.count <= kMostRowsForShortStage ? kShortStageSteps : kLongStageSteps) {
     for (int64_t row = 0; row < in.count; ++row) rows_[row] = in[row];
+    const int64_t sweeps = ceil_div(depth_, stage_steps_) * tiles_.count * ceil_div(kPanelColumns, kStagedVectors * kLanes);
     for (int member = 0; member < kStagedPanels; ++member) {
+      if (upcoming.count && member < members_) upcoming_[member] = {upcoming, bundle.panel(member), panels.count, sweeps};
       for (int pair = 0; pair < kPairs; ++pair) readers_[member][pair] = {panels, bundle.panel(member), pair * kLanes};
     }
   }
@@ -138,6 +160,7 @@ class StagedTask {
   template <int kRows, int kVectors>
   void sweep(int64_t first_row, StepRange steps) {
     for (int column = 0; column < members_ * kPanelColumns; column += kVectors * kLanes) {
+      for (int at = column; at < column + kVectors * kLanes; at += kPanelColumns) upcoming_[at / kPanelColumns].fetch_part();
       ahead_.next = multiply_tile<kRows, kVectors, RegisterFor<typename Reader::Weight>>(
           rows_ + first_row, steps, stage_.weights[0] + column, ahead_, stage_.sums[first_row] + column);
     }
@@ -152,6 +175,7 @@ class StagedTask {
   const float* rows_[kMostBandRows];
   Reader readers_[kStagedPanels][kPairs];
   StageLookahead ahead_;
+  UpcomingShare upcoming_[kStagedPanels];
 };
 
 template <class Reader>
@@ -159,6 +183,6 @@ void staged_matmul(ThreadPool& pool, Input in, const Panels& panels, Epilogue ep
   const RowParts bands(in.count, kMostBandRows);
   for_each_bundle(pool, bands.count, panels.count, kStagedPanels, [&](int64_t band, Bundle bundle) {
     const int64_t first = bands.start(band), count = bands.height(band);
-    StagedTask<Reader>(in.part(first, count), panels, bundle).run(epilogue, out.part(first, count));
+    StagedTask<Reader>(in.part(first, count), panels, bundle, epilogue.upcoming).run(epilogue, out.part(first, count));
   });
 }
