@@ -27,7 +27,7 @@ class Rollouts:
         version = self._sender.send(trainer.model.named_parameters())
         template = trainer.processing_class.apply_chat_template
         prompt_ids = template(prompts, add_generation_prompt=True, return_dict=False)
-        # TRL lists each prompt once for each of its replies, and each repeat gets a reply of its own.
+        # TRL lists a prompt once for each of its replies, and each repeat gets its own reply.
         choices = self._complete(
             version,
             prompt=prompt_ids,

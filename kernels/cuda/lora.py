@@ -16,7 +16,7 @@ from lockstep.kernels.cuda.matmul_kernels import finish
 from lockstep.kernels.cuda.primitives import locate
 from lockstep.kernels.operands import LORA_RANK_UNIT, ExpertGroups, LoRA, Matrix, Routing
 
-_TILE_OUTPUTS = 64
+_TILE_OUTPUTS = 32  # too few for `wgmma`, which a loop this short could not keep busy
 _RANK_UNIT = tl.constexpr(LORA_RANK_UNIT)
 
 
@@ -103,7 +103,7 @@ def _expand(
     own_b = b + copy.to(tl.int64) * RANK * OUTPUTS + column[:, None]
     for part in tl.static_range(PARTS):
         rank = tl.load(ranks + copy * PARTS + part, copy < COPIES, 0)
-        is_own = (column >= EDGES[part]) & (column < EDGES[part + 1]) & (rank > 0)
+        is_own = tl.where((column >= EDGES[part]) & (column < EDGES[part + 1]), rank, 0) > 0
         if tl.max(is_own.to(tl.int32)) > 0:
             gain = tl.zeros_like(total)
             for first in range(0, rank, _RANK_UNIT):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from lockstep import LLM, LockstepError, SamplingParams, LoRARequest
+from lockstep import LLM, LockstepError, LoRARequest, SamplingParams
 from support.adapters import logprobs_by, write_adapter
 
 ASK = [{"role": "user", "content": "Tea?"}]
