@@ -18,6 +18,7 @@ from lockstep.deployments.serve.state import (
     GATEWAY_APPLICATION,
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,
+    PREFILL_DEPLOYMENT,
     SPREAD_GATEWAY_DEPLOYMENT,
 )
 from lockstep.engine.errors import StartupError, first_problem
@@ -64,10 +65,14 @@ def _model_entry(config: ModelConfig) -> dict[str, Any]:
     """A model's application. Serve replaces its groups when `args` change, so those hold little."""
     elsewhere = FOR_GATEWAYS | {"replicas"}
     count = {} if config.max_replicas else {"num_replicas": config.fewest_replicas}
+    args, deployments = config.stored(exclude=elsewhere), [{"name": MODEL_DEPLOYMENT, **count}]
+    if config.prefill_replicas and not config.prefill_max_replicas:
+        args["prefill_replicas"] = 1
+        deployments.append({"name": PREFILL_DEPLOYMENT, "num_replicas": config.prefill_replicas})
     return {
         "name": config.application_name,
         "route_prefix": None,
         "import_path": f"{__name__}:model",
-        "args": config.stored(exclude=elsewhere),
-        "deployments": [{"name": MODEL_DEPLOYMENT, **count}],
+        "args": args,
+        "deployments": deployments,
     }

@@ -11,10 +11,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from lockstep.cluster.replica.needs import Groups, Spanning
-from lockstep.engine.config import EngineConfig
+from lockstep.engine.config import MAX_RANKS, EngineConfig
 from lockstep.engine.errors import StartupError
 
 MAX_REPLICAS = 1024
+PREFILL_SETTINGS = ("prefill_replicas", "prefill_max_replicas", "prefill_tp", "prefill_threshold")
+_PROMPTS_FOR_EACH_PREFILL_REPLICA = 4
 VERSION = 2  # of stored settings. Those that give none are of version 1
 
 # Stored settings leave out what is at its default, so each version keeps the defaults that it had.
@@ -157,6 +159,18 @@ class ModelConfig(_Section, EngineConfig):
     )
     scale_up_delay: Seconds = Field(10, description="seconds of load before a copy is added")
     scale_down_delay: Seconds = Field(300, description="seconds of slack before a copy is removed")
+    prefill_replicas: int | None = Field(
+        None, ge=1, le=MAX_REPLICAS, description="more copies, which only compute long prompts"
+    )
+    prefill_max_replicas: int | None = Field(
+        None, ge=1, le=MAX_REPLICAS, description="most of those; giving it lets them autoscale"
+    )
+    prefill_tp: int | None = Field(
+        None, ge=1, le=MAX_RANKS, description="their tensor-parallel size (default: --tp)"
+    )
+    prefill_threshold: int = Field(
+        512, ge=1, le=2**31, description="uncached tokens from which a prompt goes to one of them"
+    )
     span_nodes: Spanning = Field(
         "auto", description="may a copy be split between nodes? auto: only if no node could hold it"
     )
@@ -210,14 +224,54 @@ class ModelConfig(_Section, EngineConfig):
     def most_replicas(self) -> int:
         return self.max_replicas or self.fewest_replicas
 
+    @property
+    def most_ranks(self) -> int:
+        return sum(each.most * each.config.world_size for each in self.pools(0))
+
+    @property
+    def prefill_pool(self) -> Self | None:
+        """The settings of its prefill replicas, as if they were a model of their own."""
+        if not (count := self.prefill_replicas):
+            return None
+        most = self.prefill_max_replicas
+        changes = {name: ModelConfig.model_fields[name].default for name in PREFILL_SETTINGS} | {
+            "tensor_parallel_size": self.prefill_tp or self.tensor_parallel_size,
+            "replicas": None if most else count,
+            "min_replicas": count if most else None,
+            "max_replicas": most,
+            "target_requests": _PROMPTS_FOR_EACH_PREFILL_REPLICA,
+        }
+        return self.model_copy(update=changes)
+
     def groups(self, fewest: int) -> Groups:
+        """Those that decode."""
         return Groups(self, fewest, self.most_replicas, self.span_nodes)
+
+    def pools(self, fewest: int) -> list[Groups]:
+        """Its `groups`, and then any that prefill."""
+        pool = self.prefill_pool
+        return [self.groups(fewest), *([pool.groups(pool.fewest_replicas)] if pool else [])]
+
+    @model_validator(mode="after")
+    def _check_prefill(self) -> Self:
+        if not (pool := self.prefill_pool):
+            for name in PREFILL_SETTINGS:
+                if getattr(self, name) != ModelConfig.model_fields[name].default:
+                    raise ValueError(f"{name} needs prefill_replicas")
+        elif not self.enable_prefix_caching:
+            raise ValueError("prefill_replicas needs prefix caching, through which blocks arrive")
+        elif pool.fewest_replicas > pool.most_replicas:
+            raise ValueError("prefill_replicas is above prefill_max_replicas")
+        elif pool.world_size > MAX_RANKS:
+            raise ValueError(f"prefill_tp times pipeline_parallel_size is over {MAX_RANKS}")
+        return self
 
     @model_validator(mode="after")
     def _check_replicas(self) -> Self:
         if self.replicas and self.max_replicas:
             raise ValueError("give either replicas or max_replicas, not both")
-        for name in ("min_replicas", "target_requests", "scale_up_delay", "scale_down_delay"):
+        delays = () if self.prefill_max_replicas else ("scale_up_delay", "scale_down_delay")
+        for name in ("min_replicas", "target_requests", *delays):
             if (
                 not self.max_replicas
                 and getattr(self, name) != ModelConfig.model_fields[name].default

@@ -37,7 +37,13 @@ class EngineConfig(BaseModel):
         None, description="keys that replace those of the model's preprocessor_config.json"
     )
     tensor_parallel_size: int = Field(
-        1, ge=1, le=MAX_RANKS, description="ranks that share each copy of the model"
+        1, ge=1, le=MAX_RANKS, description="ranks that share each layer of the model"
+    )
+    pipeline_parallel_size: int = Field(
+        1, ge=1, le=MAX_RANKS, description="stages among which a copy's layers are divided"
+    )
+    enable_expert_parallel: bool = Field(
+        False, description="give each of a stage's ranks whole experts, not a part of every one"
     )
     device: Literal["auto", "cpu", "cuda"] = Field(
         "auto", description="auto takes GPUs if there are any"
@@ -74,13 +80,20 @@ class EngineConfig(BaseModel):
     kv_cache_share: float | None = Field(
         None, gt=0, le=1, description="share of the memory that is left which the KV cache may take"
     )
+    kv_offloading_size: float | None = Field(
+        None,
+        gt=0,
+        le=2**16,
+        description="GiB of host memory, for each copy, that keep the prefixes which the KV cache "
+        "evicts",
+    )
     max_num_seqs: int = Field(256, ge=1, le=4096, description="most sequences running at once")
     max_num_batched_tokens: int | None = Field(
         None,
         ge=1,
         le=65536,
         description="most tokens in one step "
-        "(default: 4096 on a GPU; on a CPU, 512, or 2048 for embedding and scoring)",
+        "(default: 4096 on a GPU; on a CPU, 512 over all stages, or 2048 for embedding)",
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
     prompt_lookup: bool = Field(
@@ -142,10 +155,26 @@ class EngineConfig(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _check_lora(self) -> Self:
+    def _check_together(self) -> Self:
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ValueError("kv_offloading_size needs prefix caching")
+        if self.world_size > MAX_RANKS:
+            raise ValueError(
+                f"tensor_parallel_size times pipeline_parallel_size is over {MAX_RANKS}"
+            )
         return self
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of one copy."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def layout(self) -> dict[str, int | bool]:
+        names = "tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def changes_at_run_time(self) -> bool:
@@ -161,4 +190,5 @@ class EngineConfig(BaseModel):
 
     @property
     def step_tokens(self) -> int:
-        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else 512)
+        on_cpu = max(128, 512 // self.pipeline_parallel_size)  # so that every stage has a step
+        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else on_cpu)

@@ -123,11 +123,21 @@ class Request:
     # A reply to check, and not to write. What would have been drawn in each place comes back as
     # `prompt_tokens`, up to the first that differs.
     claimed: list[int] = field(default_factory=list)
+    prefill: "RemotePrefill | None" = None
 
     @property
     def prefix_salt(self) -> str:
         """What must be equal, beside tokens and images, for a cached prefix to be shared."""
         return f"{self.adapter}/{self.cache_salt}"
+
+
+class RemotePrefill(NamedTuple):
+    """Where a prefill replica listens, and how many uncached tokens make it worth asking."""
+
+    host: str
+    port: int
+    key: bytes
+    threshold: int
 
 
 def number_repeats(requests: list[Request]) -> list[Request]:

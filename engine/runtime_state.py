@@ -27,6 +27,7 @@ class RuntimeState:
     adapters: dict[str, Snapshot | None] = field(default_factory=dict)  # None was unloaded
     retired: tuple[Snapshot, ...] = ()  # adapters that no longer have a name, the latest first
     pause: PauseMode | None = None
+    configured: dict[str, Snapshot] = field(default_factory=dict)  # `lora_modules`, as first read
 
     def of_base(self, base: str) -> "RuntimeState":
         """Changes to another checkpoint mean nothing to this one."""
@@ -35,6 +36,14 @@ class RuntimeState:
     def with_weights(self, weights: Snapshot, replaced_version: str) -> "RuntimeState":
         continues = (replaced_version, *self.continues) if self.pause == "keep" else ()
         return replace(self, weights=weights, continues=continues[:_REMEMBERED])
+
+    def pinned(self, sources: dict[str, str]) -> dict[str, Snapshot]:
+        """Those of the configured adapters that a replica has read before, from the same path."""
+        return {name: it for name, it in self.configured.items() if sources.get(name) == it.source}
+
+    def with_configured(self, adapters: dict[str, Snapshot]) -> "RuntimeState":
+        sources = {name: it.source for name, it in adapters.items()}
+        return replace(self, configured=adapters | self.pinned(sources))
 
     def with_adapter(
         self, name: str, adapter: Snapshot | None, is_configured: bool

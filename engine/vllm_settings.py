@@ -44,7 +44,7 @@ SAME_VALUES: dict[str, dict[str, str | None]] = {
 # None of these can change a reply.
 IDLE_SWITCHES = (
     *("trust_remote_code", "enable_auto_tool_choice", "enable_chunked_prefill", "async_scheduling"),
-    *("enable_expert_parallel", "disable_custom_all_reduce"),
+    "disable_custom_all_reduce",
     *("disable_log_stats", "disable_log_requests", "enable_log_requests", "enable_log_outputs"),
     *("disable_uvicorn_access_log", "enable_prompt_tokens_details", "enable_request_id_headers"),
     *("enable_server_load_tracking", "enable_tokenizer_info_endpoint", "disable_fastapi_docs"),
@@ -61,7 +61,7 @@ _IDLE_VALUES = (
 )
 # Other values ask for what Lockstep does not do.
 _ONLY_VALUES = {
-    "pipeline_parallel_size": ("1",),
+    "kv_offloading_backend": ("native",),
     "task": ("auto", "generate", "embed", "embedding", "score"),
     "convert": ("auto", "none", "embed"),
     "lora_dtype": ("auto",),

@@ -40,9 +40,9 @@ def values_schema() -> Schema:
 
 
 def _group_sizes(most_ranks: int) -> Iterator[tuple[Schema, Schema]]:
-    """A group must fit in a pod. A schema cannot compare two values, so each size has a rule."""
+    """A stage must fit in a pod. A schema cannot compare two values, so each size has a rule."""
     for ranks in range(1, most_ranks + 1):
-        fits = _at({"tensor_parallel_size": {"maximum": ranks}})
+        fits = _at({name: {"maximum": ranks} for name in ("tensor_parallel_size", "prefill_tp")})
         for gpus, cpu_ranks in (ranks, 1), (0, ranks):
             when = {
                 "workers.gpusPerPod": {"const": gpus},

@@ -150,6 +150,9 @@ class Kernels(ABC):
     def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
         """Lay out matrices with a row for each output: weights, or else codes or their scales."""
 
+    cache_head_axis = 0
+    """Which of a block's axes runs over its KV heads."""
+
     def cache_block_shape(self, heads: Heads, dtype: torch.dtype | None = None) -> tuple[int, ...]:
         """The shape of one block in one layer. A layer's cache is `[blocks, *shape]`.
 
@@ -221,6 +224,12 @@ class Kernels(ABC):
         for token, row in enumerate(scores):
             chosen, weights = _route(row.clone(), routing.experts.shape[1], router)
             routing.experts[token], routing.weights[token] = chosen, weights
+
+    def keep_experts(self, routing: Routing, kept: range) -> Routing:
+        """Number the choices from the first `kept` expert, in place. Others become `len(kept)`."""
+        chosen = routing.experts.sub_(kept.start)
+        chosen.masked_fill_((chosen < 0) | (chosen > len(kept)), len(kept))
+        return replace(routing, is_partial=True)
 
     def group_by_expert(self, routing: Routing, count: int) -> Routing:
         """What `expert_linear` takes: `routing`, with whatever its calls in one layer can share."""

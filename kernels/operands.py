@@ -124,11 +124,13 @@ class Routing:
     experts: Tensor  # [tokens, choices] int32
     weights: Tensor  # [tokens, choices] float32
     groups: ExpertGroups | None = None  # from `Kernels.group_by_expert`
+    is_partial: bool = False  # whether a choice may be one past the last expert, and so give zeros
 
 
 def lora_copies(adapters: Tensor, routing: Routing, experts: Matrix) -> Tensor:
     """For each choice, its copy in the experts' `LoRA`. It is negative if there is no adapter."""
-    return (adapters[:, None] * len(experts.data) + routing.experts).flatten()
+    count = len(experts.data)
+    return (adapters[:, None] * count + routing.experts.clamp(max=count - 1)).flatten()
 
 
 class AttentionPlan(NamedTuple):

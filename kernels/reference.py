@@ -37,6 +37,8 @@ class ReferenceKernels(Kernels):
     def _arrange(self, parts: Sequence[Tensor], gated: bool) -> Tensor:
         return torch.cat(list(parts))
 
+    cache_head_axis = 2
+
     def _block_shape(self, heads: Heads) -> tuple[int, ...]:
         return (BLOCK_TOKENS, 2, heads.key_values, heads.size)
 
@@ -74,6 +76,9 @@ class ReferenceKernels(Kernels):
     ) -> None:
         copies = None if self.adapters is None else lora_copies(self.adapters, routing, weights)
         for row, expert in enumerate(routing.experts.flatten().tolist()):
+            if expert == len(weights.data):
+                out[row] = 0
+                continue
             inputs = x[row * len(x) // len(out), None]
             kernels = self.with_adapters(None if copies is None else copies[row, None])
             multiply = kernels.gated_linear if gated else kernels.linear

@@ -31,7 +31,7 @@ class LocalModel:
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, cache: str | None) -> None:
         """`cache` is the hub's folder."""
-        logger.info("Loading %s on %d rank(s)", config.model, config.tensor_parallel_size)
+        logger.info("Loading %s on %d rank(s)", config.model, config.world_size)
         pinned = {"model": str(checkpoint.folder), "tokenizer": str(checkpoint.tokenizer_file)}
         draft = open_draft(config, checkpoint, weights=True, cache=cache)
         if draft and config.draft_model:

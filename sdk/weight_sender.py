@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from lockstep.engine.devices.device import Device, Gpu
-from lockstep.engine.distributed.torch_group import address_towards
 from lockstep.engine.distributed.trainer_group import join_trainer_group
+from lockstep.engine.distributed.world import address_towards
 from lockstep.engine.errors import LockstepError
 from lockstep.engine.weight_transfer import InitInfo, UpdateInfo
 
@@ -103,7 +103,10 @@ class WeightSender:
         done, _ = wait(calls, return_when=FIRST_EXCEPTION)
         if answer in done:
             answer.result()
-        return result.result()
+        try:
+            return result.result()
+        except RuntimeError as error:  # Gloo's own words are of no help
+            raise LockstepError("a replica was lost: make a new WeightSender") from error
 
     def _call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         content = None if body is None else json.dumps(body).encode()

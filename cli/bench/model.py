@@ -29,7 +29,7 @@ class Model:
         except ValidationError as error:
             path, problem = first_problem(error)
             raise LockstepError(f"{flag_name(path)}: {problem}" if path else problem) from error
-        config = pin_files(with_device(config, config.tensor_parallel_size, count_gpus()))
+        config = pin_files(with_device(config, config.most_ranks, count_gpus()))
         checkpoint = Checkpoint.of(config)
         context = config.max_model_len or checkpoint.spec.context_length
         for workload in workloads:

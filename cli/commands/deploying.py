@@ -62,8 +62,11 @@ def put_in_service(config: ServerConfig, wait_for_nodes_s: int = 0, prune: bool 
 
     logging.getLogger("ray.serve").disabled = True  # it would repeat our progress lines
     for model in config.models:
-        count, size = max(1, model.fewest_replicas), model.tensor_parallel_size
-        logger.info("Loading %s: %d replica(s) of %d rank(s)", model.name, count, size)
+        pools = zip(model.pools(max(1, model.fewest_replicas)), ("", "prefill "), strict=False)
+        sizes = (
+            f"{it.fewest} {kind}replica(s) of {it.config.world_size} rank(s)" for it, kind in pools
+        )
+        logger.info("Loading %s: %s", model.name, " and ".join(sizes))
     server = roll_out(config, prune, wait_for_nodes_s)
     # Only these models are asked after, and not those of them that may be asleep already.
     awake = [("model", each.name) for each in config.models if each.fewest_replicas]

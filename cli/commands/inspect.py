@@ -6,27 +6,42 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from pydantic import ValidationError
+
+from lockstep.cli.commands.layouts import propose_layout
+from lockstep.cli.settings.flags import flag_name
 from lockstep.cli.settings.spellings import plain_setting
-from lockstep.engine.config import MAX_RANKS, Quantization
-from lockstep.engine.errors import LockstepError
+from lockstep.deployments.config import ModelConfig
+from lockstep.engine.config import Quantization
+from lockstep.engine.errors import LockstepError, first_problem
 
 if TYPE_CHECKING:
     from lockstep.engine.checkpoint.format import Format
     from lockstep.engine.checkpoint.metadata import Checkpoint
     from lockstep.engine.distributed.shard import Shard
     from lockstep.engine.families.spec import ModelSpec
+    from lockstep.engine.loading.precision import Precision
+
+_SETTINGS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
+    *("prefill_tp", "kv_offloading_size", "max_model_len"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
+    for name, short in ("tensor", "--tp"), ("pipeline", "--pp"):
+        add(f"--{name}-parallel-size", short, type=int, metavar="N", help="as for `serve`")
+    add("--enable-expert-parallel", action="store_true", help="as for `serve`")
+    add("--prefill-tp", type=int, metavar="N", help="also size a prefill replica's ranks")
+    add("--kv-offloading-size", type=float, metavar="GIB", help="say how many tokens that keeps")
+    add("--max-model-len", type=int, metavar="N", help="the context that a layout must cache")
     add(
-        "--tensor-parallel-size",
-        "--tp",
-        type=int,
-        default=1,
-        metavar="N",
-        help="ranks (default: 1)",
+        "--gpus",
+        type=str.lower,
+        metavar="[NODESx]GPUSxGIB",
+        help="propose a layout for these GPUs: 2x8x80 is two nodes of eight with 80 GiB each",
     )
     add(
         "--quantization",
@@ -51,10 +66,8 @@ def run(options: argparse.Namespace) -> None:
     from lockstep.engine.checkpoint.metadata import Checkpoint, ModelOptions, detect_format
     from lockstep.engine.checkpoint.pooling import with_pooling
     from lockstep.engine.loading.precision import Precision
-    from lockstep.engine.worker.memory import readable
 
-    if not 1 <= (size := options.tensor_parallel_size) <= MAX_RANKS:
-        raise LockstepError(f"--tp must be from 1 to {MAX_RANKS}")
+    config = _config(options)
     if not isinstance(overrides := options.hf_overrides, dict | None):
         raise LockstepError("--hf-overrides must be a JSON object")
     folder = locate(options.model, options.revision, weights=False)
@@ -77,14 +90,44 @@ def run(options: argparse.Namespace) -> None:
         facts["tokenizer"] = "none"
     else:
         facts |= _text_facts(Checkpoint.open(folder, options.tokenizer, ModelOptions(overrides)))
-    for rank in range(size):
-        shard = spec.shard(rank, size)
-        weights = f"{readable(precision.weight_bytes(spec, shard))} of {precision.name} weights"
-        facts[f"rank {rank}"] = "; ".join(
-            [f"{_heads(spec, shard)} heads", weights, *_cache(spec, shard)]
-        )
+    if options.gpus:
+        config, facts["layout"] = propose_layout(options.gpus, config, spec, precision)
+    facts |= _rank_facts("rank", config, spec, precision)
+    if pool := config.prefill_pool:
+        facts |= _rank_facts("prefill", pool, spec, precision)
+    if size := config.kv_offloading_size:
+        shards = precision.shards(spec, config)
+        token_bytes = max(map(spec.cached_bytes_per_token, shards)) * len(shards)
+        facts["host cache"] = f"{size * 2**30 / max(1, token_bytes):,.0f} tokens of 16 bits"
     for label, fact in facts.items():
         print(f"{label + ':':13}{fact}")
+
+
+def _config(options: argparse.Namespace) -> ModelConfig:
+    given = {name: it for name in _SETTINGS if (it := getattr(options, name)) is not None}
+    try:
+        pool = {"prefill_replicas": 1} if "prefill_tp" in given else {}
+        return ModelConfig(model=options.model, **given | pool)
+    except ValidationError as error:
+        name, problem = first_problem(error)
+        raise LockstepError(f"{flag_name(name)}: {problem}" if name else problem) from error
+
+
+def _rank_facts(
+    label: str, config: ModelConfig, spec: "ModelSpec", precision: "Precision"
+) -> dict[str, str]:
+    from lockstep.engine.worker.memory import readable
+
+    facts, experts = {}, max(getattr(block, "experts", 0) for block in spec.blocks)
+    for rank, shard in enumerate(precision.shards(spec, config)):
+        layers, parts = list(spec.layers_of(shard)), [f"{_heads(spec, shard)} heads"]
+        if config.pipeline_parallel_size > 1:
+            parts.insert(0, f"layers {layers[0]} to {layers[-1]}")
+        if experts and shard.has_whole_experts:
+            parts.append(f"{len(shard.experts(experts)[0])} experts")
+        parts.append(f"{readable(precision.weight_bytes(spec, shard))} of {precision.name} weights")
+        facts[f"{label} {rank}"] = "; ".join([*parts, *_cache(spec, shard)])
+    return facts
 
 
 def _text_facts(checkpoint: "Checkpoint") -> dict[str, str]:

@@ -54,7 +54,9 @@ def run(options: argparse.Namespace) -> None:
     if cluster.is_cloud:
         has_gpus = any(each.has_gpus for each in cluster.worker_types.values())
         models = [with_device(each, 1, has_gpus or each.device == "cuda") for each in models]
-        cluster = cluster.fitted_to([each.groups(each.fewest_replicas) for each in models])
+        cluster = cluster.fitted_to(
+            [it for each in models for it in each.pools(each.fewest_replicas)]
+        )
         models = [_suited_to(cluster.worker_for(each), each, models) for each in models]
 
     launch = Launch(cluster)
@@ -83,11 +85,11 @@ def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) 
     """Settles what would otherwise depend on which nodes have joined when it is deployed."""
     settled: dict[str, Any] = {}
     if model.span_nodes == "auto":
-        fits = model.tensor_parallel_size <= worker.room_for(model)
+        fits = all(it.config.world_size <= worker.room_for(model) for it in model.pools(1))
         settled["span_nodes"] = "never" if fits else "allow"
     on_cpus = [each for each in models if each.device == "cpu"]
     if model.device == "cpu" and not any(each.threads for each in on_cpus):
-        ranks = sum(each.most_replicas * each.tensor_parallel_size for each in on_cpus)
+        ranks = sum(each.most_ranks for each in on_cpus)
         settled["threads"] = max(1, worker.room_for(model) // ranks)
     return model.model_copy(update=settled)
 
@@ -105,7 +107,9 @@ def _for_nodes(model: ModelConfig, launch: Launch) -> ModelConfig:
         shipped["chat_template"] = Path(launch.ship(template))
     if model.tokenizer and Path(model.tokenizer).expanduser().is_file():
         shipped["tokenizer"] = launch.ship(Path(model.tokenizer))
-    for name in filter(None, [model.model, model.tokenizer, model.draft_model]):
+    for name in filter(
+        None, [model.model, model.tokenizer, model.draft_model, *model.lora_modules.values()]
+    ):
         if not name.startswith(("/", "~")) and Path(name).is_dir():
             raise StartupError(
                 f"{name} is a folder here, and is not copied: give its absolute path on the nodes"

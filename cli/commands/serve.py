@@ -58,7 +58,7 @@ def _serve_here(config: ServerConfig) -> None:
     models, ranks = [], {"cpu": 0, "cuda": 0}
     for model in config.models:
         logger.info("Reading %s", model.model)
-        most = model.most_replicas * model.tensor_parallel_size
+        most = model.most_ranks
         with naming(model, config):
             models.append(pin_files(with_device(model, ranks["cuda"] + most, gpus)))
         ranks[models[-1].device] += most

@@ -9,7 +9,7 @@ import yaml
 from lockstep.cli.settings.spellings import plain_setting
 from lockstep.deployments.yaml_files import TextLoader, read_yaml_file
 
-_SAME_KEYS = {"tp": "tensor_parallel_size"}
+_SAME_KEYS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
 # Others' keys, whose case, types and nulls all matter.
 _VERBATIM = ("hf_overrides", "mm_processor_kwargs", "default_chat_template_kwargs")
 

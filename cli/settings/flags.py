@@ -13,7 +13,7 @@ _SHORT_SPELLINGS = {
     "tensor_parallel_size": ["--tp", "-tp"],
     "quantization": ["-q"],
     "data_parallel_size": ["-dp"],
-    "pipeline_parallel_size": ["-pp"],
+    "pipeline_parallel_size": ["--pp", "-pp"],
 }
 _METAVARS = {  # by the last word of a setting's name
     "timeout": "SECONDS",
@@ -32,6 +32,7 @@ _METAVARS = {  # by the last word of a setting's name
     "aliases": "NAMES",
     "origins": "SITES",
     "modules": "NAME=PATH",
+    "size": "GIB",
 }
 
 

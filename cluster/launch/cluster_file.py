@@ -107,6 +107,12 @@ class ClusterFile(_Part):
         usable.sort(key=lambda named: named[1].resources["GPU" if on_gpus else "CPU"])
         roomy = (named for named in usable if all(_share(model, named[1]) <= 1 for model in models))
         name, node = next(roomy, usable[-1])
+        for config in (each.config for each in models if each.config.pipeline_parallel_size > 1):
+            if (room := node.room_for(config)) < config.tensor_parallel_size:
+                raise StartupError(
+                    f"a stage of {config.model} needs {config.tensor_parallel_size} ranks on one "
+                    f"node, and {name} holds {room}: --tp {room} with a higher --pp would fit"
+                )
         counts = {
             "min_workers": math.ceil(sum(_share(model, node) * model.fewest for model in models)),
             "max_workers": math.ceil(sum(_share(model, node) * model.most for model in models)),
@@ -133,5 +139,10 @@ class ClusterFile(_Part):
 
 def _share(groups: Groups, node: NodeType) -> Fraction:
     """The nodes that one group takes up. Room too small for another counts as taken."""
-    room, size = node.room_for(groups.config), groups.config.tensor_parallel_size
-    return Fraction(1, room // size) if size <= room else Fraction(size, room)
+    config, room = groups.config, node.room_for(groups.config)
+    if config.world_size <= room:
+        return Fraction(1, room // config.world_size)
+    if (stages := config.pipeline_parallel_size) == 1:
+        return Fraction(config.world_size, room)
+    # A stage that is larger than this node rules it out.
+    return Fraction(stages, room // config.tensor_parallel_size or 1)

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lockstep.cluster.replica.rank_actor import RankActor
 from lockstep.cluster.rpc.discovery import leader_name
+from lockstep.cluster.rpc.messages import PREFILL_PREFIX
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.scheduling.scheduler import Load
@@ -23,17 +24,19 @@ logger = logging.getLogger(__name__)
 class ReplicaGroup:
     """Watches its ranks, and ends them all when one fails. They also end with this process."""
 
-    def __init__(self, model: str, config: EngineConfig, timeout_s: float) -> None:
+    def __init__(
+        self, model: str, config: EngineConfig, timeout_s: float, is_prefill: bool
+    ) -> None:
         """A rank that is silent for `timeout_s` counts as frozen."""
         self.load: Load | None = None
         self.failure: str | None = None
-        self._model, self._config = model, config
+        self._model, self._config, self._is_prefill = model, config, is_prefill
         self._timeout_s = timeout_s
         if (placement_group := ray.util.get_current_placement_group()) is None:
             raise RuntimeError("a replica group needs a placement group made of `group_bundles`")
-        group_id = secrets.token_hex(4)
+        group_id = PREFILL_PREFIX * is_prefill + secrets.token_hex(4)
         self._title = f"Group {group_id} of {model}"
-        self._ranks = place_ranks(leader_name(model, group_id), placement_group)
+        self._ranks = place_ranks(leader_name(model, group_id), placement_group, config.world_size)
         # Loading holds the interpreter for long stretches, which is no fault.
         loading_s = max(timeout_s, config.step_timeout)
         self._watchdogs = [Watchdog(loading_s, self._report_silence) for _ in self._ranks]
@@ -44,7 +47,7 @@ class ReplicaGroup:
             endpoint = await self._ranks[0].listen.remote()
             await asyncio.gather(
                 *(
-                    actor.start.remote(self._model, self._config, rank, endpoint)
+                    actor.start.remote(self._model, self._config, rank, endpoint, self._is_prefill)
                     for rank, actor in enumerate(self._ranks)
                 )
             )
@@ -100,18 +103,21 @@ class ReplicaGroup:
             ray.kill(actor)
 
 
-def place_ranks(leader: str, placement_group: PlacementGroup) -> list[Any]:
-    """A rank for each bundle, which it takes whole. The first is named `leader`."""
+def place_ranks(leader: str, placement_group: PlacementGroup, count: int) -> list[Any]:
+    """`count` ranks, which share out the bundles in order. The first is named `leader`."""
+    bundles = placement_group.bundle_specs
+    sharers = count // len(bundles)
+    share = {name: amount / sharers for name, amount in bundles[0].items()}
     return [
         ray.remote(RankActor)
         .options(
             name=leader if rank == 0 else None,
-            num_cpus=bundle.get("CPU", 0),
-            num_gpus=bundle.get("GPU", 0),
-            resources={name: bundle[name] for name in bundle.keys() - {"CPU", "GPU"}},
-            scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, rank),
+            num_cpus=share.get("CPU", 0),
+            num_gpus=share.get("GPU", 0),
+            resources={name: share[name] for name in share.keys() - {"CPU", "GPU"}},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(placement_group, rank // sharers),
             enable_task_events=False,
         )
         .remote()
-        for rank, bundle in enumerate(placement_group.bundle_specs)
+        for rank in range(count)
     ]

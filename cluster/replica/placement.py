@@ -27,8 +27,16 @@ def rank_needs(config: EngineConfig) -> tuple[str, int]:
 
 
 def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
-    """A bundle for each rank. The group's supervisor needs nothing, and sits beside the leader."""
-    return [dict([rank_needs(config)])] * config.tensor_parallel_size
+    """A bundle for each rank or, in a pipeline, for each stage, which keeps that on one node.
+
+    The group's supervisor needs nothing, and sits beside the leader.
+    """
+    (resource, amount), ranks = rank_needs(config), _ranks_in_a_bundle(config)
+    return [{resource: amount * ranks}] * (config.world_size // ranks)
+
+
+def _ranks_in_a_bundle(config: EngineConfig) -> int:
+    return config.tensor_parallel_size if config.pipeline_parallel_size > 1 else 1
 
 
 def group_strategy(config: EngineConfig, span_nodes: Spanning) -> str:
@@ -36,8 +44,7 @@ def group_strategy(config: EngineConfig, span_nodes: Spanning) -> str:
 
     PACK only tries to keep a group on one node. Serve replaces the groups when this changes.
     """
-    size = config.tensor_parallel_size
-    fits = size <= max([1, *_room_by_node(config).values()])
+    fits = config.world_size <= max([1, *_room_by_node(config).values()])
     return "STRICT_PACK" if span_nodes == "never" or (span_nodes == "auto" and fits) else "PACK"
 
 
@@ -47,7 +54,7 @@ def shortage(models: Sequence[Groups]) -> list[str]:
     lacks = []
     for each in models:
         resource, amount = rank_needs(each.config)
-        needed[resource] += each.fewest * each.config.tensor_parallel_size * amount
+        needed[resource] += each.fewest * each.config.world_size * amount
         if amount > 1 and not any(_room_by_node(each.config).values()):
             lacks.append(f"a rank needs {amount} {resource} on one node, and no node has so many")
     present = ray.cluster_resources()
@@ -60,18 +67,26 @@ def shortage(models: Sequence[Groups]) -> list[str]:
 
 
 def _unpackable(models: Sequence[Groups]) -> list[str]:
-    """Places the groups that must be whole, largest first, each on the tightest node for it."""
-    wholes: list[tuple[int, str]] = []
+    """Places what must be whole, largest first, each on the tightest node for it."""
+    wholes: list[tuple[int, str, str]] = []
     for each in models:
+        (resource, amount), stages = rank_needs(each.config), each.config.pipeline_parallel_size
         if group_strategy(each.config, each.span_nodes) == "STRICT_PACK":
-            resource, amount = rank_needs(each.config)
-            wholes += [(amount * each.config.tensor_parallel_size, resource)] * each.fewest
+            wholes += [(amount * each.config.world_size, resource, "group")] * each.fewest
+        elif stages > 1:
+            stage = amount * each.config.tensor_parallel_size, resource, "stage"
+            wholes += [stage] * each.fewest * stages
     nodes = [Counter(node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    for amount, resource in sorted(wholes, reverse=True):
+    for amount, resource, whole in sorted(wholes, reverse=True):
         if not (roomy := [node for node in nodes if node[resource] >= amount]):
+            most = max(node[resource] for node in nodes)
             return [
-                f"a group needs {amount} {resource} on one node, and no node has so many left: "
-                "--span-nodes allow would split it"
+                f"a {whole} needs {amount} {resource} on one node, and no node has so many left: "
+                + (
+                    "--span-nodes allow would split it"
+                    if whole == "group"
+                    else f"a lower --tp, with stages of {most:g} {resource}, would fit"
+                )
             ]
         min(roomy, key=itemgetter(resource))[resource] -= amount
     return []
@@ -91,8 +106,7 @@ def with_share_of_cores(config: Config, models: Sequence[Groups]) -> Config:
         return config
     on_cpus = [each for each in models if each.config.device != "cuda"]
     needed = sum(
-        each.most * each.config.tensor_parallel_size * (each.config.threads or 1)
-        for each in on_cpus
+        each.most * each.config.world_size * (each.config.threads or 1) for each in on_cpus
     )
     room, cores = _room_by_node(config), host.cores()
     cpus = max(1, min(room.get(node, 0) for node in _nodes_of_group()))

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from lockstep.cluster.replica.gpus import pool_gpus
 from lockstep.cluster.replica.placement import ranks_on_this_node
 from lockstep.cluster.replica.readiness import report_state
 from lockstep.cluster.replica.snapshot_transfer import fetch_snapshot, snapshot_root
-from lockstep.cluster.replica.state_store import read_state
+from lockstep.cluster.replica.state_store import change_state, read_state
 from lockstep.cluster.rpc.connection import Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, GroupInfo, RankInfo
@@ -30,6 +30,7 @@ from lockstep.engine.runtime_state import RuntimeState, Serving
 from lockstep.engine.scheduling.scheduler import Load
 
 if TYPE_CHECKING:
+    from lockstep.engine.core.loop import Engine
     from lockstep.engine.core.rank import Rank
     from lockstep.engine.updates.worker import UpdateWorker
 
@@ -60,15 +61,17 @@ class RankActor:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
         return self._rendezvous.endpoint
 
-    async def start(self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint) -> None:
+    async def start(
+        self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint, is_prefill: bool
+    ) -> None:
         loaded = await asyncio.to_thread(self._load, model, config, rank, endpoint)
         started, info, version, worker = loaded
         logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)
         gc.freeze()  # a full collection over PyTorch's modules would stall a step for 100 ms
         if rank == 0:
-            self._dispatcher = Dispatcher(
-                started.lead(version), info, Serving(weight_version=version)
-            )
+            engine = started.lead(version)
+            info = self._start_transfers(started, engine, info, is_prefill)
+            self._dispatcher = Dispatcher(engine, info, Serving(weight_version=version))
             if worker:
                 await self._start_updates(model, worker, version, base_id(info.config))
             self._ready.set()
@@ -89,7 +92,7 @@ class RankActor:
 
     def _load(self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint) -> _Loaded:
         meet = partial(join, endpoint, rank) if rank > 0 else self._rendezvous.await_followers
-        channel = meet(config.tensor_parallel_size)
+        channel = meet(config.world_size)
         gpu_index = pool_gpus(channel)
 
         # Only ranks load PyTorch, and only once they know which GPUs it should see.
@@ -97,9 +100,10 @@ class RankActor:
         from lockstep.engine.updates.worker import UpdateWorker
 
         started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)
-        ranks = channel.all_gather_object(
-            RankInfo(rank, ray.util.get_node_ip_address(), os.getpid())
-        )
+        layers = list(started.checkpoint.spec.layers_of(started.shards[rank]))
+        stage = (config.world_size - 1 - rank) // config.tensor_parallel_size
+        place = ray.util.get_node_ip_address(), os.getpid(), stage, (layers[0], layers[-1])
+        ranks = channel.all_gather_object(RankInfo(rank, *place))
         own = fingerprint(config, started.checkpoint, started.runner.device.kind)
         gathered = channel.all_gather_object((own, weight_version(config, started.checkpoint)))
         common, version = ("+".join(sorted(set(each))) for each in zip(*gathered, strict=True))
@@ -147,14 +151,32 @@ class RankActor:
         if session := self._sessions.get(key):
             await asyncio.wait([session])
 
+    def _start_transfers(
+        self, leader: "Rank", engine: "Engine", info: GroupInfo, is_prefill: bool
+    ) -> GroupInfo:
+        """Any decoding group can fetch, so prefill replicas can be added with no restart."""
+        from lockstep.engine.disaggregation.fetcher import Fetcher
+        from lockstep.engine.disaggregation.prefiller import Prefiller
+
+        if not is_prefill:
+            Fetcher(leader, engine)
+            return info
+        endpoint = Prefiller(leader, engine, ray.util.get_node_ip_address()).endpoint
+        return replace(info, prefill_endpoint=astuple(endpoint))
+
     async def _start_updates(
         self, model: str, worker: "UpdateWorker", version: str, base: str
     ) -> None:
         from lockstep.engine.updates.leader import Updates
 
-        self._updates = await asyncio.to_thread(Updates, worker, self._dispatcher.engine, version)
-        self._base = base
-        await self.update("apply", state := await asyncio.to_thread(read_state, model))
+        self._base, state = base, (await asyncio.to_thread(read_state, model)).of_base(base)
+        engine = self._dispatcher.engine
+        self._updates = await asyncio.to_thread(Updates, worker, engine, version, state)
+        if state.with_configured(configured := self._updates.configured) != state:
+            state = await asyncio.to_thread(
+                change_state, model, base, lambda latest: latest.with_configured(configured)
+            )
+        await self.update("apply", state)
         self._state_watch = asyncio.create_task(self._watch_state(model, state))
 
     async def _watch_state(self, model: str, state: RuntimeState) -> None:

@@ -47,7 +47,7 @@ class RequestBatchBuilder:
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
         own = request.choice, request.generated, request.key_name, request.second_segment
-        rest = images, request.adapter, request.weight_version, request.claimed
+        rest = images, request.adapter, request.weight_version, request.claimed, request.prefill
         self._requests[request.id] = PackedRequest(request.id, prompt, params, salt, *own, *rest)
 
     def cancel(self, request_id: str) -> None:
@@ -93,6 +93,7 @@ def requests_in(batch: RequestBatch) -> list[Request]:
             adapter=each.adapter,
             weight_version=each.weight_version,
             claimed=each.claimed,
+            prefill=each.prefill,
         )
         for each in batch.requests
     ]

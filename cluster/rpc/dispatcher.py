@@ -82,6 +82,8 @@ class Dispatcher:
     async def drain(self) -> None:
         """Return once the gateways have had time to learn of this, and have all their answers."""
         self._is_draining = True
+        for outbox in self._gateways:
+            outbox.flush()
         await asyncio.sleep(2 * HEARTBEAT_S)
         while any(box.requests or box.outputs for box in self._gateways):
             await asyncio.sleep(HEARTBEAT_S)
@@ -112,6 +114,8 @@ class Dispatcher:
     def _status(self, outbox: Outbox) -> ReplicaStatus:
         others = len(self._outbox_for) - len(outbox.requests)
         engine, health = self.engine, (self._is_draining, self._has_silent_rank)
+        if self._info.prefill_endpoint:  # its work comes from decoding groups
+            others = engine.load.running + engine.load.waiting
         return ReplicaStatus(engine.load, others, *health, engine.lag_s, engine.resident_adapters)
 
     def _cancel(self, outbox: Outbox, request_ids: list[str]) -> None:

@@ -93,7 +93,7 @@ class GroupLink:
     ) -> None:
         """Carry messages, and raise once the group is dead, broken or silent for `timeout_s`.
 
-        `on_stall` is called whenever `is_stalled` may have changed.
+        `on_stall` is called whenever `is_stalled` may have changed, and when it begins to drain.
         """
         self._watchdog = Watchdog(timeout_s, on_stall)
         async with asyncio.TaskGroup() as tasks:
@@ -126,7 +126,8 @@ class GroupLink:
                 self._apply(message)
             on_message(message)
             self._watchdog.feed()
-            if self.status.has_silent_rank != before.has_silent_rank:
+            begins_draining = self.status.is_draining and not before.is_draining
+            if begins_draining or self.status.has_silent_rank != before.has_silent_rank:
                 on_stall()
             await asyncio.sleep(0)  # a backlog would be read with no turn for anything else
 

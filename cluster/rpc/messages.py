@@ -7,11 +7,12 @@ from msgspec import Raw, Struct
 
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.engine.limits import ModelLimits
-from lockstep.engine.request import Output
+from lockstep.engine.request import Output, RemotePrefill
 from lockstep.engine.runtime_state import Serving
 from lockstep.engine.scheduling.scheduler import Load
 
 HEARTBEAT_S = 0.5  # with nothing to say, each end still sends this often
+PREFILL_PREFIX = "prefill-"  # of the ids of the groups that only compute prompts
 
 
 class PackedRequest(NamedTuple):
@@ -29,6 +30,7 @@ class PackedRequest(NamedTuple):
     adapter: str
     weight_version: str
     claimed: list[int]
+    prefill: RemotePrefill | None
 
 
 class RequestBatch(Struct, tag=True):
@@ -45,6 +47,8 @@ class RankInfo:
     rank: int
     node: str
     pid: int
+    stage: int = 0
+    layers: tuple[int, int] = (0, 0)  # its first and its last
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class GroupInfo:
     ranks: list[RankInfo]
     fingerprint: str  # with equal weights, groups that share one can continue each other's replies
     dtype: str = "float32"  # that it computes in
+    prefill_endpoint: tuple[str, int, bytes] | None = None  # where decoding groups reach it
 
 
 class ReplicaStatus(NamedTuple):

@@ -22,6 +22,7 @@ from lockstep.deployments.routing.router import Router
 from lockstep.engine.config import MAX_ADAPTERS
 from lockstep.engine.core.fingerprint import base_id
 from lockstep.engine.errors import RequestError, StartupError, UnavailableError
+from lockstep.engine.request import fresh_id
 from lockstep.engine.runtime_state import PauseMode, RuntimeState, Snapshot
 from lockstep.engine.weight_transfer import InitInfo, UpdateInfo
 
@@ -43,12 +44,12 @@ class ModelChanges:
             (router.config.enable_lora, router.config.enable_weight_updates)
         }:
             raise UnavailableError(f"{self._name} is being upgraded: try again when that is done")
-        (self._base,) = bases
+        (self._base,), self._id = bases, fresh_id()
 
     @classmethod
     async def of(cls, router: Router) -> Self:
         """May wait for a group."""
-        return cls(router, sorted(await router.ready_groups(), key=attrgetter("group_id")))
+        return cls(router, sorted(await router.changeable_groups(), key=attrgetter("group_id")))
 
     @property
     def world_size(self) -> int:
@@ -84,13 +85,16 @@ class ModelChanges:
         await self._commit(remove)
 
     async def load_weights(self, source: str) -> str:
-        return await self._replace_weights(await self._ask(self._links[0], "read_weights", source))
+        async with self._only_update():
+            snapshot = await self._ask(self._links[0], "read_weights", source)
+            return await self._replace_weights(snapshot)
 
     async def pause(self, mode: PauseMode) -> None:
         """Returns once no reply is being written."""
         await self._commit(lambda state: replace(state, pause=mode))
         while not all(await self._ask_all("await_idle")):
-            pass
+            if not self._router.replicas.serving.pause:
+                raise RequestError("the model was resumed before its replies had ended")
 
     async def resume(self) -> None:
         await self._commit(lambda state: replace(state, pause=None))
@@ -120,26 +124,36 @@ class ModelChanges:
             raise RequestError(_NO_TRAINER)
 
     async def finish_receiving(self) -> str:
-        digests = set().union(*await self._ask_all("finish_receiving"))
-        if len(digests) != 1:
-            raise RequestError(
-                "the replicas received different weights" if digests else "no weights were received"
-            )
-        return await self._replace_weights(Snapshot(digests.pop()))
+        async with self._only_update():
+            digests = set().union(*await self._ask_all("finish_receiving"))
+            if len(digests) > 1:
+                raise RequestError("the replicas received different weights")
+            if not digests:
+                raise RequestError("no weights were received")
+            return await self._replace_weights(Snapshot(digests.pop()))
 
     async def _replace_weights(self, snapshot: Snapshot) -> str:
         """All groups finish their replies before any changes, so that each can fail over."""
         async with self._checking(snapshot):
             await self._ask_all("check_weights", snapshot)
-            try:
-                while not all(await self._ask_all("drain")):
-                    pass
-                replaced = self._router.replicas.serving.weight_version
-                await self._commit(lambda state: state.with_weights(snapshot, replaced))
-            finally:
-                await self._tell_all("release")
+            while True:
+                await self._ask_all("claim", self._id)  # again, lest it run out
+                if all(await self._ask_all("drain")):
+                    break
+            replaced = self._router.replicas.serving.weight_version
+            await self._commit(lambda state: state.with_weights(snapshot, replaced))
         logger.info("%s has the weights %s", self._name, snapshot.digest)
         return snapshot.digest
+
+    @asynccontextmanager
+    async def _only_update(self) -> AsyncIterator[None]:
+        """Groups are claimed in order, so that of two updates at once, one goes on."""
+        try:
+            for link in self._links:
+                await self._ask(link, "claim", self._id)
+            yield
+        finally:
+            await self._tell_all("release", self._id)
 
     @asynccontextmanager
     async def _checking(self, snapshot: Snapshot) -> AsyncIterator[None]:

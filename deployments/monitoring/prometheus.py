@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
 
+from lockstep.cluster.rpc.messages import PREFILL_PREFIX
 from lockstep.deployments.frontend.keys import Rights
 from lockstep.deployments.routing.router import Router
 from lockstep.kernels.layout import BLOCK_TOKENS
@@ -13,7 +14,14 @@ _COUNTERS_BY_GROUP = {
     "preemptions": ("vllm:num_preemptions", "Requests that gave up their cache"),
     "guessed_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed"),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted"),
+    "restored_tokens": ("lockstep:kv_restored_tokens", "Cached tokens brought back from the host"),
+    "transferred_tokens": ("lockstep:kv_transferred_tokens", "Tokens got from prefill replicas"),
+    "failed_transfers": ("lockstep:kv_transfer_failures", "Prompts that one failed to provide"),
 }
+_SUMMED = (
+    *("running", "waiting", "kv_cache_tokens", "kv_cache_tokens_held"),
+    *("host_cache_tokens", "host_cache_tokens_held"),
+)
 
 
 def exposition(routers: list[Router], reader: Rights) -> bytes:
@@ -50,9 +58,9 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
         return family
 
     loads = {link.group_id: link.status.load for link in router.replicas.versions}
-    running, waiting, cache, held = (
-        sum(getattr(load, name) for load in loads.values())
-        for name in ("running", "waiting", "kv_cache_tokens", "kv_cache_tokens_held")
+    decoding = [load for group, load in loads.items() if not group.startswith(PREFILL_PREFIX)]
+    running, waiting, cache, held, on_host, held_on_host = (
+        sum(getattr(load, name) for load in decoding) for name in _SUMMED
     )
     yield sample("gauge", "vllm:num_requests_running", "Requests in a slot", running)
     yield sample("gauge", "vllm:num_requests_waiting", "Requests queued", waiting + router.held)
@@ -64,6 +72,14 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
     yield sample(
         "gauge", "lockstep:replicas_ready", "Groups in routing", len(router.replicas.ready)
     )
+    name, meaning = "lockstep:host_cache_usage_perc", "Share of the host's cache in use"
+    yield sample("gauge", name, meaning, held_on_host / max(1, on_host))
+    prefillers, config = router.replicas.prefillers, router.config
+    yield sample("gauge", "lockstep:prefill_replicas_ready", "Prefill groups", len(prefillers))
+    prompts = sum(link.outstanding for link in prefillers)
+    yield sample("gauge", "lockstep:prefill_requests", "Prompts in prefill groups", prompts)
+    layout = {name: str(value) for name, value in config.layout.items()}
+    yield sample("gauge", "lockstep:parallel_config_info", "How a copy is divided", 1, **layout)
     for group, load in loads.items():
         for field, (name, meaning) in _COUNTERS_BY_GROUP.items():
             yield sample("counter", name, meaning, getattr(load, field), engine=group)

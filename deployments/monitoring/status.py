@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from lockstep.cluster.rpc.link import GroupLink
+from lockstep.cluster.rpc.messages import PREFILL_PREFIX
 from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.errors import UnknownModelError
 from lockstep.deployments.http.access import caller_of
@@ -64,7 +65,8 @@ def status_routes(catalog: Catalog) -> list[Route]:
     async def load(request: Request) -> Response:
         """The requests that are running or waiting."""
         routers = caller_of(request).routers
-        placed = (it["running"] + it["waiting"] for each in routers for it in _replicas(each))
+        groups = (it for each in routers for it in _replicas(each) if it["role"] == "decode")
+        placed = (it["running"] + it["waiting"] for it in groups)
         return JSONResponse({"server_load": sum(placed) + sum(each.held for each in routers)})
 
     async def version(request: Request) -> Response:
@@ -89,6 +91,8 @@ def _model(router: Router) -> dict[str, Any]:
         "problem": problem.cause if problem else None,
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,
+        "prefill_replicas": router.config.prefill_replicas or 0,
+        **router.config.layout,
         "held": router.held,
         "adapters": router.adapter_names,
         "paused": router.replicas.serving.pause is not None,
@@ -99,6 +103,10 @@ def _resident_adapters(link: GroupLink) -> list[str]:
     return [
         name for name, it in link.serving.adapters.items() if it in link.status.resident_adapters
     ]
+
+
+def _role(group_id: str) -> str:
+    return "prefill" if group_id.startswith(PREFILL_PREFIX) else "decode"
 
 
 def _state(link: GroupLink) -> str:
@@ -115,6 +123,7 @@ def _replicas(router: Router) -> Iterator[dict[str, Any]]:
         yield {
             "id": link.group_id,
             "model": model,
+            "role": _role(link.group_id),
             "state": _state(link),
             **asdict(link.status.load),
             "weight_version": link.serving.weight_version,
@@ -125,6 +134,7 @@ def _replicas(router: Router) -> Iterator[dict[str, Any]]:
         yield {
             "id": group_id,
             "model": model,
+            "role": _role(group_id),
             "state": "starting",
             "running": 0,
             "waiting": 0,

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -39,7 +39,7 @@ class LoadAdapterBody(UnloadAdapterBody):
 
 class DiskUpdateBody(ChangeBody):
     model_path: Location
-    abort_all_requests: Literal[False] = Field(False, description="use /pause?mode=abort")
+    abort_all_requests: bool = Field(False, description="only false: use /pause?mode=abort")
 
 
 class InitTransferBody(ChangeBody):
@@ -50,7 +50,7 @@ class UpdateWeightsBody(ChangeBody):
     update_info: UpdateInfo
 
 
-class _PauseQuery(BaseModel):
+class PauseBody(ChangeBody):
     mode: PauseMode = "wait"
 
 
@@ -89,6 +89,8 @@ def admin_routes(catalog: Catalog) -> list[Route]:
 
     async def update_weights_from_disk(request: Request) -> Json:
         body = await read_body(request, DiskUpdateBody)
+        if body.abort_all_requests:
+            raise RequestError("to abort replies, call /pause?mode=abort", "abort_all_requests")
         return {
             "weight_version": await (await weights(request, body.model)).load_weights(
                 body.model_path
@@ -96,9 +98,13 @@ def admin_routes(catalog: Catalog) -> list[Route]:
         }
 
     async def pause(request: Request) -> Json:
+        has_body = request.headers.get("content-length", "0") != "0"
+        given = (
+            (await read_body(request, PauseBody)).model_dump(exclude_unset=True) if has_body else {}
+        )
         with naming_the_field():
-            query = _PauseQuery.model_validate(dict(request.query_params))
-        await (await weights(request)).pause(query.mode)
+            asked = PauseBody.model_validate(given | dict(request.query_params))
+        await (await weights(request, asked.model)).pause(asked.mode)
         return {"status": "paused"}
 
     async def resume(request: Request) -> Json:
@@ -136,7 +142,7 @@ def admin_routes(catalog: Catalog) -> list[Route]:
         return JSONResponse({"is_paused": described(request).replicas.serving.pause is not None})
 
     async def get_world_size(request: Request) -> Response:
-        links = await described(request).ready_groups()
+        links = await described(request).changeable_groups()
         return JSONResponse({"world_size": sum(len(link.info.ranks) for link in links)})
 
     async def server_info(request: Request) -> Response:
@@ -183,7 +189,7 @@ async def _server_info(router: Router) -> dict[str, Any]:
             if config.enable_weight_updates
             else None,
             "parallel_config": {
-                "tensor_parallel_size": config.tensor_parallel_size,
+                **config.layout,
                 "data_parallel_size": 1,  # in vLLM, engines that a change does not all reach
             },
         },

@@ -8,6 +8,8 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterator
+from heapq import nsmallest
+from operator import attrgetter
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -29,6 +31,7 @@ from lockstep.engine.request import FinishReason, Output
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 _RENEWAL_S = RETENTION_S / 20
+_RELAYS = 3  # the leaders that pass reports on. Through all, each would arrive once for each group
 
 
 class ModelMetrics:
@@ -39,6 +42,7 @@ class ModelMetrics:
         self._registry = CollectorRegistry()
         self.gossip = Gossip()
         self._author = secrets.token_hex(8)
+        self._relays: set[GroupLink] = set()
         self._published: Report | None = None
         self._published_before: Totals = {}  # under earlier names
         self._losses: deque[Loss] = deque(maxlen=RECENT_LOSSES)
@@ -51,6 +55,7 @@ class ModelMetrics:
         self.cache_hits = count("vllm:prefix_cache_hits", "Prompt tokens found in the cache")
         self.successes = count("vllm:request_success", "Requests finished", "finished_reason")
         self.failovers = count("lockstep:failovers", "Requests resumed after losing their group")
+        self.migrations = count("lockstep:migrations", "Requests moved from a draining group")
         self.refusals = count("lockstep:requests_refused", "Requests given up on", "reason")
         self.client_errors = count("lockstep:client_errors", "Calls answered with a 4xx", "status")
         self.loop_lag_s = seconds("lockstep:event_loop_lag", "Delays of a gateway's event loop")
@@ -111,8 +116,11 @@ class ModelMetrics:
             # Later than the last, even if the clock has been set back.
             self._published = report._replace(time=max(now, last.time + 1e-3) if last else now)
             news |= self.gossip.merge({self._author: self._published})
-        for link in links if news else ():
-            link.send_reports(news)
+        relays = set(nsmallest(_RELAYS, links, key=attrgetter("group_id")))
+        for link in relays:
+            if reports := news if link in self._relays else self.gossip.reports:
+                link.send_reports(reports)
+        self._relays = relays
 
     def _own(self) -> Report:
         totals = {

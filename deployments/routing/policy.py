@@ -1,12 +1,14 @@
-"""Which group gets a request."""
+"""Which group gets a request, and which computes its prompt."""
 
 import random
+import time
 from array import array
 from bisect import bisect_left
 
 from lockstep.cluster.rpc.link import GroupLink
+from lockstep.deployments.config import ModelConfig
 from lockstep.engine.kv_cache.block_pool import PrefixDigests
-from lockstep.engine.request import Request
+from lockstep.engine.request import RemotePrefill, Request
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 # A cached prefix is worth being this much busier than the least busy group, but no more.
@@ -35,6 +37,24 @@ def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:
         (link for link in links if not is_overloaded(link, links[0])),
         key=lambda link: (cached_blocks(link), request.adapter in link.status.resident_adapters),
     )
+
+
+def choose_prefiller(
+    prefillers: list[GroupLink], decoder: GroupLink, request: Request, config: ModelConfig
+) -> RemotePrefill | None:
+    """One that would give the `decoder`'s bits. That asks it only if its cache lacks much."""
+    alike = [
+        link
+        for link in prefillers
+        if link.info.fingerprint == decoder.info.fingerprint and not link.is_stalled
+        if link.serving.weight_version == decoder.serving.weight_version
+    ]
+    if not alike:
+        return None
+    link = choose(alike, request, config.routing)
+    link.last_used = time.monotonic()
+    assert link.info.prefill_endpoint
+    return RemotePrefill(*link.info.prefill_endpoint, config.prefill_threshold)
 
 
 def is_overloaded(link: GroupLink, least_busy: GroupLink) -> bool:

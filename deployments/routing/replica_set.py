@@ -66,7 +66,16 @@ class ReplicaSet:
 
     @property
     def ready(self) -> list[GroupLink]:
-        return [link for link in self.versions if not link.status.is_draining]
+        """Those that take requests."""
+        return [
+            it for it in self.versions if not (it.status.is_draining or it.info.prefill_endpoint)
+        ]
+
+    @property
+    def prefillers(self) -> list[GroupLink]:
+        return [
+            it for it in self.versions if it.info.prefill_endpoint and not it.status.is_draining
+        ]
 
     @property
     def serving(self) -> Serving:
@@ -107,7 +116,8 @@ class ReplicaSet:
                     task.add_done_callback(partial(self._forget, group_id))
             for _ in range(int(_REFRESH_INTERVAL_S / _SEARCH_INTERVAL_S)):
                 await asyncio.sleep(_SEARCH_INTERVAL_S)
-                if self._observer.held or len(self._connections) < self.config.fewest_replicas:
+                fewest = self.config.fewest_replicas + (self.config.prefill_replicas or 0)
+                if self._observer.held or len(self._connections) < fewest:
                     break
 
     def _forget(self, group_id: str, _: object) -> None:
@@ -179,7 +189,8 @@ class ReplicaSet:
             known = filter(None, [self.last_version, *self.versions.values()])
             version = next((each for each in known if each.describes(link.info)), None)
             try:
-                self.last_version = version or await asyncio.to_thread(ModelVersion, link.info)
+                version = version or await asyncio.to_thread(ModelVersion, link.info)
             except LockstepError as error:
                 raise StartupError(f"a gateway cannot read the model's files: {error}") from error
-            return self.last_version
+            self.last_version = self.last_version if link.info.prefill_endpoint else version
+            return version

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.routing.model_version import ModelVersion
-from lockstep.engine.request import Output, Request, fresh_id
+from lockstep.engine.request import Output, RemotePrefill, Request, fresh_id
 
 
 @dataclass(eq=False)
@@ -38,6 +38,10 @@ class RequestState:
     def has_begun(self) -> bool:
         return self.fingerprint is not None
 
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt) + len(self._generated)
+
     def can_run_on(self, link: GroupLink) -> bool:
         """Whether the group reads the prompt's tokens alike, or would go on with the same bits."""
         group, serving, adapter = link.info, link.serving, self.request.adapter
@@ -52,7 +56,7 @@ class RequestState:
             and serving.can_continue(self._weight_version)
         )
 
-    def send_to(self, link: GroupLink) -> None:
+    def send_to(self, link: GroupLink, prefill: RemotePrefill | None = None) -> None:
         """Begin an attempt. Each has its own id, so that late outputs of old ones are ignored."""
         self.link, self.attempt_id = link, f"{self.call_id}/{fresh_id()}"
         self.was_lost, self._scores_to_skip = False, self._scores_passed_on
@@ -61,6 +65,7 @@ class RequestState:
             id=self.attempt_id,
             generated=self._generated[:],
             weight_version=self._weight_version,
+            prefill=prefill,
         )
         if self.has_begun and link.info.limits.final_length(request) != self._final_length:
             limit = {"max_tokens": self._final_length - len(request.prompt)}

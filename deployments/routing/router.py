@@ -15,13 +15,13 @@ from itertools import chain
 from typing import Literal
 
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import OutputBatch, Scheduled
+from lockstep.cluster.rpc.messages import PREFILL_PREFIX, OutputBatch, Scheduled
 from lockstep.deployments.background import BackgroundTasks
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing.directory import Directory, Problem
 from lockstep.deployments.routing.metrics import ModelMetrics
 from lockstep.deployments.routing.model_version import ModelVersion
-from lockstep.deployments.routing.policy import choose
+from lockstep.deployments.routing.policy import choose, choose_prefiller
 from lockstep.deployments.routing.replica_set import ReplicaSet
 from lockstep.deployments.routing.request_state import RequestState
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
@@ -75,7 +75,8 @@ class Router:
         has_lost_work = self._suspects or any(state.was_lost for state in self._unplaced)
         if self.config.fewest_replicas or self.replicas.problem or has_lost_work:
             return "unavailable"
-        return "waking" if self.held or self.replicas.starting else "asleep"
+        is_starting = any(not it.startswith(PREFILL_PREFIX) for it in self.replicas.starting)
+        return "waking" if self.held or is_starting else "asleep"
 
     @property
     def held(self) -> int:
@@ -115,6 +116,10 @@ class Router:
         """At least one. May wait for it."""
         await self._wait_for(lambda: bool(self.replicas.ready))
         return self.replicas.ready
+
+    async def changeable_groups(self) -> list[GroupLink]:
+        """The `ready_groups`, and those that prefill for them."""
+        return [*await self.ready_groups(), *self.replicas.prefillers]
 
     def admit(self, key_name: str = "") -> None:
         """Refuse a call if the model cannot start, or all slots and the queue are full.
@@ -180,6 +185,7 @@ class Router:
                     "Group %s of %s has stalled: its requests move", link.group_id, self.config.name
                 )
                 self._resume(link, movable)
+        self._move_from_draining()
 
     def on_message(self, message: OutputBatch | Scheduled) -> None:
         if isinstance(message, Scheduled):
@@ -225,6 +231,18 @@ class Router:
         if not self._on_trial:
             self._try_next_suspect()
 
+    def _move_from_draining(self) -> None:
+        """Hands on the requests of groups that are being removed, as far as others have room."""
+        if not (draining := {it for it in self.replicas.versions if it.status.is_draining}):
+            return
+        for state in [each for each in self._placed.values() if each.link in draining]:
+            has_room = any(not (it.is_full or it.is_stalled) for it in self._links_for(state))
+            if has_room and state is not self._on_trial:
+                self.metrics.migrations.inc()
+                self._withdraw(state)
+                self._waiting_since.setdefault(state, time.monotonic())
+                self._place(state)
+
     def _try_next_suspect(self) -> None:
         self._on_trial = state = next(filter(self._links_for, self._suspects), None)
         if state:
@@ -233,8 +251,11 @@ class Router:
 
     def _send(self, state: RequestState, link: GroupLink) -> None:
         self.metrics.failovers.inc(state.was_lost)
+        config, prefill = self.config, None
+        if config.prefill_replicas and state.length >= config.prefill_threshold:
+            prefill = choose_prefiller(self.replicas.prefillers, link, state.request, config)
         try:
-            state.send_to(link)
+            state.send_to(link, prefill)
         except RequestError as error:
             self._fail(state, error)
         else:
@@ -307,6 +328,7 @@ class Router:
         """Fail requests that wait too long, or in vain. Closes the router once it is retired."""
         while self._placed or self.held or not self._is_retired:
             await asyncio.sleep(_TICK_S)
+            self._move_from_draining()
             deadline = time.monotonic() - self.config.queue_timeout
             for state in [each for each, since in self._waiting_since.items() if since < deadline]:
                 self._fail(state, self._timed_out())

@@ -11,13 +11,14 @@ from ray.serve.schema import LoggingConfig
 
 from lockstep.cluster.ray_internals import HEAD_NODE, head_node_id, with_version
 from lockstep.cluster.replica.placement import group_bundles, group_strategy
-from lockstep.deployments.config import ModelConfig, ServerConfig
+from lockstep.deployments.config import PREFILL_SETTINGS, ModelConfig, ServerConfig
 from lockstep.deployments.serve.autoscaling import autoscaling_config
 from lockstep.deployments.serve.gateway import Gateway
 from lockstep.deployments.serve.replica import Replica
 from lockstep.deployments.serve.state import (
     GATEWAY_DEPLOYMENT,
     MODEL_DEPLOYMENT,
+    PREFILL_DEPLOYMENT,
     SPREAD_GATEWAY_DEPLOYMENT,
 )
 from lockstep.engine.core.fingerprint import build_id
@@ -28,11 +29,11 @@ QUIET = LoggingConfig(log_level="CRITICAL", enable_access_log=False)
 _MAX_OPEN_CALLS = 10_000
 FOR_GATEWAYS = {
     *("model_aliases", "routing", "max_queued_requests", "queue_timeout"),
-    *("max_images", "allowed_media_domains"),
+    *("max_images", "allowed_media_domains", "prefill_threshold"),
 }
 _FOR_SERVE = {
     *("replicas", "min_replicas", "max_replicas", "scale_up_delay", "scale_down_delay"),
-    *("span_nodes", "drain_timeout"),
+    *("span_nodes", "drain_timeout", *PREFILL_SETTINGS),
 }
 
 
@@ -95,6 +96,12 @@ def gateway_application(
 
 def model_application(config: ModelConfig, has_failed: bool = False) -> serve.Application:
     """A model's groups, which change only with Lockstep or with a setting that they read."""
+    pool = config.prefill_pool
+    prefill = [_groups(PREFILL_DEPLOYMENT, pool, has_failed)] if pool else []
+    return _groups(MODEL_DEPLOYMENT, config, has_failed, *prefill)
+
+
+def _groups(name: str, config: ModelConfig, has_failed: bool, *others: Any) -> serve.Application:
     count: dict[str, Any] = (
         {"autoscaling_config": autoscaling_config(config)}
         if config.max_replicas
@@ -102,7 +109,7 @@ def model_application(config: ModelConfig, has_failed: bool = False) -> serve.Ap
     )
     deployment = serve.deployment(
         Replica,
-        name=MODEL_DEPLOYMENT,
+        name=name,
         ray_actor_options={"num_cpus": 0},
         placement_group_bundles=group_bundles(config),
         placement_group_strategy=group_strategy(config, config.span_nodes),
@@ -116,7 +123,7 @@ def model_application(config: ModelConfig, has_failed: bool = False) -> serve.Ap
         **count,
     )
     settings = config.model_dump_json(exclude=FOR_GATEWAYS | _FOR_SERVE)
-    return _bind(deployment, settings, config)
+    return _bind(deployment, settings, config, name == PREFILL_DEPLOYMENT, *others)
 
 
 def _bind(deployment: Any, settings: str, *arguments: Any) -> serve.Application:

@@ -43,9 +43,10 @@ class Replica:
     replica never fails to start: it reports the cause, backs off, and tries again.
     """
 
-    async def __init__(self, config: ModelConfig) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, config: ModelConfig, is_prefill: bool, *_: object) -> None:  # type: ignore[misc]
+        """Serve awaits this. It finds the prefill deployment only among the arguments."""
         log_to_stderr()
-        self._config = config
+        self._config, self._is_prefill = config, is_prefill
         self._group: ReplicaGroup | None = None
         self._is_stopping = False
         self._is_losing_a_node = False
@@ -85,7 +86,7 @@ class Replica:
 
     async def _start_group(self) -> None:
         config = await asyncio.to_thread(_with_threads, self._config)
-        self._group = ReplicaGroup(config.name, config, config.watchdog_timeout)
+        self._group = ReplicaGroup(config.name, config, config.watchdog_timeout, self._is_prefill)
         await self._group.start()
 
     async def _back_off(self, error: RayError, attempt: int) -> None:
@@ -121,4 +122,4 @@ def _with_threads(config: ModelConfig) -> ModelConfig:
         return config
     server = running_config(applications())
     models = {config.name: config} | {each.name: each for each in (server.models if server else [])}
-    return with_share_of_cores(config, [each.groups(1) for each in models.values()])
+    return with_share_of_cores(config, [it for each in models.values() for it in each.pools(1)])

@@ -217,7 +217,7 @@ def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
 
 def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
     """What the nodes lack for these models. After `deadline`, any lack is an error."""
-    lacks = shortage([model.groups(max(1, model.fewest_replicas)) for model in models])
+    lacks = shortage([it for each in models for it in each.pools(max(1, each.fewest_replicas))])
     if lacks and time.monotonic() >= deadline:
         raise StartupError(f"{lacks[0]}. If nodes are on their way, use --wait-for-nodes")
     return lacks

@@ -14,6 +14,7 @@ GATEWAY_APPLICATION = "lockstep"
 GATEWAY_DEPLOYMENT = "gateway"
 SPREAD_GATEWAY_DEPLOYMENT = "gateway-spread"
 MODEL_DEPLOYMENT = "groups"
+PREFILL_DEPLOYMENT = "prefill"
 
 Applications = dict[str, ApplicationDetails]
 
@@ -40,7 +41,7 @@ def is_ours(application: ApplicationDetails) -> bool:
     return (
         application.name.startswith(f"{GATEWAY_APPLICATION}-")
         and application.route_prefix is None
-        and application.deployments.keys() <= {MODEL_DEPLOYMENT}
+        and application.deployments.keys() <= {MODEL_DEPLOYMENT, PREFILL_DEPLOYMENT}
     )
 
 

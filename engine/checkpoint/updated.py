@@ -20,6 +20,8 @@ from lockstep.engine.errors import StartupError
 _KEPT_DECODER, _KEPT_TOWER = "kept/decoder/", "kept/tower/"
 _FILE_BYTES = 2**30
 
+OVERWRITTEN = "the files that the model started from have changed since: send or load all weights"
+
 
 @dataclass(frozen=True)
 class UpdatedWeights(Format):
@@ -77,7 +79,7 @@ def weight_files_at(
     return {f"{number:05}-{path.name}": path for number, path in files}
 
 
-def keep_missing_tensors(folder: Path, current: Checkpoint) -> None:
+def keep_missing_tensors(folder: Path, current: Checkpoint, is_intact: bool) -> None:
     """Completes the weights in `folder` with those of `current` that they lack."""
     spec, new, old = current.spec, UpdatedWeights(folder), current.format
     sent = viewed(new.tensors(), spec.layout).keys()
@@ -96,6 +98,8 @@ def keep_missing_tensors(folder: Path, current: Checkpoint) -> None:
             for name, it in viewed(old.tower_tensors(), layout).items()
             if name not in sent
         }
+    if missing and not is_intact:
+        raise StartupError(f"some tensors were not sent, and {OVERWRITTEN}")
     batch, batch_bytes = dict[str, torch.Tensor](), 0
     for number, (name, pieces) in enumerate(sorted(missing.items()), start=1):
         parts = pieces.map()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import weight_version
 from lockstep.engine.core.loop import Deliver, Engine
-from lockstep.engine.core.rank import start_rank
+from lockstep.engine.core.rank import Rank, start_rank
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import StartupError
@@ -25,6 +25,7 @@ from lockstep.engine.updates.worker import UpdateWorker
 class LocalEngine(NamedTuple):
     engine: Engine
     updates: Updates | None  # if the settings let its adapters or weights change
+    leader: Rank
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def updatable_engine(
     config: EngineConfig, deliver: Deliver, one_gpu: bool = False, snapshots: str | None = None
 ) -> Iterator[LocalEngine]:
     """`snapshots` is a folder for copies of adapters and weights. By default, a temporary one."""
-    size = config.tensor_parallel_size
+    size = config.world_size
     config = with_device(config, 1 if one_gpu else size, count_gpus())
     with ExitStack() as stack:
         rendezvous = Rendezvous("127.0.0.1")
@@ -58,9 +59,11 @@ def updatable_engine(
         stack.callback(engine.close)
         updates = None
         if worker:
-            updates = Updates(worker, engine, weight_version(config, leader.checkpoint))
+            updates = Updates(
+                worker, engine, weight_version(config, leader.checkpoint), RuntimeState()
+            )
             updates.apply(RuntimeState())
-        yield LocalEngine(engine, updates)
+        yield LocalEngine(engine, updates, leader)
 
 
 @contextmanager
@@ -83,7 +86,7 @@ def _follower(
 
 
 def _follow(config: EngineConfig, endpoint: Endpoint, rank: int, one_gpu: bool) -> None:
-    size = config.tensor_parallel_size
+    size = config.world_size
     if one_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them to be on two hosts
         os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
     with suppress(StartupError):  # the leader raises it too

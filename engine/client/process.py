@@ -136,7 +136,7 @@ def _serve(connection: Connection) -> None:
 
     (config, snapshots), sending = connection.recv(), threading.Lock()
     try:
-        with updatable_engine(config, deliver, snapshots=snapshots) as (engine, updates):
+        with updatable_engine(config, deliver, snapshots=snapshots) as (engine, updates, _):
             connection.send((engine.limits, engine.executor.runner.decoder.kernels.description))
             while True:
                 match connection.recv():

@@ -19,6 +19,7 @@ _SEEN_IN_THE_FILES = {
 }
 _CHANGE_NO_BIT = {
     "draft_model",
+    "enable_expert_parallel",
     "enable_lora",
     "enable_prefix_caching",
     "enable_weight_updates",
@@ -26,6 +27,7 @@ _CHANGE_NO_BIT = {
     "gpu_memory_utilization",
     "kv_cache_share",
     "kv_cache_tokens",
+    "kv_offloading_size",
     "lora_modules",
     "max_lora_rank",
     "max_loras",
@@ -33,6 +35,7 @@ _CHANGE_NO_BIT = {
     "max_num_seqs",
     "mtp",
     "num_speculative_tokens",
+    "pipeline_parallel_size",
     "prompt_lookup",
     "shared_memory",
     "step_timeout",

@@ -13,6 +13,20 @@ class Intake:
         self.continues: tuple[str, ...] = ()  # the versions whose replies may go on with this one
         self.pause: PauseMode | None = None
         self.held: dict[str, Request] = {}
+        self.fetching: dict[str, Request] = {}  # while a prefill replica computes their prompts
+
+    @property
+    def outside(self) -> dict[str, Request]:
+        """Those that have come, and are not yet let in."""
+        return self.held | self.fetching
+
+    @property
+    def count(self) -> int:
+        return len(self.held) + len(self.fetching)
+
+    def remove(self, request_id: str) -> None:
+        self.held.pop(request_id, None)
+        self.fetching.pop(request_id, None)
 
     @property
     def is_frozen(self) -> bool:

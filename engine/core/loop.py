@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from concurrent.futures import wait as wait_for
@@ -53,6 +54,11 @@ class _Compiled:
 
 
 @dataclass(frozen=True)
+class _Fetched:
+    request_id: str
+
+
+@dataclass(frozen=True)
 class _Call:
     work: Callable[[], Any]
     result: Future[Any]
@@ -81,27 +87,38 @@ class Engine:
         self.resident_adapters: tuple[str, ...] = ()
         self.failure: Exception | None = None
         self.lag_s = 0.0  # the sum of the notable delays that were not the model's own
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._images = images
         self._searches = BeamSearches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
-        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | _Call | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | _Fetched | _Call | None] = (
+            SimpleQueue()
+        )
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
         self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
         self._compiling: dict[str, Request] = {}
         self._intake = Intake(weight_version)
         self._calls: list[_Call] = []
-        self._previous: _Launched | None = None
+        self._stages = scheduler.config.pipeline_parallel_size
+        self._in_flight: deque[_Launched] = deque()
+        self._listeners: list[Deliver] = []
+        self.fetch_prefix: Callable[[Request], Future[None] | None] = lambda request: None
+        """Begins to bring a prompt's blocks from a prefill replica, if that is worth it."""
         self._closing = False
 
     def start(self, deliver: Deliver, on_scheduled: OnScheduled | None = None) -> None:
-        self._deliver, self._on_scheduled = deliver, on_scheduled
+        self._on_scheduled = on_scheduled
+        self.listen(deliver)
         self._thread.start()
+
+    def listen(self, deliver: Deliver) -> None:
+        """Every listener gets all outputs, on the engine's thread."""
+        self._listeners.append(deliver)
 
     def watch_cache(self, on_change: Callable[[bytes, bool], None]) -> None:
         """Tell, on the engine's thread, of each prefix digest that enters or leaves the cache."""
-        self._scheduler.cache.watch(on_change)
+        self.scheduler.cache.watch(on_change)
 
     def submit(self, requests: list[Request]) -> None:
         self._inbox.put(_Submit(requests))
@@ -123,19 +140,32 @@ class Engine:
 
     # These are for `call`.
 
+    @property
+    def weight_version(self) -> str:
+        return self._intake.weight_version
+
+    def on_device(self, work: Callable[[], None]) -> None:
+        """Run `work` on the thread of the steps."""
+        self._device.submit(work).result()
+
+    def is_fetching(self, request_id: str) -> bool:
+        """For any thread."""
+        return request_id in self._intake.fetching
+
     def requests(self) -> list[Request]:
         """Those that it has let in, and not finished."""
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         sequences = *scheduler.running.values(), *map(scheduler.waiting.get, scheduler.waiting)
         queued = [each.request for each in sequences if each]
         return [
             *queued,
             *self._compiling.values(),
+            *(each for each in self._intake.fetching.values() if each.weight_version),
             *(self._images.requests if self._images else ()),
         ]
 
     def adapters_in_use(self) -> set[str]:
-        return {each.adapter for each in (*self.requests(), *self._intake.held.values())}
+        return {each.adapter for each in (*self.requests(), *self._intake.outside.values())}
 
     def set_pause(self, mode: PauseMode | None) -> None:
         if mode == "abort":
@@ -144,7 +174,7 @@ class Engine:
             self._report(list(filter(None, map(self._receive, self._intake.set_pause(mode)))))
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.cache.reset()
+        self.scheduler.cache.reset()
         self._deliver([])  # which has the changes passed on
 
     def replace_weights(
@@ -152,8 +182,8 @@ class Engine:
     ) -> None:
         """Any reply in hand is computed again, with the new weights, as far as it has come."""
         if load:
-            self._device.submit(load).result()
-            self._scheduler.restart()
+            self.on_device(load)
+            self.scheduler.restart()
             if self._images is not None:
                 self._images.forget_features()
             self._deliver([])
@@ -161,11 +191,12 @@ class Engine:
 
     def _abort(self) -> None:
         """Ends the replies that are of use as far as they have come. Others are left to finish."""
+        scored = {name for name, it in self.scheduler.running.items() if not it.unscored}
         aborted = [
             Output(each.id, finish_reason="abort")
             for each in self.requests()
             if self.limits.task == "generate" and each.params.beam_width == 1 and not each.claimed
-            if each.params.prompt_logprobs is None
+            if each.params.prompt_logprobs is None or each.id in scored
         ]
         for output in aborted:
             self._remove(output.request_id)
@@ -181,8 +212,8 @@ class Engine:
         # A broken engine still answers, so that nobody waits on it for ever.
         while True:
             self._turn_away([*self._searches])  # first, since their beams are in the scheduler
-            self._turn_away([*self._scheduler.running, *self._scheduler.waiting])
-            self._turn_away([*(self._images or ()), *self._intake.held])
+            self._turn_away([*self.scheduler.running, *self.scheduler.waiting])
+            self._turn_away([*(self._images or ()), *self._intake.outside])
             while self._calls:
                 self._calls.pop().result.set_exception(UnavailableError("the engine has stopped"))
             if self._closing:
@@ -196,23 +227,26 @@ class Engine:
             self._deliver([Output(request_id, error=UnavailableError(cause))])
 
     def _step(self) -> None:
-        previous, began = self._previous, time.thread_time()
-        if previous and self._awaits(previous.step):
-            self._report(self._finish(previous))
-            previous = None
-        has_work = self.load.running + self.load.waiting > len(self._intake.held)
-        self._accept(wait=previous is None and (self._intake.is_frozen or not has_work))
+        in_flight, began = self._in_flight, time.thread_time()
+        if in_flight and self._awaits(in_flight[-1].step):
+            self._finish_all()
+        has_work = self.load.running + self.load.waiting > self._intake.count
+        self._accept(wait=not in_flight and (self._intake.is_frozen or not has_work))
         if self._calls or self._intake.is_frozen:
-            self._report(self._finish(previous) if previous else [])
-            self._previous = None
+            self._finish_all()
             self._answer_calls()
             return
-        step = self.speculation.add_drafts(self._scheduler.plan())
-        self._previous = self._launch(step) if step else None
-        self._report(self._finish(previous) if previous else [])
+        if step := self.speculation.add_drafts(self.scheduler.plan()):
+            in_flight.append(self._launch(step))
+        must_wait = len(in_flight) > (self._stages if step else 0)
+        self._report(self._finish(in_flight.popleft()) if must_wait else [])
         self._note_lag(time.thread_time() - began)
         if self._images:
             self._encode_images(self._images)
+
+    def _finish_all(self) -> None:
+        while self._in_flight:
+            self._report(self._finish(self._in_flight.popleft()))
 
     def _answer_calls(self) -> None:
         while self._calls:  # one that raises stays listed, to be told that the engine has stopped
@@ -223,7 +257,7 @@ class Engine:
     def _encode_images(self, encoder: ImageEncoder) -> None:
         """Gives the vision tower a turn, unless much of what it has made still waits."""
         if not (request_id := encoder.current):
-            waiting = filter(None, map(self._scheduler.waiting.get, self._scheduler.waiting))
+            waiting = filter(None, map(self.scheduler.waiting.get, self.scheduler.waiting))
             features = {id(it): it for each in waiting for it in each.request.image_features}
             if sum(each.nbytes for each in features.values()) > _MOST_WAITING_FEATURE_BYTES:
                 return
@@ -248,6 +282,11 @@ class Engine:
                 request_ids.append(chunk.request.id)
         notified = self._on_scheduled(request_ids) if self._on_scheduled and request_ids else None
 
+        if self._stages > 1:
+            if notified:
+                notified.result(self._step_timeout_s)
+            self.executor.send_ahead(step)
+
         def launch() -> StepInFlight:
             if notified:
                 notified.result()
@@ -262,13 +301,13 @@ class Engine:
     def _awaits(self, step: Step) -> bool:
         """Whether to finish `step` before planning the next."""
         on_cpu = self.executor.runner.device.torch.type == "cpu"
-        is_slow = on_cpu and step.tokens > _MOST_ROWS_IN_A_QUICK_CPU_STEP
+        is_slow = on_cpu and self._stages == 1 and step.tokens > _MOST_ROWS_IN_A_QUICK_CPU_STEP
         return is_slow or self.speculation.awaits(step)
 
     def _report(self, outputs: list[Output]) -> None:
-        load, unqueued = self._scheduler.load, len(self._intake.held) + len(self._images or ())
+        load, unqueued = self.scheduler.load, self._intake.count + len(self._images or ())
         self.load = replace(load, waiting=load.waiting + unqueued) if unqueued else load
-        self.resident_adapters = self._scheduler.adapters.resident
+        self.resident_adapters = self.scheduler.adapters.resident
         self._send(outputs)
 
     def _send(self, outputs: list[Output]) -> None:
@@ -276,6 +315,10 @@ class Engine:
             output.weight_versions = (version,)
         if outputs:
             self._deliver(outputs)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for deliver in self._listeners:
+            deliver(outputs)
 
     def _accept(self, wait: bool) -> None:
         while wait or not self._inbox.empty():
@@ -286,6 +329,10 @@ class Engine:
                 case _Compiled(request_id, compilation):
                     request = self._compiling.pop(request_id, None)
                     if request and (answer := self._add(request, compilation)):
+                        self._send([answer])
+                case _Fetched(request_id):
+                    request = self._intake.fetching.pop(request_id, None)
+                    if request and (answer := self._receive(replace(request, prefill=None))):
                         self._send([answer])
                 case _Cancel(request_ids):
                     for request_id in request_ids:
@@ -302,12 +349,22 @@ class Engine:
                 return None
         except UnavailableError as error:
             return Output(request.id, error=error)
+        if request.prefill and self._fetches(request):
+            return None
         if not request.params.reads_reply:
             return self._add(request)
         self._compiling[request.id] = request
         compilation = self._compilers.submit(self.executor.sampler.prepare, request.params)
         compilation.add_done_callback(lambda done: self._inbox.put(_Compiled(request.id, done)))
         return None
+
+    def _fetches(self, request: Request) -> bool:
+        self._intake.fetching[request.id] = request
+        if fetch := self.fetch_prefix(request):
+            fetch.add_done_callback(lambda _: self._inbox.put(_Fetched(request.id)))
+        else:
+            del self._intake.fetching[request.id]
+        return fetch is not None
 
     def _add(self, request: Request, compilation: Future[Any] | None = None) -> Output | None:
         try:
@@ -320,30 +377,30 @@ class Engine:
                 if not (encoded := self._images.with_features(request)):
                     return None
                 request = encoded
-            taker = self._searches if request.params.beam_width > 1 else self._scheduler
+            taker = self._searches if request.params.beam_width > 1 else self.scheduler
             return taker.add(request)
         except Exception as error:
             return _failed(request.id, error, "the request is malformed")
 
     def _remove(self, request_id: str) -> None:
         self._compiling.pop(request_id, None)
-        self._intake.held.pop(request_id, None)
+        self._intake.remove(request_id)
         if self._images:
             self._images.remove(request_id)
         self._searches.remove(request_id)
-        self._scheduler.remove(request_id)
+        self.scheduler.remove(request_id)
 
     def _finish(self, launched: _Launched) -> list[Output]:
         if not wait_for([launched.flight], self._step_timeout_s).done:
             raise TimeoutError(f"a step did not finish in {self._step_timeout_s:g} s")
         flight, outputs = launched.flight.result(), []
         self._note_lag(flight.overhead_s)
-        self._scheduler.mask_budget.learn(launched.step, flight.overhead_s)
+        self.scheduler.mask_budget.learn(launched.step, flight.overhead_s)
         for chunk, output in zip(launched.step, flight.finish(), strict=True):
             self.speculation.learn(chunk, output)
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)
-            elif self._scheduler.settle(chunk, output) and not output.is_empty:
+            elif self.scheduler.settle(chunk, output) and not output.is_empty:
                 outputs.append(output)
         return outputs
 

@@ -1,6 +1,6 @@
 """Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.core.weights import (
     adapter_room,
+    agree_on_weights,
     draft_loader,
     load_draft,
     load_model,
@@ -22,6 +23,7 @@ from lockstep.engine.core.weights import (
     model_loader,
     tower_loader,
 )
+from lockstep.engine.devices import host
 from lockstep.engine.devices.choice import (
     choose_cache_type,
     open_device,
@@ -30,25 +32,35 @@ from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.devices.host import Memory
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.formation import form_group
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.distributed.startup import start_together
-from lockstep.engine.distributed.torch_group import abort_collectives
+from lockstep.engine.distributed.world import abort_collectives, leave_world
 from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.kv_cache.spec import FULL, Pool
 from lockstep.engine.limits import ModelLimits
+from lockstep.engine.loading.precision import Precision
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.draft_heads import DraftHead
 from lockstep.engine.model.vision_tower import VisionTower
 from lockstep.engine.sampling.sampler import Sampler
 from lockstep.engine.scheduling.scheduler import Scheduler
 from lockstep.engine.speculation.startup import choose_proposers
-from lockstep.engine.worker.commands import ExecuteModel, Shutdown, receive_command, send_command
+from lockstep.engine.worker.commands import (
+    ExecuteModel,
+    Shutdown,
+    StageBlocks,
+    receive_command,
+    send_command,
+)
 from lockstep.engine.worker.head_runner import HeadRunner
 from lockstep.engine.worker.image_encoder import ImageEncoder
+from lockstep.engine.worker.kv_transfer import KVTransfers
 from lockstep.engine.worker.memory import (
     Footprint,
     cache_blocks,
     context_length,
+    host_blocks,
     readable,
 )
 from lockstep.engine.worker.model_runner import ModelRunner
@@ -71,6 +83,9 @@ class Rank:
     cache_layout: CacheLayout
     cache_blocks: int
     cache_bytes: int
+    host_blocks: int
+    shards: list[Shard]  # of every rank
+    transfers: KVTransfers
     draft_runner: ModelRunner | None  # of a draft model, only on the leader
     tower: VisionTower | None  # only on the leader
     draft: DraftSource | None
@@ -82,17 +97,20 @@ class Rank:
         adapters = (
             f"adapters: {slots.count} slots in {readable(slots.size_bytes)}; " if slots else ""
         )
+        first, *_, last = [*decoder.spec.layers_of(decoder.shard)] * 2
+        layers = f"layers: {first} to {last}; " * (self.config.pipeline_parallel_size > 1)
+        on_host = f", and on the host {self.cache_layout.describe(self.host_blocks)}"
         return (
-            f"kernels: {decoder.kernels.description}{', eager' * self.runner.is_eager}; "
+            f"{layers}kernels: {decoder.kernels.description}{', eager' * self.runner.is_eager}; "
             f"collectives: {decoder.group.description}; "
             f"weights: {readable(decoder.weight_bytes)}; {adapters}"
             f"KV cache: {self.cache_layout.describe(self.cache_blocks)} in "
-            f"{readable(self.cache_bytes)}; "
+            f"{readable(self.cache_bytes)}{on_host * bool(self.host_blocks)}; "
             f"context: {self.limits.max_model_len:,} tokens"
         )
 
     def lead(self, weight_version: str = "") -> Engine:
-        cache = KVCacheManager(self.cache_layout, self.cache_blocks)
+        cache = KVCacheManager(self.cache_layout, self.cache_blocks, self.host_blocks)
         config, runner = self.config, self.runner
         if self.limits.unbroken == "prompts":  # no part of one is of use without the rest
             config = config.model_copy(update={"enable_prefix_caching": False})
@@ -111,13 +129,19 @@ class Rank:
         """Do the leader's work for as long as there is a leader."""
         self.runner.device.activate()
         while not isinstance(command := receive_command(self.channel), Shutdown):
-            if not isinstance(command, ExecuteModel):
+            if isinstance(command, ExecuteModel):
+                runner = self.draft_runner if command.is_draft else None
+                deque((runner or self.runner).run(command, history=None), maxlen=0)
+            elif isinstance(command, StageBlocks):
+                self.transfers.stage(command)
+            else:
                 load_weights()
-                continue
-            runner = self.draft_runner if self.draft_runner and command.is_draft else self.runner
-            for _ in runner.run(command, history=None):
-                pass
         self.leave()
+
+    def stage_blocks(self, command: StageBlocks) -> None:
+        """On the leader, with no step in flight: has every rank do so."""
+        send_command(self.channel, command)
+        self.transfers.stage(command)
 
     def reload(self, checkpoint: Checkpoint) -> None:
         """Replace the weights. All ranks call it together, between steps.
@@ -138,7 +162,7 @@ class Rank:
         if self.tower:
             self.tower.load(tower_loader(config, checkpoint, self.tower.spec.tower, model.kernels))
         self.runner.device.release_unused_memory()
-        self.channel.all_gather_object(None)  # lest a collective time out on a slow rank
+        agree_on_weights(self.channel, model, None)  # and no collective times out on a slow rank
         for runner in runners:
             runner.capture_graphs()
 
@@ -148,10 +172,12 @@ class Rank:
             with suppress(OSError):
                 send_command(self.channel, Shutdown())
         self.channel.close()
+        self.transfers.channel.interrupt()
         if self.draft_runner:
             self.draft_runner.drop_graphs()
         self.runner.drop_graphs()
-        self.runner.decoder.group.leave()
+        if self.channel.size > 1:
+            leave_world()
 
     def abort(self) -> None:
         """Leave a broken group, in which a collective may be waiting for ever."""
@@ -168,7 +194,7 @@ def start_rank(
     All ranks call this together. The CPU ranks on a host, of any group, divide it among them.
     """
     load = partial(_load, config, channel, ranks_on_host, gpu_index)
-    return start_together(channel, load, partial(_join, config, channel))
+    return start_together(channel, load, partial(_join, config, channel, ranks_on_host))
 
 
 class _Loaded(NamedTuple):
@@ -180,6 +206,7 @@ class _Loaded(NamedTuple):
     draft_decoder: Decoder | None
     tower: VisionTower | None
     draft: DraftSource | None
+    shards: list[Shard]
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
@@ -189,18 +216,23 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
     draft = open_draft(config, checkpoint, weights=has_weights)
     device = open_device(config, gpu_index, ranks_on_host)
     untouched = device.memory()
-    has_head = draft is not None and draft.is_head
-    decoder = load_model(config, checkpoint, channel, device, context, has_head)
-    is_here = has_head or channel.rank == 0
+    precision = Precision.of(config.quantization, checkpoint.quantisation)
+    shards = precision.shards(checkpoint.spec, config)
+    shard, head = shards[channel.rank], draft.spec if draft and draft.is_head else None
+    decoder = load_model(config, checkpoint, shard, device, context, head)
+    is_here = shard.stage.is_last if head else channel.rank == 0
     draft_decoder = (
         load_draft(config, draft, decoder, device, context) if draft and is_here else None
     )
     tower = None if channel.rank else load_tower(config, checkpoint, decoder.kernels, device)
-    return _Loaded(checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft)
+    return _Loaded(
+        checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft, shards
+    )
 
 
-def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
-    checkpoint, context, device, untouched, decoder, draft, tower, draft_source = loaded
+def _join(given: EngineConfig, channel: Channel, ranks_on_host: int, loaded: _Loaded) -> Rank:
+    checkpoint, context, device, untouched, decoder, draft, tower, draft_source, shards = loaded
+    agree_on_weights(channel, decoder, draft)
     if checkpoint.spec.pooling and not given.max_num_batched_tokens:  # no stream waits on a step
         step_tokens = max(given.step_tokens, _POOLING_STEP_TOKENS)
         given = given.model_copy(update={"max_num_batched_tokens": step_tokens})
@@ -209,7 +241,7 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     config = given.model_copy(update={"max_num_batched_tokens": most_rows})
     device.activate()
     memory = device.memory()
-    decoder.group = form_group(config, channel, decoder.kernels)
+    decoder.group, links = form_group(config, channel, decoder.shard, decoder.kernels)
 
     slots, lora_rank = adapter_room(config, checkpoint.spec)
     limits = replace(
@@ -218,7 +250,7 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
         max_lora_rank=lora_rank,
         logprobs_mode=config.logprobs_mode,
     )
-    runner = ModelRunner(decoder, device, config, context)
+    runner = ModelRunner(decoder, device, config, context, links)
     draft_runner: ModelRunner | None = None
     if isinstance(draft, DraftHead):
         draft.group = decoder.group
@@ -251,7 +283,12 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
     block_bytes = sum((each.block_bytes for each in runners), Counter[Pool]())
     footprint = Footprint(loaded_bytes, step_bytes, block_bytes)
     blocks = min(channel.all_gather_object(cache_blocks(config, footprint, memory, layout)))
+    free_bytes = host.memory().free_bytes // ranks_on_host
+    free_bytes -= 0 if isinstance(device, Gpu) else footprint.cache_bytes(layout, blocks)
+    offloaded = Footprint(0, 0, runner.cache.block_bytes)
+    on_host = min(channel.all_gather_object(host_blocks(config, offloaded, layout, free_bytes)))
     allocate_caches(blocks)
+    runner.cache.allocate_host_tier(layout.sizes(on_host), device.empty_on_host)
     limits = replace(limits, max_model_len=layout.longest_sequence(blocks))
     return Rank(
         config=given,
@@ -263,6 +300,9 @@ def _join(given: EngineConfig, channel: Channel, loaded: _Loaded) -> Rank:
         cache_layout=layout,
         cache_blocks=blocks,
         cache_bytes=footprint.cache_bytes(layout, blocks),
+        host_blocks=on_host,
+        shards=shards,
+        transfers=KVTransfers(channel, runner),
         draft_runner=draft_runner,
         tower=tower,
         draft=draft_source,

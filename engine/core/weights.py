@@ -18,14 +18,14 @@ from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices.choice import NARROW_TYPES, activation_type, choose_kernels
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.distributed.channel import Channel
-from lockstep.engine.distributed.shard import WHOLE, Shard
+from lockstep.engine.distributed.shard import WHOLE, Shard, Stage
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.blocks.feed_forward import MoESpec
 from lockstep.engine.families.spec import EagleSpec, ModelSpec, MTPSpec
 from lockstep.engine.loading.loader import WeightLoader
 from lockstep.engine.loading.lora import AdapterSlots
 from lockstep.engine.loading.precision import AT_LOAD, Precision
-from lockstep.engine.loading.reader import Reader
+from lockstep.engine.loading.reader import Reader, refuse_leftovers
 from lockstep.engine.model.decoder import Decoder
 from lockstep.engine.model.draft_heads import EagleHead, MTPHead
 from lockstep.engine.model.vision_tower import VisionTower
@@ -38,18 +38,16 @@ from lockstep.kernels.reference import ReferenceKernels
 def load_model(
     config: EngineConfig,
     checkpoint: Checkpoint,
-    channel: Channel,
+    shard: Shard,
     device: Device,
     context: int,
-    has_head: bool,
+    head: ModelSpec | None,
 ) -> Decoder:
     spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
     if isinstance(device, Gpu):
         require_fit_on_gpu(config, spec, device.memory(), precision)
     kernels = choose_kernels(config, device, _stored_type(config, checkpoint, device))
-    # A draft head has the model's shard, and may have matrices that cannot be cut by their inputs.
-    shard = precision.shard(spec, channel.rank, channel.size, config.exact or has_head)
-    decoder = Decoder(spec, model_loader(config, checkpoint, kernels, shard, context))
+    decoder = Decoder(spec, model_loader(config, checkpoint, kernels, shard, context), head)
     device.release_unused_memory()
     return decoder
 
@@ -78,6 +76,16 @@ def adapter_room(config: EngineConfig, spec: ModelSpec) -> tuple[int, int]:
     )
 
 
+def agree_on_weights(channel: Channel, model: Decoder, draft: Decoder | None) -> None:
+    """Ranks may hold different tensors, so together they find what none has, and what any has."""
+    own = model.leftovers, draft and draft.leftovers, model.slots.shapes if model.slots else {}
+    of_model, of_draft, shapes = zip(*channel.all_gather_object(own), strict=True)
+    refuse_leftovers(of_model)
+    refuse_leftovers(of_draft)
+    for each in shapes if model.slots else ():
+        own[2].update(each)
+
+
 def load_draft(
     config: EngineConfig, draft: DraftSource, model: Decoder, device: Device, context: int
 ) -> Decoder:
@@ -102,7 +110,7 @@ def draft_loader(
     source = _tensors(config, draft.format, spec, model.kernels.device)
     if isinstance(spec, MTPSpec) and isinstance(source, TensorFiles) and not source.unread:
         raise StartupError("--mtp: the weights have no multi-token-prediction layers")
-    shard = model.shard if draft.is_head else WHOLE
+    shard = replace(model.shard, stage=Stage()) if draft.is_head else WHOLE
     return _loader(config, source, precision, model.kernels, shard, spec, context)
 
 
@@ -131,15 +139,18 @@ def tower_loader(
 
 def check_weights(
     config: EngineConfig, checkpoint: Checkpoint, model: Decoder, device: Device
-) -> None:
-    """Reads all that this rank would load, with every check that loading makes, and keeps none."""
+) -> set[str]:
+    """Reads and checks all that this rank would load, keeps none, and gives its leftovers."""
     plain = config.model_copy(update={"quantization": "auto", "enable_lora": False})
-    Decoder(model.spec, model_loader(plain, checkpoint, _DryRun(), model.shard, BLOCK_TOKENS))
-    if model.shard.rank == 0:
+    read = Decoder(
+        model.spec, model_loader(plain, checkpoint, _DryRun(), model.shard, BLOCK_TOKENS)
+    )
+    if model.shard.rank == 0 and model.shard.stage.is_last:
         load_tower(plain, checkpoint, _DryRun(), Device())
     working_type = activation_type(config, device, _stored_type(config, checkpoint, device))
     if working_type != (running := model.kernels.activation_type):
         raise StartupError(f"these weights would run in {working_type}, not {running}: set --dtype")
+    return read.leftovers
 
 
 class _DryRun(ReferenceKernels):

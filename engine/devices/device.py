@@ -39,6 +39,10 @@ class Device:
         """Copy to the host. The result may be read once a later fence has passed."""
         return tensor
 
+    def empty_on_host(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """Lasting room, that copies from and to the device need not wait for."""
+        return torch.empty(shape, dtype=dtype)
+
     def fence(self) -> Callable[[], None]:
         """Return a function that waits for all the work queued so far."""
         return lambda: None
@@ -76,6 +80,13 @@ class Gpu(Device):
     def download(self, tensor: Tensor) -> Tensor:
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
         return pinned.copy_(tensor, non_blocking=True)
+
+    def empty_on_host(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """It is pinned in place, as `pin_memory` would round its size up to a power of two."""
+        room, runtime = torch.empty(shape, dtype=dtype), torch.cuda.cudart()
+        if room.nbytes:
+            torch.cuda.check_error(runtime.cudaHostRegister(room.data_ptr(), room.nbytes, 0))
+        return room
 
     def fence(self) -> Callable[[], None]:
         event = torch.cuda.Event()

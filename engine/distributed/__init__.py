@@ -1,1 +1,1 @@
-"""How the ranks of a tensor-parallel group divide a model, meet, and exchange results."""
+"""How the ranks of a replica divide a model, meet, and exchange results."""

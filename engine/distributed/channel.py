@@ -57,6 +57,11 @@ class Channel:
             return self.broadcast_object([])
         return self.broadcast_object([value, *(peer.recv() for peer in self.peers)])
 
+    def with_ranks(self, ranks: range) -> "Channel":
+        """On the leader: the same sockets, but only to those of `ranks` that follow it."""
+        peers = tuple(self.peers[rank - 1] for rank in ranks if rank)
+        return Channel(0, len(peers) + 1, self.leader_host, peers)
+
     def duplicate(self) -> "Channel":
         """A second channel between the same ranks, which all ask for it while this one is idle."""
         if self.size == 1:
@@ -82,8 +87,7 @@ class Rendezvous:
     """Where followers meet their leader. Its port is bound first, so groups never race for one."""
 
     def __init__(self, host: str) -> None:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = socket.create_server((host, 0), family=family)
+        self._listener = listen_on(host)
         self._listener.settimeout(_POLL_S)
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
 
@@ -109,6 +113,12 @@ class Rendezvous:
         return Channel(
             0, size, self.endpoint.host, tuple(map(followers.__getitem__, range(1, size)))
         )
+
+
+def listen_on(host: str) -> socket.socket:
+    """On any free port."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family)
 
 
 def join(endpoint: Endpoint, rank: int, size: int) -> Channel:

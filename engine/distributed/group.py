@@ -75,6 +75,3 @@ class RankGroup:
 
     def broadcast(self, vector: Tensor) -> None:
         """Copy the leader's `vector` to every rank."""
-
-    def leave(self) -> None:
-        pass

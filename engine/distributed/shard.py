@@ -1,4 +1,4 @@
-"""How a model's columns are divided among its ranks.
+"""How a model's layers, and their columns, are divided among its ranks.
 
 Every matrix is divided by its outputs, never by its inputs. Each output is then summed whole on
 one rank, in the order that a lone rank would use, so the number of ranks changes no bit.
@@ -52,12 +52,30 @@ class Split:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """A pipeline stage: a run of layers. The default has them all."""
+
+    start: int = 0
+    stop: int | None = None  # None for the last stage, which has the output head
+
+    @property
+    def is_first(self) -> bool:
+        return self.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop is None
+
+
+@dataclass(frozen=True)
 class Shard:
-    """One rank's place in a tensor-parallel group. The default is the whole model."""
+    """One rank's stage, and its place among that stage's ranks. The default is the whole model."""
 
     rank: int = 0
     size: int = 1
     splits_inputs: bool = False
+    stage: Stage = Stage()
+    has_whole_experts: bool = False
 
     @property
     def is_gathered(self) -> bool:
@@ -71,6 +89,12 @@ class Shard:
         """Divide heads as evenly as can be, so that they tend to stay within their KV group."""
         edges = (-(-count * part // self.size) * head_size for part in range(self.size + 1))
         return Split(tuple(edges), self.rank)
+
+    def experts(self, count: int) -> tuple[range, "Shard"]:
+        """The experts of which this rank has a part, and which part."""
+        if self.has_whole_experts:
+            return range(count)[self.heads(count, 1).mine], WHOLE
+        return range(count), self
 
     def key_heads(self, count: int, key_count: int) -> range:
         """Which of `key_count` heads this rank's share of `count` heads reads."""

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 import torch
 
 from lockstep.engine.distributed.channel import Channel, died_while_starting
-from lockstep.engine.distributed.torch_group import abort_collectives
+from lockstep.engine.distributed.world import abort_collectives
 from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)

@@ -5,17 +5,15 @@ import pickletools
 import socket
 from abc import ABC, abstractmethod
 from datetime import timedelta
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from tenacity import Retrying, stop_after_delay, wait_fixed
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.distributed import nccl
-from lockstep.engine.distributed.torch_group import address_towards
+from lockstep.engine.distributed.world import gloo_group
 from lockstep.engine.errors import StartupError
 from lockstep.engine.weight_transfer import InitInfo
 
@@ -66,11 +64,7 @@ def unique_id_in(pickled: bytes) -> bytes:
 
 class _Gloo(TrainerGroup):
     def __init__(self, store: TCPStore, rank: int, init: InitInfo, timeout: timedelta) -> None:
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        ours = address_towards(init.master_address)
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=ours)]
-        options._timeout = timeout
-        self._group: Any = dist.ProcessGroupGloo(store, rank, init.world_size, options)
+        self._group = gloo_group(store, rank, init.world_size, init.master_address, timeout)
 
     def broadcast(self, content: Tensor) -> None:
         self._group.broadcast([content]).wait()

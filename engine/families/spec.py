@@ -1,7 +1,7 @@
 """A model as data: a spec for each layer, and what stands before and after them."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lockstep.engine.distributed.shard import WHOLE, Shard
@@ -87,31 +87,49 @@ class ModelSpec:
         may_split = all(block.can_split_inputs for block in self.blocks) and not self.is_post_norm
         return Shard(rank, size, splits_inputs=may_split and size > 1 and not exact)
 
+    def layers_of(self, shard: Shard) -> dict[int, LayerSpec]:
+        """Those of its stage, by number."""
+        layers = dict(list(enumerate(self.layers))[(first := shard.stage.start) : shard.stage.stop])
+        if first and self.is_bidirectional:  # each stage has a first cache to overwrite
+            attention, *rest = layers[first].blocks
+            assert isinstance(attention, AttentionSpec)
+            own = replace(attention, overwrites_first_cache=False)
+            layers[first] = replace(layers[first], blocks=(own, *rest))
+        return layers
+
+    def blocks_of(self, shard: Shard) -> list[BlockSpec]:
+        return [block for layer in self.layers_of(shard).values() for block in layer.blocks]
+
     def matrices(self, shard: Shard = WHOLE) -> list[MatrixShape]:
-        """The weight matrices of all layers."""
+        """The weight matrices of its layers."""
         return [
             each._replace(name=each.name.format(layer=number, expert=0))
-            for number, layer in enumerate(self.layers)
+            for number, layer in self.layers_of(shard).items()
             for block in layer.blocks
             for each in block.matrices(self.hidden_size, shard)
         ]
 
     def token_tables(self, shard: Shard = WHOLE) -> list[MatrixShape]:
-        """The embedding and the output head."""
-        tables = [self.embedding] if self.ties_embedding else [self.embedding, self.output_head]
+        """The embedding and the output head, if its stage has them."""
+        head = self.embedding if self.ties_embedding else self.output_head
+        tables = [self.embedding] * shard.stage.is_first + [head] * shard.stage.is_last
         width = shard.columns(self.vocabulary_size).width
-        return [MatrixShape(each.name, width, self.hidden_size) for each in tables if each]
+        names = dict.fromkeys(each.name for each in tables if each)
+        return [MatrixShape(name, width, self.hidden_size) for name in names]
 
     def parameters(self, shard: Shard = WHOLE) -> int:
-        matrices = sum(each.size for each in self.matrices(shard) + self.token_tables(shard))
-        others = sum(block.other_parameters(self.hidden_size, shard) for block in self.blocks)
-        others += sum(bool(layer.output_scale) for layer in self.layers)
-        others += (self.positions + self.token_types) * self.hidden_size
-        others += sum(each.parameters for each in self.pooling.head) if self.pooling else 0
-        return matrices + others + self.final_norm.parameters(self.hidden_size)
+        count = sum(each.size for each in self.matrices(shard) + self.token_tables(shard))
+        count += sum(it.other_parameters(self.hidden_size, shard) for it in self.blocks_of(shard))
+        count += sum(bool(layer.output_scale) for layer in self.layers_of(shard).values())
+        if shard.stage.is_first:
+            count += (self.positions + self.token_types) * self.hidden_size
+        if shard.stage.is_last:
+            count += sum(each.parameters for each in self.pooling.head) if self.pooling else 0
+            count += self.final_norm.parameters(self.hidden_size)
+        return count
 
     def cache_groups(self, shard: Shard = WHOLE) -> CacheGroups:
-        return Counter(cache for block in self.blocks for cache in block.caches(shard))
+        return Counter(cache for block in self.blocks_of(shard) for cache in block.caches(shard))
 
     def cached_bytes(
         self, tokens: int, shard: Shard = WHOLE, float_bytes: int = 2, is_8_bit: bool = False

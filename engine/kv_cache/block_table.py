@@ -12,7 +12,6 @@ class TableUpdate(NamedTuple):
 
     first: int
     blocks: list[int]
-    copied_block: int | None = None  # what the block of the next token must first be filled from
 
     def then(self, later: "TableUpdate") -> "TableUpdate":
         return self._replace(blocks=self.blocks + later.blocks)
@@ -26,7 +25,6 @@ class BlockTable:
         self.first = 0  # the place in the sequence of `blocks[0]`
         self.blocks: list[int] = []
         self._published = self._sent = 0  # the places up to which each has been done
-        self._copied_block: int | None = None
 
     @property
     def end(self) -> int:
@@ -46,8 +44,8 @@ class BlockTable:
         return count
 
     def can_begin(self, shared: Sequence[Name], computed: int, tokens: int) -> bool:
-        found = self.pool.find(shared[self.first_visible(computed) :])
-        return self.pool.can_take(blocks_for(tokens) - len(shared), found)
+        read = shared[self.first_visible(computed) :]
+        return self.pool.can_take(blocks_for(tokens) - len(shared), read)
 
     def begin(
         self, shared: Sequence[Name], copied: Name | None, computed: int, tokens: int
@@ -55,16 +53,17 @@ class BlockTable:
         """Hold the `shared` blocks that are still read after `computed`, and room for `tokens`."""
         self.first = self._sent = min(self.first_visible(computed), len(shared))
         self._published = len(shared)
-        self._copied_block = self.pool.find([copied])[0] if copied else None
-        found = self.pool.find(shared[self.first :])
-        self.blocks = self.pool.take(blocks_for(tokens) - len(shared), found) or []
+        sources = self.pool.find([copied] if copied else [])  # before `take` can evict it
+        self.blocks = self.pool.take(blocks_for(tokens) - len(shared), shared[self.first :])
+        for source in sources:
+            self.pool.copy(source, self.blocks[computed // BLOCK_TOKENS - self.first])
 
     def can_extend(self, tokens: int) -> bool:
         return blocks_for(tokens) - self.end <= self.pool.available
 
     def extend(self, tokens: int) -> None:
         if (missing := blocks_for(tokens) - self.end) > 0:
-            self.blocks += self.pool.take(missing, []) or []
+            self.blocks += self.pool.take(missing)
 
     def slide(self, computed: int, resume_points: Collection[int]) -> None:
         """Free the blocks behind the window. Those that no likely hit needs are evicted first."""
@@ -85,8 +84,8 @@ class BlockTable:
         self._published = max(self._published, tokens // BLOCK_TOKENS)
 
     def take_update(self) -> TableUpdate:
-        update = TableUpdate(self._sent, self.blocks[self._sent - self.first :], self._copied_block)
-        self._sent, self._copied_block = self.end, None
+        update = TableUpdate(self._sent, self.blocks[self._sent - self.first :])
+        self._sent = self.end
         return update
 
     def set_aside(self, label: str) -> None:

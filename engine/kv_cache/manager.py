@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from lockstep.engine.kv_cache.block_pool import BlockPool, Name, PrefixDigests
+from lockstep.engine.kv_cache.block_pool import BlockMove, BlockPool, Name, PrefixDigests
 from lockstep.engine.kv_cache.block_table import BlockTable, TableUpdate
+from lockstep.engine.kv_cache.host_tier import HostTier
 from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.recurrent_state import RecurrentState, Snapshots, StateUpdate
-from lockstep.engine.kv_cache.spec import FULL, STATE
+from lockstep.engine.kv_cache.spec import FULL, STATE, Pool
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
 # The next turn of a chat may lack the last few tokens of this one's prompt, such as `<think>`.
@@ -36,8 +37,13 @@ class Allocation:
 class KVCacheManager:
     """Hands out the blocks of all pools. A block's number names one block in each of its layers."""
 
-    def __init__(self, layout: CacheLayout, blocks: int) -> None:
-        self.pools = {pool: BlockPool(size) for pool, size in layout.sizes(blocks).items()}
+    def __init__(self, layout: CacheLayout, blocks: int, host_blocks: int = 0) -> None:
+        self._moves: list[BlockMove] = []
+        on_host = layout.sizes(host_blocks)
+        self.pools = {
+            pool: BlockPool(size, on_host[pool], pool, self._moves)
+            for pool, size in layout.sizes(blocks).items()
+        }
         self._layout = layout
         self._snapshots = Snapshots()
         self._blank = self._allocation()
@@ -53,8 +59,18 @@ class KVCacheManager:
         pools = map(self.pools.__getitem__, self._layout.pools)
         return max(-(-self.capacity_tokens * (it.size - it.available) // it.size) for it in pools)
 
+    @property
+    def host_tier(self) -> HostTier:
+        """Of the first pool that holds layers."""
+        return self.pools[self._layout.pools[0]].host
+
+    def take_moves(self) -> list[BlockMove]:
+        """The copies that the ranks must make, in order, before they next touch the cache."""
+        moves, self._moves[:] = self._moves[:], []
+        return moves
+
     def watch(self, on_change: Callable[[bytes, bool], None]) -> None:
-        """Report each prefix digest that enters or leaves the full pool."""
+        """Report each prefix digest that enters or leaves the full pool, with its host tier."""
         self.pools[FULL].on_change = on_change
 
     def begin_step(self) -> None:
@@ -81,6 +97,15 @@ class KVCacheManager:
             for part in filter(None, [*self._blank.tables[1:], self._blank.state]):
                 del found[part.longest_hit(found, length - 1) :]
         return PrefixHit(found, min(len(found) * BLOCK_TOKENS, length - 1), matched)
+
+    def names_to_go_on(self, hit: PrefixHit, known_blocks: int) -> dict[Pool, list[Name]]:
+        """What a cache that could go on from `known_blocks` lacks, to go on from `hit`."""
+        firsts = [table.first_visible(hit.tokens) for table in self._blank.tables]
+        firsts += [len(hit.names) - 1] * (STATE in self.pools)
+        return {
+            pool: hit.names[max(first, known_blocks) :]
+            for pool, first in zip(self.pools, firsts, strict=True)
+        }
 
     def allocate(self, length: int, hit: PrefixHit, sharable: int) -> Allocation | None:
         """Room for a sequence, or None. Of the hit, a block past the `sharable` ones is copied."""

@@ -49,12 +49,12 @@ class RecurrentState:
     def can_begin(self, snapshot: Sequence[Name]) -> bool:
         """Not from one that this step writes: the kernels run a step's sequences in no order."""
         found = self.pool.find(snapshot)
-        return self._snapshots.unwritten.isdisjoint(found) and self.pool.can_take(1, found)
+        return self._snapshots.unwritten.isdisjoint(found) and self.pool.can_take(1, snapshot)
 
     def begin(self, prefix: Sequence[Name], computed: int, fork: int) -> None:
         """Go on from the end of `prefix`. Other prompts share this one's first `fork` tokens."""
         self._fork, self._passed = fork, [name for name in prefix if name in self.pool]
-        *found, spare = self.pool.take(1, self.pool.find(prefix[-1:])) or []
+        *found, spare = self.pool.take(1, prefix[-1:])
         self._held, self._spare = {computed: found[0]} if found else {}, [spare]
 
     def advance(
@@ -65,7 +65,7 @@ class RecurrentState:
         self._free_held(start, digests, resume_points)
         is_block_end = digests and start % BLOCK_TOKENS == 0
         if source is not None and not self._spare and is_block_end and self.pool.available:
-            self._spare = self.pool.take(1, []) or []
+            self._spare = self.pool.take(1)
             self._keep(start, source, digests, resume_points)
         if source is not None and self._spare:
             self._held[start] = source  # until this step has read it
@@ -82,7 +82,7 @@ class RecurrentState:
 
     def extend(self, computed: int, tokens: int) -> dict[int, int]:
         """A block for the state after each draft token, so that any may be the last accepted."""
-        blocks = self.pool.take(tokens - computed, []) or []
+        blocks = self.pool.take(tokens - computed)
         targets = dict(zip(range(computed + 1, tokens + 1), blocks, strict=True))
         self._held |= targets
         return targets
@@ -130,7 +130,7 @@ class RecurrentState:
 
     def _snapshot(self, position: int, digests: PrefixDigests) -> dict[int, int]:
         digest = digests.of(position // BLOCK_TOKENS - 1)
-        if digest in self.pool or not (blocks := self.pool.take(1, [])):
+        if digest in self.pool or not (blocks := self.pool.take(1)):
             return {}
         self.pool.publish(blocks[0], digest)
         self._snapshots.unwritten.add(blocks[0])

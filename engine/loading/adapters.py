@@ -18,7 +18,9 @@ from lockstep.kernels.quantised import Quantised
 _WEIGHTS_AT_ONCE = 2**22
 
 
-def read_adapter(folder: Path, spec: ModelSpec, slots: AdapterSlots, base: Reader) -> Adapter:
+def read_adapter(
+    folder: Path, spec: ModelSpec, slots: AdapterSlots, base: Reader, is_new: bool
+) -> Adapter:
     adapter = Adapter.read(folder, spec.layout)
     for module in list(filter(is_of_tower, adapter.modules)):
         if adapter.modules.pop(module).b.any() and spec.vision:
@@ -27,7 +29,7 @@ def read_adapter(folder: Path, spec: ModelSpec, slots: AdapterSlots, base: Reade
                 "or serve text alone with --language-model-only"
             )
     slots.check(adapter)
-    for module, saved in adapter.whole_weights.items():
+    for module, saved in adapter.whole_weights.items() if is_new else ():
         is_table = module in _tables(spec) and tuple(saved.shape) == _table_shape(spec)
         if not (
             is_table

@@ -39,7 +39,7 @@ class WeightLoader:
     hidden_size: int
     context: int
     slots: AdapterSlots | None = None  # if its matrices can take adapters
-    _stacked_experts: int = 1
+    _stacked_experts: range = range(1)
     _rope_tables: dict[tuple[Rope, int, int] | Rope, Tensor] = field(default_factory=dict)
 
     def at(self, **place: Any) -> "WeightLoader":
@@ -111,13 +111,13 @@ class WeightLoader:
         # When ranks add their results together, only the first brings the bias.
         return packed if by_inputs and inputs.mine.start > 0 else replace(packed, bias=bias)
 
-    def experts(self, count: int, load: "Callable[[WeightLoader], Matrix]") -> Matrix:
+    def experts(self, held: range, load: "Callable[[WeightLoader], Matrix]") -> Matrix:
         """A stack of one matrix from each expert."""
         # The stack keeps the first expert's adapter slots, so those are made for all.
-        first, plain = replace(self, _stacked_experts=count), replace(self, slots=None)
-        loaded = (load((plain if n else first).at(expert=n)) for n in range(count))
+        first, plain = replace(self, _stacked_experts=held), replace(self, slots=None)
+        loaded = (load((first if n == held.start else plain).at(expert=n)) for n in held)
         try:
-            return self.kernels.pack_experts(loaded, count)
+            return self.kernels.pack_experts(loaded, len(held))
         except UnlikeExpertsError as error:
             raise StartupError(f"layer {self.reader.layer}: {error}") from error
 
@@ -131,7 +131,7 @@ class WeightLoader:
                 for part in parts
                 for module, height, rows in replace(self.reader, expert=expert).places(*part)
             ]
-            for expert in range(self._stacked_experts)
+            for expert in self._stacked_experts
         ]
         return self.slots.added_to(matrix, places)
 

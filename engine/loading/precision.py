@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 from lockstep.engine.checkpoint.quantisation import Quantisation
+from lockstep.engine.config import EngineConfig
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.blocks.block import MatrixShape
 from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stages import shards_of
 from lockstep.kernels.layout import Scheme
 
 AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Scheme("fp8", 64)}
@@ -39,9 +41,14 @@ class Precision:
             )
         return cls(asked, AT_LOAD[asked], tables=AT_LOAD["int8"])
 
-    def shard(self, spec: ModelSpec, rank: int, size: int, exact: bool = True) -> Shard:
-        """A rank's shard. Groups run along the inputs, so quantised matrices are cut by outputs."""
-        return spec.shard(rank, size, exact=exact or self.layers is not None)
+    def shards(self, spec: ModelSpec, config: EngineConfig) -> list[Shard]:
+        """By rank. Quantised matrices are cut by outputs, as groups run along the inputs.
+
+        So is a model with a drafter: a head has the model's shard, and may allow no other.
+        """
+        sizes = config.tensor_parallel_size, config.pipeline_parallel_size
+        exact = config.exact or config.has_drafter or self.layers is not None
+        return shards_of(spec, *sizes, config.enable_expert_parallel, exact)
 
     def weight_bytes(self, spec: ModelSpec, shard: Shard) -> int:
         """The size of a shard's weights. Whatever is not quantised is taken to have 16 bits."""

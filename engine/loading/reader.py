@@ -1,6 +1,6 @@
 """Fetches the rows that a spec names, quantised if they are stored so or are wanted so."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -86,18 +86,15 @@ class Reader:
             )
         return parts
 
-    def refuse_leftovers(self, harmless: tuple[str, ...]) -> None:
+    def leftovers(self, harmless: tuple[str, ...]) -> set[str]:
+        """The stored tensors that it has not read, though they look as if they mattered."""
         published = self._published
-        if unused := [
+        return {
             name
-            for name in sorted(self.source.unread)
+            for name in self.source.unread
             if not name.endswith(_DERIVED_SUFFIXES + harmless)
             and not (published and published.is_needless(name))
-        ]:
-            raise StartupError(
-                f"the config has no place for {len(unused)} of the stored tensors, "
-                f"such as {unused[0]}"
-            )
+        }
 
     @property
     def _published(self) -> QuantisedFiles | None:
@@ -122,6 +119,16 @@ class Reader:
             first, second = np.split(rows % stored.height, [np.searchsorted(rows, stored.height)])
             yield self._named(stored.name), stored.height, first
             yield self._named(stored.continued_in), stored.height, second
+
+
+def refuse_leftovers(of_each_rank: Iterable[set[str] | None]) -> None:
+    """Refuses tensors that no rank has read. None is for a rank with no part in their model."""
+    known = [each for each in of_each_rank if each is not None]
+    if unused := known and set.intersection(*known):
+        raise StartupError(
+            f"the config has no place for {len(unused)} of the stored tensors, "
+            f"such as {min(unused)}"
+        )
 
 
 def _by_kind(parts: list[Weight]) -> tuple[list[Tensor], list[Quantised]]:

@@ -1,6 +1,7 @@
 """One rank's KV cache, as tensors: the blocks of each pool, and the tables that point to them."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import BlockSpec
 from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.kv_cache.block_pool import BlockMove
 from lockstep.engine.kv_cache.layout import PoolSizes
 from lockstep.engine.kv_cache.spec import (
     FULL,
@@ -41,7 +43,7 @@ class KVCache:
     ) -> None:
         def allocate(group: CacheSpec, layers: int) -> Tensor:
             shape, kind = _block_layout(group, kernels, dtype)
-            return kernels.empty(layers, sizes[self._pool_of(group)] + 1, *shape, dtype=kind)
+            return kernels.empty(layers, sizes[self.pool_of(group)] + 1, *shape, dtype=kind)
 
         self.sizes = sizes
         self.tables = {
@@ -52,36 +54,48 @@ class KVCache:
         self.window_tables = {it: table for it, table in self.tables.items() if isinstance(it, int)}
         self._groups = {it: allocate(it, layers) for it, layers in spec.cache_groups(shard).items()}
         self.of_blocks = self._deal(spec, shard)
+        self._on_host: dict[CacheSpec, Tensor] = {}  # `[slots, layers, ...]`
 
     @property
     def block_bytes(self) -> Counter[Pool]:
         """By pool: the size of one block in every layer."""
         sizes = Counter[Pool]()
         for group, tensor in self._groups.items():
-            sizes[self._pool_of(group)] += tensor[:, 0].nbytes
+            sizes[self.pool_of(group)] += tensor[:, 0].nbytes
         return sizes
 
-    def copy_block(self, pool: Pool, source: int, target: int) -> None:
-        for group, tensor in self._groups.items():
-            if self._pool_of(group) == pool:
-                tensor[:, target] = tensor[:, source]
+    def allocate_host_tier(self, sizes: PoolSizes, empty: Callable[..., Tensor]) -> None:
+        self._on_host = {
+            group: empty(sizes[self.pool_of(group)], *tensor[:, 0].shape, dtype=tensor.dtype)
+            for group, tensor in self._groups.items()
+        }
 
-    def _pool_of(self, group: CacheSpec) -> Pool:
+    def move(self, moves: list[BlockMove]) -> None:
+        """In order: one may overwrite what the one before it has read."""
+        for group, tensor in self._groups.items() if moves else ():
+            own_pool, on_device = self.pool_of(group), tensor.transpose(0, 1)
+            for kind, pool, source, target in moves:
+                if pool == own_pool:
+                    sources = self._on_host[group] if kind == "restore" else on_device
+                    targets = self._on_host[group] if kind == "offload" else on_device
+                    targets[target].copy_(sources[source], non_blocking=True)
+
+    def pool_of(self, group: CacheSpec) -> Pool:
         return group.pool if group.pool in self.sizes else FULL
 
     def _deal(self, spec: ModelSpec, shard: Shard) -> list[list[Tensor]]:
         """For each of the model's blocks, a tensor `[blocks, ...]` for each cache that it reads."""
         undealt = {group: iter(tensor.unbind()) for group, tensor in self._groups.items()}
-        layers: list[list[list[Tensor]]] = []
+        layers: dict[int, list[list[Tensor]]] = {}
 
         def tensors_of(block: BlockSpec) -> list[Tensor]:
             if isinstance(block, AttentionSpec) and not block.caches(shard):
-                return layers[block.cache_of_layer or 0][0]
+                return layers[block.cache_of_layer or shard.stage.start][0]
             return [next(undealt[group]) for group in block.caches(shard)]
 
-        for layer in spec.layers:
-            layers.append(list(map(tensors_of, layer.blocks)))
-        return [tensors for layer in layers for tensors in layer]
+        for number, layer in spec.layers_of(shard).items():
+            layers[number] = list(map(tensors_of, layer.blocks))
+        return [tensors for layer in layers.values() for tensors in layer]
 
 
 def _block_layout(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep.engine.distributed.group import RankGroup, Sharded
 from lockstep.engine.distributed.shard import WHOLE
-from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.spec import EagleSpec, ModelSpec
 from lockstep.engine.loading.loader import Part, WeightLoader
 from lockstep.engine.loading.lora import AdapterSlots, Place
 from lockstep.engine.model.activations import Activations, Buffer
@@ -29,12 +29,19 @@ class Decoder:
     """One rank's shard of a model: the embedding, the blocks of each layer, and the output head.
 
     An encoder is the same, with attention that looks ahead, and a `pooler` for a head.
+    A pipeline stage has some of the layers, and passes the stream on to the next.
     """
 
     embedding_lora: LoRA | None = None  # whole on every rank. Its inputs are the tokens
 
-    def __init__(self, spec: ModelSpec, loader: WeightLoader) -> None:
+    def __init__(
+        self, spec: ModelSpec, loader: WeightLoader, head: ModelSpec | None = None
+    ) -> None:
+        """A draft `head` borrows its tables, and may read its layers' inputs from `x[tapped]`."""
         self.spec, self.shard, self.kernels = spec, loader.shard, loader.kernels
+        self._lends_tables = head is not None and self.shard.stage.is_last
+        tapped = self._tapped_layers = head.tapped_layers if isinstance(head, EagleSpec) else ()
+        self.tapped = Buffer("tapped", len(tapped) * spec.hidden_size) if tapped else None
         self.group = RankGroup()  # until the ranks have met
         self.stream = ResidualStream(spec, self.shard)
         self.vocabulary = self.outputs = self.shard.columns(spec.vocabulary_size)
@@ -47,21 +54,24 @@ class Decoder:
                 delattr(self, name)
 
     def load(self, loader: WeightLoader) -> None:
-        spec, self.slots = self.spec, loader.slots
-        self.pooler = Pooler(spec.pooling, replace(loader, slots=None)) if spec.pooling else None
+        spec, shard, self.slots = self.spec, self.shard, loader.slots
+        self.pooler = None
+        if spec.pooling and shard.stage.is_last:
+            self.pooler = Pooler(spec.pooling, replace(loader, slots=None))
         self._load_tables(loader)  # first, while there is most room for a passing copy of one
         self.sublayers = [
             sublayer
-            for number, layer in enumerate(spec.layers)
+            for number, layer in spec.layers_of(shard).items()
             for sublayer in Sublayer.load_layer(layer, loader.at(layer=number))
         ]
-        self.final_norm = loader.norm(spec.final_norm)
-        loader.reader.refuse_leftovers(spec.unused)
-        writers = [index for index, block in enumerate(spec.blocks) if block.caches(self.shard)]
-        writers += [spec.blocks.index(spec.attention[-1])] if spec.is_bidirectional else []
+        self.final_norm = loader.norm(spec.final_norm) if shard.stage.is_last else None
+        self.leftovers = loader.reader.leftovers(spec.unused)
+        writers = (
+            index
+            for index, block in enumerate(spec.blocks_of(shard))
+            if block.caches(shard) or getattr(block, "is_bidirectional", False)
+        )
         self._last_writer = max(writers, default=0)
-        self._taps: dict[int, list[int]] = {}  # by sublayer: where its input goes in `tapped`
-        self.tapped: Buffer | None = None
         embedded = embedding_buffer(spec.hidden_size)
         self._kept = (embedded,) if embedded in self.buffers else ()
 
@@ -74,18 +84,19 @@ class Decoder:
         weights = [each for each in self._attributes() if isinstance(each, Matrix | Norm)]
         return sum({id(tensor): tensor.nbytes for tensor in _tensors_in(weights)}.values())
 
-    def tap(self, layers: tuple[int, ...]) -> None:
-        """Have every pass leave these layers' inputs side by side, in `x[tapped]`."""
-        self.tapped = Buffer("tapped", len(layers) * self.spec.hidden_size)
-        for place, layer in enumerate(layers):
-            first = [sublayer.layer for sublayer in self.sublayers].index(layer)
-            self._taps.setdefault(first, []).append(place)
+    def passed_on(self, x: Activations) -> list[Tensor]:
+        """What one stage sends to the next, each `[tokens, columns]`."""
+        whole = filter(None, [*self._kept, self.tapped])
+        return [x.sharded(self.stream.hidden).mine, *map(x.__getitem__, whole)]
 
     def embed(
         self, tokens: Tensor, batch: Batch, cache: KVCache, x: Activations, inputs: RowInputs
     ) -> None:
         """Begin the stream, for `forward`."""
-        self._embed(replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs))
+        if self.shard.stage.is_first:
+            self._embed(replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs))
+        else:
+            self.group.all_gather(x.sharded(self.stream.hidden))
 
     def forward(
         self,
@@ -98,18 +109,18 @@ class Decoder:
     ) -> None:
         """Leave each token's final state in `x[normed]`, or only the `wanted` ones', end to end."""
         step = replace(self._begin_pass(tokens, batch, cache, x), inputs=inputs)
-        results, layer = list[tuple[Sublayer, Branch]](), -1
+        results, layer, stage = list[tuple[Sublayer, Branch]](), -1, self.shard.stage
         for index, sublayer in enumerate(self.sublayers):
-            if sublayer.layer != layer:
-                layer = sublayer.layer
+            begins_layer, layer = sublayer.layer != layer, sublayer.layer
+            if begins_layer and (index or stage.is_first):
                 _add_image_features(step, layer)
             if not sublayer.is_parallel:
                 self.stream.add_and_norm(step, results, sublayer.norm)
                 results = []
             elif sublayer.norm:
                 self.kernels.norm(step.hidden.whole, sublayer.norm, step.normed)
-            if self.tapped and index in self._taps:
-                self._copy_stream(step, x[self.tapped], self._taps[index])
+            if self.tapped and begins_layer:
+                self._tap(step, x[self.tapped], layer)
             block, tensors = sublayer.block, cache.of_blocks[index]
             block.write_cache(step, tensors)
             # Once every cache is written, the other tokens are of no use.
@@ -118,6 +129,8 @@ class Decoder:
                     return
                 step, wanted = self._narrowed(step, wanted, cache, block.carried), None
             results.append((sublayer, block.forward(step, tensors)))
+        if stage.stop is not None:  # they go in before the last results, wherever the cut is
+            _add_image_features(step, stage.stop)
         self.stream.add_and_norm(step, results, self.final_norm)
 
     def compute_logits(
@@ -135,12 +148,12 @@ class Decoder:
             parts.unpack(logits)
 
     def _load_tables(self, loader: WeightLoader) -> None:
-        spec, scale = self.spec, self.spec.embedding_scale
-        self.embedding = loader.token_table(spec.embedding, self.vocabulary)
-        self.embedding_scale = (
-            loader.in_working_type(scale) if spec.rounds_embedding_scale else scale
-        )
-        if (head := spec.output_head) and spec.ties_embedding and not loader.reader.finds(head):
+        spec, stage = self.spec, self.shard.stage
+        head = spec.output_head if stage.is_last else None
+        is_tied = head is not None and spec.ties_embedding and not loader.reader.finds(head)
+        if stage.is_first or is_tied or self._lends_tables:
+            self.embedding = loader.token_table(spec.embedding, self.vocabulary)
+        if is_tied:
             self.output_head = self.embedding
         elif head:
             self.output_head = loader.token_table(
@@ -149,6 +162,14 @@ class Decoder:
         if head and not spec.normalises_output_head:
             whole = Part(head, spec.vocabulary_size, self.vocabulary.mine)
             self.output_head = loader.adaptable(self.output_head, [whole])
+        if stage.is_first:
+            self._load_rest_of_embedding(loader)
+
+    def _load_rest_of_embedding(self, loader: WeightLoader) -> None:
+        spec, scale = self.spec, self.spec.embedding_scale
+        self.embedding_scale = (
+            loader.in_working_type(scale) if spec.rounds_embedding_scale else scale
+        )
         if loader.slots:
             table = Place(spec.embedding.name, (spec.hidden_size, spec.vocabulary_size))
             self.embedding_lora = loader.slots.allocate([[table]])
@@ -177,10 +198,11 @@ class Decoder:
         self.kernels.embed(step.tokens, self.embedding, first_token, out, self.embedding_scale)
         self.group.all_reduce(out)  # exact: for each token, all ranks but one add zeros
 
-    def _copy_stream(self, step: ForwardPass, tapped: Tensor, places: list[int]) -> None:
-        for place in places:
-            out = tapped.split(self.spec.hidden_size, dim=1)[place]
-            self.kernels.norm(step.hidden.whole, None, out)
+    def _tap(self, step: ForwardPass, tapped: Tensor, layer: int) -> None:
+        places = tapped.split(self.spec.hidden_size, dim=1)
+        for number, out in zip(self._tapped_layers, places, strict=True):
+            if number == layer:
+                self.kernels.norm(step.hidden.whole, None, out)
 
     def _begin_pass(
         self, tokens: Tensor, batch: Batch, cache: KVCache, x: Activations

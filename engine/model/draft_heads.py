@@ -84,7 +84,6 @@ class EagleHead(DraftHead):
     def _load_tables(self, loader: WeightLoader) -> None:
         super()._load_tables(loader)
         spec, reader = self.spec, loader.reader
-        self.model.tap(spec.tapped_layers)
         self.outputs = self.shard.columns(count := spec.draft_vocabulary_size)
         if reader.finds(spec.embedding):
             self.embedding = loader.token_table(spec.embedding, self.vocabulary)

@@ -19,6 +19,7 @@ from lockstep.engine.distributed.group import RankGroup
 from lockstep.engine.distributed.shard import WHOLE
 from lockstep.engine.families.spec import ProjectorSpec, VisionSpec
 from lockstep.engine.loading.loader import WeightLoader
+from lockstep.engine.loading.reader import refuse_leftovers
 from lockstep.engine.model.activations import Activations, Buffer
 from lockstep.engine.model.layers.block import ForwardPass, RowInputs
 from lockstep.engine.model.linear import Linear
@@ -67,7 +68,7 @@ class VisionTower:
         ]
         self._final_norm = loader.norm(tower.final_norm)
         self._projectors = [_Projector(each, loader, square) for each in spec.projectors]
-        loader.reader.refuse_leftovers(("position_ids",))
+        refuse_leftovers([loader.reader.leftovers(("position_ids",))])
         owners = self._stream, *(each.block for each in self._layers[0])
         attributes = (value for owner in owners for value in vars(owner).values())
         self._buffers = [each for each in attributes if isinstance(each, Buffer)]

@@ -3,6 +3,7 @@
 Prefill, decode and recovery from preemption differ only in their number. A step may be planned
 while the one before it runs. Steps run in order and always to their end, so a block or a slot
 can be handed on, or a block shared, as soon as the step that settles it is planned.
+That holds in each stage of a pipeline, where there are as many steps in flight as stages.
 """
 
 import time
@@ -40,6 +41,11 @@ class Load:
     generated_tokens: int
     guessed_tokens: int = 0  # draft tokens
     accepted_tokens: int = 0  # of those
+    host_cache_tokens: int = 0
+    host_cache_tokens_held: int = 0
+    restored_tokens: int = 0  # from the host
+    transferred_tokens: int = 0  # from prefill replicas
+    failed_transfers: int = 0
 
     @property
     def kv_cache_usage(self) -> float:
@@ -58,6 +64,8 @@ class Scheduler:
         self.adapters = AdapterPool(limits.adapter_slots)
         self.config = config
         self.limits = limits
+        self.transferred_tokens = self.failed_transfers = 0
+        self._stages, self._steps = config.pipeline_parallel_size, 0
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._short_tokens = max(1, config.step_tokens // 4)  # the most uncomputed, in a short job
         # Those of `waiting` that looked short on joining it.
@@ -68,6 +76,7 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
+        host = self.cache.host_tier
         return Load(
             running=len(self.running),
             waiting=len(self.waiting),
@@ -77,6 +86,11 @@ class Scheduler:
             generated_tokens=self._generated_tokens,
             guessed_tokens=self._draft_tokens,
             accepted_tokens=self._accepted_tokens,
+            host_cache_tokens=host.size * BLOCK_TOKENS,
+            host_cache_tokens_held=len(host) * BLOCK_TOKENS,
+            restored_tokens=host.restored * BLOCK_TOKENS,
+            transferred_tokens=self.transferred_tokens,
+            failed_transfers=self.failed_transfers,
         )
 
     def add(self, request: Request) -> Output | None:
@@ -112,6 +126,7 @@ class Scheduler:
         """The next step. Short jobs go first, so that a long prompt stalls none of them."""
         budget, preemptions = self.config.step_tokens, self._preemptions
         self._admitted_tokens = self._admitted_grammars = 0
+        self._steps += 1
         self.cache.begin_step()
         # In this order, no sequence is preempted after it has been given a chunk of the step.
         for sequence in sorted(self.running.values(), key=_BY_URGENCY):
@@ -121,6 +136,8 @@ class Scheduler:
         short_ones = [each for each in running if 0 < each.uncomputed_tokens <= self._short_tokens]
         long_ones = [each for each in running if each.uncomputed_tokens > self._short_tokens]
 
+        if self._stages > 1:
+            short_ones = self._micro_batch(short_ones)
         step = Step(self._continue(self.mask_budget.take_turn(short_ones), budget))
         # After a preemption there is no room, and the victim's last token may still be pending.
         may_admit = self._preemptions == preemptions
@@ -129,7 +146,7 @@ class Scheduler:
         step.chunks.extend(self._continue(long_ones, budget - step.tokens))
         if may_admit:
             step.chunks.extend(self._admit(budget - step.tokens, only_short=False))
-        return step
+        return Step(step.chunks, self.cache.take_moves()) if step else step
 
     def add_draft(self, chunk: Chunk, draft: Draft) -> Chunk:
         """`chunk`, lengthened by as much of `draft` as spare blocks hold: it preempts nobody.
@@ -194,6 +211,12 @@ class Scheduler:
         self._draft_tokens += draft.length
         self._accepted_tokens += accepted
 
+    def _micro_batch(self, sequences: list[Sequence]) -> list[Sequence]:
+        """A stage's share, of those whose tokens have all come back: the first stage needs them."""
+        known = [each for each in sequences if not each.pending_tokens]
+        known.sort(key=attrgetter("last_step"))
+        return sorted(known[: -(-len(sequences) // self._stages)], key=_BY_URGENCY)
+
     def _continue(self, sequences: list[Sequence], budget: int) -> list[Chunk]:
         chunks = []
         for sequence in sequences:
@@ -255,6 +278,8 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, only_short: bool) -> bool:
         """Reserve room for all its tokens at once: half a prompt would only be preempted."""
+        if sequence.pending_tokens:  # it was preempted, and its last step is still in flight
+            return False
         has_grammar = bool(sequence.request.params.grammar)
         if has_grammar and self._admitted_grammars >= self.mask_budget.rows:
             return False
@@ -313,7 +338,9 @@ class Scheduler:
             scored=range(unscored.start, min(stop, unscored.stop)),
             samples=stop == sequence.length,
             generated=sequence.tokens[len(request.prompt) :] if request.params.reads_reply else (),
+            tokens=sequence.tokens[start:stop] if self._stages > 1 else (),
         )
+        sequence.last_step = self._steps
         sequence.unscored = unscored[len(chunk.scored) :]
         sequence.computed_tokens = stop
         sequence.pending_tokens += chunk.samples

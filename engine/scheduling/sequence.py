@@ -65,6 +65,7 @@ class Sequence:
         self.arrival_index = next(_arrivals)  # orders arrivals, as a clock that can tie would not
         self.queued_s = 0.0  # until first admitted
         self.last_turn = 0  # among those whose grammars are too slow for all to run at once
+        self.last_step = 0  # in which it had a chunk
         self.slot = NO_SLOT
         self.blocks = Allocation()
         self.adapter: tuple[int, str] | None = None  # while it runs

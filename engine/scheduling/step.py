@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from lockstep.engine.kv_cache.block_pool import BlockMove
 from lockstep.engine.kv_cache.block_table import TableUpdate
 from lockstep.engine.kv_cache.recurrent_state import StateUpdate
 from lockstep.engine.multimodal.layout import TileRun
@@ -49,6 +50,7 @@ class Chunk:
     samples: bool  # whether its last position yields a new token, or ends a prompt to pool
     generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it
     draft: Draft | None = None
+    tokens: Sequence[int] = ()  # those of the span, short of any draft, if there are stages
 
     @property
     def lacks_last_token(self) -> bool:
@@ -72,6 +74,7 @@ class Step:
     """The scheduler's output: one forward pass, and the sampling that follows it."""
 
     chunks: list[Chunk]
+    moves: list[BlockMove] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[Chunk]:
         return iter(self.chunks)

@@ -36,7 +36,10 @@ class Speculation:
     def add_drafts(self, step: Step) -> Step:
         self._steps += bool(step)
         budget = self._budget(step)
-        return Step([self._with_draft(chunk, budget) for chunk in step]) if budget else step
+        if not budget:
+            return step
+        chunks = [self._with_draft(chunk, budget) for chunk in step]
+        return Step(chunks, step.moves + self._scheduler.cache.take_moves())
 
     def learn(self, chunk: Chunk, output: Output) -> None:
         """Tell a draft's proposer how many of its tokens were right."""

@@ -11,7 +11,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.errors import StartupError
+from lockstep.engine.loading.reader import refuse_leftovers
 from lockstep.engine.runtime_state import RuntimeState, Serving, Snapshot
+from lockstep.engine.updates.receiver import Receiver
 from lockstep.engine.updates.worker import UpdateWorker
 from lockstep.engine.weight_transfer import InitInfo, UpdateInfo
 from lockstep.engine.worker.commands import LoadWeights, send_command
@@ -42,19 +44,24 @@ def _one_at_a_time(
 class Updates:
     """The leader's side. For any thread but the engine's. A refusal is a `StartupError`."""
 
-    def __init__(self, worker: UpdateWorker, engine: Engine, weight_version: str) -> None:
-        """The engine must have started."""
+    def __init__(
+        self, worker: UpdateWorker, engine: Engine, weight_version: str, state: RuntimeState
+    ) -> None:
+        """The engine must have started. `state` spares it the adapters that need not be read."""
         self.serving = Serving(weight_version=weight_version)
         self._worker, self._engine, self._config = worker, engine, worker.rank.config
         self._all = worker.on_all_ranks
         self._lock = threading.RLock()
         self._state = RuntimeState(generation=-1)  # so that the first is new
-        self._configured = {
-            name: self.read_adapter(name, path) for name, path in self._config.lora_modules.items()
-        }
+        sources = self._config.lora_modules
+        self.configured = state.pinned(sources)
+        for name in [it for it in sources if it not in self.configured | state.adapters]:
+            self.configured[name] = self.read_adapter(name, sources[name])
         self._unwanted: set[str] = set()  # snapshots that requests were still using
         self._staged: Snapshot | None = None
         self._held_until = 0.0
+        self._claim, self._claimed_until = "", 0.0
+        self._receiver, self._receiving = worker.receiver.on_all_ranks, threading.RLock()
         self._is_receiving = False
 
     @_one_at_a_time
@@ -66,6 +73,7 @@ class Updates:
             state = self._state
         is_new, before = state != self._state, self._wanted()
         self._state = state
+        self.configured |= state.pinned(self._config.lora_modules)
         if is_new or self.serving.problem:
             self._apply_adapters()
             self._apply_weights()
@@ -89,9 +97,16 @@ class Updates:
         return snapshot
 
     @_one_at_a_time
-    def check_adapter(self, name: str, snapshot: Snapshot) -> None:
+    def check_adapter(self, name: str, snapshot: Snapshot, is_new: bool = True) -> None:
         with _naming(f"the adapter {name} ({snapshot.source})"):
-            self._all(UpdateWorker.add_adapter, snapshot)
+            self._all(UpdateWorker.add_adapter, snapshot, is_new)
+
+    @_one_at_a_time
+    def claim(self, update_id: str) -> None:
+        """Refuses other updates of the weights until `release`, or until its caller seems dead."""
+        if update_id != self._claim and time.monotonic() < self._claimed_until:
+            raise StartupError("another update of the weights is under way: try again after it")
+        self._claim, self._claimed_until = update_id, time.monotonic() + self._config.step_timeout
 
     @_one_at_a_time
     def read_weights(self, source: str) -> Snapshot:
@@ -104,7 +119,7 @@ class Updates:
             self.discard(self._staged)
         self._staged = snapshot
         with _naming(snapshot.source or "the new weights"):
-            self._all(UpdateWorker.stage, snapshot)
+            refuse_leftovers(self._all(UpdateWorker.stage, snapshot))
 
     @_one_at_a_time
     def discard(self, snapshot: Snapshot) -> None:
@@ -120,9 +135,10 @@ class Updates:
         return self.await_idle()
 
     @_one_at_a_time
-    def release(self) -> None:
-        self._held_until = 0.0
-        self._apply_pause()
+    def release(self, update_id: str = "") -> None:
+        if update_id == self._claim:
+            self._held_until = self._claimed_until = 0.0
+            self._apply_pause()
 
     def await_idle(self) -> bool:
         """Waits a little. True if no reply is being written."""
@@ -131,34 +147,35 @@ class Updates:
     def reset_prefix_cache(self) -> None:
         self._engine.call(self._engine.reset_prefix_cache)
 
-    @_one_at_a_time
     def join_trainer(self, init: InitInfo, first_rank: int) -> None:
-        self._all(UpdateWorker.join_trainer, init, first_rank)
+        with self._receiving:
+            self._is_receiving = False
+            self._receiver(Receiver.join, init, first_rank)
 
-    @_one_at_a_time
     def start_receiving(self) -> bool:
-        self._is_receiving = True
-        return all(self._all(UpdateWorker.start_receiving))
+        with self._receiving:
+            self._is_receiving = True
+            return all(self._receiver(Receiver.start))
 
-    @_one_at_a_time
     def receive(self, update: UpdateInfo) -> bool:
-        if not self._is_receiving:
-            self.start_receiving()
-        return all(self._all(UpdateWorker.receive, update))
+        with self._receiving:
+            if not self._is_receiving:
+                self.start_receiving()
+            return all(self._receiver(Receiver.receive, update))
 
-    @_one_at_a_time
     def finish_receiving(self) -> set[str]:
         """The digests of what this group's ranks have written."""
-        self._is_receiving = False
-        return set(self._all(UpdateWorker.finish_receiving)) - {None}
+        with self._receiving:
+            self._is_receiving = False
+            return set(self._receiver(Receiver.finish)) - {None}
 
     def _named_adapters(self) -> dict[str, Snapshot]:
         changed = self._state.adapters if self._config.enable_lora else {}
-        return {name: it for name, it in (self._configured | changed).items() if it}
+        return {name: it for name, it in (self.configured | changed).items() if it}
 
     def _adapters(self) -> list[tuple[str, Snapshot]]:
         retired = self._state.retired if self._config.enable_lora else ()
-        unnamed = (("that was unloaded", each) for each in (*retired, *self._configured.values()))
+        unnamed = (("that was unloaded", each) for each in (*retired, *self.configured.values()))
         return [*self._named_adapters().items(), *unnamed]
 
     def _wanted(self) -> set[str]:
@@ -171,7 +188,7 @@ class Updates:
         for name, snapshot in self._adapters():
             try:
                 if snapshot.digest not in self.serving.known_adapters:
-                    self.check_adapter(name, snapshot)
+                    self.check_adapter(name, snapshot, is_new=False)
                 known.add(snapshot.digest)
             except StartupError as error:
                 logger.error("This replica lacks %s", error)
@@ -238,4 +255,5 @@ def _naming(subject: str) -> Iterator[None]:
     try:
         yield
     except StartupError as error:
-        raise StartupError(f"{subject}: {error}") from error
+        is_named = str(error).startswith(subject)
+        raise StartupError(str(error) if is_named else f"{subject}: {error}") from error

@@ -2,6 +2,7 @@
 
 import fcntl
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,26 +14,36 @@ from torch import Tensor
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.snapshots import SnapshotStore
 from lockstep.engine.checkpoint.updated import keep_missing_tensors
-from lockstep.engine.devices.device import Device
+from lockstep.engine.core.rank import Rank
+from lockstep.engine.distributed.service import RankService
 from lockstep.engine.distributed.trainer_group import TrainerGroup, join_trainer_group
 from lockstep.engine.errors import StartupError
 from lockstep.engine.weight_transfer import InitInfo, TensorInfo, UpdateInfo
 
 
-class Receiver:
-    def __init__(self, store: SnapshotStore, device: Device, timeout_s: float) -> None:
-        self._store, self._device, self._timeout_s = store, device, timeout_s
+class Receiver(RankService):
+    """It has a channel of its own, so that a slow trainer holds up no other change."""
+
+    def __init__(
+        self, rank: Rank, store: SnapshotStore, current: Callable[[], tuple[Checkpoint, bool]]
+    ) -> None:
+        """`current` gives the running weights, and whether their files are as they were read."""
+        self._store, self._current = store, current
+        self._timeout_s = rank.config.step_timeout
         self._trainer: tuple[TrainerGroup, InitInfo] | None = None
         self._writer_lock = (store.root / "writer").open("a")
         self._folder: Path | None = None  # of the update in hand, if this rank writes it
         self._files = 0
         self._failure: str | None = None
         self._digest: str | None = None  # of the last update, so that `finish` can be asked again
+        super().__init__(rank.channel, rank.runner.device)
 
-    def join(self, init: InitInfo, rank: int) -> None:
+    def join(self, init: InitInfo, first_rank: int) -> None:
         self._leave()
+        self.start()  # which drops what an earlier trainer left unfinished
+        rank = first_rank + self.channel.rank
         try:
-            self._trainer = join_trainer_group(init, rank, self._device, self._timeout_s), init
+            self._trainer = join_trainer_group(init, rank, self.device, self._timeout_s), init
         except (RuntimeError, OSError) as error:
             address = f"{init.master_address}:{init.master_port}"
             raise StartupError(f"no trainer answered at {address}: {_brief(error)}") from error
@@ -55,7 +66,7 @@ class Receiver:
         try:
             for tensors in update.broadcasts(init):
                 size_bytes = sum(each.size_bytes for each in tensors)
-                content = torch.empty(size_bytes, dtype=torch.uint8, device=self._device.torch)
+                content = torch.empty(size_bytes, dtype=torch.uint8, device=self.device.torch)
                 group.broadcast(content)
                 self._write(tensors, content)
         except (RuntimeError, OSError, StartupError) as error:
@@ -67,15 +78,18 @@ class Receiver:
             raise StartupError(self._failure)
         return True
 
-    def finish(self, current: Checkpoint) -> str | None:
+    def finish(self) -> str | None:
         """The digest of the new weights, if this rank wrote any."""
         try:
             if self._failure:
                 raise StartupError(self._failure)
             if self._folder and self._files:
-                keep_missing_tensors(self._folder, current)
+                keep_missing_tensors(self._folder, *self._current())
                 self._digest = self._store.adopt(self._folder)
-            return self._digest
+            is_kept = self._digest and self._store.folder(self._digest).exists()
+            return self._digest if is_kept else None
+        except StartupError as error:
+            raise StartupError(self._store.without_folders(str(error))) from error
         finally:
             self._stop_writing()
 

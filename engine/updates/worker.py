@@ -1,9 +1,6 @@
 """One rank's part in a change: its copy of the files, and its checks of them."""
 
-import logging
-import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,44 +10,33 @@ import torch
 
 from lockstep.engine.checkpoint.peft_config import adapter_files, locate_adapter
 from lockstep.engine.checkpoint.snapshots import Filler, SnapshotStore, copying
-from lockstep.engine.checkpoint.updated import UpdatedWeights, weight_files_at
+from lockstep.engine.checkpoint.updated import OVERWRITTEN, UpdatedWeights, weight_files_at
+from lockstep.engine.core.fingerprint import weight_version
 from lockstep.engine.core.rank import Rank
 from lockstep.engine.core.weights import check_weights, stored_weights
+from lockstep.engine.distributed.service import RankService
 from lockstep.engine.errors import StartupError
 from lockstep.engine.loading.adapters import find_dora_scales, read_adapter
 from lockstep.engine.runtime_state import Snapshot
 from lockstep.engine.updates.receiver import Receiver
-from lockstep.engine.weight_transfer import InitInfo, UpdateInfo
-
-logger = logging.getLogger(__name__)
 
 Fetch = Callable[[str, Path], None]
 """Fills a folder with another host's copy of the snapshot that has this digest."""
 
 
-class UpdateWorker:
-    """Works beside the steps, on a thread and a channel of its own. All ranks make one together."""
-
+class UpdateWorker(RankService):
     def __init__(self, rank: Rank, root: Path, fetch: Fetch | None = None) -> None:
         self.rank, self.store = rank, SnapshotStore(root)
         self._fetch = fetch
-        self._channel = rank.channel.duplicate()
-        self._receiver = Receiver(self.store, rank.runner.device, rank.config.step_timeout)
         self._current = self._staged = rank.checkpoint
+        self._leftovers: set[str] = set()  # of the staged weights
         self._known = rank.runner.adapters.known
+        self._first_version = weight_version(rank.config, rank.checkpoint)
+        self.receiver = Receiver(rank, self.store, lambda: (self._current, self._is_intact()))
+        super().__init__(rank.channel, rank.runner.device)
 
     def follow(self) -> None:
-        """Do the leader's work, of both kinds, for as long as there is a leader."""
-        threading.Thread(target=self._obey, name="lockstep-updates", daemon=True).start()
         self.rank.follow(self.load_staged)
-
-    def on_all_ranks(self, method: Callable[..., Any], *arguments: Any) -> list[Any]:
-        """On the leader: each rank's result of one of these methods, or the first rank's error."""
-        self._channel.broadcast_object((method.__name__, arguments))
-        outcomes = self._channel.all_gather_object(self._attempt(method.__name__, arguments))
-        if errors := [each for each in outcomes if isinstance(each, StartupError)]:
-            raise errors[0]
-        return outcomes
 
     def copy_adapter(self, source: str) -> Snapshot:
         return Snapshot(self.store.add(partial(self._copy_adapter, source)), source)
@@ -58,21 +44,26 @@ class UpdateWorker:
     def copy_weights(self, source: str) -> Snapshot:
         return Snapshot(self.store.add(partial(self._copy_weights, source)), source)
 
-    def add_adapter(self, snapshot: Snapshot) -> None:
+    def add_adapter(self, snapshot: Snapshot, is_new: bool) -> None:
+        """One that `is_new` must also be for the running weights. Others were for earlier ones."""
         decoder = self.rank.runner.decoder
         assert decoder.slots
         folder = self._ensure(snapshot, self._copy_adapter)
         if snapshot.digest not in self._known:
             base = stored_weights(self.rank.config, self._current)
-            self._known[snapshot.digest] = read_adapter(folder, decoder.spec, decoder.slots, base)
+            adapter = read_adapter(folder, decoder.spec, decoder.slots, base, is_new)
+            if adapter.config.use_dora and not self._is_intact():
+                raise StartupError(f"DoRA reads the base weights, and {OVERWRITTEN}")
+            self._known[snapshot.digest] = adapter
 
-    def stage(self, snapshot: Snapshot) -> None:
-        """Checks new weights, for `load_staged`."""
+    def stage(self, snapshot: Snapshot) -> set[str]:
+        """Checks new weights, for `load_staged`, and returns this rank's leftovers."""
         format = UpdatedWeights(self._ensure(snapshot, self._copy_weights))
         if format != self._staged.format:
             staged, runner = replace(self.rank.checkpoint, format=format), self.rank.runner
-            check_weights(self.rank.config, staged, runner.decoder, runner.device)
+            self._leftovers = check_weights(self.rank.config, staged, runner.decoder, runner.device)
             self._staged = staged
+        return self._leftovers
 
     @torch.inference_mode()
     def load_staged(self) -> None:
@@ -93,17 +84,14 @@ class UpdateWorker:
     def forget_dead_ranks(self) -> None:
         self.store.remove_those_of_dead_ranks()
 
-    def join_trainer(self, init: InitInfo, first_rank: int) -> None:
-        self._receiver.join(init, first_rank + self._channel.rank)
-
-    def start_receiving(self) -> bool:
-        return self._receiver.start()
-
-    def receive(self, update: UpdateInfo) -> bool:
-        return self._receiver.receive(update)
-
-    def finish_receiving(self) -> str | None:
-        return self._receiver.finish(self._current)
+    def _is_intact(self) -> bool:
+        """Whether the running weights' files still hold them. Snapshots never change."""
+        if self._current is not self.rank.checkpoint:
+            return True
+        try:
+            return weight_version(self.rank.config, self._current) == self._first_version
+        except (OSError, StartupError):
+            return False
 
     def _copy_adapter(self, source: str, folder: Path) -> None:
         copying({path.name: path for path in adapter_files(locate_adapter(source))})(folder)
@@ -118,19 +106,8 @@ class UpdateWorker:
         fillers += [partial(self._fetch, snapshot.digest)] if self._fetch else []
         return self.store.ensure(snapshot.digest, fillers)
 
-    def _obey(self) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                method, arguments = self._channel.broadcast_object(("", ()))
-                self._channel.all_gather_object(self._attempt(method, arguments))
-
     def _attempt(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Its result, or its error, which names the user's files and not our copies."""
-        self.rank.runner.device.activate()
-        try:
-            return getattr(self, method)(*arguments)
-        except StartupError as error:
-            return StartupError(self.store.without_folders(str(error)))
-        except Exception as error:
-            logger.exception("%s failed", method)
-            return StartupError(f"{type(error).__name__}: {error}")
+        """Its error names the user's files, and not our copies."""
+        if isinstance(outcome := super()._attempt(method, arguments), StartupError):
+            return StartupError(self.store.without_folders(str(outcome)))
+        return outcome

@@ -3,6 +3,7 @@
 from msgspec import Struct, msgpack
 
 from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.kv_cache.block_pool import BlockMove
 from lockstep.engine.scheduling.step import Span
 
 
@@ -12,6 +13,18 @@ class ExecuteModel(Struct, tag=True, array_like=True):
     spans: list[Span]
     logit_rows: list[list[int]]  # groups of rows whose logits are wanted
     is_draft: bool = False  # whether the draft head runs it
+    moves: list[BlockMove] = []
+    # Earlier stages run ahead of the leader, so cannot get these from it by a collective.
+    tokens: list[int] | None = None
+    image_features: bytes = b""
+
+
+class StageBlocks(Struct, tag=True, array_like=True):
+    """Copy blocks out of the cache to be sent to another replica, or else in, once received."""
+
+    is_outgoing: bool
+    blocks: list[list[int]]  # for each pool. A received one that is not wanted has `NO_BLOCK`
+    moves: list[BlockMove]
 
 
 class LoadWeights(Struct, tag=True, array_like=True):
@@ -22,7 +35,7 @@ class Shutdown(Struct, tag=True, array_like=True):
     """Leave the group."""
 
 
-Command = ExecuteModel | LoadWeights | Shutdown
+Command = ExecuteModel | StageBlocks | LoadWeights | Shutdown
 
 _DECODER = msgpack.Decoder(Command)
 

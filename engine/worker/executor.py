@@ -26,6 +26,7 @@ from lockstep.engine.sampling.sampler import Masks, Sampler
 from lockstep.engine.scheduling.step import BeamOutput, Chunk, Step
 from lockstep.engine.worker.commands import ExecuteModel, send_command
 from lockstep.engine.worker.drafting import run_draft_model
+from lockstep.engine.worker.earlier_stages import EarlierStages
 from lockstep.engine.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
@@ -88,10 +89,19 @@ class Executor:
         """Warm-up does not isolate failures: it has no requests, so any failure is the engine's."""
         self.runner = runner
         self.sampler = sampler
-        self._channel = channel
+        self._channel, self._earlier = channel, None
+        if channel.size > (stage_size := runner.decoder.shard.size):
+            self._channel = channel.with_ranks(range(stage_size))
+            self._earlier = EarlierStages(channel, stage_size)
         self._draft_runner = draft_runner
         self._isolates_failures = isolates_failures
         self._isolated = _isolated if isolates_failures else nullcontext
+
+    def send_ahead(self, step: Step) -> None:
+        """Let earlier stages begin, unless a drafter has yet to find some of the tokens."""
+        if self._earlier and not _has_drafter(step):
+            drafts = {it.request.id: list(it.draft.tokens) for it in step if it.draft}
+            self._earlier.send(step, drafts, _image_features(step))
 
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
@@ -124,7 +134,7 @@ class Executor:
 
         draws = [draw for _, draw in sampled]
         masks = self.sampler.begin_masks(draws)
-        command = ExecuteModel([chunk.span for chunk in step], logit_rows)
+        command = ExecuteModel([chunk.span for chunk in step], logit_rows, moves=step.moves)
         send_command(self._channel, command)
 
         groups = self.runner.run(command, self.sampler.table.history, _image_features(step))
@@ -171,6 +181,10 @@ class Executor:
                 if draft.tokens:
                     place.copy_(device.upload(draft.tokens))
                 copies[chunk.request.id] = device.download(place.clone())
+        if self._earlier and _has_drafter(step):
+            device.fence()()
+            drafts = {request_id: each.tolist() for request_id, each in copies.items()}
+            self._earlier.send(step, drafts, _image_features(step))
         return copies
 
     def _choose(
@@ -217,6 +231,10 @@ def _compare(result: SamplerOutput, claimed: list[int], output: Output) -> None:
             raise result.why_no_token(row)
         output.prompt_tokens.append(Token(drawn))
         output.finish_reason = None if drawn == token else "stop"
+
+
+def _has_drafter(step: Step) -> bool:
+    return any(chunk.draft and chunk.draft.unread for chunk in step)
 
 
 def _image_features(step: Step) -> Tensor | None:

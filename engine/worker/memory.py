@@ -3,21 +3,27 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
-from lockstep.engine.config import EngineConfig
+from lockstep.engine.config import MAX_RANKS, EngineConfig
 from lockstep.engine.devices.host import Memory
+from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.spec import ModelSpec
+from lockstep.engine.families.stages import most_stages
 from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.spec import Pool
 from lockstep.engine.loading.precision import AS_STORED, Precision
 from lockstep.kernels.layout import BLOCK_TOKENS, blocks_for
 
+Config = TypeVar("Config", bound=EngineConfig)
+
 _CPU_CACHE_SHARE = 0.5  # of free memory: a host has other work, and a cache in time fills up
 _GPU_UTILIZATION = 0.9
 _GPU_HEADROOM_BYTES = 512 * 2**20  # never given to the cache, whatever share is allowed
 _GPU_OVERHEAD_BYTES = 2**30  # graphs, scratch memory and NCCL, until they can be measured
-_LARGEST_SUGGESTED_SIZE = 64
+_USUAL_GPUS_PER_NODE = 8
+_MOST_HOST_BLOCKS = 2**22
 _LEAST_USEFUL_CACHE_TOKENS = 2048
 
 
@@ -72,42 +78,85 @@ def cache_blocks(
     return bisect_right(useful, room, key=lambda blocks: footprint.cache_bytes(layout, blocks))
 
 
-def require_fit_on_gpu(
-    config: EngineConfig, spec: ModelSpec, memory: Memory, precision: Precision = AS_STORED
-) -> None:
-    """Refuse, before minutes go on loading it, a model that could not run."""
-    allowance = _allowance(config, memory, weights_bytes=0)
-    tokens = config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
+def host_blocks(config: EngineConfig, footprint: Footprint, layout: CacheLayout, free: int) -> int:
+    """The size of the first pool's host tier. `free` is what this rank may take of the host."""
+    room = (config.kv_offloading_size or 0) * 2**30 / config.world_size
+    if room > free:
+        raise StartupError(
+            f"--kv-offloading-size gives each rank {readable(room)}, but its share of the host "
+            f"has {readable(max(free, 0))} free"
+        )
+    sizes = range(1, _MOST_HOST_BLOCKS + 1) if room else range(0)
+    return bisect_right(sizes, room, key=lambda blocks: footprint.cache_bytes(layout, blocks))
 
+
+def gpu_needs(
+    config: EngineConfig, spec: ModelSpec, precision: Precision = AS_STORED
+) -> tuple[int, int, int]:
+    """What the fullest rank needs for weights, for the least useful cache, and for a step."""
     widest = max(each.used * each.inputs for each in spec.matrices())
     row_bytes = 2 * (4 * spec.hidden_size + widest)
     logit_bytes = 3 * 4 * config.max_num_seqs * spec.vocabulary_size
     step_bytes = _GPU_OVERHEAD_BYTES + config.step_tokens * row_bytes + logit_bytes
 
-    def needs(rank: int, size: int) -> tuple[int, int, int]:
-        shard = precision.shard(spec, rank, size)
-        cached = spec.cached_bytes(tokens, shard, is_8_bit=config.kv_cache_dtype != "auto")
+    def needs(shard: Shard) -> tuple[int, int, int]:
+        is_8_bit = config.kv_cache_dtype != "auto"
+        cached = spec.cached_bytes(_least_cached_tokens(config), shard, is_8_bit=is_8_bit)
         return precision.weight_bytes(spec, shard), int(cached), step_bytes
 
-    def fits(size: int) -> bool:
-        return all(sum(needs(rank, size)) <= allowance for rank in range(size))
+    # A stage's first rank has the widest share.
+    return max((needs(it) for it in precision.shards(spec, config) if not it.rank), key=sum)
 
-    if fits(size := config.tensor_parallel_size):
+
+def smallest_layout(
+    config: Config, spec: ModelSpec, memory: Memory, precision: Precision, gpus_per_node: int
+) -> Config | None:
+    """The fewest GPUs that hold the model: some of one node, or else a stage on each of several."""
+    layouts = [(size, 1) for size in range(1, gpus_per_node + 1)]
+    most = min(most_stages(spec), MAX_RANKS // gpus_per_node)
+    layouts += [(gpus_per_node, stages) for stages in range(2, most + 1)]
+    for size, stages in layouts:
+        sizes = {"tensor_parallel_size": size, "pipeline_parallel_size": stages}
+        candidate = config.model_copy(update=sizes)
+        if sum(gpu_needs(candidate, spec, precision)) <= _allowance(candidate, memory, 0):
+            return candidate
+    return None
+
+
+def layout_flags(config: EngineConfig) -> str:
+    stages = config.pipeline_parallel_size
+    return f"--tp {config.tensor_parallel_size}" + f" --pp {stages}" * (stages > 1)
+
+
+def require_fit_on_gpu(
+    config: EngineConfig,
+    spec: ModelSpec,
+    memory: Memory,
+    precision: Precision = AS_STORED,
+    gpus_per_node: int = _USUAL_GPUS_PER_NODE,
+) -> None:
+    """Refuse, before minutes go on loading it, a model that could not run."""
+    allowance, needs = _allowance(config, memory, 0), gpu_needs(config, spec, precision)
+    if sum(needs) <= allowance:
         return
-    weights, cache, step = map(readable, max((needs(rank, size) for rank in range(size)), key=sum))
-    enough = next(filter(fits, range(size + 1, _LARGEST_SUGGESTED_SIZE + 1)), None)
+    weights, cache, step = map(readable, needs)
+    enough = smallest_layout(config, spec, memory, precision, gpus_per_node)
     is_busy = memory.free_bytes < 0.8 * memory.total_bytes
     note = f" (other programs leave only {readable(memory.free_bytes)} free)" if is_busy else ""
     raise StartupError(
-        f"at --tp {size}, each GPU needs {weights} for weights, {cache} to cache {tokens} tokens "
-        f"and about {step} for a step, but may use {readable(max(allowance, 0))} of its "
-        f"{readable(memory.total_bytes)}{note}: "
+        f"at {layout_flags(config)}, each GPU needs {weights} for weights, {cache} to cache "
+        f"{_least_cached_tokens(config)} tokens and about {step} for a step, but may use "
+        f"{readable(max(allowance, 0))} of its {readable(memory.total_bytes)}{note}: "
         + (
-            f"the smallest size that fits is --tp {enough}"
+            f"the smallest size that fits is {layout_flags(enough)}"
             if enough
-            else "no --tp is enough; try a lower --max-model-len"
+            else "no --tp or --pp is enough; try a lower --max-model-len"
         )
     )
+
+
+def _least_cached_tokens(config: EngineConfig) -> int:
+    return config.kv_cache_tokens or config.max_model_len or _LEAST_USEFUL_CACHE_TOKENS
 
 
 def _allowance(config: EngineConfig, memory: Memory, weights_bytes: int) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lockstep.engine.config import MOST_SPECULATIVE_ROWS, EngineConfig
 from lockstep.engine.devices.device import Device
+from lockstep.engine.distributed.stage_links import StageLinks
 from lockstep.engine.kv_cache.layout import PoolSizes
 from lockstep.engine.kv_cache.spec import FULL, STATE, Pool
 from lockstep.engine.model.activations import Activations
@@ -50,11 +51,17 @@ class ModelRunner:
     token_lead = 0  # how far a row's token is ahead of its position
 
     def __init__(
-        self, decoder: Decoder, device: Device, config: EngineConfig, context: int
+        self,
+        decoder: Decoder,
+        device: Device,
+        config: EngineConfig,
+        context: int,
+        links: StageLinks | None = None,
     ) -> None:
         kernels, tokens = decoder.kernels, config.step_tokens
         self.decoder = decoder
         self.device = device
+        self._links, self._stage = links, decoder.shard.stage
         self.after_forward: Callable[[Activations, Tensor, Tensor], None] | None = None
         """Given every row's buffers, and the rows' blocks and positions."""
         self.max_rows = tokens
@@ -67,7 +74,7 @@ class ModelRunner:
         self._activations = Activations.allocate(decoder.buffers, decoder.shard, kernels, tokens)
         self._row_inputs = RowInputBuffers(decoder, device, tokens)
         self.adapters = Adapters(decoder, device, tokens)
-        outputs = 0 if decoder.pooler else decoder.outputs.total
+        outputs = decoder.outputs.total if self._stage.is_last and not decoder.pooler else 0
         self._logits = kernels.empty(self.max_logit_rows, outputs, dtype=torch.float32)
         captures = decoder.group.can_be_captured_by(kernels) and not config.enforce_eager
         sizes = kernels.capture_sizes if captures else ()
@@ -127,11 +134,12 @@ class ModelRunner:
     ) -> Iterator[Tensor]:
         """Yield each group's logits, valid on the leader until the next. Ask for them all.
 
-        A model that pools yields the rows' final states instead.
+        A model that pools yields the rows' final states instead, and an earlier stage, nothing.
 
         Tokens come from the leader's `history`, `[slots, positions]`, where the sampler left
         them, so a step can be planned before its inputs are known.
         """
+        self.cache.move(command.moves)
         slots: list[int] = []
         positions: list[int] = []
         starts = [0]
@@ -153,13 +161,12 @@ class ModelRunner:
             places += self._state_blocks(command.spans, padding)
         inputs[1 : 1 + len(places)] = self.device.upload(places)
         self._row_inputs.fill(command.spans, padding)
-        tokens = inputs[0, :count]  # padding keeps old tokens: any will do
-        if history is not None:
-            tokens.copy_(history[:, self.token_lead :][inputs[1, :count], inputs[2, :count]])
-        self.decoder.group.broadcast(tokens)
+        self._fill_tokens(inputs[:, :count], command, history)
         self._before_forward(count, padding)
         self.adapters.begin_step(command.spans, padding)
         logit_rows, has_adapters = command.logit_rows, bool(self.adapters.of_rows)
+        if command.image_features:
+            image_features = self._row_inputs.unpack_features(command.image_features)
         if size:
             if is_mixed:  # the sequences that it has room for, past these, are empty
                 captured = self._starts[: size + 1]
@@ -188,18 +195,35 @@ class ModelRunner:
                 self.decoder.forward(*step, self.device.upload(wanted))
                 logit_rows = [list(range(len(rows))) for rows in logit_rows]
         self._after_forward(count, padding, logit_rows)
+        if not self._stage.is_last:
+            return
         for rows, asked in zip(logit_rows, command.logit_rows, strict=True):
             adapters = [self.adapters.of_rows[row] for row in asked] if has_adapters else None
             yield self._compute_logits(rows, self.device.upload(adapters) if adapters else None)
 
     @property
     def _needs_every_row(self) -> bool:
-        return self.after_forward is not None
+        return self.after_forward is not None or not self._stage.is_last
+
+    def _fill_tokens(self, inputs: Tensor, command: ExecuteModel, history: Tensor | None) -> None:
+        """Rows that pad the step keep old tokens: any will do."""
+        tokens, slots, positions = inputs[:3]
+        if command.tokens is not None:
+            tokens.copy_(self.device.upload(command.tokens))
+            return
+        if history is not None:
+            tokens.copy_(history[:, self.token_lead :][slots, positions])
+        self.decoder.group.broadcast(tokens)
 
     def _before_forward(self, count: int, padding: int) -> None:
-        pass
+        if self._links and not self._stage.is_first:
+            x = self._activations.first(count + padding)
+            self._links.receive(self.decoder.passed_on(x), count)
 
     def _after_forward(self, count: int, padding: int, logit_rows: list[list[int]]) -> None:
+        if self._links and not self._stage.is_last:
+            x = self._activations.first(count + padding)
+            self._links.send(self.decoder.passed_on(x), count)
         if self.after_forward:
             slots, positions = self._inputs[1:3, :count]
             blocks = self.cache.tables[FULL][slots, positions // BLOCK_TOKENS]
@@ -225,14 +249,9 @@ class ModelRunner:
         return logits
 
     def _add_blocks(self, span: Span) -> None:
-        """Call in the spans' order: a later span may be given the block that this one copies."""
-        for (pool, table), (first, blocks, copied) in zip(
-            self.cache.tables.items(), span.tables, strict=False
-        ):
+        for table, (first, blocks) in zip(self.cache.tables.values(), span.tables, strict=False):
             if blocks:
                 table[span.slot, first : first + len(blocks)] = self.device.upload(blocks)
-            if copied is not None:
-                self.cache.copy_block(pool, copied, blocks[span.start // BLOCK_TOKENS - first])
 
     def _state_blocks(self, spans: list[Span], padding: int) -> list[list[int]]:
         """Each row's source and target. Warm-up's spans have none, and keep no state."""

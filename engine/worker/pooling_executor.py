@@ -31,21 +31,22 @@ class _PoolingInFlight(StepInFlight):
 class PoolingExecutor(Executor):
     @torch.inference_mode()
     def launch(self, step: Step) -> StepInFlight:
-        device, pooler = self.runner.device, self.runner.decoder.pooler
-        assert pooler
+        device, pooler = self.runner.device, self.runner.decoder.pooler  # if in the last stage
         flight = _PoolingInFlight([Output(chunk.request.id) for chunk in step])
         ended, rows, lengths, end = [], list[int](), [], 0
         for chunk, output in zip(step, flight.outputs, strict=True):
             if chunk.initial_tokens is not None:
                 self._fill_history(chunk.span.slot, chunk.initial_tokens)
             start, end = end, end + chunk.span.length
-            if chunk.samples:
+            if pooler and chunk.samples:
                 rows += (own := pooler.rows(start, end))
                 ended.append(output)
                 lengths.append(len(own))
-        command = ExecuteModel([chunk.span for chunk in step], [rows] if rows else [])
+        spans = [chunk.span for chunk in step]
+        command = ExecuteModel(spans, [rows] if rows else [], moves=step.moves)
         send_command(self._channel, command)
         for states in self.runner.run(command, self.sampler.table.history):
+            assert pooler
             vectors = device.download(pooler(states, device.upload(lengths, torch.int64)))
             flight.pooled = list(zip(ended, vectors, strict=True))
         flight.await_device = device.fence()
@@ -53,4 +54,4 @@ class PoolingExecutor(Executor):
 
 
 def executor_for(runner: ModelRunner) -> type[Executor]:
-    return PoolingExecutor if runner.decoder.pooler else Executor
+    return PoolingExecutor if runner.decoder.spec.pooling else Executor

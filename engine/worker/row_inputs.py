@@ -44,10 +44,16 @@ class RowInputBuffers:
             return replace(batch, last_keys=last_keys), RowInputs(token_types=types)
         return replace(batch, rope_positions=rope_positions), NO_ROW_INPUTS
 
+    def unpack_features(self, content: bytes) -> Tensor:
+        spec, dtype = self._decoder.spec, self._decoder.kernels.activation_type
+        assert spec.vision
+        features = torch.frombuffer(bytearray(content), dtype=dtype)
+        return features.view(len(spec.vision.projectors), -1, spec.hidden_size)
+
     def with_images(
         self, batch: Batch, spans: list[Span], features: Tensor | None
     ) -> tuple[Batch, RowInputs]:
-        """Only the leader has the `features`, which all ranks then get."""
+        """Only a stage's first rank has the `features`, which the others then get."""
         decoder, upload, vision = self._decoder, self._device.upload, self._decoder.spec.vision
         assert vision
         is_image, last_keys, places = map(np.concatenate, zip(*map(_layout, spans), strict=True))

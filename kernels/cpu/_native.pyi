@@ -44,6 +44,7 @@ class Program:
     def route(
         self, scores: Tensor, router: Router, experts: Tensor, weights: Tensor, /
     ) -> None: ...
+    def keep_experts(self, experts: Tensor, first: int, count: int, /) -> None: ...
     def expert_linear(
         self,
         x: Tensor,

@@ -139,6 +139,11 @@ class CpuKernels(Kernels):
         with self._program() as program:
             program.route(scores, router, routing.experts, routing.weights)
 
+    def keep_experts(self, routing: Routing, kept: range) -> Routing:
+        with self._program() as program:
+            program.keep_experts(routing.experts, kept.start, len(kept))
+        return replace(routing, is_partial=True)
+
     def expert_linear(
         self,
         x: Tensor,

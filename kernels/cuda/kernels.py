@@ -183,6 +183,8 @@ class TritonKernels(Kernels):
         assert routing.groups is not None
         epilogue = Epilogue("gate" if gated else "store", activation)
         self._multiply(x, weights, epilogue, out, routing)
+        if routing.is_partial:
+            out.masked_fill_(routing.experts.view(-1, 1) == len(weights.data), 0)
 
     def sum_experts(self, results: Tensor, routing: Routing, out: Tensor, adds: bool) -> None:
         self.launch(experts.sum_experts(results, routing, out, adds))

@@ -31,7 +31,7 @@ def place(ray, size):
 
     config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
     group = ray.util.placement_group(group_bundles(config), group_strategy(config, "auto"))
-    actors = place_ranks(group.id.hex(), group)
+    actors = place_ranks(group.id.hex(), group, size)
     endpoint = ray.get(actors[0].listen.remote())
     calls = [
         actor.__ray_call__.remote(meet_and_pool, n, endpoint) for n, actor in enumerate(actors)

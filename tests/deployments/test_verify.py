@@ -107,6 +107,16 @@ def test_the_command_checks_a_batch_and_names_what_was_altered(fast_server, tmp_
         main(["verify", str(source), str(sink), fast_server.url])
     assert sorted(capsys.readouterr().out.splitlines()) == [
         "bare: asked again, the model gives another answer",
-        "chat: choice 0 has a text that its tokens do not spell",
+        "chat: choice 0 has a text or a finish reason that its tokens do not give",
         "ids: choice 1 differs at token 4",
     ]
+
+
+def test_what_else_a_reply_claims_is_checked_too(fast_server):
+    reply = answer(fast_server, request := BODIES["plain"] | {"seed": 5})
+    tokens, reason = (reply["choices"][0][name] for name in ("token_ids", "finish_reason"))
+    claims = {"finish_reason": reason, "choices": 1, "weight_version": reply["weight_version"]}
+    assert verdict(fast_server, request, tokens, **claims)["verified"]
+    assert not verdict(fast_server, request, tokens, finish_reason="abort")["verified"]
+    for wrong, cause in ({"choices": 2}, "1 choices"), ({"weight_version": "old"}, "weights old"):
+        assert cause in verdict(fast_server, request, tokens, **wrong)["error"]["message"]

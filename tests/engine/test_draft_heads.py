@@ -165,6 +165,8 @@ def test_a_head_drafts_what_its_definition_gives_and_changes_no_bit(name, ranks,
     with driving(tmp_path) as driver:
         (plain,) = driver.run(probe())
     settings |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": 24}
+    if name in ("qwen3_5_text", "speculators"):
+        settings |= {"pipeline_parallel_size": 2}
     with driving(tmp_path, num_speculative_tokens=DRAFT_TOKENS, **settings) as driver:
         token_count = driver.engine.executor.sampler.tokenizer.token_count
         is_recurrent = name in ("qwen3_5_text", "nemotron_h")  # its snapshot is short of the end

@@ -56,6 +56,8 @@ def test_matches_transformers_and_is_the_same_in_any_chunks_on_three_ranks(line)
             outputs += driver.run(asked)
         assert errors(oracle, PARTS, asked, outputs[-1]).max() < 2e-4
     assert outputs[2] == outputs[0]
+    with driving(checkpoint.folder, tensor_parallel_size=2, pipeline_parallel_size=2) as driver:
+        assert driver.run(asked) == outputs[:1]
 
 
 def test_neighbours_prefix_hits_preemption_drafts_and_resuming_change_no_bit(line):

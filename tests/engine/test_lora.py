@@ -174,12 +174,12 @@ def test_adapted_experts_are_exact_over_ranks(line, tmp_path):
     write_line(line, tmp_path / "base")
     model, results = random_line(line), []
     adapters = {"all": (tmp_path / "a", write_adapter(model, tmp_path / "a", **targets_of(model)))}
-    for size, kinds in (1, ["all"]), (3, [None, "all"]):
-        with serving(
-            tmp_path / "base", adapters, tensor_parallel_size=size, max_model_len=128
-        ) as driver:
+    whole = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "enable_expert_parallel": True}
+    for layout in {}, {"tensor_parallel_size": 3}, whole:
+        kinds = [None, "all"] if layout else ["all"]
+        with serving(tmp_path / "base", adapters, max_model_len=128, **layout) as driver:
             results.append(driver.run(*(asking(driver, kind) for kind in kinds))[-1].tokens)
-    assert results[0] == results[1]
+    assert results[0] == results[1] == results[2]
 
 
 def without(*parts):

@@ -91,7 +91,7 @@ def test_scores_match_and_are_the_same_bits_on_any_ranks(kind, is_causal, tmp_pa
         scores = model.score(*zip(*pairs, strict=True))
         assert 0 < model.score(["tea"], [LONG])[0] < 1
     np.testing.assert_allclose(scores, oracle.predict(pairs), atol=1e-5)
-    with pooling(tmp_path, **DIVIDED) as model:
+    with pooling(tmp_path, pipeline_parallel_size=2, tensor_parallel_size=2) as model:
         assert model.score(*zip(*pairs, strict=True)) == scores
 
 

@@ -2,7 +2,7 @@
 
 import cProfile
 import random
-from collections import Counter
+from collections import Counter, deque
 from unittest import mock
 from zlib import crc32
 
@@ -39,16 +39,18 @@ def expected_reply(request):
 class Simulation:
     """Plans each step before the one before it is settled, as the engine does."""
 
-    def __init__(self, blocks=64, pools=("full",), context=None, drafts=0, **settings):
+    def __init__(
+        self, blocks=64, pools=("full",), context=None, drafts=0, host_blocks=0, **settings
+    ):
         self.config, context = (
             EngineConfig(model="toy", **settings),
             context or blocks * BLOCK_TOKENS,
         )
         layout = CacheLayout(pools, context, self.config.max_num_seqs, self.config.step_tokens)
         limits = ModelLimits(VOCABULARY, context, frozenset([END]))
-        self.scheduler = Scheduler(self.config, limits, KVCacheManager(layout, blocks))
+        self.scheduler = Scheduler(self.config, limits, KVCacheManager(layout, blocks, host_blocks))
         self.outputs, self.steps, self._drafts = {}, [], drafts
-        self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, []
+        self._cache, self._tables, self._history, self._unsettled = {}, {}, {}, deque()
         self._paged = [pool for pool in self.scheduler.cache.pools if pool != "state"]
         self._states = {}
 
@@ -64,22 +66,33 @@ class Simulation:
             self._settle()
         step = self.scheduler.plan()
         assert step.tokens <= self.config.step_tokens
-        step = Step([self._with_draft(chunk) for chunk in step])
+        chunks = [self._with_draft(chunk) for chunk in step]
+        step = Step(chunks, step.moves + self.scheduler.cache.take_moves())
         self.steps.append(step.chunks)
-        self._settle()
+        self._settle(in_flight=self.config.pipeline_parallel_size - 1)
+        for move in step.moves:
+            self._move(*move)
         for chunk in step:
             self._write(chunk)
         self._carry_states(step)
-        self._unsettled = [(chunk, self._read(chunk)) for chunk in step]
+        self._unsettled.append([(chunk, self._read(chunk)) for chunk in step])
         self._audit()
 
-    def _settle(self):
-        for chunk, output in self._unsettled:
-            if self.scheduler.settle(chunk, output):
-                assert not self.outputs[output.request_id].is_last
-                self.outputs[output.request_id].extend(output)
-                self.outputs[output.request_id].cached_tokens = output.cached_tokens
-        self._unsettled = []
+    def _settle(self, in_flight=0):
+        while len(self._unsettled) > in_flight:
+            for chunk, output in self._unsettled.popleft():
+                if self.scheduler.settle(chunk, output):
+                    assert not self.outputs[output.request_id].is_last
+                    self.outputs[output.request_id].extend(output)
+                    self.outputs[output.request_id].cached_tokens = output.cached_tokens
+
+    def _move(self, kind, pool, source, target):
+        source = ("host", source) if kind == "restore" else source
+        target = ("host", target) if kind == "offload" else target
+        if pool == "state":
+            self._states[target] = self._states[source]
+        for at in range(BLOCK_TOKENS) if pool != "state" else ():
+            self._cache[pool, target, at] = self._cache[pool, source, at]
 
     def _with_draft(self, chunk):
         """Its tokens are right three times in four."""
@@ -107,6 +120,9 @@ class Simulation:
             self._history[slot] = list(chunk.initial_tokens)
         if chunk.draft:
             self._history[slot][stop - chunk.draft.length :] = chunk.draft.tokens
+        if self.config.pipeline_parallel_size > 1:
+            drafted = chunk.draft.tokens if chunk.draft else []
+            assert [*chunk.tokens, *drafted] == self._history[slot][start:stop]
         for pool, update in zip(self._paged, updates, strict=True):
             self._tables.setdefault((pool, slot), {}).update(enumerate(update.blocks, update.first))
             for position in range(start, stop):
@@ -167,6 +183,8 @@ def test_any_traffic_gets_the_replies_that_it_would_get_alone(seed):
         blocks=rng.choice([8, 12, 40]),
         pools=POOLS[seed % len(POOLS)],
         drafts=rng.choice([0, 0, 3]),
+        host_blocks=[0, 3, 50][seed % 3],
+        pipeline_parallel_size=[1, 1, 2, 5][seed % 4],
         max_num_seqs=rng.choice([1, 3, 16]),
         max_num_batched_tokens=rng.choice([1, 7, 32, 512]),
         enable_prefix_caching=rng.random() < 0.8,

@@ -106,6 +106,7 @@ def watching(model, **settings):
             )
         ),
         ("lookup and draft", {"tensor_parallel_size": 2}),
+        ("lookup and draft", {"pipeline_parallel_size": 2}),
     ],
     ids=str,
 )

@@ -10,7 +10,7 @@ import torch
 
 from lockstep.engine.devices import requirements
 from lockstep.engine.devices.device import Gpu
-from lockstep.engine.distributed import torch_group as distributed
+from lockstep.engine.distributed import world as distributed
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.errors import StartupError
 from lockstep.engine.sampling.sampler import Sampler
@@ -174,5 +174,5 @@ def test_nccl_uses_exactly_the_interface_that_reaches_the_leader(
     for name in ("dist", "TCPStore", "FileStore"):
         monkeypatch.setattr(distributed, name, mock.Mock(**{"return_value.port": 1}))
     with mock.patch.dict(os.environ, given, clear=True):
-        distributed.DistributedGroup(Channel(leader_host=leader), torch.device("cuda", 0), 1)
+        distributed.join_world(Channel(leader_host=leader), torch.device("cuda", 0), 1)
         assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == expected

@@ -57,7 +57,9 @@ def update(driver, folder, state=None):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"tensor_parallel_size": 2, "quantization": "int8"}], ids=str
+    "settings",
+    [{}, {"tensor_parallel_size": 2, "quantization": "int8"}, {"pipeline_parallel_size": 2}],
+    ids=str,
 )
 def test_afterwards_the_bits_and_the_version_are_a_fresh_start_s(
     tiny_model, trained, tmp_path, settings
@@ -281,3 +283,29 @@ def test_nccl_s_id_is_read_from_a_pickled_structure_without_loading_it():
     content = bytes(range(128))
     pickled = pickle.dumps(UniqueId.from_buffer_copy(content))
     assert unique_id_in(pickled.replace(b"UniqueId", b"Imported")) == content
+
+
+def test_tensors_are_not_kept_from_files_that_have_been_overwritten(tiny_model, trained, tmp_path):
+    served = shutil.copytree(tiny_model, tmp_path / "served")
+    norm = {
+        "model.norm.weight": load_file(served / "model.safetensors")["model.norm.weight"].clone()
+    }
+    with updatable(served) as driver:
+        before = bits(driver)
+        (served / "model.safetensors").unlink()
+        shutil.copy(trained / "model.safetensors", served)
+        with pytest.raises(StartupError, match=r"not sent, and the files .* have changed"):
+            broadcast(driver, norm)
+        assert bits(driver) == before
+
+
+def test_one_update_at_a_time(driver):
+    driver.updates.claim("first")
+    with pytest.raises(StartupError, match="another update"):
+        driver.updates.claim("second")
+    driver.updates.release("second")
+    with pytest.raises(StartupError, match="another update"):
+        driver.updates.claim("third")
+    driver.updates.release("first")
+    driver.updates.claim("second")
+    driver.updates.release("second")

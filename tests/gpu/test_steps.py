@@ -140,25 +140,24 @@ class Recorder(TorchDispatchMode):
             self.copies += [result.nbytes] if result.is_floating_point() else []
         return result
 
-    def all_gather(self, whole, mine):
+    def all_gather(self, whole, mine, group):
         assert whole.is_contiguous() and mine.is_contiguous()
         assert mine._base is whole._base  # in place
         self.calls.append(("all_gather", whole.nbytes))
 
-    def gather(self, mine, parts, dst):
+    def gather(self, mine, parts, dst, group):
         assert mine.is_contiguous() and dst == 0
         self.calls.append(("gather", mine.nbytes))
 
-    def all_reduce(self, buffer):
+    def all_reduce(self, buffer, group):
         self.calls.append(("all_reduce", buffer.nbytes))
 
-    def broadcast(self, vector, src):
+    def broadcast(self, vector, src, group):
         self.calls.append(("broadcast", vector.nbytes))
 
 
 def collectives(monkeypatch, rank, size, rows, shape="8b", **settings):
-    recorder, group = Recorder(), object.__new__(distributed.DistributedGroup)
-    group.rank, group.size = rank, size
+    recorder, group = Recorder(), distributed.DistributedGroup(range(size), rank, "NCCL")
     monkeypatch.setattr(distributed, "dist", recorder)
     monkeypatch.setattr(distributed, "_all_gather", recorder.all_gather)
     engine = TracedEngine(shape, None, rank, group, layers=2, tensor_parallel_size=size, **settings)

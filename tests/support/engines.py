@@ -16,6 +16,7 @@ class Driver:
     engine: Engine
     deliveries: SimpleQueue
     updates: object = None
+    leader: object = None
 
     def run(self, *requests):
         """Each request's outputs, joined."""
@@ -40,7 +41,7 @@ class Driver:
 def driving(model, **settings):
     deliveries, settings = SimpleQueue(), {"device": "cpu"} | settings
     with updatable_engine(EngineConfig(model=str(model), **settings), deliveries.put) as started:
-        yield Driver(started.engine, deliveries, started.updates)
+        yield Driver(started.engine, deliveries, started.updates, started.leader)
 
 
 def request(prompt, **settings):

@@ -106,6 +106,11 @@ async def _check(call: Call, reply: Any, default_model: str, send: Send) -> str:
         call = call.model_copy(update={"body": {"model": default_model} | call.body | seed})
         if not _can_be_prefilled(call.body, reply):
             again = await _ask(call, send)
+            if (then := reply.get("weight_version")) not in (
+                None,
+                now := again.get("weight_version"),
+            ):
+                raise _MismatchError(f"it has the weights {error_text(then)}, and the server {now}")
             if _substance(again) != _substance(reply):
                 raise _MismatchError("asked again, the model gives another answer")
             return "repeated"
@@ -116,12 +121,15 @@ async def _check(call: Call, reply: Any, default_model: str, send: Send) -> str:
                 "token_ids": choice["token_ids"],
                 "index": index,
                 "text": text or "",
+                "finish_reason": choice["finish_reason"],
+                "choices": len(reply["choices"]),
+                "weight_version": reply.get("weight_version"),
             }
             verdict = await _ask(call.model_copy(update={"url": VERIFY_ROUTE, "body": body}), send)
             if not verdict["verified"]:
                 at = verdict["first_mismatch"]
                 how = (
-                    "has a text that its tokens do not spell"
+                    "has a text or a finish reason that its tokens do not give"
                     if at is None
                     else f"differs at token {at}"
                 )
@@ -137,6 +145,7 @@ def _can_be_prefilled(body: Json, reply: Json) -> bool:
     is_picked = any(map(body.get, ("echo", "best_of", "use_beam_search", "num_beams")))
     messages = [choice.get("message", {}) for choice in choices or ()]
     has_more = any(each.get("tool_calls") or each.get("reasoning") for each in messages)
+    has_more |= any(choice.get("logprobs") for choice in choices or ())
     return bool(
         choices and all("token_ids" in it for it in choices) and not (is_picked or has_more)
     )
@@ -159,5 +168,5 @@ def _substance(reply: Json) -> Any:
         message = choice.get("message", {})
         calls = [call["function"] for call in message.get("tool_calls", ())]
         texts = choice.get("text"), message.get("content"), message.get("reasoning")
-        said.append((texts, calls, choice.get("token_ids")))
+        said.append((texts, calls, *map(choice.get, ("token_ids", "finish_reason", "logprobs"))))
     return said

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from lockstep.deployments.frontend.catalog import Caller
 from lockstep.deployments.frontend.errors import naming_the_field
+from lockstep.deployments.frontend.generation import weight_label
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.pacing import offload
 from lockstep.deployments.protocols.body import Body, Json
@@ -27,6 +28,9 @@ class VerifyBody(Body):
     token_ids: list[TokenId] = Field(max_length=2**21, fail_fast=True)
     index: int = Field(0, ge=0, description="of the choice")
     text: str | None = Field(None, description="its text or content, which the tokens must spell")
+    finish_reason: str | None = Field(None, description="that the tokens must end with")
+    choices: int | None = Field(None, description="how many the request must have")
+    weight_version: str | None = Field(None, description="that the server must still have")
 
     async def answer(self, caller: Caller) -> Json:
         if not isinstance(self.request, dict):
@@ -34,6 +38,7 @@ class VerifyBody(Body):
         body = await offload(self._parsed_request, True)
         model = await caller.model(body.model)
         request, text_of = await self._request_in(model, body)
+        self._require_version(caller.router(body.model).replicas.serving.weight_version, request)
         model.limits.check_ids(self.token_ids, "token_ids")
         is_long = len(self.token_ids) > _INLINE_TOKENS
         reply = await offload(lambda: _as_reply(self.token_ids, request, model), is_long)
@@ -43,7 +48,17 @@ class VerifyBody(Body):
         spells_text = self.text is None or self.text == await offload(
             lambda: text_of(reply), is_long
         )
-        return {"verified": spells_text, "first_mismatch": None}
+        ends_alike = self.finish_reason in (None, reply.finish_reason)
+        return {"verified": spells_text and ends_alike, "first_mismatch": None}
+
+    def _require_version(self, of_weights: str, request: Request) -> None:
+        version = weight_label([of_weights], request.adapter)
+        if self.weight_version not in (None, version):
+            raise RequestError(
+                f"the reply was written with the weights {str(self.weight_version)[:100]}, "
+                f"and this server has {version}",
+                "weight_version",
+            )
 
     def _parsed_request(self) -> ChatBody | CompletionBody:
         with naming_the_field():
@@ -57,14 +72,16 @@ class VerifyBody(Body):
         if body.picks_best or (body.searches and body.width > 1):
             problem = "one prefill cannot verify a choice among several replies"
             raise RequestError(f"{body.width_field}: {problem}", body.width_field)
+        if self.text is not None and getattr(body, "echo", False):
+            raise RequestError("text cannot be checked under echo: give token_ids alone", "text")
         text_of: Callable[[Delta], str] = attrgetter("text")
         if isinstance(body, ChatBody):
             requests, prompt = await Chat.requests_of(model, body)
             text_of = lambda reply: prompt.parser().add(reply).content  # noqa: E731
         else:
             requests, _ = await Completion.requests_of(model, body)
-        if self.index >= len(requests):
-            raise RequestError(f"index: the request has {len(requests)} choices", "index")
+        if self.index >= len(requests) or self.choices not in (None, len(requests)):
+            raise RequestError(f"the request has {len(requests)} choices", "index")
         request = requests[self.index]
         if request.params.temperature and (
             "seed" not in body.model_fields_set or str(self.request["seed"]) == "-1"

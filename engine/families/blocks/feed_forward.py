@@ -81,10 +81,9 @@ class MoESpec(BlockSpec):
         return False
 
     def matrices(self, hidden_size: int, shard: Shard) -> list[MatrixShape]:
-        shapes = self.expert.matrices(self.latent.size if self.latent else hidden_size, shard)
-        shapes = [
-            each._replace(copies=self.experts, used=self.experts_per_token) for each in shapes
-        ]
+        held, part = shard.experts(self.experts)
+        shapes = self.expert.matrices(self.latent.size if self.latent else hidden_size, part)
+        shapes = [each._replace(copies=len(held), used=self.experts_per_token) for each in shapes]
         if latent := self.latent:
             shapes += [
                 MatrixShape(latent.down.name, latent.size, hidden_size),
@@ -95,9 +94,11 @@ class MoESpec(BlockSpec):
     def other_parameters(self, hidden_size: int, shard: Shard) -> int:
         router = self.router
         vectors = router.has_bias + bool(router.choice_bias) + bool(router.expert_scales)
-        each = hidden_size + vectors + self.expert.other_parameters(hidden_size, shard)
-        gains = router.norm.parameters(hidden_size) if router.norm else 0
-        return super().other_parameters(hidden_size, shard) + self.experts * each + gains
+        held, part = shard.experts(self.experts)
+        own = self.experts * (hidden_size + vectors)
+        own += len(held) * self.expert.other_parameters(hidden_size, part)
+        own += router.norm.parameters(hidden_size) if router.norm else 0
+        return super().other_parameters(hidden_size, shard) + own
 
 
 @dataclass(frozen=True, kw_only=True)

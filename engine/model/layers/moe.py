@@ -1,11 +1,12 @@
-"""A mixture of experts. Every rank routes, and has some of the columns of every expert."""
+"""A mixture of experts. Every rank routes, and has a part of every expert, or some whole ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from lockstep.engine.checkpoint.tensors import ALL
 from lockstep.engine.families.blocks.feed_forward import MoESpec
 from lockstep.engine.loading.loader import Part, WeightLoader
 from lockstep.engine.model.activations import Buffer
@@ -36,26 +37,48 @@ class MoE(Block):
             self.latent_inputs = Buffer("expert_inputs", latent.size)
             self.latent_sum = Buffer("expert_sum", columns)
             loader = loader.of_width(latent.size)
-        self.up = kernels.compact(loader.experts(spec.experts, partial(load_up, spec.expert)))
-        self.down = kernels.compact(loader.experts(spec.experts, partial(load_down, spec.expert)))
-        columns, width = shard.columns(spec.expert.size), shard.columns(loader.hidden_size).width
-        self.expanded = Buffer("expert_expanded", columns, rows_per_token=choices)
+        self.held, part = shard.experts(spec.experts)
+        self.columns = shard.columns(loader.hidden_size).mine if shard.has_whole_experts else ALL
+        width = part.columns(loader.hidden_size).width
         self.results = Buffer("expert_results", width, rows_per_token=choices)
+        if not self.held:
+            self.zeros = Buffer("no_expert_results", width, rows_per_token=choices)
+            return
+        self.up, self.down = (
+            kernels.compact(
+                replace(loader, shard=part).experts(self.held, partial(it, spec.expert))
+            )
+            for it in (load_up, load_down)
+        )
+        columns = part.columns(spec.expert.size)
+        self.expanded = Buffer("expert_expanded", columns, rows_per_token=choices)
 
     def forward(self, step: ForwardPass, cache: list[Tensor]) -> Branch:
-        kernels, x, expert, inputs = step.kernels, step.x, self.spec.expert, step.normed
-        routing, expanded = self._route(step), x.sharded(self.expanded)
-        if self.into_latent and self.latent_inputs:
-            kernels.linear(inputs, self.into_latent, inputs := x[self.latent_inputs])
-        is_gated = expert.gate is not None
-        kernels.expert_linear(inputs, self.up, routing, expanded.mine, expert.activation, is_gated)
-        step.group.all_gather(expanded)
-        kernels.expert_linear(expanded.whole, self.down, routing, x[self.results])
-        result = ExpertSum(x[self.results], routing)
+        x, routing = step.x, self._route(step)
+        if self.held:
+            self._run_experts(step, routing)
+        else:
+            step.kernels.norm(x[self.zeros], None, x[self.results])
+        if step.shard.has_whole_experts:
+            step.group.all_reduce(x[self.results])  # exact: for each choice, one rank has no zeros
+        result = ExpertSum(x[self.results][:, self.columns], routing)
         if not (self.out_of_latent and self.latent_sum):
             return result
         result.write(step, x.sharded(self.latent_sum).mine, adds=False)
         return Projection(x.sharded(self.latent_sum), self.out_of_latent)
+
+    def _run_experts(self, step: ForwardPass, routing: Routing) -> None:
+        kernels, x, expert, inputs = step.kernels, step.x, self.spec.expert, step.normed
+        if step.shard.has_whole_experts:
+            routing = kernels.keep_experts(routing, self.held)
+        routing = kernels.group_by_expert(routing, len(self.held))
+        if self.into_latent and self.latent_inputs:
+            kernels.linear(inputs, self.into_latent, inputs := x[self.latent_inputs])
+        expanded, is_gated = x.sharded(self.expanded), expert.gate is not None
+        kernels.expert_linear(inputs, self.up, routing, expanded.mine, expert.activation, is_gated)
+        if not step.shard.has_whole_experts:
+            step.group.all_gather(expanded)
+        kernels.expert_linear(expanded.whole, self.down, routing, x[self.results])
 
     def _route(self, step: ForwardPass) -> Routing:
         kernels, x, inputs = step.kernels, step.x, step.normed
@@ -64,7 +87,7 @@ class MoE(Block):
         kernels.linear(inputs, self.router_weights, x[self.scores])
         routing = Routing(x[self.chosen], x[self.weights])
         kernels.route(x[self.scores], routing, self.router)
-        return kernels.group_by_expert(routing, self.spec.experts)
+        return routing
 
     def _load_router(self, spec: MoESpec, loader: WeightLoader) -> None:
         router, count = spec.router, spec.experts

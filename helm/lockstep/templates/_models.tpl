@@ -14,7 +14,9 @@
   {{- end -}}
   {{- /* Not auto, since Serve may build the application before any GPU pod has joined. */ -}}
   {{- $_ := set $model "device" (empty $.Values.workers.gpusPerPod | ternary "cpu" "cuda") -}}
-  {{- $fits := le (int $model.tensor_parallel_size) $ranksPerPod -}}
+  {{- $widest := max $model.tensor_parallel_size $model.prefill_tp -}}
+  {{- $stages := $model.pipeline_parallel_size | default 1 | int -}}
+  {{- $fits := le (mul $widest $stages) $ranksPerPod -}}
   {{- $_ := set $model "span_nodes" ($fits | ternary "never" "allow") -}}
 
   {{- $name := $model.served_model_name | default $model.model -}}
@@ -27,12 +29,26 @@
     {{- fail (printf "%s: give either replicas or max_replicas, not both" $name) -}}
   {{- end -}}
   {{- range $key := list "min_replicas" "target_requests" "scale_up_delay" "scale_down_delay" -}}
-    {{- if and (hasKey $model $key) (not $model.max_replicas) -}}
+    {{- if and (hasKey $model $key) (not $model.max_replicas) (not (and $model.prefill_max_replicas (hasSuffix "_delay" $key))) -}}
       {{- fail (printf "%s: %s is for autoscaling, which needs max_replicas" $name $key) -}}
     {{- end -}}
   {{- end -}}
   {{- if gt (int $model.min_replicas) (int $model.max_replicas) -}}
     {{- fail (printf "%s: min_replicas is above max_replicas" $name) -}}
+  {{- end -}}
+  {{- if and (gt $stages 1) (gt $widest $ranksPerPod) -}}
+    {{- fail (printf "%s: a stage must fit in a pod: tensor_parallel_size %d, with more stages, would" $name $ranksPerPod) -}}
+  {{- end -}}
+  {{- range $key := list "prefill_max_replicas" "prefill_tp" "prefill_threshold" -}}
+    {{- if and (hasKey $model $key) (not $model.prefill_replicas) -}}
+      {{- fail (printf "%s: %s needs prefill_replicas" $name $key) -}}
+    {{- end -}}
+  {{- end -}}
+  {{- if and $model.prefill_max_replicas (gt (int $model.prefill_replicas) (int $model.prefill_max_replicas)) -}}
+    {{- fail (printf "%s: prefill_replicas is above prefill_max_replicas" $name) -}}
+  {{- end -}}
+  {{- if and (or $model.prefill_replicas $model.kv_offloading_size) (eq (toString $model.enable_prefix_caching) "false") -}}
+    {{- fail (printf "%s: prefill_replicas and kv_offloading_size need prefix caching" $name) -}}
   {{- end -}}
   {{- if and $.Values.workers.gpusPerPod (eq (toString $model.dtype) "float32") -}}
     {{- fail (printf "%s: GPUs need a dtype of 16 bits" $name) -}}
@@ -61,18 +77,36 @@ lockstep-{{ regexReplaceAll "[^A-Za-z0-9_.-]" $name "-" }}
 {{- if regexMatch "[^[:ascii:]]" $name }}{{ sha256sum $name | trunc 8 }}{{ end }}
 {{- end }}
 
+{{/* Each model's decoding groups, and any that prefill, as a JSON list. */}}
+{{- define "lockstep.pools" -}}
+{{- $pools := list -}}
+{{- range include "lockstep.models" . | fromJsonArray -}}
+  {{- $fewest := .replicas | default (dig "min_replicas" 1 .) -}}
+  {{- $own := list (dict "stageSize" .tensor_parallel_size "fewest" $fewest "most" (.max_replicas | default $fewest)) -}}
+  {{- if .prefill_replicas -}}
+    {{- $most := .prefill_max_replicas | default .prefill_replicas -}}
+    {{- $own = dict "stageSize" (.prefill_tp | default .tensor_parallel_size) "fewest" .prefill_replicas "most" $most "isPrefill" true | append $own -}}
+  {{- end -}}
+  {{- $stages := .pipeline_parallel_size | default 1 }}{{ $drain := .drain_timeout -}}
+  {{- range $own -}}
+    {{- $pools = merge . (dict "stages" $stages "size" (mul .stageSize $stages) "drain" $drain) | append $pools -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $pools -}}
+{{- end }}
+
 {{/* What the models need of the cluster, as JSON. */}}
 {{- define "lockstep.needs" -}}
 {{- $ranksPerPod := include "lockstep.ranksPerPod" . | int -}}
 {{- $fewest := 0.0 }}{{ $most := 0.0 }}{{ $drain := 0.0 -}}
-{{- range include "lockstep.models" . | fromJsonArray -}}
-  {{- $groupsPerPod := div $ranksPerPod .tensor_parallel_size -}}
-  {{- $podsPerGroup := divf .tensor_parallel_size $ranksPerPod -}}
+{{- range include "lockstep.pools" . | fromJsonArray -}}
+  {{- $groupsPerPod := div $ranksPerPod .size -}}
+  {{- $podsPerGroup := divf .size $ranksPerPod -}}
+  {{- if gt (int .stages) 1 }}{{ $podsPerGroup = divf .stages (div $ranksPerPod .stageSize) }}{{ end -}}
   {{- if $groupsPerPod }}{{ $podsPerGroup = divf 1 $groupsPerPod }}{{ end -}}
-  {{- $replicas := .replicas | default (dig "min_replicas" 1 .) -}}
-  {{- $fewest = addf $fewest (mulf $podsPerGroup $replicas) -}}
-  {{- $most = addf $most (mulf $podsPerGroup (.max_replicas | default $replicas)) -}}
-  {{- $drain = maxf $drain .drain_timeout -}}
+  {{- $fewest = addf $fewest (mulf $podsPerGroup .fewest) -}}
+  {{- $most = addf $most (mulf $podsPerGroup .most) -}}
+  {{- $drain = maxf $drain .drain -}}
 {{- end -}}
 {{- /* A pod that is told to stop takes calls for as long as a gateway keeps an idle connection. */ -}}
 {{- $keepAlive := 90 -}}
@@ -115,12 +149,18 @@ applications:
   - name: {{ include "lockstep.applicationName" . }}
     route_prefix: null
     import_path: lockstep.deployments.application:model
-    {{- $args := omit . "routing" "max_queued_requests" "queue_timeout" "replicas" "max_images" "allowed_media_domains" }}
+    {{- $args := omit . "routing" "max_queued_requests" "queue_timeout" "replicas" "max_images" "allowed_media_domains" "prefill_threshold" }}
+    {{- $hasFixedPrefill := and .prefill_replicas (not .prefill_max_replicas) }}
+    {{- if $hasFixedPrefill }}{{ $_ := set $args "prefill_replicas" 1 }}{{ end }}
     args: {{- set $args "version" $version | toPrettyJson | nindent 6 }}
     deployments:
       - name: groups
         {{- if not .max_replicas }}
         num_replicas: {{ .replicas | default 1 | int }}
         {{- end }}
+      {{- if $hasFixedPrefill }}
+      - name: prefill
+        num_replicas: {{ int .prefill_replicas }}
+      {{- end }}
   {{- end }}
 {{- end }}

@@ -6,17 +6,18 @@ constexpr int kExpertTasksPerThread = 4;
 struct ExpertTask { int64_t expert, first_row, rows, first_panel, panels; };
 
 // Each expert's rows go through one matmul, so its weights are read once. The experts are one job:
-// each is too small to be worth a wait for every thread.
+// each is too small to be worth a wait for every thread. A choice of `expert_count` gives zeros.
 template <class Weights, auto matmul>
 void expert_linear(ThreadPool& pool, Input in, Weights all, int64_t expert_count, Rows<const int32_t> choices,
                    Epilogue epilogue, Output out) {
   const auto expert_of = [&](int64_t row) { return choices[row / choices.width][row % choices.width]; };
-  std::vector<int32_t> ends(expert_count + 1), targets(out.count), sources(out.count);
+  std::vector<int32_t> ends(expert_count + 2), targets(out.count), sources(out.count);
   for (int64_t row = 0; row < out.count; ++row) ++ends[expert_of(row) + 1];
   std::partial_sum(ends.begin(), ends.end(), ends.begin());  // starts, until the rows are placed
   for (int64_t row = 0; row < out.count; ++row) {
     const int32_t place = ends[expert_of(row)]++;
     targets[place] = row, sources[place] = in.count == out.count ? row : row / choices.width;
+    if (expert_of(row) == expert_count) std::fill_n(out[row], out.width, 0.0f);
   }
 
   const int64_t panels = all.count / std::max<int64_t>(expert_count, 1);

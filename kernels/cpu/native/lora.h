@@ -137,7 +137,8 @@ void add_lora(ThreadPool& pool, Input in, LoRA lora, Output sums, Epilogue epilo
       }
     }
     // Rows that are evenly spaced, as a prompt's are and any two, finish together.
-    const Epilogue own = epilogue.of_expert(lora.expert_of(*tile.rows), out.width);
+    const int64_t expert = lora.expert_of(*tile.rows);  // another rank's has zeros, and gets no bias
+    const Epilogue own = expert < lora.experts ? epilogue.of_expert(expert, out.width) : Epilogue{epilogue.mode, epilogue.activation};
     for (int64_t i = 0, count; i < tile.count; i += count) {
       const int32_t* const rows = tile.rows + i;
       const int64_t apart = i + 1 < tile.count ? rows[1] - rows[0] : 0;

@@ -108,6 +108,7 @@ PYBIND11_MODULE(_native, module) {
       .def("softcap", &Program::softcap)
       .def("linear", &Program::linear)
       .def("route", &Program::route)
+      .def("keep_experts", &Program::keep_experts)
       .def("expert_linear", &Program::expert_linear)
       .def("sum_experts", &Program::sum_experts)
       .def("pair_with_previous", &Program::pair_with_previous)

@@ -224,7 +224,10 @@ struct LoRA {
   int64_t experts;
 
   int64_t expert_of(int64_t row) const { return choices.data ? choices[row / choices.width][row % choices.width] : 0; }
-  int64_t copy_of(int64_t row) const { return slots[choices.data ? row / choices.width : row] * experts + expert_of(row); }
+  int64_t copy_of(int64_t row) const {
+    if (expert_of(row) == experts) return -1 - experts;  // another rank has it
+    return slots[choices.data ? row / choices.width : row] * experts + expert_of(row);
+  }
   int64_t rank(int64_t copy, int64_t part) const { return copy < 0 ? 0 : ranks[copy * parts + part]; }
   bool changes_any(int64_t rows) const {
     for (int64_t row = 0; row < rows; ++row) {

@@ -78,6 +78,15 @@ class Program {
     add(operations_.route, source, rule, chosen, shares);
   }
 
+  void keep_experts(Object experts, int32_t first, int32_t count) {
+    steps_.push_back([=, chosen = hold(experts).rows<int32_t>()] {
+      for (int64_t token = 0; token < chosen.count; ++token) {
+        std::transform(chosen[token], chosen[token] + chosen.width, chosen[token],
+                       [&](int32_t expert) { return expert < first ? count : std::min(expert - first, count); });
+      }
+    });
+  }
+
   void expert_linear(Object in, Object weights, int64_t count, Object experts, const std::string& mode,
                      const std::string& activation, Object out, Object adapters) {
     const Input source = hold(in).rows<const float>();

@@ -30,7 +30,13 @@ class FakeModel:
         self._weights, self._on_poison = crc32(weights.encode()), on_poison
         self._cache, self._tables, self._history = {}, {}, {}
 
+    def send_ahead(self, step):
+        pass
+
     def launch(self, step):
+        for kind, _, source, target in step.moves:
+            source = ("host", source) if kind == "restore" else source
+            self._cache[("host", target) if kind == "offload" else target] = self._cache[source][:]
         for chunk in step:
             self._write(chunk)
         outputs = list(map(self._read, step))
@@ -41,15 +47,13 @@ class FakeModel:
             raise RequestError("the grammar is bad", "grammar")
 
     def _write(self, chunk):
-        slot, start, stop, ((first_new_block, new_blocks, copied_block),), *_ = chunk.span
+        slot, start, stop, ((first_new_block, new_blocks),), *_ = chunk.span
         if chunk.initial_tokens is not None:
             self._history[slot] = list(chunk.initial_tokens)
         history, table = self._history[slot], self._tables.setdefault(slot, [])
         table[first_new_block:] = new_blocks
         if history[0] == POISON and self._on_poison:
             self._on_poison()
-        if copied_block is not None:
-            self._cache[table[start // BLOCK_TOKENS]] = self._cache[copied_block][:]
         for position in range(start, stop):
             block, offset = divmod(position, BLOCK_TOKENS)
             self._cache.setdefault(table[block], [0] * BLOCK_TOKENS)[offset] = history[position]

@@ -1,0 +1,58 @@
+"""What the leaders of a decoding and a prefill replica say, on a connection for each prompt.
+
+    decoder: `Request`              prefiller: None until it has computed it, then `True`
+    decoder: `Wanted`, in its turn  prefiller: None until it has staged the blocks, then `Offer`
+
+Then the ranks of both meet. Either side gives up by closing the connection.
+"""
+
+import socket
+import struct
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple, TypeVar
+
+from lockstep.engine.distributed.shard import Shard
+from lockstep.engine.kv_cache.block_pool import Name
+from lockstep.engine.worker.kv_transfer import Transfer
+
+Result = TypeVar("Result")
+_HEARTBEAT_S = 0.25
+
+
+class Wanted(NamedTuple):
+    """The prompt's blocks, how many of them the decoder has, and the shards of its ranks."""
+
+    names: list[Name]
+    known_blocks: int
+    shards: list[Shard]
+
+
+class Offer(NamedTuple):
+    names: list[list[Name]]  # for each pool
+    tokens: int  # that the decoder gains
+    weight_version: str
+    transfer: Transfer
+
+
+def connection_of(connected: socket.socket, timeout_s: int) -> Connection:
+    """One whose reads and writes raise `OSError` after `timeout_s`."""
+    connected.setblocking(True)
+    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s, 0))
+    return Connection(connected.detach())
+
+
+def with_heartbeats(connection: Connection, work: Future[Result]) -> Result:
+    while not wait([work], _HEARTBEAT_S).done:
+        connection.send(None)
+    return work.result()
+
+
+def next_answer(connection: Connection, is_wanted: Callable[[], bool] = lambda: True) -> Any:
+    """The next message but for heartbeats, or None once it is no longer wanted."""
+    while (answer := connection.recv()) is None and is_wanted():
+        pass
+    return answer
