@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.rounds < 1:
         raise LockstepError("--rounds must be at least 1")
-    settings = given_flags(options, ModelConfig) | {
+    settings: dict[str, Any] = given_flags(options, ModelConfig) | {
         "enable_lora": True,
         "enable_weight_updates": True,
     }

@@ -46,9 +46,16 @@ class RequestBatchBuilder:
             prompt, params, salt, images = map(self._share, parts)
         except (ValueError, TypeError, OverflowError) as error:
             raise RequestError(f"the request is malformed: {error}") from error
-        own = request.choice, request.generated, request.key_name, request.second_segment
-        rest = images, request.adapter, request.weight_version, request.claimed, request.prefill
-        self._requests[request.id] = PackedRequest(request.id, prompt, params, salt, *own, *rest)
+        self._requests[request.id] = PackedRequest(
+            *(request.id, prompt, params, salt, request.choice, request.generated),
+            key_name=request.key_name,
+            second_segment=request.second_segment,
+            images=images,
+            adapter=request.adapter,
+            weight_version=request.weight_version,
+            claimed=request.claimed,
+            prefill=request.prefill,
+        )
 
     def cancel(self, request_id: str) -> None:
         if not self._requests.pop(request_id, None):

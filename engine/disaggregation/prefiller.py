@@ -67,7 +67,7 @@ class Prefiller:
                 sending.cancel()
 
     def _compute(self, connection: Connection, request: Request) -> None:
-        self._computing[request.id] = computed = Future()
+        self._computing[request.id] = computed = Future[Output]()
         self._engine.submit([request])
         try:
             if error := with_heartbeats(connection, computed).error:

@@ -14,8 +14,8 @@ class StageLinks:
     def __init__(self, rank: int, stage_size: int, stages: int, second_world: Any) -> None:
         """Links take turns between two groups, as NCCL would queue a receive behind a send."""
         self._previous, self._next = rank + stage_size, rank - stage_size
-        groups = (None, second_world) if rank // stage_size % 2 else (second_world, None)
-        self._from_previous, self._to_next = groups
+        groups, stage = [None, second_world], rank // stage_size
+        self._from_previous, self._to_next = groups[(stage + 1) % 2], groups[stage % 2]
         self._most_in_flight = stages + 1
         self._sends: deque[tuple[Any, Tensor]] = deque()
 

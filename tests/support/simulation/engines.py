@@ -130,7 +130,7 @@ class SteppedEngine(Engine):
     @property
     def is_idle(self):
         has_requests = self.scheduler.running or self.scheduler.waiting or self._compiling
-        return self._inbox.empty() and not (has_requests or self._previous)
+        return self._inbox.empty() and not (has_requests or self._in_flight)
 
     def start(self, deliver, on_scheduled=None):
         def note_ends(outputs):
@@ -141,7 +141,7 @@ class SteppedEngine(Engine):
             self.started.update(request_ids)
             return on_scheduled and on_scheduled(request_ids)
 
-        self._deliver, self._on_scheduled = note_ends, note_starts
+        self._listeners, self._on_scheduled = [note_ends], note_starts
 
     def submit(self, requests):
         super().submit(requests)
