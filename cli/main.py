@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 
 from lockstep.cli.bench import command as bench
 from lockstep.cli.bench import embeddings as bench_embed
+from lockstep.cli.bench import layouts as bench_layouts
 from lockstep.cli.bench import perplexity
 from lockstep.cli.bench import training as bench_train
 from lockstep.cli.bench.gpu import command as bench_gpu
@@ -47,6 +48,7 @@ COMMANDS = {
     "bench": bench,
     "bench-embed": bench_embed,
     "bench-train": bench_train,
+    "bench-layouts": bench_layouts,
     "bench-gpu": bench_gpu,
     "perplexity": perplexity,
 }

@@ -1,3 +1,6 @@
+import pytest
+
+from lockstep.cli.bench.gpu.shapes import SHAPES, write_shape
 from lockstep.cli.main import main
 from support.families import WRITERS
 
@@ -23,3 +26,37 @@ def test_it_sizes_quantised_weights_and_an_int8_cache(real_model, capsys):
     # 134.5 million weights at 8.5 bits; 30 layers of 3 keys and 3 values, at 64 + 4 bytes
     assert "136 MiB of int8 weights" in (line := capsys.readouterr().out.splitlines()[-1])
     assert "12.0 in 8 bits" in line
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return str(write_shape(SHAPES["70b"], tmp_path_factory.mktemp("70b")))
+
+
+@pytest.mark.parametrize(
+    ("flags", "layout"),
+    [
+        ("--gpus 8x80", "--tp 3 --replicas 2"),
+        ("--gpus 2X8X141GiB", "--tp 2 --replicas 8"),
+        ("--gpus 4x4x24", "--tp 4 --pp 3 --replicas 1"),
+        ("--gpus 2x4x24", "--tp 4 --pp 2 --replicas 1"),
+        ("--gpus 2x8x80 --tp 4 --pp 2", "--tp 4 --pp 2 --replicas 2"),
+    ],
+)
+def test_a_layout_is_proposed(large, capsys, flags, layout):
+    main(["inspect", large, *flags.split()])
+    assert f"layout:      {layout}\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpus 4x24", "the least that holds the model is --tp 4 --pp 2, on 2 such node"),
+        ("--gpus 8x80 --tp 1", "the smallest size that fits is --tp 2"),
+        ("--gpus many", "--gpus must be like 8x80"),
+        ("--pp 81", "at most --pp 80 would fit"),
+    ],
+)
+def test_an_impossible_layout_is_told_what_would_fit(large, flags, cause):
+    with pytest.raises(SystemExit, match=cause):
+        main(["inspect", large, *flags.split()])

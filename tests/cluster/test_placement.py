@@ -6,7 +6,12 @@ from pathlib import Path
 import pytest
 import ray
 
-from lockstep.cluster.replica.placement import group_strategy, shortage, with_share_of_cores
+from lockstep.cluster.replica.placement import (
+    group_bundles,
+    group_strategy,
+    shortage,
+    with_share_of_cores,
+)
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.devices import host
 
@@ -81,3 +86,16 @@ def test_groups_pack_when_they_fit_span_when_not_and_see_each_other_s_gpus():
             assert {rank["visible"] for rank in here} == {",".join(granted)}
             assert [rank["index"] for rank in here] == list(range(len(set(granted))))
         assert not any(rank["has_torch"] for rank in ranks)
+
+
+def test_each_stage_is_a_bundle_and_must_fit_a_node(nodes):
+    nodes(4, 4, 4)
+    fitting, wide = (
+        ModelConfig(model="m", device="cuda", tensor_parallel_size=size, pipeline_parallel_size=2)
+        for size in (3, 5)
+    )
+    assert (group_bundles(fitting), group_strategy(fitting, "auto")) == ([{"GPU": 3}] * 2, "PACK")
+    assert shortage(fitting.pools(1)) == []
+    assert "with stages of 4 GPU, would fit" in shortage(wide.pools(1))[0]
+    with_prefill = fitting.model_copy(update={"prefill_replicas": 1, "prefill_tp": 4})
+    assert "need 14 GPU" in shortage(with_prefill.pools(1))[0]

@@ -14,6 +14,7 @@ from lockstep.deployments.serve.autoscaling import demand
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
 from lockstep.engine.scheduling.scheduler import Load
 from support.loops import until
+from support.simulation import routing_cost
 from support.simulation.calls import Call
 from support.simulation.clusters import Cluster, simulate
 from support.simulation.engines import POISON, WORDS
@@ -66,6 +67,29 @@ def simulated(groups=1, **settings):
         return run
 
     return decorate
+
+
+@simulated(max_num_seqs=2)
+async def test_a_draining_group_s_replies_move_as_others_have_room(scene):
+    calls = [scene.send(WORDS[n : n + 4], **LONG) for n in range(2)]
+    await until(lambda: all(call.arrivals for call in calls))
+    old, new = scene.groups[0], await scene.join()
+    short = scene.send(max_tokens=20, ignore_eos=True)
+    await until(lambda: short.arrivals)
+    scene.step_s = lambda: 0.2
+    old.drain(300)
+    await asyncio.sleep(1)
+    assert (len(old.calls), len(new.calls)) == (1, 2)
+    await until(lambda: old.process.is_dead)
+    assert not any(call.task.done() for call in calls)
+    await scene.require_whole(*calls)
+    assert scene.router.metrics.failovers_everywhere == 0
+
+
+def test_many_groups_share_many_streams_evenly(tiny_model):
+    calls, groups, _ = routing_cost.run(tiny_model, replicas=16, streams=200, tokens=8)
+    assert all(len(call.replies[0][1]) == 8 for call in calls)
+    assert max(group.engine.load.generated_tokens for group in groups) <= 2 * 8 * 200 / 16
 
 
 @simulated()

@@ -37,7 +37,21 @@ def test_an_example_passes_the_linter(example):
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("values", [REQUIRED, EVERYTHING], ids=["least", "most"])
+STAGED = {"tensor_parallel_size": 3, "pipeline_parallel_size": 4, "prefill_replicas": 2}
+SPREAD = {
+    "settings": STAGED | {"prefill_tp": 4, "prefill_threshold": 9},
+    "workers": {"gpusPerPod": 8},
+}
+
+
+def test_stages_and_prefill_replicas_get_pods():
+    assert Rendering(**SPREAD).groups["workers"]["replicas"] == 2 + 2 * 2
+    values = {"settings": STAGED, "workers": {"gpusPerPod": 2, "groupsAcrossPods": True}}
+    refusal = helm("template", "demo", CHART, values=REQUIRED | values).stderr
+    assert "a stage must fit in a pod: tensor_parallel_size 2" in refusal
+
+
+@pytest.mark.parametrize("values", [REQUIRED, EVERYTHING, SPREAD], ids=["least", "most", "spread"])
 def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
     def meaning(config):
         ServeDeploySchema.model_validate(config)

@@ -29,12 +29,16 @@ export function showCluster({ models, replicas, failovers, recent_failovers }, p
 
 function modelTable(models, replicas) {
   const row = (model) => {
-    const own = replicas.filter((group) => group.model === model.name);
+    const all = replicas.filter((group) => group.model === model.name);
+    const own = all.filter((group) => group.role !== "prefill");
+    const prefilling = all.filter(isReady).length - own.filter(isReady).length;
     const { min_replicas: fewest, max_replicas: most } = model;
     return [
       model.name,
       [state(model), model.problem ? html("span", { class: "error" }, model.problem) : ""],
-      `${own.filter(isReady).length} of ${fewest === most ? most : `${fewest} to ${most}`}`,
+      `${own.filter(isReady).length} of ${fewest === most ? most : `${fewest} to ${most}`}` +
+        (model.prefill_replicas ? `, and ${prefilling} for prefill` : "") +
+        (model.enable_expert_parallel ? ", with whole experts" : ""),
       sum(own, "running"),
       sum(own, "waiting") + model.held,
       meter(own),
@@ -48,10 +52,10 @@ function groupTable(replicas) {
     badge(group.id),
     group.model,
     state(group),
-    group.ranks.length,
+    layout(group),
     group.running,
     group.waiting,
-    meter([group]),
+    [meter([group]), group.host_cache_tokens ? `, and ${onHost(group)} of the host's` : ""],
     group.preemptions ?? 0,
   ];
   const headings = ["Group", "Model", "State", "Ranks", "Running", "Queued", "Cache", "Preempted"];
@@ -60,7 +64,10 @@ function groupTable(replicas) {
 
 function nodes(replicas) {
   const ranks = replicas.flatMap((group) => group.ranks.map((rank) => ({ ...rank, group })));
-  const chip = ({ group, rank, pid }) => html("li", {}, badge(group.id), ` rank ${rank} · pid ${pid}`);
+  const chip = ({ group, rank, pid, stage, layers }) => {
+    const place = stagesOf(group) > 1 ? ` · stage ${stage}, layers ${layers.join(" to ")}` : "";
+    return html("li", {}, badge(group.id), ` rank ${rank} · pid ${pid}${place}`);
+  };
   const node = ([name, own]) =>
     html("div", { class: "node" }, html("h3", {}, name), html("ul", {}, own.map(chip)));
   const byNode = [...Map.groupBy(ranks, (rank) => rank.node)];
@@ -101,6 +108,10 @@ const figure = ([name, value]) =>
   html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value));
 const state = (item) => html("span", { class: `state ${item.state}` }, item.state);
 const nothing = (words) => html("p", { class: "nothing" }, words);
+const stagesOf = (group) => new Set(group.ranks.map((rank) => rank.stage)).size;
+const layout = (group) =>
+  group.ranks.length + (stagesOf(group) > 1 ? ` in ${stagesOf(group)} stages` : "");
+const onHost = (group) => percent(group.host_cache_tokens_held / group.host_cache_tokens);
 const isReady = (group) => group.state === "ready";
 const sum = (items, key) => items.reduce((total, item) => total + (item[key] ?? 0), 0);
 const cacheShare = (groups) =>
