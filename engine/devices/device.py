@@ -83,8 +83,8 @@ class Gpu(Device):
 
     def empty_on_host(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """It is pinned in place, as `pin_memory` would round its size up to a power of two."""
-        room, runtime = torch.empty(shape, dtype=dtype), torch.cuda.cudart()
-        if room.nbytes:
+        if (room := torch.empty(shape, dtype=dtype)).nbytes:
+            runtime = torch.cuda.cudart()
             torch.cuda.check_error(runtime.cudaHostRegister(room.data_ptr(), room.nbytes, 0))
         return room
 

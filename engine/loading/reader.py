@@ -91,7 +91,7 @@ class Reader:
         published = self._published
         return {
             name
-            for name in self.source.unread
+            for name in list(self.source.unread)  # to judge one may read it
             if not name.endswith(_DERIVED_SUFFIXES + harmless)
             and not (published and published.is_needless(name))
         }

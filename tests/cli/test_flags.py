@@ -45,7 +45,7 @@ def complaint(capsys):
         (["--lora-modules", "a=b"], "lora_modules needs enable_lora"),
         (["--enable-lora", "--lora-modules", "a"], "expected NAME=PATH, not a"),
         (["--enable-lora", "--lora-modules", "a=b", "a=c"], "the name a is given twice"),
-        (["-pp", 2], "pipeline_parallel_size: only 1 is supported"),
+        (["--cpu-offload-gb", 2], "cpu_offload_gb: only 0 is supported"),
         (["--speculative-config", '{"method": "medusa"}'], "the method must be"),
         (["-dp", 2, "--replicas", 3], "replicas is also set in vLLM's spelling"),
         (["--served-model-name", "a", "a"], "the name a is given twice"),

@@ -35,11 +35,12 @@ def start_node(host, flags, slots):
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tmp_path_factory):
-    """No node holds a whole decoding replica: two stages of two ranks, and a prefiller of two."""
+    """Each node holds two ranks: a stage of the decoding replica, or both of the prefiller's."""
     with network(tmp_path_factory.mktemp("nodes")) as add_host:
-        head, worker = add_host("head", "1g"), add_host("worker", "1g")
-        start_node(head, "--head --include-dashboard=false", slots=3)
-        start_node(worker, f"--address={head.address}:6379", slots=3)
+        head, *workers = hosts = [add_host(name, "1g") for name in ("head", "one", "two")]
+        start_node(head, "--head --include-dashboard=false", slots=2)
+        for worker in workers:
+            start_node(worker, f"--address={head.address}:6379", slots=2)
         flags = "--tp 2 --pp 2 --prefill-replicas 1 --prefill-tp 1 --prefill-threshold 48"
         flags += " --device cpu --threads 1 --kv-cache-tokens 512 --kv-offloading-size 0.05"
         flags += " --generation-config none --watchdog-timeout 120 --host 0.0.0.0"
@@ -47,7 +48,7 @@ def cluster(tiny_model, tmp_path_factory):
         assert head.start(command, ENVIRONMENT).wait(600) == 0, (head.folder / "log").read_text()
         server = Server(None, f"http://{head.address}:8000", head.folder / "log", KEY)
         wait_until(lambda: len(server.replicas()) == 2)
-        yield server, {host.address: host for host in (head, worker)}
+        yield server, {host.address: host for host in hosts}
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +86,9 @@ def process_of(rank, hosts):
 
 
 def test_each_stage_has_a_node_and_a_long_prompt_comes_from_the_prefill_replica(cluster, one_rank):
-    server, hosts = cluster
+    server, _ = cluster
     places = {(rank["stage"], rank["node"]) for rank in group(server, "decode")["ranks"]}
-    assert len(places) == 2 and {node for _, node in places} == hosts.keys()
+    assert len(places) == len({node for _, node in places}) == 2
     for length in 20, 100:
         prompt = random_prompt(length, length, 300)
         assert heard(server, prompt) == one_rank(prompt)

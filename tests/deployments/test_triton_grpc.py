@@ -128,6 +128,7 @@ def test_infer_generates_what_completions_does(fast_server, client):
     ]
     assert result.as_numpy("output_log_probs").shape == (2, 1, 9)
     assert result.get_response().id == "7"
+    assert result.get_response().parameters["weight_version"].string_param
 
 
 def test_values_may_come_in_typed_lists(channel):

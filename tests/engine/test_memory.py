@@ -92,7 +92,7 @@ def test_a_model_too_large_for_its_gpus_is_told_the_smallest_size_that_fits():
     require(2, H100)
     with pytest.raises(StartupError, match=r"--tp 7$"):
         require(2, Memory(24 * 2**30, 24 * 2**30))
-    with pytest.raises(StartupError, match=r"leave only 1\.0 GiB free.*no --tp is enough"):
+    with pytest.raises(StartupError, match=r"leave only 1\.0 GiB free.*no --tp or --pp is enough"):
         require(2, Memory(80 * 2**30, 2**30))
 
 

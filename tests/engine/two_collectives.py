@@ -90,9 +90,7 @@ def rank(channel):
                 for design in (with_gathers, with_tree)
             )
             if channel.rank == 0:
-                print(
-                    f"{group.description}, {name}, {rows} rows: {1e3 * four:.3f} ms, {1e3 * two:.3f} ms"
-                )
+                print(group.description, name, f"{rows} rows, ms: {1e3 * four:.3f} {1e3 * two:.3f}")
         leave_world()
 
 

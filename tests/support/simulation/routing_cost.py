@@ -61,6 +61,5 @@ if __name__ == "__main__":
         calls, _, seconds = run(sys.argv[1], replicas, streams, tokens := 64)
         assert all(len(call.replies[0][1]) == tokens for call in calls)
         assert max(it.arrivals[0] for it in calls) < min(it.arrivals[-1] for it in calls)
-        print(
-            f"{replicas} replicas, {streams} streams: {1e6 * seconds / streams / tokens:.1f} us a token"
-        )
+        cost_us = 1e6 * seconds / streams / tokens
+        print(f"{replicas} replicas, {streams} streams: {cost_us:.1f} microseconds a token")
