@@ -17,6 +17,8 @@ from lockstep.engine.errors import StartupError
 MAX_REPLICAS = 1024
 PREFILL_SETTINGS = ("prefill_replicas", "prefill_max_replicas", "prefill_tp", "prefill_threshold")
 _PROMPTS_FOR_EACH_PREFILL_REPLICA = 4
+_DELAYS = ("scale_up_delay", "scale_down_delay")  # which both pools follow
+_AUTOSCALING = ("min_replicas", "target_requests", *_DELAYS)
 VERSION = 2  # of stored settings. Those that give none are of version 1
 
 # Stored settings leave out what is at its default, so each version keeps the defaults that it had.
@@ -233,15 +235,15 @@ class ModelConfig(_Section, EngineConfig):
         """The settings of its prefill replicas, as if they were a model of their own."""
         if not (count := self.prefill_replicas):
             return None
-        most = self.prefill_max_replicas
-        changes = {name: ModelConfig.model_fields[name].default for name in PREFILL_SETTINGS} | {
-            "tensor_parallel_size": self.prefill_tp or self.tensor_parallel_size,
-            "replicas": None if most else count,
-            "min_replicas": count if most else None,
-            "max_replicas": most,
-            "target_requests": _PROMPTS_FOR_EACH_PREFILL_REPLICA,
-        }
-        return self.model_copy(update=changes)
+        settings = {name: getattr(self, name) for name in type(self).model_fields}
+        settings["tensor_parallel_size"] = self.prefill_tp or self.tensor_parallel_size
+        for name in (*PREFILL_SETTINGS, *_AUTOSCALING, "replicas", "max_replicas"):
+            del settings[name]
+        if most := self.prefill_max_replicas:
+            settings |= {name: getattr(self, name) for name in _DELAYS}
+            settings |= {"min_replicas": count, "max_replicas": most}
+            settings["target_requests"] = _PROMPTS_FOR_EACH_PREFILL_REPLICA
+        return self.model_construct(**settings, replicas=None if most else count)
 
     def groups(self, fewest: int) -> Groups:
         """Those that decode."""
@@ -270,8 +272,9 @@ class ModelConfig(_Section, EngineConfig):
     def _check_replicas(self) -> Self:
         if self.replicas and self.max_replicas:
             raise ValueError("give either replicas or max_replicas, not both")
-        delays = () if self.prefill_max_replicas else ("scale_up_delay", "scale_down_delay")
-        for name in ("min_replicas", "target_requests", *delays):
+        for name in _AUTOSCALING:
+            if name in _DELAYS and self.prefill_max_replicas:
+                continue
             if (
                 not self.max_replicas
                 and getattr(self, name) != ModelConfig.model_fields[name].default

@@ -34,6 +34,7 @@ OnScheduled = Callable[[list[str]], Future[None]]
 # the next as well. A CPU takes so long over a step of more rows that it is better to wait.
 _MOST_ROWS_IN_A_QUICK_CPU_STEP = 16
 _NOTABLE_LAG_S = 0.01
+_POLL_S = 1
 _MOST_WAITING_FEATURE_BYTES = 2**30
 
 
@@ -135,6 +136,9 @@ class Engine:
     def call(self, work: Callable[[], Result]) -> Result:
         """Run `work` on the engine's thread, between steps. If it raises, the engine stops."""
         self._inbox.put(call := _Call(work, Future()))
+        while not wait_for([call.result], _POLL_S).done:
+            if self._closing and not self._thread.is_alive():
+                raise UnavailableError("the engine has stopped")
         result: Result = call.result.result()
         return result
 

@@ -18,7 +18,7 @@ from lockstep.engine.disaggregation.protocol import Offer, Wanted, connection_of
 from lockstep.engine.distributed.channel import Endpoint, listen_on
 from lockstep.engine.errors import LockstepError, StartupError
 from lockstep.engine.kv_cache.block_pool import Name
-from lockstep.engine.request import Output, Request
+from lockstep.engine.request import Output, Request, fresh_id
 from lockstep.engine.worker.commands import StageBlocks
 from lockstep.engine.worker.kv_transfer import TIMEOUT, KVTransfers, Transfer
 from lockstep.kernels.layout import BLOCK_TOKENS
@@ -26,6 +26,7 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 logger = logging.getLogger(__name__)
 
 _PATIENCE_S = 120  # with a decoder that is busy with other transfers
+_TRANSFERS_FOR_EACH_STORE = 10_000  # each leaves a few keys in it
 
 
 class Prefiller:
@@ -39,6 +40,7 @@ class Prefiller:
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         self._computing: dict[str, Future[Output]] = {}
         self._sender = ThreadPoolExecutor(1, "lockstep-kv-send")
+        self._transfers = 0
         engine.listen(self._hear)
         threading.Thread(target=self._accept, name="lockstep-prefill", daemon=True).start()
 
@@ -84,16 +86,13 @@ class Prefiller:
 
     def _send(self, wanted: Wanted, offer: Future[Offer | None]) -> None:
         try:
-            host, listener = self.endpoint.host, listen_on(self.endpoint.host)
-            port, senders = listener.getsockname()[1], self._rank.shards
-            store = TCPStore(
-                *(host, port, None, True, TIMEOUT),
-                master_listen_fd=listener.detach(),
-                use_libuv=False,
-            )
+            if self._transfers % _TRANSFERS_FOR_EACH_STORE == 0:
+                self._store = _new_store(self.endpoint.host)
+            self._transfers += 1
+            place = self.endpoint.host, self._store.port, fresh_id()
             if staged := self._engine.call(partial(self._stage, wanted)):
                 names, tokens, version = staged
-                transfer = Transfer(host, store.port, senders, wanted.shards, list(map(len, names)))
+                transfer = Transfer(*place, self._rank.shards, wanted.shards, list(map(len, names)))
                 offer.set_result(Offer(names, tokens, version, transfer))
                 self._rank.transfers.on_all_ranks(KVTransfers.send, transfer)
         except Exception as error:
@@ -117,3 +116,11 @@ class Prefiller:
         command = StageBlocks(True, blocks, cache.take_moves())
         self._engine.on_device(partial(self._rank.stage_blocks, command))
         return names, tokens, self._engine.weight_version
+
+
+def _new_store(host: str) -> TCPStore:
+    listener = listen_on(host)
+    port = listener.getsockname()[1]
+    return TCPStore(
+        host, port, None, True, TIMEOUT, master_listen_fd=listener.detach(), use_libuv=False
+    )

@@ -6,12 +6,13 @@ transfer holds no block, and one that fails leaves nothing to undo.
 
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import lru_cache
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.service import RankService
@@ -25,6 +26,7 @@ from lockstep.engine.worker.resharding import Piece, parts_of, pieces_between
 from lockstep.kernels.operands import NO_BLOCK
 
 TIMEOUT = timedelta(seconds=10)  # for the ranks to meet, and then for each piece
+_MOST_OPEN_STORES = 64
 
 _Staged = dict[tuple[int, int], list[Tensor]]  # by layer and place: each cache, `[blocks, ...]`
 
@@ -34,6 +36,7 @@ class Transfer(NamedTuple):
 
     host: str
     port: int
+    id: str
     senders: list[Shard]
     receivers: list[Shard]
     counts: list[int]  # of blocks, in each pool
@@ -52,6 +55,8 @@ class KVTransfers(RankService):
         self._runner, self._decoder = runner, runner.decoder
         self._outgoing = SimpleQueue[tuple[_Staged, Callable[[], None]]]()
         self._incoming = SimpleQueue[_Staged]()
+        # Connections are kept, since making one asks DNS about the other end.
+        self._store_at = lru_cache(_MOST_OPEN_STORES)(_connect_to_store)
         super().__init__(channel, runner.device)
 
     @torch.inference_mode()
@@ -104,13 +109,14 @@ class KVTransfers(RankService):
         pieces = pieces_between(self._decoder.spec, transfer.senders, transfer.receivers)
         size = len(transfer.senders) + len(transfer.receivers)
         try:
-            store = TCPStore(transfer.host, transfer.port, size, False, TIMEOUT, use_libuv=False)
+            store = PrefixStore(transfer.id, self._store_at(transfer.host, transfer.port))
             group = gloo_group(store, rank, size, transfer.host, TIMEOUT)
             posted = [(it, *post(group, tag, it)) for tag, it in enumerate(pieces) if is_own(it)]
             for _, work, _ in posted:
                 work.wait()
             group.barrier().wait()  # leaving would close a connection that is still being read
         except RuntimeError as error:
+            self._store_at.cache_clear()
             raise StartupError(str(error).partition("\n")[0]) from error
         return [(piece, message) for piece, _, message in posted]
 
@@ -149,3 +155,7 @@ class KVTransfers(RankService):
                 own = (pools.index(cache.pool_of(group)) for group in block.caches(shard))
                 if caches := list(zip(own, next(tensors), strict=False)):
                     yield _Layer((number, place), block, caches)
+
+
+def _connect_to_store(host: str, port: int) -> TCPStore:
+    return TCPStore(host, port, None, False, TIMEOUT, use_libuv=False)

@@ -99,3 +99,13 @@ def test_each_stage_is_a_bundle_and_must_fit_a_node(nodes):
     assert "with stages of 4 GPU, would fit" in shortage(wide.pools(1))[0]
     with_prefill = fitting.model_copy(update={"prefill_replicas": 1, "prefill_tp": 4})
     assert "need 14 GPU" in shortage(with_prefill.pools(1))[0]
+
+
+@pytest.mark.parametrize(
+    "decoding", [{}, {"replicas": 2}, {"max_replicas": 4, "scale_up_delay": 1}]
+)
+@pytest.mark.parametrize("most", [None, 5])
+def test_the_prefill_pool_s_settings_are_a_model_s_own(decoding, most):
+    config = ModelConfig(model="m", prefill_replicas=3, prefill_max_replicas=most, **decoding)
+    pool = ModelConfig.model_validate(config.prefill_pool.model_dump(mode="json"))
+    assert (pool.fewest_replicas, pool.most_replicas, pool.prefill_pool) == (3, most or 3, None)
