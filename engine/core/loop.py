@@ -242,7 +242,8 @@ class Engine:
             return
         if step := self.speculation.add_drafts(self.scheduler.plan()):
             in_flight.append(self._launch(step))
-        must_wait = len(in_flight) > (self._stages if step else 0)
+        # With a step more than there are stages, replies would settle into as many small batches.
+        must_wait = len(in_flight) > (max(1, self._stages - 1) if step else 0)
         self._report(self._finish(in_flight.popleft()) if must_wait else [])
         self._note_lag(time.thread_time() - began)
         if self._images:
