@@ -231,7 +231,7 @@ class ModelConfig(_Section, EngineConfig):
         return sum(each.most * each.config.world_size for each in self.pools(0))
 
     @property
-    def prefill_pool(self) -> Self | None:
+    def prefill_pool(self) -> "ModelConfig | None":
         """The settings of its prefill replicas, as if they were a model of their own."""
         if not (count := self.prefill_replicas):
             return None

@@ -4,6 +4,7 @@ import random
 import time
 from array import array
 from bisect import bisect_left
+from itertools import chain
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.config import ModelConfig
@@ -14,6 +15,26 @@ from lockstep.kernels.layout import BLOCK_TOKENS
 # A cached prefix is worth being this much busier than the least busy group, but no more.
 _SLACK_REQUESTS = 4
 _SLACK_SHARE = 0.5
+_SHORTLISTED = 8  # of each kind
+
+
+def shortlist(links: list[GroupLink], request: Request) -> list[GroupLink]:
+    """Of many groups: a few at random, and a few of those with most of the prompt, or its adapter.
+
+    To weigh every one would cost a short reply more than all its tokens do.
+    """
+    if len(links) <= 4 * _SHORTLISTED:
+        return links
+    digests = PrefixDigests(request.prefix_salt, array("i", request.prompt), request.images)
+    holders, low, high = links, 0, len(request.prompt) // BLOCK_TOKENS
+    while low < high:
+        digest = digests.of(middle := (low + high) // 2)
+        deeper = [link for link in holders if digest in link.cached]
+        holders, low, high = (deeper, middle + 1, high) if deeper else (holders, low, middle)
+    adapter = request.adapter
+    adapted = [it for it in links if adapter in it.status.resident_adapters] if adapter else []
+    kinds = (random.sample(it, min(len(it), _SHORTLISTED)) for it in (links, holders, adapted))
+    return list(dict.fromkeys(chain(*kinds)))
 
 
 def choose(links: list[GroupLink], request: Request, routing: str) -> GroupLink:

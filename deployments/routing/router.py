@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from itertools import chain
+from operator import attrgetter
 from typing import Literal
 
 from lockstep.cluster.rpc.link import GroupLink
@@ -21,7 +22,7 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.routing.directory import Directory, Problem
 from lockstep.deployments.routing.metrics import ModelMetrics
 from lockstep.deployments.routing.model_version import ModelVersion
-from lockstep.deployments.routing.policy import choose, choose_prefiller
+from lockstep.deployments.routing.policy import choose, choose_prefiller, shortlist
 from lockstep.deployments.routing.replica_set import ReplicaSet
 from lockstep.deployments.routing.request_state import RequestState
 from lockstep.engine.errors import GenerationError, OverloadedError, RequestError, UnavailableError
@@ -109,8 +110,13 @@ class Router:
             if ready
             else await self._wait_for_version()
         )
-        limits = [link.info.limits for link in ready if version.shares_tokens_with(link.info)]
-        return version, min(limits, key=lambda each: each.max_model_len, default=version.limits)
+        versions = self.replicas.versions
+        limits = [
+            link.info.limits
+            for link in ready
+            if versions[link] is version or version.shares_tokens_with(link.info)
+        ]
+        return version, min(limits, key=attrgetter("max_model_len"), default=version.limits)
 
     async def ready_groups(self) -> list[GroupLink]:
         """At least one. May wait for it."""
@@ -206,24 +212,32 @@ class Router:
 
     # Placing.
 
-    def _links_for(self, state: RequestState) -> list[GroupLink]:
-        links = list(filter(state.can_run_on, self.replicas.ready))
+    def _links_for(
+        self, state: RequestState, among: list[GroupLink] | None = None
+    ) -> list[GroupLink]:
+        links = list(filter(state.can_run_on, self.replicas.ready if among is None else among))
         if self.config.changes_at_run_time and not state.has_begun:  # none that has yet to catch up
             latest = self.replicas.serving.generation
             links = [link for link in links if link.serving.generation == latest]
         return [link for link in links if not link.is_stalled] or links
 
     def _place(self, state: RequestState) -> None:
-        if not (links := self._links_for(state)):
+        # The choices of one prompt go together: they share its cache, or one beam search.
+        last, ready = self._last_placed, self.replicas.ready
+        sibling = last.link if last and last.request.prompt is state.request.prompt else None
+        few = [sibling] if sibling and sibling in ready else shortlist(ready, state.request)
+        links = self._links_for(state, few)
+        if all(link.is_stalled or (link.is_full and link is not sibling) for link in links):
+            links = self._links_for(state)
+        if not links:
             self._unplaced[state] = None
             return
         self._unplaced.pop(state, None)
-        # The choices of one prompt go together: they share its cache, or one beam search.
-        last, self._last_placed = self._last_placed, state
-        if last and last.link in links and last.request.prompt is state.request.prompt:
-            self._send(state, last.link)
-        else:
-            self._send(state, choose(links, state.request, self.config.routing))
+        self._last_placed, routing = state, self.config.routing
+        self._send(
+            state,
+            sibling if sibling and sibling in links else choose(links, state.request, routing),
+        )
 
     def _place_held(self) -> None:
         for state in list(self._unplaced):

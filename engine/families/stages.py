@@ -38,7 +38,8 @@ def cut_into_stages(spec: ModelSpec, count: int) -> list[Stage]:
             f"at most --pp {len(starts)} would fit"
         )
     costs = [_weights(layer, spec.hidden_size) for layer in spec.layers]
-    costs[-1] += spec.vocabulary_size * spec.hidden_size if spec.output_head else 0
+    head = spec.vocabulary_size * spec.hidden_size if spec.output_head else 0
+    costs[-1] += head * 3 // 4  # less than its weight, as a prompt's tokens need no logits
     before = [0, *accumulate(costs)]
 
     # For each place where the stages so far could end: their least sum, and their edges.

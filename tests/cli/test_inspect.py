@@ -38,8 +38,8 @@ def large(tmp_path_factory):
     [
         ("--gpus 8x80", "--tp 3 --replicas 2"),
         ("--gpus 2X8X141GiB", "--tp 2 --replicas 8"),
-        ("--gpus 4x4x24", "--tp 4 --pp 3 --replicas 1"),
-        ("--gpus 2x4x24", "--tp 4 --pp 2 --replicas 1"),
+        ("--gpus 4x4x22", "--tp 4 --pp 3 --replicas 1"),
+        ("--gpus 2x4x22", "--tp 4 --pp 2 --replicas 1"),
         ("--gpus 2x8x80 --tp 4 --pp 2", "--tp 4 --pp 2 --replicas 2"),
     ],
 )

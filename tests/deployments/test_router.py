@@ -71,12 +71,12 @@ def simulated(groups=1, **settings):
 
 @simulated(max_num_seqs=2)
 async def test_a_draining_group_s_replies_move_as_others_have_room(scene):
+    scene.step_s = lambda: 0.2
     calls = [scene.send(WORDS[n : n + 4], **LONG) for n in range(2)]
     await until(lambda: all(call.arrivals for call in calls))
     old, new = scene.groups[0], await scene.join()
     short = scene.send(max_tokens=20, ignore_eos=True)
     await until(lambda: short.arrivals)
-    scene.step_s = lambda: 0.2
     old.drain(300)
     await asyncio.sleep(1)
     assert (len(old.calls), len(new.calls)) == (1, 2)
@@ -86,10 +86,20 @@ async def test_a_draining_group_s_replies_move_as_others_have_room(scene):
     assert scene.router.metrics.failovers_everywhere == 0
 
 
+@simulated(groups=0)
+async def test_among_many_groups_a_prompt_still_finds_its_prefix(scene):
+    for _ in range(40):
+        scene.add_group()
+    await until(lambda: len(scene.router.replicas.ready) == 40)
+    for turns in range(2, 8):
+        await scene.send((list(WORDS) * 200)[: 20 * turns], max_tokens=2).ended()
+    assert sum(group.engine.load.generated_tokens > 0 for group in scene.groups) == 1
+
+
 def test_many_groups_share_many_streams_evenly(tiny_model):
-    calls, groups, _ = routing_cost.run(tiny_model, replicas=16, streams=200, tokens=8)
+    calls, groups, _ = routing_cost.run(tiny_model, replicas=40, streams=300, tokens=8)
     assert all(len(call.replies[0][1]) == 8 for call in calls)
-    assert max(group.engine.load.generated_tokens for group in groups) <= 2 * 8 * 200 / 16
+    assert max(group.engine.load.generated_tokens for group in groups) <= 2 * 8 * 300 / 40
 
 
 @simulated()

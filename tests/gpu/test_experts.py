@@ -60,3 +60,19 @@ def test_each_kind_of_router_matches_the_reference(kernels, reference, router):
     torch.testing.assert_close(*(route(path, scores, 5, router) for path in (kernels, reference)))
     chosen, _ = route(kernels, scores * torch.nan, 5, router)
     assert all(len(set(row) & set(range(24))) == 5 for row in chosen.tolist())
+
+
+def test_a_rank_with_some_whole_experts_gives_their_bits_and_zeros_for_the_rest(kernels, dtype):
+    x, weights = torch.randn(9, 64).to(dtype), (torch.randn(5, 24, 64) / 8).to(dtype)
+    chosen = torch.rand(9, 5).topk(2).indices
+    is_held = ((chosen >= 1) & (chosen < 3)).view(-1, 1)
+
+    def products(held):
+        stack = kernels.pack_experts((kernels.pack([weights[it]]) for it in held), len(held))
+        routing = kernels.keep_experts(Routing(chosen.int().to(kernels.device), None), held)
+        out = torch.ones(18, 24, dtype=dtype, device=kernels.device)
+        routing = kernels.group_by_expert(routing, len(held))
+        kernels.expert_linear(x.to(kernels.device), stack, routing, out)
+        return out.cpu()
+
+    assert torch.equal(products(range(1, 3)), products(range(5)) * is_held)
