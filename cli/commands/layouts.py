@@ -23,6 +23,7 @@ def propose_layout(
 
     nodes, per_node, memory = _parse(gpus)
     config = config.model_copy(update={"device": "cuda"})
+    sizing.context_length(config, spec)  # which refuses one that is too long
     least = sizing.smallest_layout(config, spec, memory, precision, per_node)
     if not least:
         raise LockstepError("no layout fits GPUs of this size: try a --quantization")
@@ -37,11 +38,16 @@ def propose_layout(
             least,
         ]
     for layout in candidates:
-        if replicas := _replicas(layout, nodes, per_node):
-            experts = " --enable-expert-parallel" * layout.enable_expert_parallel
-            return layout, f"{sizing.layout_flags(layout)}{experts} --replicas {replicas}"
+        flags, spare = sizing.layout_flags(layout), nodes * per_node
+        flags += " --enable-expert-parallel" * layout.enable_expert_parallel
+        if pool := layout.prefill_pool:
+            sizing.require_fit_on_gpu(pool, spec, memory, precision, per_node)
+            flags += f" --prefill-replicas 1 --prefill-tp {pool.tensor_parallel_size}"
+            spare = spare - pool.world_size if _replicas(pool, nodes, per_node) else 0
+        if replicas := min(_replicas(layout, nodes, per_node), spare // layout.world_size):
+            return layout, f"{flags} --replicas {replicas}"
     raise LockstepError(
-        f"{sizing.layout_flags(candidates[-1])} does not fit {nodes} node(s) of {per_node} GPU(s): "
+        f"{flags} does not fit {nodes} node(s) of {per_node} GPU(s): "
         f"the least that holds the model is {sizing.layout_flags(least)}, "
         f"on {least.pipeline_parallel_size} such node(s)"
     )

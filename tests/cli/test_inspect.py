@@ -53,6 +53,7 @@ def test_a_layout_is_proposed(large, capsys, flags, layout):
     [
         ("--gpus 4x24", "the least that holds the model is --tp 4 --pp 2, on 2 such node"),
         ("--gpus 8x80 --tp 1", "the smallest size that fits is --tp 2"),
+        ("--gpus 4x80 --prefill-tp 4", "--prefill-tp 4 does not fit 1 node"),
         ("--gpus many", "--gpus must be like 8x80"),
         ("--pp 81", "at most --pp 80 would fit"),
     ],
