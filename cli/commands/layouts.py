@@ -41,6 +41,7 @@ def propose_layout(
         flags, spare = sizing.layout_flags(layout), nodes * per_node
         flags += " --enable-expert-parallel" * layout.enable_expert_parallel
         if pool := layout.prefill_pool:
+            pool = pool.model_copy(update={"kv_cache_tokens": None})
             sizing.require_fit_on_gpu(pool, spec, memory, precision, per_node)
             flags += f" --prefill-replicas 1 --prefill-tp {pool.tensor_parallel_size}"
             spare = spare - pool.world_size if _replicas(pool, nodes, per_node) else 0
