@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _SETTINGS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
-    *("prefill_tp", "kv_offloading_size", "max_model_len"),
+    *("prefill_tp", "kv_offloading_size", "max_model_len", "quantization"),
 )
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.config import MAX_RANKS
 from lockstep.engine.devices.host import Memory
-from lockstep.engine.errors import LockstepError
+from lockstep.engine.errors import LockstepError, StartupError
 
 if TYPE_CHECKING:
     from lockstep.engine.families.spec import ModelSpec
@@ -40,9 +40,14 @@ def propose_layout(
     for layout in candidates:
         flags, spare = sizing.layout_flags(layout), nodes * per_node
         flags += " --enable-expert-parallel" * layout.enable_expert_parallel
+        flags += f" --max-model-len {layout.max_model_len}" * bool(layout.max_model_len)
+        flags += f" --quantization {layout.quantization}" * (layout.quantization != "auto")
         if pool := layout.prefill_pool:
             pool = pool.model_copy(update={"kv_cache_tokens": None})
-            sizing.require_fit_on_gpu(pool, spec, memory, precision, per_node)
+            try:
+                sizing.require_fit_on_gpu(pool, spec, memory, precision, per_node)
+            except StartupError as error:
+                raise StartupError(str(error).replace("--tp", "--prefill-tp")) from error
             flags += f" --prefill-replicas 1 --prefill-tp {pool.tensor_parallel_size}"
             spare = spare - pool.world_size if _replicas(pool, nodes, per_node) else 0
         if replicas := min(_replicas(layout, nodes, per_node), spare // layout.world_size):

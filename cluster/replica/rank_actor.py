@@ -161,7 +161,10 @@ class RankActor:
         if not is_prefill:
             Fetcher(leader, engine)
             return info
-        endpoint = Prefiller(leader, engine, ray.util.get_node_ip_address()).endpoint
+        host = ray.util.get_node_ip_address()
+        endpoint = Prefiller(
+            leader, engine, host, lambda: self._dispatcher.has_silent_rank
+        ).endpoint
         return replace(info, prefill_endpoint=astuple(endpoint))
 
     async def _start_updates(

@@ -34,7 +34,7 @@ class Dispatcher:
         self._serving = serving
         self._info = info
         self._is_draining = False
-        self._has_silent_rank = False
+        self.has_silent_rank = False
         self._gateways: dict[Outbox, Connection] = {}
         self._outbox_for: dict[str, Outbox] = {}  # by request
         self._gossip = Gossip()
@@ -49,7 +49,7 @@ class Dispatcher:
             raise UnavailableError(f"the engine stopped: {self.engine.failure}")
 
     def set_silent_rank(self, has_silent_rank: bool) -> None:
-        self._has_silent_rank = has_silent_rank
+        self.has_silent_rank = has_silent_rank
         for outbox in self._gateways:
             outbox.flush()
 
@@ -85,7 +85,7 @@ class Dispatcher:
         for outbox in self._gateways:
             outbox.flush()
         await asyncio.sleep(2 * HEARTBEAT_S)
-        while any(box.requests or box.outputs for box in self._gateways):
+        while self._prompts or any(box.requests or box.outputs for box in self._gateways):
             await asyncio.sleep(HEARTBEAT_S)
         await asyncio.sleep(HEARTBEAT_S)  # the last answer may be on its way
 
@@ -111,11 +111,15 @@ class Dispatcher:
             await gateway.send(outbox.take(self._status(outbox)))
             await asyncio.sleep(0)  # a large output takes many messages
 
+    @property
+    def _prompts(self) -> int:
+        """A prefill group's work, which comes from decoding groups."""
+        load = self.engine.load
+        return load.running + load.waiting if self._info.prefill_endpoint else 0
+
     def _status(self, outbox: Outbox) -> ReplicaStatus:
-        others = len(self._outbox_for) - len(outbox.requests)
-        engine, health = self.engine, (self._is_draining, self._has_silent_rank)
-        if self._info.prefill_endpoint:  # its work comes from decoding groups
-            others = engine.load.running + engine.load.waiting
+        others = len(self._outbox_for) - len(outbox.requests) + self._prompts
+        engine, health = self.engine, (self._is_draining, self.has_silent_rank)
         return ReplicaStatus(engine.load, others, *health, engine.lag_s, engine.resident_adapters)
 
     def _cancel(self, outbox: Outbox, request_ids: list[str]) -> None:

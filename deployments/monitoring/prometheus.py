@@ -16,7 +16,7 @@ _COUNTERS_BY_GROUP = {
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted"),
     "restored_tokens": ("lockstep:kv_restored_tokens", "Cached tokens brought back from the host"),
     "transferred_tokens": ("lockstep:kv_transferred_tokens", "Tokens got from prefill replicas"),
-    "failed_transfers": ("lockstep:kv_transfer_failures", "Prompts that one failed to provide"),
+    "failed_transfers": ("lockstep:kv_transfer_failures", "Prompts not got from one after all"),
 }
 _SUMMED = (
     *("running", "waiting", "kv_cache_tokens", "kv_cache_tokens_held"),

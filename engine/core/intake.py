@@ -17,7 +17,7 @@ class Intake:
 
     @property
     def outside(self) -> dict[str, Request]:
-        """Those that have come, and are not yet let in."""
+        """Those that have come, and have yet to be prepared for the scheduler."""
         return self.held | self.fetching
 
     @property

@@ -164,7 +164,7 @@ class Engine:
         return [
             *queued,
             *self._compiling.values(),
-            *(each for each in self._intake.fetching.values() if each.weight_version),
+            *self._intake.fetching.values(),
             *(self._images.requests if self._images else ()),
         ]
 
@@ -337,7 +337,7 @@ class Engine:
                         self._send([answer])
                 case _Fetched(request_id):
                     request = self._intake.fetching.pop(request_id, None)
-                    if request and (answer := self._receive(replace(request, prefill=None))):
+                    if request and (answer := self._prepare(request)):
                         self._send([answer])
                 case _Cancel(request_ids):
                     for request_id in request_ids:
@@ -348,14 +348,15 @@ class Engine:
                     self._closing = True
 
     def _receive(self, request: Request) -> Output | None:
-        """A grammar or a list of bad words is compiled off this loop, before the request queues."""
         try:
             if not self._intake.admits(request):
                 return None
         except UnavailableError as error:
             return Output(request.id, error=error)
-        if request.prefill and self._fetches(request):
-            return None
+        return None if request.prefill and self._fetches(request) else self._prepare(request)
+
+    def _prepare(self, request: Request) -> Output | None:
+        """A grammar or a list of bad words is compiled off this loop, before the request queues."""
         if not request.params.reads_reply:
             return self._add(request)
         self._compiling[request.id] = request

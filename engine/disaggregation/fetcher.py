@@ -3,10 +3,14 @@
 import logging
 import socket
 import threading
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import NamedTuple
 
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.core.rank import Rank
@@ -23,6 +27,13 @@ logger = logging.getLogger(__name__)
 
 _SILENCE_S = 3
 _MOST_AT_ONCE = 256
+_WAIT_FOR_ROOM_S = 30  # after which it queues, lest later requests pass it for ever
+_POLL_S = 0.1
+
+
+class _Fetch(NamedTuple):
+    ended: Future[None]
+    request_ids: list[str]
 
 
 class Fetcher:
@@ -32,14 +43,13 @@ class Fetcher:
         self._rank, self._engine, self._scheduler = rank, engine, engine.scheduler
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE, "lockstep-kv-fetch")
         self._receiving = threading.Lock()
-        # By a prompt's last block, since choices share a fetch: that, and the requests' ids.
-        self._fetches: dict[Name, tuple[Future[None], list[str]]] = {}
+        self._fetches: dict[Name, _Fetch] = {}  # by a prompt's last block, as choices share one
         engine.fetch_prefix = self._begin
 
     def _begin(self, request: Request) -> Future[None] | None:
         """On the engine's thread."""
         assert request.prefill
-        self._fetches = {name: it for name, it in self._fetches.items() if not it[0].done()}
+        self._fetches = {name: it for name, it in self._fetches.items() if not it.ended.done()}
         try:
             self._engine.limits.check(request)
         except Exception:
@@ -51,35 +61,55 @@ class Fetcher:
         if missing < request.prefill.threshold or sequence.unscored:
             return None
         if shared := self._fetches.get(names[-1]):
-            shared[1].append(request.id)
-            return shared[0]
+            shared.request_ids.append(request.id)
+            return shared.ended
         params = SamplingParams(max_tokens=1, temperature=0, priority=request.params.priority)
         prompt = replace(request, prompt=list(sequence.tokens), generated=[], params=params)
-        wanted, waiting = Wanted(names, len(known), self._rank.shards), [request.id]
-        fetch = self._threads.submit(self._fetch, request.prefill, prompt, wanted, waiting)
-        self._fetches[names[-1]] = fetch, waiting
-        return fetch
+        prompt = replace(prompt, weight_version=self._engine.weight_version)  # so no pause holds it
+        wanted = Wanted(names, len(known), self._rank.shards)
+        self._fetches[names[-1]] = fetch = _Fetch(Future(), [request.id])
+        self._threads.submit(self._run, fetch, request.prefill, prompt, wanted)
+        return fetch.ended
 
-    def _fetch(
-        self, source: RemotePrefill, prompt: Request, wanted: Wanted, waiting: list[str]
-    ) -> None:
-        try:
-            connected = socket.create_connection((source.host, source.port), _SILENCE_S)
-            with connection_of(connected, _SILENCE_S) as connection:
+    def _run(self, fetch: _Fetch, source: RemotePrefill, prompt: Request, wanted: Wanted) -> None:
+        def is_wanted() -> bool:
+            return any(map(self._engine.is_fetching, fetch.request_ids))
+
+        with ExitStack() as stack:
+            try:
+                connected = socket.create_connection((source.host, source.port), _SILENCE_S)
+                connection = stack.enter_context(connection_of(connected, _SILENCE_S))
                 answer_challenge(connection, source.key)
                 deliver_challenge(connection, source.key)
                 connection.send(replace(prompt, id=fresh_id(), choice=0, prefill=None))
-                if next_answer(connection, lambda: any(map(self._engine.is_fetching, waiting))):
-                    with self._receiving:
+                if next_answer(connection, is_wanted):
+                    deadline = time.monotonic() + _WAIT_FOR_ROOM_S
+                    stack.enter_context(self._receiving)
+                    self._await_room(wanted, lambda: is_wanted() and time.monotonic() < deadline)
+                    if is_wanted():
                         self._receive(connection, wanted)
-        except Exception as error:
-            self._scheduler.failed_transfers += 1
-            cause = str(error) or "the connection was closed"
-            logger.warning("A prefill replica failed, so the prompt is computed here: %s", cause)
+            except Exception as error:
+                self._scheduler.failed_transfers += 1
+                cause = str(error) or "the connection was closed"
+                logger.warning("A prefill replica failed, so a prompt is computed here: %s", cause)
+            fetch.ended.set_result(None)  # in its turn, so that the next sees this one queue
+
+    def _await_room(self, wanted: Wanted, may_wait: Callable[[], bool]) -> None:
+        while may_wait() and not self._engine.call(partial(self._has_room, wanted)):
+            time.sleep(_POLL_S)
+
+    def _has_room(self, wanted: Wanted) -> bool:
+        """Beside those that queue, which would otherwise evict the blocks before they are used."""
+        cache, waiting = self._scheduler.cache, self._scheduler.waiting
+        queued = sum(each.length for each in map(waiting.get, waiting) if each)
+        tokens = (len(wanted.names) + 1 - wanted.known_blocks) * BLOCK_TOKENS
+        taken = cache.held_tokens + queued
+        return not taken or taken + tokens <= cache.capacity_tokens
 
     def _receive(self, connection: Connection, wanted: Wanted) -> None:
         connection.send(wanted)
         if not (offer := next_answer(connection)):
+            self._scheduler.failed_transfers += 1
             return
         received = None
         try:
@@ -96,6 +126,7 @@ class Fetcher:
             if all(pool.can_take(len(names)) for pool, names in pools):
                 blocks = [_admit(*each, wanted.names[: wanted.known_blocks]) for each in pools]
                 self._scheduler.transferred_tokens += offer.tokens
+        self._scheduler.failed_transfers += bool(offer and not blocks)
         command = StageBlocks(False, blocks, cache.take_moves())
         self._engine.on_device(partial(self._rank.stage_blocks, command))
 

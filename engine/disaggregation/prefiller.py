@@ -4,6 +4,7 @@ import logging
 import secrets
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -32,10 +33,12 @@ _TRANSFERS_FOR_EACH_STORE = 10_000  # each leaves a few keys in it
 class Prefiller:
     """Listens on its leader, with a thread for each prompt. Transfers take turns."""
 
-    def __init__(self, rank: Rank, engine: Engine, host: str) -> None:
+    def __init__(
+        self, rank: Rank, engine: Engine, host: str, is_stalled: Callable[[], bool] = lambda: False
+    ) -> None:
         if engine.limits.task != "generate":
             raise StartupError("--prefill-replicas is for a model that writes text")
-        self._rank, self._engine = rank, engine
+        self._rank, self._engine, self._is_stalled = rank, engine, is_stalled
         self._listener = listen_on(host)
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], secrets.token_bytes(32))
         self._computing: dict[str, Future[Output]] = {}
@@ -64,7 +67,7 @@ class Prefiller:
             offer = Future[Offer | None]()
             sending = self._sender.submit(self._send, connection.recv(), offer)
             try:
-                connection.send(with_heartbeats(connection, offer) or False)
+                connection.send(with_heartbeats(connection, offer, self._is_stalled) or False)
             finally:
                 sending.cancel()
 
@@ -72,7 +75,7 @@ class Prefiller:
         self._computing[request.id] = computed = Future[Output]()
         self._engine.submit([request])
         try:
-            if error := with_heartbeats(connection, computed).error:
+            if error := with_heartbeats(connection, computed, self._is_stalled).error:
                 logger.warning("A prompt was left to its decoder: %s", error)
                 raise LockstepError(str(error))
         finally:

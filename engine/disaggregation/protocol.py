@@ -45,8 +45,12 @@ def connection_of(connected: socket.socket, timeout_s: int) -> Connection:
     return Connection(connected.detach())
 
 
-def with_heartbeats(connection: Connection, work: Future[Result]) -> Result:
+def with_heartbeats(
+    connection: Connection, work: Future[Result], is_stalled: Callable[[], bool]
+) -> Result:
     while not wait([work], _HEARTBEAT_S).done:
+        if is_stalled():
+            raise TimeoutError
         connection.send(None)
     return work.result()
 

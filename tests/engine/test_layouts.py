@@ -215,4 +215,23 @@ def test_the_decoder_computes_a_prompt_that_it_cannot_fetch(line, fault, monkeyp
             driver.engine.replace_weights(None, "newer", ())
         (output,) = driver.run(*remote(traffic()[:1], endpoint))
         assert (output.tokens, output.cached_tokens) == (alone[0][1], 0)
-        assert driver.engine.load.failed_transfers == (fault != "other weights")
+        assert driver.engine.load.failed_transfers == 1
+
+
+def test_prompts_that_do_not_all_fit_are_each_fetched_when_there_is_room(line):
+    folder = line("olmo2")[0]
+    prompts = [request(random_prompt(150, n, 360), **SCORED | {"max_tokens": 90}) for n in range(4)]
+    with prefilling(folder) as endpoint, decoding(folder, kv_cache_tokens=256) as driver:
+        outputs = driver.run(*remote(prompts, endpoint))
+    assert [output.cached_tokens for output in outputs] == [144] * 4
+
+
+def test_a_request_that_is_being_fetched_is_in_hand_for_a_pause(line):
+    folder = line("olmo2")[0]
+    with prefill_process(folder, **SMALL) as (endpoint, pid), decoding(folder) as driver:
+        os.kill(pid, signal.SIGSTOP)
+        driver.engine.submit(asked := remote(traffic()[:1], endpoint))
+        assert driver.engine.call(driver.engine.requests) == asked
+        driver.engine.call(lambda: driver.engine.set_pause("abort"))
+        outputs = iter(lambda: driver.deliveries.get(timeout=10), None)
+        assert next(filter(None, outputs))[0].finish_reason == "abort"
