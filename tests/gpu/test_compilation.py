@@ -22,7 +22,7 @@ pytestmark = pytest.mark.triton
 
 SCRIPT = Path(__file__).with_name("compile_for.py")
 TRITONS = ["", *filter(None, os.environ.get("LOCKSTEP_TEST_TRITONS", "").split(os.pathsep))]
-GROUPS = "ranks,quantised,experts,others,lines,adapters"
+GROUPS = "ranks,quantised,experts,others,lines"
 MATMULS = ("matmul", "persistent_matmul")
 FIRST_FENCING = Version("3.7.1")
 
@@ -33,9 +33,9 @@ ROW = "sm_{capability} {name:18} {registers:3} registers, {spilled_bytes:3} byte
 
 def work_for(folder):
     """The script's arguments, for the Triton in this folder."""
-    hopper = f"90:served,{GROUPS},unfixed"
+    hopper = f"90:served,{GROUPS},adapters,unfixed"
     if not folder:
-        return [f"80:served,{GROUPS}", hopper, f"100:served,{GROUPS}"]
+        return [f"80:served,{GROUPS},adapters", hopper, f"100:served,{GROUPS},adapters"]
     # Kernels that use no tensor core are alike on every target, so Hopper stands for all.
     on_tensor_cores = f"warmed_up,{GROUPS}:{','.join(['attend', *MATMULS])}"
     (triton,) = distributions(name="triton", path=[folder])
