@@ -182,7 +182,7 @@ def test_a_pause_holds_requests_and_a_kept_reply_names_both_versions(server, tin
     (_, first), trained = everywhere(server), trained_copy(tiny_model, tmp_path / "model", seed=1)
     with ThreadPoolExecutor() as pool:
         kept = pool.submit(change, server, "/v1/completions", **LONG | {"n": 64})
-        wait_until(lambda: server.gauge("running"))
+        wait_until(lambda: server.gauge("running") > 16)  # the gauges may still count the probes
         change(server, "/pause?mode=keep&clear_cache=false")
         held = pool.submit(change, server, "/v1/completions", **PROBE)
         second = change(server, "/update_weights_from_disk", model_path=str(trained))[
@@ -200,6 +200,8 @@ def test_a_pause_holds_requests_and_a_kept_reply_names_both_versions(server, tin
 def test_a_stream_on_an_adapter_survives_its_group_though_it_was_unloaded(server, files):
     change(server, "/v1/load_lora_adapter", lora_name="brief", lora_path=str(files / "third"))
     expected = listen(server.http, body := LONG | {"model": "brief", "n": 32})
+
+    wait_until(server.is_idle)
 
     def unload_and_kill():
         change(server, "/v1/unload_lora_adapter", lora_name="brief")

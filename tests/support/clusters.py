@@ -137,8 +137,10 @@ class Cluster:
         return json.loads(answer)
 
     def logs(self, pattern):
-        files = self._folder.glob(f"ray/session_latest/logs/**/{pattern}")  # the dead's are moved
-        return "".join(file.read_text() for file in files)
+        while True:
+            with suppress(FileNotFoundError):  # Ray moves a dead worker's, at any moment
+                files = self._folder.glob(f"ray/session_latest/logs/**/{pattern}")
+                return "".join(file.read_text() for file in files)
 
     def run(self, *command):
         return subprocess.run(
