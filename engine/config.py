@@ -12,6 +12,7 @@ MAX_ADAPTERS = 4096
 MOST_SPECULATIVE_ROWS = 64  # in a step with drafts: each needs logits, and more are not replayed
 
 Quantization = Literal["auto", "int8", "int4", "fp8", "awq", "gptq", "mxfp4", "nvfp4"]
+InstructionSet = Literal["avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon", "portable"]
 AdapterName = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,256}$")]
 Location = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4096)]  # a folder or a hub name
 
@@ -97,14 +98,19 @@ class EngineConfig(BaseModel):
     )
     enable_prefix_caching: bool = Field(True, description="reuse the cache of shared prefixes")
     prompt_lookup: bool = Field(
-        False, description="speculate that a reply will repeat what came before it"
+        True,
+        description="speculate with earlier text that a reply repeats, and what a grammar forces",
     )
     draft_model: str | None = Field(
         None,
         min_length=1,
         description="speculate with this EAGLE-3 head, or smaller model of the same vocabulary",
     )
-    mtp: bool = Field(False, description="speculate with the model's multi-token-prediction layers")
+    mtp: bool | None = Field(
+        None,
+        description="speculate with the model's multi-token-prediction layers "
+        "(default: if its files have them)",
+    )
     num_speculative_tokens: int = Field(
         8, ge=1, le=32, description="when speculating, most tokens drafted for a reply in one step"
     )
@@ -138,8 +144,8 @@ class EngineConfig(BaseModel):
     threads: int | None = Field(
         None, ge=1, le=1024, description="CPU threads for each rank (default: a share of the cores)"
     )
-    kernels: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "triton", "reference"] = (
-        Field("auto", description="the kernel path; auto takes the fastest")
+    kernels: Literal["auto", InstructionSet, "triton", "reference"] = Field(
+        "auto", description="the kernel path; auto takes the fastest"
     )
     enforce_eager: bool = Field(
         False, description="never capture steps, as CUDA graphs or otherwise"
@@ -179,6 +185,10 @@ class EngineConfig(BaseModel):
     @property
     def changes_at_run_time(self) -> bool:
         return self.enable_lora or self.enable_weight_updates
+
+    @property
+    def has_cpp_kernels(self) -> bool:
+        return self.device != "cuda" and self.kernels not in ("triton", "reference")
 
     @property
     def speculates(self) -> bool:

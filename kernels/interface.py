@@ -38,6 +38,7 @@ from lockstep.kernels.operands import (
     SamplingTable,
 )
 from lockstep.kernels.quantised import Quantised
+from lockstep.kernels.rounding import round_to_nearest
 
 NO_TOKEN = -1
 """Drawn from a row that holds a NaN or an infinity, or in which every token is banned."""
@@ -98,6 +99,10 @@ class Kernels(ABC):
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Room for something that every step reads."""
         return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def quantise(self, weights: Tensor, scheme: Scheme) -> Quantised:
+        """Round `[outputs, inputs]`. A row's codes depend on that row alone."""
+        return round_to_nearest(weights, scheme, self.device)
 
     def pack(self, parts: Sequence[Tensor | Quantised]) -> Matrix:
         """Fuse `[outputs, inputs]` weights, their outputs side by side.

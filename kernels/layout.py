@@ -10,7 +10,7 @@ CONV_TAPS = 4  # of the convolution before linear attention
 # `swigluoai` is gpt-oss's gate: `(clamp(up) + 1) * g * sigmoid(1.702 g)`, where `g = min(gate, 7)`.
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swigluoai"]
 
-Encoding = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4"]
+Encoding = Literal["int4", "int8", "fp8", "mxfp4", "nvfp4", "w8a8", "w4a8"]
 GROUP_SIZES = (32, 64, 128)
 
 
@@ -23,19 +23,29 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 8 if self.encoding in ("int8", "fp8") else 4
+        return 8 if self.encoding in ("int8", "fp8", "w8a8") else 4
 
     @property
     def is_fp4(self) -> bool:
         return self.encoding in ("mxfp4", "nvfp4")
 
-    def row_bytes(self, inputs: int) -> int:
+    @property
+    def is_rotated(self) -> bool:
+        return self.encoding in ("w8a8", "w4a8")
+
+    def scale_words(self, inputs: int) -> int:
         groups = -(-inputs // self.group_size)
-        scale_words = -(-groups // SCALE_BYTES) + 1 if self.is_fp4 else groups
-        return groups * self.group_size * self.bits // 8 + scale_words * SCALE_BYTES
+        return -(-groups // SCALE_BYTES) + 1 if self.is_fp4 or self.is_rotated else groups
+
+    def code_bytes(self, inputs: int) -> int:
+        return (inputs + -inputs % self.group_size) * self.bits // 8
+
+    def row_bytes(self, inputs: int) -> int:
+        return self.code_bytes(inputs) + self.scale_words(inputs) * SCALE_BYTES
 
 
 MXFP4, NVFP4 = Scheme("mxfp4", 32), Scheme("nvfp4", 16)
+W8A8, W4A8 = Scheme("w8a8", 32), Scheme("w4a8", 32)  # only the C++ kernels make these
 
 
 def blocks_for(tokens: int) -> int:

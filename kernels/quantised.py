@@ -6,10 +6,15 @@ zero is 0.
 
 An FP4 code is an E2M1 number. Its group's scale is one byte: a power of two in `mxfp4`, and E4M3 in
 `nvfp4`. A row's scales are those bytes, four to a word, then a float32 that multiplies them all.
+
+`w8a8` and `w4a8` are for inputs that are rounded to bytes too. Their scales are laid out as FP4's,
+and are signed integers. What they code is a group after a Hadamard rotation: as `code - 128`, or as
+one of sixteen levels, the low halves of the group's bytes coming before the high.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -23,6 +28,7 @@ ZERO_MASK = 0xFFF
 ZERO_STEP = 1 / 8
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+W4A8_LEVELS = torch.tensor([-42.0, -33, -26, -20, -15, -11, -7, -3, 1, 4, 8, 12, 16, 21, 27, 35])
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ class Quantised:
     def widened(self) -> Tensor:
         """`[outputs, inputs]` float32."""
         scaling, size = self.scaling, self.scaling.scheme.group_size
+        if scaling.scheme.is_rotated:
+            return _unrotated(self.codes, scaling)
         encoding, words = scaling.scheme.encoding, scaling.scales[..., None]
         groups = _values(self.codes, encoding).unflatten(1, (-(-scaling.inputs // size), size))
         if scaling.scheme.is_fp4:
@@ -117,3 +125,16 @@ def _fp4_scales(scaling: Scaling) -> Tensor:
     kind = torch.float8_e8m0fnu if scaling.scheme.encoding == "mxfp4" else torch.float8_e4m3fn
     of_groups, of_rows = scaling.scales[:, :-1].contiguous(), scaling.scales[:, -1:]
     return of_groups.view(kind).float() * of_rows.view(torch.float32)
+
+
+def _unrotated(codes: Tensor, scaling: Scaling) -> Tensor:
+    if scaling.scheme.encoding == "w8a8":
+        values = codes.unflatten(1, (-1, 32)) - 128.0
+    else:
+        pairs = codes.unflatten(1, (-1, 16))
+        values = W4A8_LEVELS[torch.cat([pairs & 15, pairs >> 4], dim=2).int()]
+    hadamard = reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]])] * 5)
+    integers = values @ hadamard.view(2, 4, 4, 32).transpose(1, 2).reshape(32, 32)  # as stored
+    steps = scaling.scales[:, :-1].contiguous().view(torch.int8)[:, : values.shape[1]]
+    scales = steps * scaling.scales[:, -1:].view(torch.float32)
+    return (integers * scales[..., None]).flatten(1)[:, : scaling.inputs]

@@ -52,9 +52,9 @@ class PytorchEngineConfig:
     enable_prefix_caching: bool = True
     download_dir: str | None = None
     revision: str | None = None
-    prompt_lookup: bool = False
+    prompt_lookup: bool = True
     draft_model: str | None = None
-    mtp: bool = False
+    mtp: bool | None = None
     num_speculative_tokens: int | None = None
     hf_overrides: dict[str, Any] | None = None
     model_format: str | None = None  # it is detected; "int8", "int4" and "fp8" quantise at load

@@ -3,9 +3,18 @@
 import argparse
 import re
 from pathlib import Path
+from typing import Any
 
+from lockstep.cli.bench.flags import ROUNDS, add_rounds
 from lockstep.cli.bench.largest_requests import LARGEST_REQUESTS
-from lockstep.cli.bench.workloads import NEIGHBOURS, USUAL_WORKLOADS, WORKLOADS, Workload, streams
+from lockstep.cli.bench.workloads import (
+    NEIGHBOURS,
+    NO_SPECULATION,
+    USUAL_WORKLOADS,
+    WORKLOADS,
+    Workload,
+    streams,
+)
 from lockstep.cli.client.targets import (
     DEFAULT_URL,
     TARGET_HELP,
@@ -19,7 +28,6 @@ from lockstep.engine.errors import LockstepError
 
 _MAX_CLIENTS = 1024
 _MAX_TOKENS = 2**24  # over all the clients of a workload
-_ROUNDS = 3
 _FOR_WORKLOADS = (
     "workload",
     "sweep",
@@ -28,6 +36,8 @@ _FOR_WORKLOADS = (
     "engine",
     "llama_cpp",
     "gguf",
+    "openvino",
+    "openvino_model",
     "vllm",
     "vllm_mode",
     "transformers",
@@ -68,14 +78,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="in place of workloads, send the largest request of every sort, or of these, beside "
         f"a stream, and report the longest pauses: {', '.join(LARGEST_REQUESTS)}",
     )
-    add("--rounds", type=int, metavar="N", help=f"medians are of this many (default: {_ROUNDS})")
+    add_rounds(parser, default=None)
     add("--json", action="store_true", help="print JSON in place of tables")
     add_target_flags(parser)
 
     add = parser.add_argument_group("others to time").add_argument
     add("--engine", action="store_true", help="MODEL's engine alone, to show what serving costs")
     add("--llama-cpp", type=Path, metavar="ENV", help="a virtual environment with llama-cpp-python")
-    add("--gguf", type=Path, metavar="FILE", help="the weights for llama.cpp")
+    several: dict[str, Any] = {"type": Path, "action": "append", "default": []}
+    add("--gguf", metavar="FILE", help="the weights for llama.cpp; may be repeated", **several)
+    add("--openvino", type=Path, metavar="ENV", help="a virtual environment with openvino-genai")
+    add("--openvino-model", metavar="FOLDER", help="an export for it; may be repeated", **several)
     add("--vllm", type=Path, metavar="ENV", help="a virtual environment with vLLM's CPU build")
     add("--vllm-mode", choices=["eager", "compiled"], help="how vLLM runs (default: both)")
     add("--transformers", nargs="?", const=True, metavar="MODEL", help="transformers' generate")
@@ -104,16 +117,17 @@ def _time_workloads(options: argparse.Namespace) -> None:
     from lockstep.cli.bench.roofline import Machine
     from lockstep.cli.bench.rounds import measure
 
-    rounds = _ROUNDS if options.rounds is None else options.rounds
-    if rounds < 1:
-        raise LockstepError("--rounds must be at least 1")
+    rounds = options.rounds or ROUNDS
     names = [target for target in options.targets if not is_url(target)]
     if len(names) > 1:
         raise LockstepError("name one MODEL at most; a URL has a port, or starts with http://")
     chosen = options.workload + options.sweep or map(WORKLOADS.get, USUAL_WORKLOADS)
     workloads = list(dict.fromkeys(chosen))
+    if options.beside and any(each.turns > 1 for each in workloads):
+        raise LockstepError("--beside cannot go with the agent workload")
     workloads += [each.beside(name) for each in workloads for name in dict.fromkeys(options.beside)]
     settings = model_settings(options, options.targets)
+    settings = NO_SPECULATION | settings
     model = Model.open(names[0], settings, workloads) if names else None
     peers = peer_entries(options, workloads, model)
 
@@ -121,9 +135,11 @@ def _time_workloads(options: argparse.Namespace) -> None:
         results = {each.name: measure(each, contenders, rounds) for each in workloads}
         machine, ceilings = None, {}
         if model and model.config.device == "cpu":
-            machine, spec = Machine.measure(), model.checkpoint.spec
+            machine, spec = Machine.measure(model.factors), model.checkpoint.spec
             ceilings = {
-                each.name: machine.ceiling(spec, model.weight_bits, each) for each in workloads
+                each.name: machine.ceiling(spec, model.weight_bits, each)
+                for each in workloads
+                if each.turns == 1
             }
         report = Report(results, contenders, machine, ceilings, options.sweep)
         print(report.as_json() if options.json else report.as_text(), flush=True)

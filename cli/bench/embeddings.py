@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from rich.table import Table
 
+from lockstep.cli.bench.flags import add_rounds
 from lockstep.cli.bench.peers.environment import Environment
 from lockstep.cli.bench.rounds import LOCKSTEP, taking_turn
 from lockstep.cli.bench.tables import rendered
@@ -54,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face hub name, or a folder")
     add("--texts", type=int, default=2000, metavar="N", help="in each round (default: 2000)")
-    add("--rounds", type=int, default=3, metavar="N", help="the rate is their median (default: 3)")
+    add_rounds(parser)
     add("--peers", type=Path, metavar="ENV", help="an environment with sentence-transformers")
     add("--onnx", type=Path, metavar="FILE", help="the model, for that environment's ONNX Runtime")
     add_flags(parser, ModelConfig, unlisted=True)
@@ -62,8 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    if min(options.texts, options.rounds) < 1:
-        raise LockstepError("--texts and --rounds must be at least 1")
+    if options.texts < 1:
+        raise LockstepError("--texts must be at least 1")
     if options.onnx and not options.peers:
         raise LockstepError("--onnx needs --peers")
     with ExitStack() as stack:

@@ -16,9 +16,10 @@ import aiohttp
 import psutil
 from rich.table import Table
 
+from lockstep.cli.bench.flags import add_rounds
 from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.tables import rendered
-from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Workload
+from lockstep.cli.bench.workloads import NO_SPECULATION, WORKLOADS, Measurement, Workload
 from lockstep.cli.client.endpoint import Endpoint
 from lockstep.cli.client.targets import private_server
 from lockstep.engine.errors import LockstepError
@@ -34,25 +35,18 @@ _WITH_HOST_CACHE = {"threads": 2, "kv_cache_tokens": 2560, "kv_offloading_size":
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a small model's hub name or folder")
-    add(
-        "--rounds",
-        type=int,
-        default=3,
-        metavar="N",
-        help="each figure is their median (default: 3)",
-    )
+    add_rounds(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.rounds < 1:
-        raise LockstepError("--rounds must be at least 1")
     if len(cores := sorted(os.sched_getaffinity(0))) < 2:
         raise LockstepError("this needs two cores")
 
     def measure(
         work: Callable[[Endpoint], tuple[float, ...]], core_count: int, settings: dict[str, Any]
     ) -> list[float]:
-        with private_server(options.model, settings | {"device": "cpu"}) as (endpoint, server):
+        settings = NO_SPECULATION | settings | {"device": "cpu"}
+        with private_server(options.model, settings) as (endpoint, server):
             _confine(psutil.Process(server.keeper.pid), cores[:core_count])
             _await_prefill_replicas(endpoint)
             rounds = [work(endpoint) for _ in range(options.rounds)]

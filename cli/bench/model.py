@@ -11,9 +11,10 @@ from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.serve.pinning import pin_files
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.devices.discovery import count_gpus, with_device
+from lockstep.engine.distributed.shard import WHOLE
 from lockstep.engine.errors import LockstepError, first_problem
+from lockstep.engine.loading.precision import Precision
 
-_QUANTISED_BITS = {"int4": 4, "int8": 8, "fp8": 8}
 _COMPACT_BITS = 12
 
 
@@ -48,14 +49,29 @@ class Model:
     def weight_bits(self) -> float:
         """A weight's bits: as stored, unless a flag narrows it or the kernels compact it."""
         config, checkpoint, stored = self.config, self.checkpoint, 16.0
-        if config.quantization in _QUANTISED_BITS:
-            return _QUANTISED_BITS[config.quantization]
+        if self._precision.tables:  # it is quantised at load
+            spec = checkpoint.spec
+            return 8 * self._precision.weight_bytes(spec, WHOLE) / spec.parameters()
         if self._is_compacted:
             return _COMPACT_BITS
         if config.load_format != "dummy":
             file_bytes = sum(path.stat().st_size for path in checkpoint.format.weight_files())
             stored = 8 * file_bytes / checkpoint.spec.parameters()
         return min(stored, 16) if config.dtype in ("bfloat16", "float16") else stored
+
+    @property
+    def factors(self) -> str:
+        """What the matmuls multiply."""
+        if not (scheme := self._precision.layers):
+            return "bfloat16" if self.config.dtype == "bfloat16" else "float32"
+        return "int8" if scheme.is_rotated else "float32" if scheme.encoding == "fp8" else "int16"
+
+    @property
+    def _precision(self) -> Precision:
+        config = self.config
+        return Precision.of(
+            config.quantization, self.checkpoint.quantisation, config.has_cpp_kernels
+        )
 
     @property
     def _is_compacted(self) -> bool:

@@ -38,7 +38,7 @@ class Report:
         return "\n\n".join(filter(None, parts))
 
     def _table(self) -> str:
-        headings = ["first token, ms", "next token, ms", "tokens/s", "first is"]
+        headings = ["first token, ms", "next token, ms", "worst gap, ms", "tokens/s", "first is"]
         headings += ["of ceiling"] if self.ceilings else []
         figures = (Column(heading, justify="right") for heading in headings)
         table = Table("workload", "server", *figures, box=None, pad_edge=False)
@@ -51,9 +51,14 @@ class Report:
                     name,
                     f"{result.first_token_ms:.0f}",
                     "" if result.inter_token_ms is None else f"{result.inter_token_ms:.1f}",
+                    "" if result.worst_gap_ms is None else f"{result.worst_gap_ms:.0f}",
                     f"{rate:.1f}",
                     "" if result is first else f"{first.tokens_per_s / rate:.2f}x",
-                    *([f"{rate / self.ceilings[workload]:.0%}"] if self.ceilings else []),
+                    *(
+                        [f"{rate / ceiling:.0%}"]
+                        if (ceiling := self.ceilings.get(workload))
+                        else []
+                    ),
                 )
         return rendered(table)
 
@@ -77,9 +82,11 @@ class Report:
             if each.startup_s is not None:
                 yield f"{each.name} ({each.version}) started in {each.startup_s:.1f} s"
         if machine := self.machine:
+            peaks = {"float32": machine.float32_flops, machine.factors: machine.matmul_flops}
             yield (
-                f"{machine.cores} core(s) read memory at {machine.read_bytes_per_s / 1e9:.1f} GB/s "
-                f"and multiply float32 matrices at {machine.float32_flops / 1e9:.0f} GFLOP/s"
+                f"{machine.cores} core(s) read memory at {machine.read_bytes_per_s / 1e9:.1f} GB/s"
+                ", and peak at "
+                + " and ".join(f"{rate / 1e9:.0f} GOP/s in {kind}" for kind, rate in peaks.items())
             )
             ceilings = (f"{rate:.0f} for {name}" for name, rate in self.ceilings.items())
             yield f"Ceilings, in tokens/s: {', '.join(ceilings)}"

@@ -4,35 +4,44 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from lockstep.cli.bench.workloads import Workload
 from lockstep.engine.devices.host import cores
 from lockstep.engine.families.spec import ModelSpec
+from lockstep.kernels.cpu._native import Processor, instruction_sets
+from lockstep.kernels.cpu.huge_pages import HugePages
 
 _READ_BYTES = 2**30  # far more than any cache holds
-_MATRIX_SIZE = 1536
-_TRYING_S = 2  # on a shared host, a slow spell can outlast several tries
+_TRYING_S = 1  # on a shared host, a slow spell can outlast several tries
 
 
 @dataclass(frozen=True)
 class Machine:
+    """What all the cores can do. Weights are multiplied as `factors`, and attention in float32."""
+
     cores: int
     read_bytes_per_s: float
     float32_flops: float
+    factors: str
+    matmul_flops: float
 
     @classmethod
-    def measure(cls) -> "Machine":
-        """Measure this machine two ways, since PyTorch's libraries favour some processors."""
-        torch.set_num_threads(cores())
-        memory, square = torch.ones(_READ_BYTES // 4096, 1024), torch.ones(2 * [_MATRIX_SIZE])
-        reads: list[Callable[[], torch.Tensor]] = [memory.sum, lambda: memory @ memory[0]]
-        matmuls = [lambda: square @ square]
-        if torch.backends.mkldnn.is_available():
-            blocked = square.to_mkldnn()
-            matmuls.append(lambda: torch.nn.functional.linear(blocked, blocked))
-        return cls(cores(), _READ_BYTES / _least_s(reads), 2 * _MATRIX_SIZE**3 / _least_s(matmuls))
+    def measure(cls, factors: str) -> "Machine":
+        """From loops that do nothing but load, or nothing but multiply in registers."""
+        processor = Processor(instruction_sets()[0], cores(), False)
+        memory = HugePages().apart(
+            8 * cores(), _READ_BYTES // 32 // cores() + 1040, dtype=torch.float32
+        )
+        memory.fill_(1)
+        read = _peak([partial(processor.read_at_peak, memory, streams) for streams in (1, 2, 4, 8)])
+        flops = {
+            kind: 2 * _peak([partial(processor.multiply_at_peak, kind)])
+            for kind in {"float32", factors}
+        }
+        return cls(cores(), read, flops["float32"], factors, flops[factors])
 
     def ceiling(self, spec: ModelSpec, weight_bits: float, workload: Workload) -> float:
         """The most tokens a second, if a step takes the longer of its reading and its sums."""
@@ -44,27 +53,26 @@ class Machine:
             widths[attention.window] += attention.query_heads * attention.head_size
 
         def step_s(positions: range) -> float:
-            products, cache_bytes = (weights - head) * len(positions) + head, 0.0
+            products = (weights - head) * len(positions) + head
+            attention_products, cache_bytes = 0, 0.0
             for window, width in widths.items():
                 keys = [min(position + 1, window or position + 1) for position in positions]
-                products += 2 * width * sum(keys)
+                attention_products += 2 * width * sum(keys)
                 cache_bytes += cached * keys[-1] * width / widths.total()
-            return max(
-                (weights * weight_bits / 8 + workload.clients * cache_bytes)
-                / self.read_bytes_per_s,
-                2 * workload.clients * products / self.float32_flops,
-            )
+            sums_s = 2 * (products / self.matmul_flops + attention_products / self.float32_flops)
+            read_bytes = weights * weight_bits / 8 + workload.clients * cache_bytes
+            return max(read_bytes / self.read_bytes_per_s, workload.clients * sums_s)
 
         later = range(workload.prompt_tokens, workload.context_tokens - 1)
         steps = [range(workload.prompt_tokens), *(range(each, each + 1) for each in later)]
         return workload.counted_tokens / sum(map(step_s, steps))
 
 
-def _least_s(operations: list[Callable[[], torch.Tensor]]) -> float:
-    times: list[float] = []
-    while sum(times) < _TRYING_S:
-        for operation in operations:
+def _peak(ways: list[Callable[[], int]]) -> float:
+    """The best rate of any try. Each way returns how much it did."""
+    best, deadline = 0.0, time.perf_counter() + _TRYING_S
+    while time.perf_counter() < deadline:
+        for way in ways:
             began = time.perf_counter()
-            operation()
-            times.append(time.perf_counter() - began)
-    return min(times)
+            best = max(best, way() / (time.perf_counter() - began))
+    return best

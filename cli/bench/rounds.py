@@ -41,6 +41,7 @@ def measure(workload: Workload, contenders: list[Contender], rounds: int) -> dic
         workload,
         prompt_tokens=min(workload.prompt_tokens, 8),
         output_tokens=min(workload.output_tokens, 4),
+        turns=min(workload.turns, 2),
     )
     measured: dict[str, list[Measurement]] = {contender.name: [] for contender in contenders}
     for number in range(1, rounds + 1):

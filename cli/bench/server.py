@@ -8,6 +8,7 @@ from typing import Any
 
 import aiohttp
 
+from lockstep.cli.bench.agent import time_agents
 from lockstep.cli.bench.workloads import Timing, Workload, neighbour_body
 from lockstep.cli.client.endpoint import Endpoint
 from lockstep.engine.errors import LockstepError
@@ -16,6 +17,9 @@ _NEIGHBOUR_TOKENS = 128
 
 
 def time_server(endpoint: Endpoint, workload: Workload) -> list[Timing]:
+    if workload.turns > 1:
+        return time_agents(endpoint, workload)
+
     async def all_clients() -> list[Timing]:
         async with endpoint.session() as session:
             asked = (
@@ -67,4 +71,4 @@ async def _stream(
             f"{endpoint.url} reported {written} tokens, not {workload.output_tokens}: "
             "it must honour ignore_eos and stream_options.include_usage"
         )
-    return Timing(sent, arrivals[0], arrivals[-1])
+    return Timing.of_stream(sent, arrivals)

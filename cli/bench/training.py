@@ -16,9 +16,10 @@ from typing import Any
 
 from rich.table import Table
 
+from lockstep.cli.bench.flags import add_rounds
 from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.tables import rendered
-from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Workload
+from lockstep.cli.bench.workloads import NO_SPECULATION, WORKLOADS, Measurement, Workload
 from lockstep.cli.client.endpoint import Endpoint
 from lockstep.cli.client.targets import private_server
 from lockstep.cli.settings.flags import add_flags, given_flags
@@ -34,20 +35,12 @@ _REPLY_TOKENS = 512
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a dense model's hub name or folder, in safetensors")
-    add(
-        "--rounds",
-        type=int,
-        default=3,
-        metavar="N",
-        help="each figure is their median (default: 3)",
-    )
+    add_rounds(parser)
     add_flags(parser, ModelConfig, unlisted=True)
     parser.epilog = "The model flags of `lockstep serve`, such as --tp, work too."
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.rounds < 1:
-        raise LockstepError("--rounds must be at least 1")
     settings: dict[str, Any] = given_flags(options, ModelConfig) | {
         "enable_lora": True,
         "enable_weight_updates": True,
@@ -56,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
     with TemporaryDirectory(prefix="lockstep-bench-") as temporary:
         adapters, versions = _write_files(options.model, settings.get("revision"), Path(temporary))
         began = time.perf_counter()
-        with private_server(options.model, settings) as (endpoint, _):
+        with private_server(options.model, NO_SPECULATION | settings) as (endpoint, _):
             start_s = time.perf_counter() - began
             for name, folder in adapters.items():
                 endpoint.post(

@@ -1,14 +1,16 @@
 """The fixed workloads, and what a run of one measures."""
 
 import random
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import cycle, islice
+from collections.abc import Callable, Iterable
+from dataclasses import astuple, dataclass, replace
+from itertools import cycle, islice, pairwise
 from statistics import median
 from typing import Any
 
 # Ordinary tokens in any vocabulary of at least this size: past the control and byte tokens.
 _PROMPT_IDS = range(1000, 10_000)
+# Unless it is asked for: a model tends to loop on a random prompt, which would flatter it.
+NO_SPECULATION = {"prompt_lookup": False, "mtp": False}
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Workload:
     period: int | None = None  # the prompt repeats a passage this long, so a model goes on copying
     neighbour: str | None = None  # a costly request that runs meanwhile, and is not timed
     models: tuple[str, ...] = ()  # that the clients ask for in turn, if not the server's first
+    turns: int = 1  # more make it an agent's chat, whose lengths are only nominal
 
     @property
     def context_tokens(self) -> int:
@@ -49,6 +52,7 @@ WORKLOADS = {
         Workload("prefill", clients=1, prompt_tokens=1024, output_tokens=1),
         Workload("long", clients=1, prompt_tokens=8000, output_tokens=32),
         Workload("copy", clients=1, prompt_tokens=192, output_tokens=128, period=60),
+        Workload("agent", clients=4, prompt_tokens=4096, output_tokens=64, turns=6),
     )
 }
 USUAL_WORKLOADS = ["single", "batch", "prefill"]
@@ -66,6 +70,13 @@ class Timing:
     sent: float
     first_token: float
     last_token: float
+    worst_gap: float | None = None  # between two pieces of a stream
+    tokens: int | None = None  # that it wrote, unless the workload fixes their number
+
+    @classmethod
+    def of_stream(cls, sent: float, arrivals: list[float], tokens: int | None = None) -> "Timing":
+        worst_gap = max((later - earlier for earlier, later in pairwise(arrivals)), default=None)
+        return cls(sent, arrivals[0], arrivals[-1], worst_gap, tokens)
 
 
 @dataclass(frozen=True)
@@ -73,26 +84,32 @@ class Measurement:
     first_token_ms: float
     inter_token_ms: float | None
     tokens_per_s: float
+    worst_gap_ms: float | None = None
 
     @classmethod
     def of(cls, workload: Workload, timings: list[Timing]) -> "Measurement":
         elapsed = max(each.last_token for each in timings) - min(each.sent for each in timings)
-        gaps = workload.output_tokens - 1
-        writing = median(each.last_token - each.first_token for each in timings)
+        gaps = [
+            (each.last_token - each.first_token) / later
+            for each in timings
+            if (later := (each.tokens or workload.output_tokens) - 1)
+        ]
+        worst = [each.worst_gap for each in timings if each.worst_gap is not None]
+        tokens = sum(each.tokens or 0 for each in timings) or workload.counted_tokens
         return cls(
             first_token_ms=1000 * median(each.first_token - each.sent for each in timings),
-            inter_token_ms=1000 * writing / gaps if gaps else None,
-            tokens_per_s=workload.counted_tokens / elapsed,
+            inter_token_ms=1000 * median(gaps) if gaps else None,
+            tokens_per_s=tokens / elapsed,
+            worst_gap_ms=1000 * max(worst) if worst else None,
         )
 
     @classmethod
     def median_of(cls, rounds: list["Measurement"]) -> "Measurement":
-        gaps = [each.inter_token_ms for each in rounds if each.inter_token_ms is not None]
-        return cls(
-            first_token_ms=median(each.first_token_ms for each in rounds),
-            inter_token_ms=median(gaps) if gaps else None,
-            tokens_per_s=median(each.tokens_per_s for each in rounds),
-        )
+        def of(figures: Iterable[float | None]) -> Any:
+            known = [each for each in figures if each is not None]
+            return median(known) if known else None
+
+        return cls(*map(of, zip(*map(astuple, rounds), strict=True)))
 
 
 def _slow_grammar() -> dict[str, Any]:

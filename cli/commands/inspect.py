@@ -13,6 +13,7 @@ from lockstep.cli.settings.flags import flag_name
 from lockstep.cli.settings.spellings import plain_setting
 from lockstep.deployments.config import ModelConfig
 from lockstep.engine.config import Quantization
+from lockstep.engine.devices.discovery import count_gpus
 from lockstep.engine.errors import LockstepError, first_problem
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ def run(options: argparse.Namespace) -> None:
     format = detect_format(folder, overrides)
     family = format.family(options.tokenizer)
     spec = with_pooling(family.spec(), family, folder, format.settings(), "auto")
-    precision = Precision.of(options.quantization, format.quantisation())
+    on_cpu = not (options.gpus or count_gpus())
+    precision = Precision.of(options.quantization, format.quantisation(), rotates=on_cpu)
     is_stretched = spec.longest_context > spec.context_length
     stretched = f", or up to {spec.longest_context:,} with --max-model-len" if is_stretched else ""
     facts = {

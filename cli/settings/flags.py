@@ -57,7 +57,7 @@ def add_flags(
         default = "" if field.default in (None, []) else f" (default: {field.default})"
         help = argparse.SUPPRESS if unlisted else f"{field.description}{default}"
         options: dict[str, Any] = {"help": help, "dest": name}
-        if field.annotation is bool:
+        if field.annotation in (bool, bool | None):
             options["action"] = argparse.BooleanOptionalAction
         else:
             options["type"] = partial(plain_setting, name)

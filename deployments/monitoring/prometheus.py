@@ -78,6 +78,12 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
     yield sample("gauge", "lockstep:prefill_replicas_ready", "Prefill groups", len(prefillers))
     prompts = sum(link.outstanding for link in prefillers)
     yield sample("gauge", "lockstep:prefill_requests", "Prompts in prefill groups", prompts)
+    drafted, accepted = (
+        sum(getattr(load, name) for load in decoding)
+        for name in ("guessed_tokens", "accepted_tokens")
+    )
+    name, meaning = "vllm:spec_decode_draft_acceptance_rate", "Share of draft tokens accepted"
+    yield sample("gauge", name, meaning, accepted / max(1, drafted))
     layout = {name: str(value) for name, value in config.layout.items()}
     yield sample("gauge", "lockstep:parallel_config_info", "How a copy is divided", 1, **layout)
     for group, load in loads.items():

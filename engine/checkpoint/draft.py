@@ -27,16 +27,39 @@ class DraftSource(NamedTuple):
         return isinstance(self.spec, MTPSpec | EagleSpec)
 
 
+def with_speculation_settled(config: EngineConfig, model: Checkpoint) -> EngineConfig:
+    """`config` with those of its default drafts that this model can have."""
+    if _obstacle_to_speculation(model.spec):
+        return config.model_copy(update={"prompt_lookup": False, "mtp": bool(config.mtp)})
+    if config.mtp is not None:
+        return config
+
+    from lockstep.engine.checkpoint.tensors import TensorFiles  # these need PyTorch
+    from lockstep.engine.checkpoint.views import viewed
+
+    # An adapter or a trainer changes the model, and leaves the head as it was.
+    is_wanted = not (config.draft_model or config.changes_at_run_time)
+    head = model.family.mtp_spec() if is_wanted and config.load_format != "dummy" else None
+    is_stored = (
+        head and TensorFiles(model.folder, viewed(model.format.tensors(), head.layout)).unread
+    )
+    return config.model_copy(update={"mtp": bool(is_stored)})
+
+
+def _obstacle_to_speculation(spec: ModelSpec) -> str | None:
+    if spec.pooling:
+        return "it writes no text"
+    if not all(group.can_roll_back for group in spec.cache_groups()):
+        return "its recurrent state would keep the rejected tokens"
+    return None
+
+
 def open_draft(
     config: EngineConfig, model: Checkpoint, weights: bool = False, cache: str | None = None
 ) -> DraftSource | None:
     """The draft model or head, if there is one, once it is known that `model` can speculate."""
-    if config.speculates and model.spec.pooling:
-        raise StartupError("this model cannot speculate: it writes no text")
-    if config.speculates and not all(group.can_roll_back for group in model.spec.cache_groups()):
-        raise StartupError(
-            "this model cannot speculate: its recurrent state would keep the rejected tokens"
-        )
+    if config.has_drafter and (obstacle := _obstacle_to_speculation(model.spec)):
+        raise StartupError(f"this model cannot speculate: {obstacle}")
     if config.mtp:
         if config.draft_model:
             raise StartupError("give either --mtp or --draft-model")

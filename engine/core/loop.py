@@ -402,8 +402,8 @@ class Engine:
         flight, outputs = launched.flight.result(), []
         self._note_lag(flight.overhead_s)
         self.scheduler.mask_budget.learn(launched.step, flight.overhead_s)
-        for chunk, output in zip(launched.step, flight.finish(), strict=True):
-            self.speculation.learn(chunk, output)
+        self.speculation.learn(launched.step, results := flight.finish())
+        for chunk, output in zip(launched.step, results, strict=True):
             if isinstance(output, BeamOutput):
                 outputs += self._searches.settle(chunk, output)
             elif self.scheduler.settle(chunk, output) and not output.is_empty:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from lockstep.engine.checkpoint.draft import DraftSource, open_draft
+from lockstep.engine.checkpoint.draft import DraftSource, open_draft, with_speculation_settled
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.loop import Engine
@@ -119,7 +119,7 @@ class Rank:
         return Engine(
             Scheduler(config, self.limits, cache),
             executor_for(runner)(runner, self.sampler, self.channel, self.draft_runner),
-            choose_proposers(config, runner, self.draft_runner),
+            choose_proposers(config, runner, self.draft_runner, self.sampler),
             ImageEncoder(self.tower, runner.device) if self.tower else None,
             weight_version,
         )
@@ -194,10 +194,11 @@ def start_rank(
     All ranks call this together. The CPU ranks on a host, of any group, divide it among them.
     """
     load = partial(_load, config, channel, ranks_on_host, gpu_index)
-    return start_together(channel, load, partial(_join, config, channel, ranks_on_host))
+    return start_together(channel, load, partial(_join, channel, ranks_on_host))
 
 
 class _Loaded(NamedTuple):
+    config: EngineConfig
     checkpoint: Checkpoint
     context: int
     device: Device
@@ -212,6 +213,7 @@ class _Loaded(NamedTuple):
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
     has_weights = config.load_format != "dummy"
     checkpoint = Checkpoint.of(config, weights=has_weights)
+    config = with_speculation_settled(config, checkpoint)
     context = context_length(config, checkpoint.spec)
     draft = open_draft(config, checkpoint, weights=has_weights)
     device = open_device(config, gpu_index, ranks_on_host)
@@ -226,12 +228,14 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
     )
     tower = None if channel.rank else load_tower(config, checkpoint, decoder.kernels, device)
     return _Loaded(
-        checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft, shards
+        config, checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft, shards
     )
 
 
-def _join(given: EngineConfig, channel: Channel, ranks_on_host: int, loaded: _Loaded) -> Rank:
-    checkpoint, context, device, untouched, decoder, draft, tower, draft_source, shards = loaded
+def _join(channel: Channel, ranks_on_host: int, loaded: _Loaded) -> Rank:
+    given, checkpoint, context, device, untouched, decoder, draft, tower, draft_source, shards = (
+        loaded
+    )
     agree_on_weights(channel, decoder, draft)
     if checkpoint.spec.pooling and not given.max_num_batched_tokens:  # no stream waits on a step
         step_tokens = max(given.step_tokens, _POOLING_STEP_TOKENS)

@@ -43,7 +43,7 @@ def load_model(
     context: int,
     head: ModelSpec | None,
 ) -> Decoder:
-    spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
+    spec, precision = checkpoint.spec, _precision(config, checkpoint)
     if isinstance(device, Gpu):
         require_fit_on_gpu(config, spec, device.memory(), precision)
     kernels = choose_kernels(config, device, _stored_type(config, checkpoint, device))
@@ -55,7 +55,7 @@ def load_model(
 def model_loader(
     config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, shard: Shard, context: int
 ) -> WeightLoader:
-    spec, precision = checkpoint.spec, Precision.of(config.quantization, checkpoint.quantisation)
+    spec, precision = checkpoint.spec, _precision(config, checkpoint)
     source = _tensors(config, checkpoint.format, spec, kernels.device)
     loader = _loader(config, source, precision, kernels, shard, spec, context)
     count, rank = adapter_room(config, spec)
@@ -65,7 +65,7 @@ def model_loader(
 def stored_weights(config: EngineConfig, checkpoint: Checkpoint) -> Reader:
     """Reads the model's matrices as its files have them, on the host."""
     cpu, precision = torch.device("cpu"), Precision.of("auto", checkpoint.quantisation)
-    return Reader(_tensors(config, checkpoint.format, checkpoint.spec, cpu), precision, None, cpu)
+    return Reader(_tensors(config, checkpoint.format, checkpoint.spec, cpu), precision, None)
 
 
 def adapter_room(config: EngineConfig, spec: ModelSpec) -> tuple[int, int]:
@@ -106,7 +106,7 @@ def draft_loader(
 ) -> WeightLoader:
     spec, published = draft.spec, draft.quantisation
     asked = config.quantization if config.quantization in AT_LOAD else "auto"
-    precision = Precision.of("auto" if published else asked, published)
+    precision = Precision.of("auto" if published else asked, published, config.has_cpp_kernels)
     source = _tensors(config, draft.format, spec, model.kernels.device)
     if isinstance(spec, MTPSpec) and isinstance(source, TensorFiles) and not source.unread:
         raise StartupError("--mtp: the weights have no multi-token-prediction layers")
@@ -158,6 +158,10 @@ class _DryRun(ReferenceKernels):
         return torch.empty(0)
 
 
+def _precision(config: EngineConfig, checkpoint: Checkpoint) -> Precision:
+    return Precision.of(config.quantization, checkpoint.quantisation, config.has_cpp_kernels)
+
+
 def _stored_type(config: EngineConfig, checkpoint: Checkpoint, device: Device) -> torch.dtype:
     source = _tensors(config, checkpoint.format, checkpoint.spec, device.torch)
     return source.stored_type(f"{checkpoint.spec.embedding.name}.weight")
@@ -185,5 +189,5 @@ def _loader(
     context: int,
 ) -> WeightLoader:
     # Widening is exact and happens in registers, so float32 leaves weights as they are stored.
-    reader = Reader(source, precision, NARROW_TYPES.get(config.dtype), kernels.device)
+    reader = Reader(source, precision, NARROW_TYPES.get(config.dtype))
     return WeightLoader(reader, kernels, shard, spec.hidden_size, context)

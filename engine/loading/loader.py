@@ -17,6 +17,7 @@ from lockstep.engine.families.stored import Stored
 from lockstep.engine.loading.lora import AdapterSlots, Place
 from lockstep.engine.loading.reader import Reader, Weight
 from lockstep.kernels.interface import Kernels, UnlikeExpertsError
+from lockstep.kernels.layout import Scheme
 from lockstep.kernels.operands import Matrix, Norm
 from lockstep.kernels.quantised import Quantised
 
@@ -44,6 +45,9 @@ class WeightLoader:
 
     def at(self, **place: Any) -> "WeightLoader":
         return replace(self, reader=replace(self.reader, **place))
+
+    def for_qkv(self) -> "WeightLoader":
+        return self.at(precision=self.reader.precision.of_qkv)
 
     def of_width(self, size: int) -> "WeightLoader":
         """For matrices that read, or write, something other than the residual stream."""
@@ -85,7 +89,7 @@ class WeightLoader:
         rows = reader.matrix(stored, (tokens.total, self.hidden_size), tokens.mine)
         if normalised:
             rows = _normalised(rows).to(reader.dtype or torch.float32)
-        packed = self.kernels.pack([reader.rounded(rows, reader.precision.tables)])
+        packed = self.kernels.pack([self._rounded(rows, reader.precision.tables)])
         del rows  # it may be a copy, as large as the next
         return self.kernels.compact(packed)
 
@@ -103,7 +107,7 @@ class WeightLoader:
         hidden, by_inputs = self.hidden_size, self.shard.splits_inputs
         rows, columns = (ALL, inputs.mine) if by_inputs else (self.shard.columns(hidden).mine, ALL)
         weight = self.reader.matrix(stored, (hidden, inputs.total), rows, columns)
-        packed = self.kernels.pack([self.reader.rounded(weight, self.reader.precision.layers)])
+        packed = self.kernels.pack([self._rounded(weight, self.reader.precision.layers)])
         packed = self.of_width(inputs.total).adaptable(
             packed, [Part(stored, hidden, rows)], columns
         )
@@ -135,6 +139,12 @@ class WeightLoader:
         ]
         return self.slots.added_to(matrix, places)
 
+    def _rounded(self, weight: Weight, scheme: Scheme | None) -> Weight:
+        """What a publisher left unquantised stays so."""
+        if scheme is None or isinstance(weight, Quantised) or self.reader.published:
+            return weight
+        return self.kernels.quantise(weight, scheme)
+
     def _with_biases(self, matrix: Matrix, parts: list[Part]) -> Matrix:
         return replace(matrix, bias=torch.cat([self.bias(*part) for part in parts]))
 
@@ -142,7 +152,7 @@ class WeightLoader:
         reader, inputs = self.reader, self.hidden_size
         scheme = reader.precision.layers if is_rounded else None
         weights = [
-            reader.rounded(reader.matrix(stored, (outputs, inputs), mine), scheme)
+            self._rounded(reader.matrix(stored, (outputs, inputs), mine), scheme)
             for stored, outputs, mine in parts
         ]
         return reader.of_one_kind(weights, [part.stored.name for part in parts])

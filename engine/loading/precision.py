@@ -1,6 +1,6 @@
 """Which of a model's matrices are quantised, and how."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lockstep.engine.checkpoint.quantisation import Quantisation
 from lockstep.engine.config import EngineConfig
@@ -9,9 +9,10 @@ from lockstep.engine.errors import StartupError
 from lockstep.engine.families.blocks.block import MatrixShape
 from lockstep.engine.families.spec import ModelSpec
 from lockstep.engine.families.stages import shards_of
-from lockstep.kernels.layout import Scheme
+from lockstep.kernels.layout import W4A8, W8A8, Scheme
 
 AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Scheme("fp8", 64)}
+_ROTATED_AT_LOAD = AT_LOAD | {"int8": W8A8, "int4": W4A8}
 
 
 @dataclass(frozen=True)
@@ -21,10 +22,12 @@ class Precision:
     name: str = "16-bit"
     layers: Scheme | None = None
     tables: Scheme | None = None  # the embedding and the output head
+    qkv: Scheme | None = None  # attention's queries, keys and values, where they have more bits
     published: Quantisation | None = None  # if the checkpoint is quantised already
 
     @classmethod
-    def of(cls, asked: str, published: Quantisation | None) -> "Precision":
+    def of(cls, asked: str, published: Quantisation | None, rotates: bool = False) -> "Precision":
+        """`rotates` is for kernels that take W8A8 and W4A8."""
         if published:
             if asked not in ("auto", *published.name.split("+")):
                 raise StartupError(
@@ -39,7 +42,13 @@ class Precision:
                 f"the checkpoint is not quantised as {asked}, "
                 f"and only {', '.join(AT_LOAD)} can be made at load"
             )
-        return cls(asked, AT_LOAD[asked], tables=AT_LOAD["int8"])
+        schemes = _ROTATED_AT_LOAD if rotates else AT_LOAD
+        qkv = W8A8 if schemes[asked] == W4A8 else None
+        return cls(asked, schemes[asked], tables=schemes["int8"], qkv=qkv)
+
+    @property
+    def of_qkv(self) -> "Precision":
+        return replace(self, layers=self.qkv or self.layers)
 
     def shards(self, spec: ModelSpec, config: EngineConfig) -> list[Shard]:
         """By rank. Quantised matrices are cut by outputs, as groups run along the inputs.
@@ -60,7 +69,10 @@ class Precision:
 
         return (
             2 * spec.parameters(shard)
-            - sum(saved(each, self.layers) for each in spec.matrices(shard))
+            - sum(
+                saved(it, (self.of_qkv if it.is_qkv else self).layers)
+                for it in spec.matrices(shard)
+            )
             - sum(saved(each, self.tables) for each in spec.token_tables(shard))
         )
 

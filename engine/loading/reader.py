@@ -13,8 +13,6 @@ from lockstep.engine.checkpoint.tensors import ALL, TensorFiles, TensorSource
 from lockstep.engine.errors import StartupError
 from lockstep.engine.families.stored import Rows, Stored
 from lockstep.engine.loading.precision import Precision
-from lockstep.engine.loading.quantise import quantise
-from lockstep.kernels.layout import Scheme
 from lockstep.kernels.quantised import Quantised
 
 Weight = Tensor | Quantised
@@ -29,12 +27,11 @@ class Reader:
     source: TensorSource
     precision: Precision
     dtype: torch.dtype | None  # of matrices that are not quantised; None keeps the stored type
-    device: torch.device
     layer: int = 0
     expert: int = 0
 
     def finds(self, stored: Stored) -> bool:
-        return f"{stored.name}.weight" in self.source or stored.name in (self._published or ())
+        return f"{stored.name}.weight" in self.source or stored.name in (self.published or ())
 
     def tensor(
         self,
@@ -54,7 +51,7 @@ class Reader:
         self, stored: Stored, shape: tuple[int, int], mine: slice = ALL, columns: slice = ALL
     ) -> Weight:
         """Part of a matrix, as it is stored. Only an unquantised one can be cut by `columns`."""
-        (outputs, inputs), published = shape, self._published
+        (outputs, inputs), published = shape, self.published
         places = list(self.places(stored, outputs, mine))
         parts = [
             published.read(module, (height, inputs), rows)
@@ -66,12 +63,6 @@ class Reader:
             return parts[0]
         plain, quantised = _by_kind(self.of_one_kind(parts, [module for module, _, _ in places]))
         return torch.cat(plain) if plain else Quantised.joined(quantised)
-
-    def rounded(self, weight: Weight, scheme: Scheme | None) -> Weight:
-        """`weight` quantised by `scheme`. What a publisher left unquantised stays so."""
-        if scheme is None or isinstance(weight, Quantised) or self._published:
-            return weight
-        return quantise(weight, scheme, self.device)
 
     def of_one_kind(self, parts: list[Weight], modules: list[str]) -> list[Weight]:
         """`parts` in one type or scheme, ready to be fused into one matmul."""
@@ -88,7 +79,7 @@ class Reader:
 
     def leftovers(self, harmless: tuple[str, ...]) -> set[str]:
         """The stored tensors that it has not read, though they look as if they mattered."""
-        published = self._published
+        published = self.published
         return {
             name
             for name in list(self.source.unread)  # to judge one may read it
@@ -97,7 +88,7 @@ class Reader:
         }
 
     @property
-    def _published(self) -> QuantisedFiles | None:
+    def published(self) -> QuantisedFiles | None:
         """Random weights have no files, and are rounded to what the config describes."""
         if self.precision.published and isinstance(self.source, TensorFiles):
             return QuantisedFiles(self.source, self.precision.published)

@@ -8,10 +8,12 @@ therefore gets the same tokens whatever runs beside it, and wherever it resumes.
 import time
 import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from hashlib import blake2b
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ from lockstep.engine.request import Request, SamplingParams
 from lockstep.engine.sampling.output import Ranking, SamplerOutput, rows_with_logprobs
 from lockstep.engine.sampling.token_masks import Bitmask, CompiledRules, Rules, TokenMasks
 from lockstep.engine.scheduling.step import Chunk
+from lockstep.engine.text.grammars import Constraint
 from lockstep.engine.text.tokenizer import Tokenizer
 from lockstep.kernels.interface import NO_TOKEN, Kernels
 from lockstep.kernels.operands import SamplingTable
@@ -73,6 +76,10 @@ class Masks:
         if isinstance(mask := masks.get(_place(chunk)), Exception):
             raise mask
         return mask
+
+    def is_void(self, draw: Chunk) -> bool:
+        """Whether it follows draft tokens after which no mask could be made."""
+        return bool(draw.drafted and draw.request.params.reads_reply) and self.of(draw) is None
 
 
 class Sampler:
@@ -135,7 +142,13 @@ class Sampler:
             self._biases[slot] = upload(biased_tokens), upload(biases, torch.float32)
         self._rules[slot] = Rules(rules, len(request.prompt))
 
-    def begin_masks(self, chunks: list[Chunk]) -> Masks:
+    def new_constraint(self, params: SamplingParams) -> Constraint:
+        """A reply's state in its grammar, apart from the one that the masks come from."""
+        constraint = Rules(self.prepare(params).rules, 0).constraint
+        assert constraint is not None
+        return constraint
+
+    def begin_masks(self, chunks: list[Chunk], drafts: Mapping[str, Tensor]) -> Masks:
         """Have another thread fill these draws' masks. Call it before the forward pass is launched.
 
         A chunk that was planned ahead lacks its reply's last token, which that thread waits for.
@@ -145,21 +158,46 @@ class Sampler:
             return Masks()
         late = [chunk for chunk, _ in masked if chunk.lacks_last_token]
         last_tokens = self._last_tokens(late)
+        drafted = [
+            (it, rules) for it, rules in masked if it.drafted and it.request.params.reads_reply
+        ]
+        await_drafts = self._device.fence() if drafted else None
 
         def fill() -> _Filled:
             last, draws = last_tokens(), {}
+            if await_drafts:
+                await_drafts()
             began = time.perf_counter()
             for chunk, rules in masked:
+                if chunk.drafted and chunk.request.params.reads_reply:
+                    continue
                 reply = array("i", chunk.generated)
                 if (token := last.get(chunk.span.slot)) is not None:
                     if token == NO_TOKEN or token in rules.stop_tokens:
                         continue  # the reply has ended, and nobody will read this draw
                     reply.append(token)
                 draws[_place(chunk)] = rules, chunk.span.stop, reply
-            masks = self._masks.fill(list(draws.values()))
-            return _Filled(dict(zip(draws, masks, strict=True)), began)
+            masks = dict(zip(draws, self._masks.fill(list(draws.values())), strict=True))
+            return _Filled(masks | self._masks_after_drafts(drafted, drafts), began)
 
         return Masks(self._mask_thread.submit(fill))
+
+    def _masks_after_drafts(
+        self, draws: list[tuple[Chunk, Rules]], drafts: Mapping[str, Tensor]
+    ) -> dict[_Place, Bitmask | Exception]:
+        """Past a draft token that breaks a rule, or at which one fails, a draw has no mask."""
+        masks: dict[_Place, Bitmask | Exception] = {}
+        for rules, own in groupby(draws, key=itemgetter(1)):
+            fork = rules.fork()
+            for draw, _ in own:
+                assumed = drafts[draw.request.id][: draw.drafted].tolist()
+                if not 0 <= assumed[-1] < self._token_count:
+                    break
+                (mask,) = self._masks.fill([(fork, draw.span.stop, [*draw.generated, *assumed])])
+                if isinstance(mask, Exception):
+                    break
+                masks[_place(draw)] = mask
+        return masks
 
     def sample(self, logits: Tensor, chunks: list[Chunk], masks: Masks) -> SamplerOutput:
         """Draw each chunk's next token into its slot's history. `logits` is left as it is."""
@@ -175,7 +213,8 @@ class Sampler:
     def sample_draft(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Draw from a draft model's logits. With the real draw's noise, the two tend to agree."""
         padded = pad(logits, (0, self._limits.vocabulary_size - logits.shape[1]))  # or cut
-        self._draw(padded, chunks, self.begin_masks(chunks))
+        fixed = [chunk for chunk in chunks if not chunk.request.params.reads_reply]
+        self._draw(padded, chunks, self.begin_masks(fixed, {}))
 
     def rank(self, logits: Tensor, chunk: Chunk, masks: Masks) -> Ranking:
         """The candidates for one beam, whose one row is taken alone so that ties fall alike.

@@ -1,6 +1,7 @@
 """Which tokens a request may draw next, as one bit a token: its bans, its list and its grammar."""
 
 from collections.abc import Collection, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -69,6 +70,12 @@ class Rules:
             if self._origin:
                 grammar.replace(self._origin)
             self._origin, self.constraint = grammar.start, Constraint(grammar.start.deep_copy())
+
+    def fork(self) -> "Rules":
+        """A copy to read draft tokens with, since these cannot forget any."""
+        fork = copy(self)
+        fork.constraint, fork.bans = self.constraint and self.constraint.fork(), copy(self.bans)
+        return fork
 
     def fixed_mask(self, position: int) -> Bitmask | None:
         """The mask for the token at `position`, whatever the reply has said."""

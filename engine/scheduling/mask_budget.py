@@ -17,6 +17,11 @@ class MaskBudget:
         self.rows = _UNTRIED_ROWS
         self._turns = 0
 
+    @property
+    def is_tight(self) -> bool:
+        """Whether masks are too slow to be made for draft tokens too."""
+        return self.rows < _UNTRIED_ROWS
+
     def learn(self, step: Step, waited_s: float) -> None:
         """Adjust to a step that was held up for `waited_s`. The budget at most doubles."""
         if not (rows := sum(bool(chunk.request.params.grammar) for chunk in step)):

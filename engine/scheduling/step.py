@@ -51,11 +51,12 @@ class Chunk:
     generated: Sequence[int] = ()  # as much of the reply as has come back, if its settings read it
     draft: Draft | None = None
     tokens: Sequence[int] = ()  # those of the span, short of any draft, if there are stages
+    drafted: int = 0  # in one of `draws`, the draft tokens that it takes to be right
 
     @property
     def lacks_last_token(self) -> bool:
         """Whether `generated` is read, and the step before this one is still drawing its end."""
-        known_tokens = len(self.request.prompt) + len(self.generated)
+        known_tokens = len(self.request.prompt) + len(self.generated) + self.drafted
         return self.request.params.reads_reply and known_tokens < self.span.stop
 
     def draws(self) -> list["Chunk"]:
@@ -63,7 +64,10 @@ class Chunk:
         if not self.draft:
             return [self] * self.samples
         stops = range(self.span.stop - self.draft.length, self.span.stop + 1)
-        return [replace(self, span=self.span._replace(stop=stop), draft=None) for stop in stops]
+        return [
+            replace(self, span=self.span._replace(stop=stop), draft=None, drafted=drafted)
+            for drafted, stop in enumerate(stops)
+        ]
 
     def blank_output(self) -> Output:
         return (BeamOutput if self.request.params.beam_width > 1 else Output)(self.request.id)

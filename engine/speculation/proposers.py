@@ -1,24 +1,24 @@
-"""Where draft tokens come from, and how many are worth proposing.
-
-Costs are in plain steps: 1 is the time in which a sequence would have gained one token anyway.
-"""
+"""Where draft tokens come from, and how many are worth proposing. Costs are in plain steps."""
 
 from abc import ABC, abstractmethod
 from array import array
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import accumulate, cycle, islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from lockstep.engine.request import SamplingParams
 from lockstep.engine.scheduling.sequence import Sequence
 from lockstep.engine.scheduling.step import Draft
+from lockstep.engine.speculation.estimates import FadingRatio
+from lockstep.engine.text.grammars import Constraint
 
 _FIRST_CHANCE = 0.75  # that a draft token is accepted, before any has been tried
-_PRIOR_TRIES = 2
 _ENGINE_HALF_LIFE_STEPS = 256
 _SEQUENCE_HALF_LIFE_STEPS = 16
-_LEAST_SPEEDUP = 1.05  # speculating gives up planning ahead
-_MATCH_LENGTHS = (12, 6, 3)
+_MATCH_LENGTHS = (3, 6, 12)
 _LIKELY_REPLY_TOKENS = 256
 
 
@@ -31,85 +31,110 @@ class DraftBudget(NamedTuple):
     now: int  # in steps
 
 
-@dataclass
-class _AcceptanceRate:
-    """Hits among tries. Both fade, so a proposer that has been given up gets another chance."""
+class Acceptance:
+    """The chance that a draft token of some kind is right: the sequence's, or else the engine's."""
 
-    half_life_steps: int
-    hits: float = 0
-    tries: float = 0
-    as_of: int = 0
+    def __init__(self) -> None:
+        self._overall = FadingRatio(_ENGINE_HALF_LIFE_STEPS)
+        self._own: WeakKeyDictionary[Sequence, FadingRatio] = WeakKeyDictionary()
 
-    def add(self, hits: int, tries: int, now: int) -> None:
-        kept = 0.5 ** ((now - self.as_of) / self.half_life_steps)
-        self.hits, self.tries, self.as_of = self.hits * kept + hits, self.tries * kept + tries, now
+    def chance(self, sequence: Sequence, now: int) -> float:
+        return self._of(sequence).value(self._overall.value(_FIRST_CHANCE, now), now)
 
-    def chance(self, prior: float, now: int) -> float:
-        self.add(0, 0, now)
-        return (self.hits + _PRIOR_TRIES * prior) / (self.tries + _PRIOR_TRIES)
+    def learn(self, sequence: Sequence, hits: int, proposed: int, now: int) -> None:
+        for rate in (self._overall, self._of(sequence)):
+            rate.add(hits, min(hits + 1, proposed), now)  # those after a miss were never tried
+
+    def _of(self, sequence: Sequence) -> FadingRatio:
+        return self._own.setdefault(sequence, FadingRatio(_SEQUENCE_HALF_LIFE_STEPS))
+
+
+class Proposal(NamedTuple):
+    draft: Draft
+    expected_hits: float
+    acceptance: Acceptance  # to be told how it went
+    drafting_cost: float = 0  # of the draft model's steps, which all sequences share
 
 
 class Proposer(ABC):
-    """A source of drafts. It goes by a sequence's acceptance rate, or else by the engine's."""
-
-    def __init__(self) -> None:
-        self._overall = _AcceptanceRate(_ENGINE_HALF_LIFE_STEPS)
-        self._rates: WeakKeyDictionary[Sequence, _AcceptanceRate] = WeakKeyDictionary()
+    """A source of drafts."""
 
     @abstractmethod
-    def propose(self, sequence: Sequence, budget: DraftBudget) -> Draft | None: ...
+    def propose(self, sequence: Sequence, budget: DraftBudget) -> Proposal | None: ...
 
-    def learn(self, sequence: Sequence, hits: int, proposed: int, now: int) -> None:
-        for rate in (self._overall, self._rate_of(sequence)):
-            rate.add(hits, min(hits + 1, proposed), now)  # those after a miss were never tried
 
-    def _best_count(
-        self, sequence: Sequence, budget: DraftBudget, own_cost: float
-    ) -> tuple[int, float]:
-        """The draft length that promises the most tokens for its time, and that speed-up."""
-        overall = self._overall.chance(_FIRST_CHANCE, budget.now)
-        chance = self._rate_of(sequence).chance(overall, budget.now)
-        cost = budget.sequences * budget.row_cost + own_cost
-        gains = accumulate(chance**hits for hits in range(budget.most_tokens + 1))
-        speedup, count = max((gain / (1 + count * cost), count) for count, gain in enumerate(gains))
-        return (count, speedup) if speedup > _LEAST_SPEEDUP else (0, 1)
+class ForcedTokens(Proposer):
+    """Proposes the tokens that a grammar leaves no choice of, such as the rest of a JSON key."""
 
-    def _rate_of(self, sequence: Sequence) -> _AcceptanceRate:
-        return self._rates.setdefault(sequence, _AcceptanceRate(_SEQUENCE_HALF_LIFE_STEPS))
+    def __init__(self, new_constraint: Callable[[SamplingParams], Constraint]) -> None:
+        self._new_constraint = new_constraint
+        self._constraints: WeakKeyDictionary[Sequence, Constraint] = WeakKeyDictionary()
+        self._acceptance = Acceptance()
+
+    def propose(self, sequence: Sequence, budget: DraftBudget) -> Proposal | None:
+        request = sequence.request
+        if not request.params.grammar:
+            return None
+        if sequence not in self._constraints:  # the sampler's own is for its thread alone
+            self._constraints[sequence] = self._new_constraint(request.params)
+        forced = self._constraints[sequence].forced_after(sequence.tokens[len(request.prompt) :])
+        budget = budget._replace(most_tokens=min(budget.most_tokens, len(forced)))
+        count, hits, _ = _best_length(self._acceptance.chance(sequence, budget.now), budget)
+        return Proposal(Draft(count, forced[:count]), hits, self._acceptance) if count else None
 
 
 class PromptLookup(Proposer):
     """Proposes that what followed the latest tokens before will follow them again."""
 
-    def propose(self, sequence: Sequence, budget: DraftBudget) -> Draft | None:
-        if (at := _end_of_earlier_match(sequence.tokens)) is None:
+    def __init__(self) -> None:
+        self._by_match_length: dict[int, Acceptance] = defaultdict(Acceptance)
+
+    def propose(self, sequence: Sequence, budget: DraftBudget) -> Proposal | None:
+        if not (match := _longest_earlier_match(sequence.tokens)):
             return None
-        count, _ = self._best_count(sequence, budget, own_cost=0)
-        tokens = list(islice(cycle(sequence.tokens[at : at + count]), count))
-        return Draft(count, tokens) if count else None
+        acceptance = self._by_match_length[len(match)]
+        count, hits, _ = _best_length(acceptance.chance(sequence, budget.now), budget)
+        tokens = list(islice(cycle(sequence.tokens[match.stop : match.stop + count]), count))
+        return Proposal(Draft(count, tokens), hits, acceptance) if count else None
 
 
 class DraftModel(Proposer):
     """Has a smaller model, or a head, propose. It reads a sequence only once that would pay."""
 
     def __init__(self, step_cost: float, is_head: bool = False) -> None:
-        super().__init__()
-        self._is_head = is_head
+        self._draft = partial(Draft, reads_states=is_head)
         self._step_cost = step_cost
+        self._acceptance = Acceptance()
 
-    def propose(self, sequence: Sequence, budget: DraftBudget) -> Draft | None:
-        count, speedup = self._best_count(sequence, budget, self._step_cost)
+    def propose(self, sequence: Sequence, budget: DraftBudget) -> Proposal | None:
+        chance = self._acceptance.chance(sequence, budget.now)
+        count, hits, speedup = _best_length(chance, budget, self._step_cost)
         to_come = min(sequence.final_length - len(sequence.tokens), _LIKELY_REPLY_TOKENS)
         unread = len(sequence.tokens) - sequence.drafted_tokens
-        pays = to_come * (1 - 1 / speedup) > unread * budget.row_cost * self._step_cost
-        return Draft(count, reads_states=self._is_head) if pays else None
+        if to_come * (1 - 1 / speedup) <= unread * budget.row_cost * self._step_cost:
+            return None
+        return Proposal(self._draft(count), hits, self._acceptance, count * self._step_cost)
 
 
-def _end_of_earlier_match(tokens: "array[int]") -> int | None:
-    """Long matches come before recent ones."""
-    text, width = tokens.tobytes(), tokens.itemsize
+def _best_length(
+    chance: float, budget: DraftBudget, own_cost: float = 0
+) -> tuple[int, float, float]:
+    """The draft length that promises the most tokens for its time, its hits, and that speed-up."""
+    cost = budget.sequences * budget.row_cost + own_cost
+    gains = list(accumulate(chance**hits for hits in range(budget.most_tokens + 1)))
+    speedups = [gain / (1 + count * cost) for count, gain in enumerate(gains)]
+    count = speedups.index(max(speedups))
+    return count, gains[count] - 1, speedups[count]
+
+
+def _longest_earlier_match(tokens: "array[int]") -> range | None:
+    """The latest place where the last tokens stood before. A miss costs one pass over them."""
+    text, width, match = tokens.tobytes(), tokens.itemsize, None
+    end = len(text) - width
     for length in _MATCH_LENGTHS:
-        start = text.rfind(text[-length * width :], 0, -width)
-        if start >= 0 and start % width == 0:
-            return start // width + length
-    return None
+        start = text.rfind(text[-length * width :], 0, end)
+        if start < 0 or start % width:
+            break
+        match = range(start // width, start // width + length)
+        end = match.stop * width
+    return match

@@ -46,15 +46,22 @@ def ebnf_grammar(rules: str) -> str:
 class Constraint:
     """One reply's state in its grammar. It can be rebuilt from the reply's tokens."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
+    def __init__(self, matcher: LLMatcher, consumed: int = 0) -> None:
         self._matcher = matcher
-        self._consumed = 0
+        self._consumed = consumed
 
     def after(self, generated: Sequence[int]) -> LLMatcher:
         """Its matcher, once that has read the reply so far."""
         self._matcher.consume_tokens(list(generated[self._consumed :]))
         self._consumed = len(generated)
         return self._matcher
+
+    def forced_after(self, generated: Sequence[int]) -> list[int]:
+        """The tokens that must come next. A grammar that has failed forces none."""
+        return self.after(generated).compute_ff_tokens()
+
+    def fork(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy(), self._consumed)
 
 
 class Grammars:

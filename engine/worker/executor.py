@@ -133,7 +133,7 @@ class Executor:
             logit_rows.append([offsets[index] + draw.span.stop - 1 for index, draw in sampled])
 
         draws = [draw for _, draw in sampled]
-        masks = self.sampler.begin_masks(draws)
+        masks = self.sampler.begin_masks(draws, flight.drafts)
         command = ExecuteModel([chunk.span for chunk in step], logit_rows, moves=step.moves)
         send_command(self._channel, command)
 
@@ -198,7 +198,8 @@ class Executor:
         """Sample each row, or rank it if it is a beam's. The rows of beams come last."""
         beams = [output for output in outputs if isinstance(output, BeamOutput)]
         if drawn := len(outputs) - len(beams):
-            flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
+            draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
+            flight.draws = [draw for chunk, draw in draws if not masks.is_void(chunk)]
         for row, beam in enumerate(beams, start=drawn):
             with self._isolated(beam):
                 ranking = self.sampler.rank(logits[row, None], chunks[row], masks)
@@ -206,11 +207,11 @@ class Executor:
 
     def _sample(
         self, logits: Tensor, chunks: list[Chunk], masks: Masks, outputs: list[Output]
-    ) -> list[tuple[_Pending, int]]:
+    ) -> list[tuple[Chunk, tuple[_Pending, int]]]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
         try:
             result = self.sampler.sample(logits, chunks, masks)
-            return [(_Pending(output, result), row) for row, output in enumerate(outputs)]
+            return [(chunks[row], (_Pending(it, result), row)) for row, it in enumerate(outputs)]
         except Exception:
             if not self._isolates_failures:
                 raise
@@ -218,7 +219,7 @@ class Executor:
             for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
                 with _isolated(output):
                     result = self.sampler.sample(logits[row, None], [chunk], masks)
-                    draws.append((_Pending(output, result), 0))
+                    draws.append((chunk, (_Pending(output, result), 0)))
             return draws
 
 

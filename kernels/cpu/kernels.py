@@ -30,7 +30,9 @@ from lockstep.kernels.operands import (
     Routing,
     SamplingTable,
 )
+from lockstep.kernels.quantised import Quantised, Scaling
 
+_WEIGHTS_WIDENED_AT_ONCE = 2**19
 _HALF_PANEL = PANEL_COLUMNS // 2
 _WIDEST_REGISTER_FLOATS = 16
 _FLOATS_AS_WIDE = {torch.int16: torch.float16, torch.int32: torch.float32}
@@ -53,6 +55,18 @@ class CpuKernels(Kernels):
 
     def empty(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return self._memory.empty(*shape, dtype=dtype)
+
+    def quantise(self, weights: Tensor, scheme: Scheme) -> Quantised:
+        if not scheme.is_rotated:
+            return super().quantise(weights, scheme)
+        outputs, inputs = weights.shape
+        codes = torch.empty(outputs, scheme.code_bytes(inputs), dtype=torch.uint8)
+        scales = torch.empty(outputs, scheme.scale_words(inputs), dtype=torch.int32)
+        for start in range(0, outputs, height := max(1, _WEIGHTS_WIDENED_AT_ONCE // inputs)):
+            rows = slice(start, start + height)
+            wide = weights[rows].float().contiguous()
+            self._processor.round_weights(wide, scheme.encoding, codes[rows], scales[rows])
+        return Quantised(codes, Scaling(scheme, inputs, scales))
 
     def compact(self, matrix: Matrix) -> Matrix:
         plain = matrix.data

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -9,11 +10,14 @@ from lockstep.cli.bench.model import Model
 from lockstep.cli.bench.report import Report
 from lockstep.cli.bench.roofline import Machine
 from lockstep.cli.bench.rounds import ENGINE, LOCKSTEP, Contender, measure
+from lockstep.cli.bench.server import time_server
 from lockstep.cli.bench.workloads import WORKLOADS, Measurement, Timing, Workload, streams
+from lockstep.cli.client.targets import connect
 from lockstep.cli.main import main
 from lockstep.engine.families.llama import Mistral
 from support.fake_server import fake_server
 from support.models import write_tiny_llama
+from support.servers import wait_until
 
 
 def test_figures_follow_from_the_clock_readings():
@@ -51,12 +55,12 @@ def test_the_ceiling_is_the_slower_of_reading_and_multiplying(real_model):
     spec, weights, head = model.checkpoint.spec, 134_515_008, 49_152 * 576
     assert model.weight_bits == 12
 
-    slow_memory, slow_sums = Machine(2, 1e10, 1e20), Machine(2, 1e20, 1e11)
+    slow_memory, slow_sums = Machine(2, 1e10, 1e20, "", 1e20), Machine(2, 1e20, 1e11, "", 3e11)
     cache_bytes = 2 * 30 * 2 * 192 * (32 + 159) / 2
     for bits in (8, 16):
         expected = 1e10 / (weights * bits / 8 + cache_bytes)
         assert slow_memory.ceiling(spec, bits, WORKLOADS["single"]) == pytest.approx(expected)
-    products = 1024 * (weights - head) + head + 30 * 2 * 576 * 1024 * 1025 / 2
+    products = (1024 * (weights - head) + head) / 3 + 30 * 2 * 576 * 1024 * 1025 / 2
     expected = 1024 * 1e11 / (2 * products)
     assert slow_sums.ceiling(spec, 16, WORKLOADS["prefill"]) == pytest.approx(expected)
     config = json.loads((real_model / "config.json").read_text())
@@ -76,7 +80,9 @@ def test_the_report_holds_lockstep_against_the_best_peer_and_its_own_engine():
     }
     contenders = [Contender(name, None, "1.0", startup_s=12.0) for name in rates]
     ceilings = {"streams-1": 200, "streams-8": 900}
-    text = Report(results, contenders, Machine(2, 3e10, 1e11), ceilings, sweep).as_text()
+    text = Report(
+        results, contenders, Machine(2, 3e10, 1e11, "int8", 3e11), ceilings, sweep
+    ).as_text()
     assert re.search(r"streams-1 +\[fast\] +60 +17.7 +60.0 +1.50x +30%", text)
     assert "streams-8: lockstep has 1.50x the rate of the best other, [fast]" in text
     assert "streams-1: serving costs 10.0% of the rate and 10 ms of first token" in text
@@ -91,8 +97,20 @@ def test_a_server_and_transformers_are_measured_in_one_run(server, fast_model, c
     main(["bench", f"{server.url}/v1", *flags])
     results = json.loads(capsys.readouterr().out)["3:8:5"]
     assert list(results) == [server.url, "transformers"]
-    assert all(figure > 0 for result in results.values() for figure in result.values())
+    assert all(figure > 0 for figure in results[server.url].values())
+    assert results["transformers"]["tokens_per_s"] > 0
     assert server.gauge("generated_tokens") - before == 2 * 3 * (4 + 5)
+
+
+def test_agents_call_tools_turn_by_turn_on_a_shared_prefix(server):
+    before = server.gauge("generated_tokens")
+    agents = replace(WORKLOADS["agent"], clients=2, prompt_tokens=32, output_tokens=12, turns=3)
+    timings = time_server(connect(server.url, None, None), agents)
+    assert len(timings) == 6
+    assert Measurement.of(agents, timings).first_token_ms > 0
+    wait_until(
+        lambda: server.gauge("generated_tokens") - before == sum(it.tokens for it in timings), 10
+    )
 
 
 @pytest.mark.parametrize(
@@ -105,6 +123,9 @@ def test_a_server_and_transformers_are_measured_in_one_run(server, fast_model, c
         ("MODEL --sweep 1 --vllm MODEL", "is not a virtual environment that holds vllm"),
         ("MODEL --sweep 1 --llama-cpp MODEL", "--llama-cpp and --gguf go together"),
         ("MODEL --sweep 1 --llama-cpp MODEL --gguf absent", "there is no file absent"),
+        ("MODEL --sweep 1 --openvino MODEL --openvino-model MODEL", "holds no openvino_model.xml"),
+        ("URL --workload agent --transformers MODEL", "the agent workload needs servers"),
+        ("URL --rounds 0", "--rounds: must be at least 1"),
         ("URL --tp 2", "--tensor-parallel-size is for starting a MODEL"),
         ("URL --engine", "--engine needs a MODEL"),
         ("URL --sweep 1,,2", "such as 1,8,64"),

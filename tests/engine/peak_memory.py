@@ -40,7 +40,7 @@ if __name__ == "__main__":
     kernels.empty(1, dtype=torch.uint8)  # this trims the heap, which must not pass for a saving
     before, spec = private_bytes(), checkpoint.spec
     files = TensorFiles(checkpoint.folder, checkpoint.format.tensors())
-    precision = Precision.of(sys.argv[3], None)
-    reader = Reader(files, precision, None, kernels.device)
+    precision = Precision.of(sys.argv[3], None, rotates=True)
+    reader = Reader(files, precision, None)
     decoder = Decoder(spec, WeightLoader(reader, kernels, Shard(1, 3), spec.hidden_size, 128))
     print(kernels.peak - before, decoder.weight_bytes)

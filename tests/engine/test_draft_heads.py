@@ -10,7 +10,7 @@ from torch.nn.functional import linear, rms_norm
 
 from lockstep.engine.errors import StartupError
 from lockstep.engine.sampling.sampler import Sampler
-from lockstep.engine.speculation.proposers import Proposer
+from lockstep.engine.speculation import proposers
 from support.engines import driving, ids, random_prompt, request
 from support.families import HIDDEN, SIZES, random_model
 from support.lines import FULL, random_line, write_line
@@ -144,9 +144,9 @@ def drafts(monkeypatch):
 
     monkeypatch.setattr(Sampler, "sample_draft", watch)
     monkeypatch.setattr(
-        Proposer,
-        "_best_count",
-        lambda _, it, budget, own_cost=0: (budget.most_tokens, 1e3 if budget.most_tokens else 1),
+        proposers,
+        "_best_length",
+        lambda _, it, cost: (most := it.most_tokens, 1e3 * most, 1 + 1e3 * most),
     )
     return seen
 
@@ -157,17 +157,18 @@ def drafts(monkeypatch):
 )
 def test_a_head_drafts_what_its_definition_gives_and_changes_no_bit(name, ranks, drafts, tmp_path):
     if name in MTP_LINES:
-        (states_of, draft), settings = with_mtp(name, tmp_path), {"mtp": True}
+        (states_of, draft), settings = with_mtp(name, tmp_path), {}  # it is found by default
     else:
         states_of, draft = with_eagle(tmp_path, name == "speculators")
         settings = {"draft_model": str(tmp_path / "head")}
     probe = partial(request, PROMPT, max_tokens=20, temperature=0, ignore_eos=True, logprobs=0)
-    with driving(tmp_path) as driver:
+    probing = partial(driving, tmp_path, prompt_lookup=False)
+    with probing(mtp=False) as driver:
         (plain,) = driver.run(probe())
     settings |= {"tensor_parallel_size": ranks, "max_num_batched_tokens": 24}
     if name in ("qwen3_5_text", "speculators"):
         settings |= {"pipeline_parallel_size": 2}
-    with driving(tmp_path, num_speculative_tokens=DRAFT_TOKENS, **settings) as driver:
+    with probing(num_speculative_tokens=DRAFT_TOKENS, **settings) as driver:
         token_count = driver.engine.executor.sampler.tokenizer.token_count
         is_recurrent = name in ("qwen3_5_text", "nemotron_h")  # its snapshot is short of the end
         for cached_tokens in (0, 16 if is_recurrent else 32):

@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from lockstep.engine.checkpoint.metadata import Checkpoint
 from lockstep.engine.checkpoint.quantised_tensors import QuantisedFiles
 from lockstep.engine.checkpoint.tensors import ALL, TensorFiles
+from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
-from lockstep.engine.loading import reader as reading
 from lockstep.engine.loading.precision import Precision
-from lockstep.engine.loading.quantise import quantise
+from lockstep.kernels.cpu.kernels import CpuKernels
+from lockstep.kernels.rounding import round_to_nearest
 from support.engines import driving, random_prompt, request
 from support.families import WRITERS
 from support.lines import write_line
@@ -93,11 +94,11 @@ def published(tmp_path):
 def test_rounding_is_to_the_nearest_code_and_ignores_other_rows(scheme):
     weights = (torch.randn(900, 300) * torch.logspace(-6, 3, 900)[:, None]).bfloat16()
     weights[3], weights[4], weights[5] = 0, 1, -weights[5].abs()
-    widened = quantise(weights, scheme, CPU).widened()
+    widened = round_to_nearest(weights, scheme, CPU).widened()
     steps = {"int8": 255, "int4": 15, "fp8": 28}[scheme.encoding]  # fp8's widest is 32 in 2 x 448
     step = 2 * weights.abs().amax(1, keepdim=True).float() / steps
     assert ((widened - weights).abs() <= 0.51 * step).all()
-    assert torch.equal(quantise(weights[433:440], scheme, CPU).widened(), widened[433:440])
+    assert torch.equal(round_to_nearest(weights[433:440], scheme, CPU).widened(), widened[433:440])
 
 
 @pytest.mark.parametrize(
@@ -111,18 +112,36 @@ def test_rounding_is_to_the_nearest_code_and_ignores_other_rows(scheme):
 def test_a_family_rounded_at_load_runs_as_its_rounded_weights_would(
     family, asked, tmp_path, monkeypatch
 ):
+    """In a GPU's formats, whose inputs stay wide."""
     WRITERS[family](tmp_path)
+    monkeypatch.setattr(EngineConfig, "has_cpp_kernels", False)
     fused = scores(tmp_path, quantization=asked)
-    monkeypatch.setattr(reading, "quantise", lambda *arguments: quantise(*arguments).widened())
+    widen_at_load(monkeypatch)
     assert (fused - scores(tmp_path, quantization=asked)).abs().max() < TOLERANCE
     assert (fused - scores(tmp_path)).abs().max() > 10 * TOLERANCE
+
+
+def widen_at_load(monkeypatch):
+    quantise = CpuKernels.quantise
+    monkeypatch.setattr(CpuKernels, "quantise", lambda *arguments: quantise(*arguments).widened())
+
+
+@pytest.mark.parametrize("family", ["gemma", "falcon-7b", "chatglm3", "yuan-megatron-2x2", "qwen3"])
+def test_rounding_inputs_to_bytes_costs_far_less_than_rounding_weights_to_4_bits(
+    family, tmp_path, monkeypatch
+):
+    WRITERS[family](tmp_path)
+    fused, whole = scores(tmp_path, quantization="int4"), scores(tmp_path)
+    widen_at_load(monkeypatch)
+    widened = scores(tmp_path, quantization="int4")
+    assert 0 < (fused - widened).norm() < (widened - whole).norm() / 4
 
 
 @pytest.mark.parametrize("asked", ["int8", "int4", "fp8"])
 def test_the_predicted_size_is_the_loaded_size(real_shape, asked):
     with driving(real_shape, quantization=asked, max_model_len=16) as driver:
         decoder = driver.engine.executor.runner.decoder
-    predicted = Precision.of(asked, None).weight_bytes(decoder.spec, decoder.shard)
+    predicted = Precision.of(asked, None, rotates=True).weight_bytes(decoder.spec, decoder.shard)
     assert predicted == pytest.approx(decoder.weight_bytes, rel=0.01)  # norms are float32
 
 

@@ -1,6 +1,7 @@
 """Drafts change no bit, save steps when they are right, and stop when they cannot pay."""
 
 import random
+import re
 from contextlib import contextmanager
 from itertools import product
 
@@ -10,7 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from lockstep.engine.errors import RequestError, StartupError
 from lockstep.engine.request import Request, SamplingParams
-from lockstep.engine.text.grammars import regex_grammar
+from lockstep.engine.scheduling.step import Chunk, Draft, Span, Step
+from lockstep.engine.speculation.estimates import RowCost
+from lockstep.engine.text.grammars import json_grammar, regex_grammar
 from support.engines import driving, ids, random_prompt, request, search
 from support.families import WRITERS
 from support.models import write_tiny_llama
@@ -79,7 +82,7 @@ def bits(driver):
 
 @pytest.fixture(scope="module")
 def plain(model):
-    with driving(model) as driver:
+    with driving(model, prompt_lookup=False) as driver:
         return bits(driver)
 
 
@@ -122,9 +125,13 @@ def test_changes_no_bit(model, draft, plain, sources, settings):
 def test_a_draft_that_equals_the_model_is_always_right(model, settings, monkeypatch):
     """So its cache, its noise and its penalties all keep in step, through chunks and preemption."""
     with driving(
-        model, draft_model=str(model), max_num_batched_tokens=16, kv_cache_tokens=192
+        model,
+        draft_model=str(model),
+        prompt_lookup=False,
+        max_num_batched_tokens=16,
+        kv_cache_tokens=192,
     ) as driver:
-        monkeypatch.setattr(driver.engine.speculation._proposers[0], "_step_cost", 0.01)
+        monkeypatch.setattr(driver.engine.speculation._proposers[-1], "_step_cost", 0.01)
         prompts = [random_prompt(50, seed) for seed in range(2)]
         driver.run(*(request(each, max_tokens=90, ignore_eos=True, **settings) for each in prompts))
         assert driver.engine.load.preemptions > 0
@@ -156,7 +163,11 @@ def test_drafts_that_miss_grow_rare_and_come_back_when_they_would_hit(tiny_model
             misleading,
             {"allowed_token_ids": allowed, "temperature": 99},
         ),
-        "draft": ({"draft_model": stranger}, [5], {"top_k": 3, "ignore_eos": True}),
+        "draft": (
+            {"draft_model": stranger, "prompt_lookup": False},
+            [5],
+            {"top_k": 3, "ignore_eos": True},
+        ),
     }[source]
     with watching(tiny_model, **proposer) as (driver, steps):
         for seed in range(50):
@@ -186,10 +197,71 @@ def test_a_cancelled_or_failed_request_leaves_the_others_their_tokens(model, dra
 def test_models_that_cannot_speculate_are_refused(tiny_model, real_model, tmp_path):
     WRITERS["yuan"](tmp_path)
     for folder, settings, cause in [
-        (tmp_path, {"prompt_lookup": True}, "cannot speculate"),
+        (tmp_path, {"draft_model": str(tiny_model)}, "cannot speculate"),
         (real_model, {"draft_model": str(tiny_model)}, "--draft-model: it has .* tokens"),
         (tiny_model, {"draft_model": str(real_model)}, "--draft-model: its vocabulary differs"),
         (tiny_model, {"draft_model": "./nowhere"}, "--draft-model: there is no folder"),
     ]:
         with pytest.raises(StartupError, match=cause), driving(folder, **settings):
             pass
+
+
+def test_a_model_that_cannot_forget_a_token_does_not_speculate_by_default(tmp_path):
+    WRITERS["yuan"](tmp_path)
+    with driving(tmp_path) as driver:
+        assert driver.tokens([5], max_tokens=40, allowed_token_ids=[7]) == [7] * 40
+        assert driver.engine.load.guessed_tokens == 0
+
+
+def constrained():
+    """Drafts that a rule forces, allows and forbids, and replies that end inside a draft."""
+    keys = {f"a rather long key {n}": {"enum": [True, "yes", 17]} for n in range(3)}
+    schema = {"type": "object", "properties": keys, "required": list(keys)}
+    rules = [
+        {"grammar": json_grammar(schema | {"additionalProperties": False})},
+        {"grammar": regex_grammar("(abcabc[abd]){2,9}")},
+        {"grammar": regex_grammar("[ab]{25}c[ab]{25}"), "logprobs": 2},
+        {"grammar": regex_grammar("[ab]{60}"), "bad_words": ["abab", "bbbb"]},
+        {"allowed_token_ids": [100, 101], "bad_words": ["aaaa", "abba"]},
+    ]
+    return [
+        request([5, 6], max_tokens=70, seed=seed, temperature=seed % 3, **each)
+        for seed in range(4)
+        for each in rules
+    ]
+
+
+@pytest.mark.parametrize("source", ["lookup", "draft"])
+def test_drafts_under_grammars_and_bans_change_no_bit(model, draft, source):
+    def replies(**settings):
+        with driving(model, max_num_seqs=2, **settings) as driver:
+            outputs = driver.run(*constrained())
+            said = [(it.tokens, it.finish_reason, str(it.error)) for it in outputs]
+            return said, driver.engine.load
+
+    drafted, load = replies(**({"draft_model": draft} if source == "draft" else {}))
+    assert drafted == replies(prompt_lookup=False)[0]
+    assert 100 < load.accepted_tokens < load.guessed_tokens
+
+
+def test_what_a_grammar_forces_takes_few_steps(tiny_model):
+    text = "Nothing in this sentence was ever said before, by a quick brown fox."
+    with watching(tiny_model) as (driver, steps):
+        tokens = driver.tokens([5], grammar=regex_grammar(re.escape(text)))
+        assert driver.engine.load.accepted_tokens == driver.engine.load.guessed_tokens
+        assert len(steps) < len(tokens) / 3
+
+
+@pytest.mark.parametrize("true_cost", [0.05, 0.9])
+def test_the_cost_of_a_row_is_learnt_from_the_clock(true_cost):
+    def step(rows):
+        draft = Draft(rows, [7] * rows) if rows else None
+        return Step([Chunk(request([5]), Span(0, 9, 10 + rows), None, range(0), True, (), draft)])
+
+    cost = RowCost(guess=0.125)
+    for now in range(1, 200):
+        rows = now % 3 * 2
+        stall_s = 5 * (now == 100)
+        cost.observe(step(rows), 0.01 * (1 + rows * true_cost) + stall_s, 0, now)
+    assert cost.at(200) == pytest.approx(true_cost, abs=0.015)
+    assert cost.at(20_000) == pytest.approx(0.125, abs=0.001)

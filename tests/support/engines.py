@@ -41,6 +41,7 @@ class Driver:
 def driving(model, **settings):
     deliveries, settings = SimpleQueue(), {"device": "cpu"} | settings
     with updatable_engine(EngineConfig(model=str(model), **settings), deliveries.put) as started:
+        started.engine.speculation.row_cost.observe = lambda *_: None  # no test goes by the clock
         yield Driver(started.engine, deliveries, started.updates, started.leader)
 
 

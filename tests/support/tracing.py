@@ -127,7 +127,7 @@ class TracedEngine:
         spec = replace(spec, layers=spec.layers[:layers])
         self.context = context = config.max_model_len or spec.context_length
         shard = spec.shard(rank, config.tensor_parallel_size, config.exact)
-        reader, device = Reader(MetaTensors(), AS_STORED, None, META), MetaDevice(kernels)
+        reader, device = Reader(MetaTensors(), AS_STORED, None), MetaDevice(kernels)
         decoder = Decoder(spec, WeightLoader(reader, kernels, shard, spec.hidden_size, 16))
         decoder.group = group or RankGroup()
         self.runner = ModelRunner(decoder, device, config, context)

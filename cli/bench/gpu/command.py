@@ -6,6 +6,7 @@ import logging
 import signal
 from pathlib import Path
 
+from lockstep.cli.bench.flags import add_rounds
 from lockstep.cli.bench.gpu.shapes import SHAPES
 from lockstep.cli.bench.gpu.workloads import WORKLOADS
 from lockstep.engine.config import EngineConfig
@@ -14,7 +15,9 @@ from lockstep.engine.errors import LockstepError
 
 logger = logging.getLogger(__name__)
 
-ON_GPU = EngineConfig(model="unset", device="cuda", dtype="bfloat16", load_format="dummy")
+ON_GPU = EngineConfig(
+    model="unset", device="cuda", dtype="bfloat16", load_format="dummy", prompt_lookup=False
+)
 _USUAL_SHAPES = ["1b", "8b", "moe-128"]
 
 
@@ -41,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="GPUs to use (default: 1)",
     )
-    add("--rounds", type=int, default=3, metavar="N", help="medians are of this many (default: 3)")
+    add_rounds(parser)
     add("--profile", action="store_true", help="also show where the GPU's time goes, by kernel")
     add("--json", action="store_true", help="print JSON in place of tables")
 
@@ -57,8 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from lockstep.cli.bench.gpu import contenders, figures
 
-    if options.rounds < 1:
-        raise LockstepError("--rounds must be at least 1")
     if options.transformers and options.tp > 1:
         raise LockstepError("--transformers is timed on one GPU, so it needs --tp 1")
     ours = [contenders.LOCKSTEP, contenders.INEXACT]

@@ -10,13 +10,13 @@ from torch import Tensor
 from lockstep.cli.doctor.gpu.sizes import Checks, Sizes, require
 from lockstep.engine.devices.choice import choose_kernels, open_device
 from lockstep.engine.loading.precision import AT_LOAD
-from lockstep.engine.loading.quantise import quantise
 from lockstep.kernels import harness
 from lockstep.kernels.harness import Weights
 from lockstep.kernels.interface import FP8_CACHE, Kernels
 from lockstep.kernels.layout import MXFP4, NVFP4, Heads, RecurrentHeads
 from lockstep.kernels.operands import Norm
 from lockstep.kernels.reference import ReferenceKernels
+from lockstep.kernels.rounding import round_to_nearest
 
 ENCODINGS = ("16-bit", "int8", "int4", "fp8")
 _SCHEMES = AT_LOAD | {"mxfp4": MXFP4, "nvfp4": NVFP4}
@@ -59,7 +59,7 @@ def random_weights(encoding: str, outputs: int, inputs: int, like: Tensor) -> We
     """Random weights on the device of `like`, and if not quantised, of its type."""
     weights = (torch.randn(outputs, inputs, device=like.device) * inputs**-0.5).to(like.dtype)
     scheme = _SCHEMES.get(encoding)
-    return quantise(weights, scheme, like.device) if scheme else weights
+    return round_to_nearest(weights, scheme, like.device) if scheme else weights
 
 
 def require_close(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> float:

@@ -15,7 +15,12 @@ Checks = Iterator[tuple[str, Callable[[], Any]]]
 class Sizes:
     engine: EngineConfig = field(
         default_factory=lambda: EngineConfig(
-            model="unset", device="cuda", dtype="bfloat16", load_format="dummy", step_timeout=60
+            model="unset",
+            device="cuda",
+            dtype="bfloat16",
+            load_format="dummy",
+            step_timeout=60,
+            prompt_lookup=False,
         )
     )
     vocabulary: int = 128_256

@@ -116,7 +116,10 @@ class AttentionSpec(BlockSpec):
         counts += [(each, heads.key_values) for each in own]
         width = shard.columns(hidden_size).width
         return [
-            *(MatrixShape(stored.name, count * size, hidden_size) for stored, count in counts),
+            *(
+                MatrixShape(stored.name, count * size, hidden_size, is_qkv=True)
+                for stored, count in counts
+            ),
             MatrixShape(self.output.name, width, self.query_heads * size),
         ]
 

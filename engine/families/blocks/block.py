@@ -31,6 +31,7 @@ class MatrixShape(NamedTuple):
     inputs: int
     copies: int = 1
     used: int = 1
+    is_qkv: bool = False
 
     @property
     def size(self) -> int:

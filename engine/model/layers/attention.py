@@ -22,7 +22,7 @@ class Attention(Block):
         self.heads = spec.heads(shard)
         has_keys = spec.cache_of_layer is None
         self.own_heads = self.heads if has_keys else replace(self.heads, key_values=0)
-        self._load_qkv(spec, loader)
+        self._load_qkv(spec, loader.for_qkv())
         self.output_weights = loader.kernels.compact(
             loader.into_residual(spec.output, queries, spec.has_output_bias)
         )
@@ -36,8 +36,9 @@ class Attention(Block):
         self.carried = (self.qkv,)
         self.gate_weights = self.gate = None
         if spec.gate:
-            gate = loader.fused([Part(spec.gate, queries.total, queries.mine)], spec.has_qkv_bias)
-            self.gate_weights = loader.kernels.compact(gate)
+            gate = Part(spec.gate, queries.total, queries.mine)
+            fused = loader.for_qkv().fused([gate], spec.has_qkv_bias)
+            self.gate_weights = loader.kernels.compact(fused)
             self.gate = Buffer("attention_gate", queries.width)
 
     def write_cache(self, step: ForwardPass, cache: list[Tensor]) -> None:

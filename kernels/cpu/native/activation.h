@@ -14,7 +14,7 @@ inline Floats gelu(Floats x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-inline Floats activate(Activation activation, Floats x) {
+LOCKSTEP_INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::silu: return times_sigmoid(x, x);
     case Activation::gelu: return gelu(x);

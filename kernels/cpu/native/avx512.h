@@ -1,4 +1,4 @@
-// What the two AVX-512 instruction sets share.
+// What the AVX-512 instruction sets share.
 
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;
@@ -28,4 +28,9 @@ inline Floats load(const Float16* source) {
 inline Floats load(const int8_t* source) {
   const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
   return __builtin_convertvector((Integers)_mm512_maskz_cvtepi8_epi32(0xffff, bytes), Floats);
+}
+
+inline Floats load_quarters(const float* source, int apart) {
+  const __m256 low = _mm256_loadu2_m128(source + apart, source), high = _mm256_loadu2_m128(source + 3 * apart, source + 2 * apart);
+  return _mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1);
 }

@@ -43,6 +43,10 @@ void embed(ThreadPool& pool, const int32_t* tokens, Panels table, int64_t first_
 
 void quantised_embed(ThreadPool& pool, const int32_t* tokens, QuantisedPanels table, int64_t first_token,
                      int64_t token_count, float scale, Output out) {
+  if (table.is_rotated()) {
+    return look_up(pool, tokens, first_token, token_count, out,
+                   [&](int64_t column, float* row) { read_rotated_column(table, column, scale, row); });
+  }
   with_codes(table.encoding, [&](auto codes) {
     using Codes = decltype(codes);
     look_up(pool, tokens, first_token, token_count, out, [&](int64_t column, float* row) {

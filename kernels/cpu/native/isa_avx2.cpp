@@ -39,6 +39,11 @@ inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
   return sums;
 }
 
+inline Floats load_quarters(const float* source, int apart) { return _mm256_loadu2_m128(source + apart, source); }
+inline Integers pair_products(Bytes codes, Bytes inputs) { return (Integers)_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs); }
+
+#include "byte_sums_16.h"
+
 #include "operations_table.h"
 
 }  // namespace lockstep::avx2

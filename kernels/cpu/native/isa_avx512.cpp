@@ -12,6 +12,10 @@ inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
   return sums;
 }
 
+inline Integers pair_products(Bytes codes, Bytes inputs) { return (Integers)_mm512_maddubs_epi16((__m512i)codes, (__m512i)inputs); }
+
+#include "byte_sums_16.h"
+
 #include "operations_table.h"
 
 }  // namespace lockstep::avx512

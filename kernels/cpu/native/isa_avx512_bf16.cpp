@@ -5,10 +5,7 @@ LOCKSTEP_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,
 namespace lockstep::avx512_bf16 {
 
 #include "avx512.h"
-
-inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
-  return (Integers)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-}
+#include "vnni.h"
 
 // Two fused multiply-adds, of the high halves and then of the low.
 #define LOCKSTEP_MULTIPLIES_BFLOAT16

@@ -10,12 +10,8 @@ typedef uint8_t Bytes __attribute__((vector_size(4 * kLanes)));
 struct TwoLines { Bytes first, second; };
 
 inline Bytes pick(Bytes list, Bytes picks) {
-#if defined(__aarch64__)
-  return (Bytes)vqtbl1q_u8((uint8x16_t)list, (uint8x16_t)picks);
-#else
   for (int i = 0; i < 16; ++i) picks[i] = list[picks[i]];
   return picks;
-#endif
 }
 
 inline TwoLines join_bytes(Bytes low, Bytes high) {
@@ -48,6 +44,17 @@ inline Integers add_pair_products(Integers a, Integers b, Integers sums) {
   const auto low = [](Integers pairs) { return (Integers)((Words)pairs << 16) >> 16; };
   return sums + low(a) * low(b) + (a >> 16) * (b >> 16);
 }
+
+inline Floats load_quarters(const float* source, int) { return Floats{source[0], source[1], source[2], source[3]}; }
+
+inline Integers add_byte_products(Bytes codes, Bytes inputs, Integers sums) {
+  typedef uint16_t Halves __attribute__((vector_size(4 * kLanes)));
+  typedef int16_t Signed __attribute__((vector_size(4 * kLanes)));
+  sums = add_pair_products((Integers)((Halves)codes & 255), (Integers)((Signed)((Halves)inputs << 8) >> 8), sums);
+  return add_pair_products((Integers)((Halves)codes >> 8), (Integers)((Signed)inputs >> 8), sums);
+}
+
+#include "byte_sums_32.h"
 
 #include "operations_table.h"
 

@@ -3,30 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "instruction_sets.h"
 #include "program.h"
 
 namespace py = pybind11;
 
 namespace lockstep {
 namespace {
-
-using InstructionSet = std::pair<std::string, const Operations*>;
-
-// Those that this processor has, fastest first.
-std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> sets;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") && avx512_bf16::sums_in_order()) {
-      sets.emplace_back("avx512_bf16", &avx512_bf16::operations);
-    }
-    sets.emplace_back("avx512", &avx512::operations);
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.emplace_back("avx2", &avx2::operations);
-#endif
-  sets.emplace_back("portable", &portable::operations);
-  return sets;
-}
 
 template <class Bits>
 void scatter_rows(ThreadPool& pool, Rows<const Bits> source, const int64_t* columns, Panels panels) {
@@ -82,6 +65,28 @@ class Processor {
     return py::bytearray(reinterpret_cast<const char*>(patches->data()), patches->size() * sizeof(Patch));
   }
 
+  void round_weights(py::handle weights, const std::string& encoding, py::handle codes, py::handle scales) {
+    const Input source = Tensor(weights).rows<const float>();
+    const auto bytes = Tensor(codes).rows_of_bits<uint8_t>();
+    const auto words = Tensor(scales).rows<int32_t>();
+    const QuantisedPanels form{{}, {}, {}, read_encoding(encoding), 0, source.width, (source.width + kRotatedGroup - 1) / kRotatedGroup, kRotatedGroup};
+    require(form.is_rotated() && bytes.count == source.count && bytes.width == form.column_bytes() && words.count == source.count &&
+                words.width == form.scale_lines(),
+            "round_weights: the codes do not fit");
+    const py::gil_scoped_release released;
+    operations_->round_weights(pool_, source, form.encoding, bytes, words);
+  }
+
+  int64_t multiply_at_peak(const std::string& factors) {
+    static const std::map<std::string, Factors> kinds{
+        {"float32", Factors::float32}, {"bfloat16", Factors::bfloat16}, {"int16", Factors::shorts}, {"int8", Factors::bytes}};
+    return operations_->multiply_at_peak(pool_, kinds.at(factors));
+  }
+
+  int64_t read_at_peak(py::handle rows, int streams) {
+    return operations_->read_at_peak(pool_, Tensor(rows).rows<const float>(), std::max(streams, 1));
+  }
+
  private:
   const Operations* operations_ = nullptr;
   Arithmetic arithmetic_;
@@ -129,6 +134,9 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Processor>(module, "Processor")
       .def(py::init<const std::string&, int, bool>())
       .def("program", &Processor::program, py::keep_alive<0, 1>())
+      .def("round_weights", &Processor::round_weights)
+      .def("multiply_at_peak", &Processor::multiply_at_peak)
+      .def("read_at_peak", &Processor::read_at_peak)
       .def("pack", &Processor::pack)
       .def("compact", &Processor::compact);
 }

@@ -72,10 +72,14 @@ struct Panels {
 };
 
 // The meaning of codes and scales is set out in kernels/quantised.py.
-enum class Encoding { int4, int8, fp8, mxfp4, nvfp4 };
+enum class Encoding { int4, int8, fp8, mxfp4, nvfp4, w8a8, w4a8 };
 constexpr uint32_t kZeroMask = 0xfff;
 constexpr float kZeroStep = 1.0f / 8;
 constexpr int kLargestGroup = 128;  // its sum of 8-bit by 16-bit products fits in 32 bits
+constexpr int kRotatedGroup = 32;
+constexpr uint8_t kCodeOffset = 128;
+// W4A8's code book: Lloyd's algorithm on groups of normal numbers, each with its best scale.
+constexpr int8_t kLevels[16] = {-42, -33, -26, -20, -15, -11, -7, -3, 1, 4, 8, 12, 16, 21, 27, 35};
 
 // Codes are [panels][words][32], where a word holds consecutive codes of one column, the first in
 // its lowest bits. It has 32 bits, or for fp8, 16. Scales are [panels][scale_lines][32].
@@ -86,9 +90,11 @@ struct QuantisedPanels {
   Encoding encoding;
   int64_t count, depth, groups, group_size;
 
-  bool is_fp4() const { return encoding == Encoding::mxfp4 || encoding == Encoding::nvfp4; }
-  int64_t column_bytes() const { return groups * group_size / (encoding == Encoding::int4 || is_fp4() ? 2 : 1); }
-  int64_t scale_lines() const { return is_fp4() ? (groups + 3) / 4 + 1 : groups; }
+  bool is_rotated() const { return encoding == Encoding::w8a8 || encoding == Encoding::w4a8; }
+  bool has_byte_codes() const { return encoding == Encoding::int8 || encoding == Encoding::fp8 || encoding == Encoding::w8a8; }
+  bool has_byte_scales() const { return is_rotated() || encoding == Encoding::mxfp4 || encoding == Encoding::nvfp4; }
+  int64_t column_bytes() const { return groups * group_size / (has_byte_codes() ? 1 : 2); }
+  int64_t scale_lines() const { return has_byte_scales() ? (groups + 3) / 4 + 1 : groups; }
 
   QuantisedPanels part(int64_t matrix, int64_t first, int64_t panels) const {
     const int64_t skipped = first * kPanelColumns;
@@ -259,6 +265,8 @@ struct LoRA {
   }
 };
 
+enum class Factors { float32, bfloat16, shorts, bytes };
+
 using Input = Rows<const float>;
 using Output = Rows<float>;
 
@@ -292,6 +300,10 @@ struct Operations {
   void (*quantised_linear)(ThreadPool&, Input, QuantisedPanels, Epilogue, Output);
   void (*quantised_expert_linear)(ThreadPool&, Input, QuantisedPanels, int64_t experts, Rows<const int32_t> choices,
                                   Epilogue, Output);
+  void (*round_weights)(ThreadPool&, Input, Encoding, Rows<uint8_t> codes, Rows<int32_t> scales);
+
+  int64_t (*multiply_at_peak)(ThreadPool&, Factors);
+  int64_t (*read_at_peak)(ThreadPool&, Input, int streams);
 };
 
 // How a processor multiplies. Packing and matmuls must agree on it.
@@ -315,8 +327,10 @@ extern const Operations operations;
 // Whether this processor's bfloat16 instruction rounds as two multiply-adds do. Exactness rests on it.
 bool sums_in_order();
 }  // namespace avx512_bf16
+namespace avx512_vnni { extern const Operations operations; }
 namespace avx512 { extern const Operations operations; }
 namespace avx2 { extern const Operations operations; }
+namespace neon { extern const Operations operations; }
 namespace portable { extern const Operations operations; }
 
 }  // namespace lockstep

@@ -12,6 +12,7 @@
 #include <memory>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #if defined(__x86_64__)
@@ -23,8 +24,16 @@
 #include "operations.h"
 
 #define LOCKSTEP_PRAGMA(text) _Pragma(#text)
-#define LOCKSTEP_UNROLL LOCKSTEP_PRAGMA(GCC unroll 16)
+#define LOCKSTEP_UNROLL LOCKSTEP_PRAGMA(GCC unroll 24)
 #define LOCKSTEP_INLINE inline __attribute__((always_inline))
+
+#if defined(__x86_64__)
+#define LOCKSTEP_IN_VECTOR_REGISTER "+v"
+#elif defined(__aarch64__)
+#define LOCKSTEP_IN_VECTOR_REGISTER "+w"
+#else
+#define LOCKSTEP_IN_VECTOR_REGISTER "+m"
+#endif
 
 #if defined(__clang__)
 #define LOCKSTEP_BEGIN_TARGET(features) \

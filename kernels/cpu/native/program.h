@@ -11,6 +11,13 @@
 
 namespace lockstep {
 
+inline Encoding read_encoding(const std::string& name) {
+  static const std::map<std::string, Encoding> encodings{
+      {"int4", Encoding::int4},   {"int8", Encoding::int8}, {"fp8", Encoding::fp8},  {"mxfp4", Encoding::mxfp4},
+      {"nvfp4", Encoding::nvfp4}, {"w8a8", Encoding::w8a8}, {"w4a8", Encoding::w4a8}};
+  return encodings.at(name);
+}
+
 // Shapes and types are checked here. Slots, positions and block numbers are trusted: the scheduler
 // makes them, never a user.
 class Program {
@@ -304,15 +311,13 @@ class Program {
 
   // The loader makes each matrix's order by sorting, so it is trusted to be a permutation.
   QuantisedPanels read_quantised(const Object& weights, int64_t matrices) {
-    static const std::map<std::string, Encoding> encodings{
-        {"int4", Encoding::int4}, {"int8", Encoding::int8}, {"fp8", Encoding::fp8},
-        {"mxfp4", Encoding::mxfp4}, {"nvfp4", Encoding::nvfp4}};
     const Object scaling = weights.attr("scaling"), scheme = scaling.attr("scheme"), order = scaling.attr("order");
     QuantisedPanels panels{};
-    panels.encoding = encodings.at(scheme.attr("encoding").cast<std::string>());
+    panels.encoding = read_encoding(scheme.attr("encoding").cast<std::string>());
     panels.depth = scaling.attr("inputs").cast<int64_t>();
     const int64_t size = panels.group_size = scheme.attr("group_size").cast<int64_t>();
     require(panels.encoding == Encoding::nvfp4 ? size == 16 : size > 0 && size <= kLargestGroup && size % 32 == 0, "unsupported group size");
+    require(!panels.is_rotated() || (size == kRotatedGroup && order.is_none()), "unsupported rotated groups");
     panels.groups = (panels.depth + size - 1) / size;
     if (!order.is_none()) panels.order = hold(order).vector<const int32_t>(matrices * panels.depth);
 

@@ -129,5 +129,6 @@ inline void with_codes(Encoding encoding, const Body& body) {
     case Encoding::fp8: return body(Float8Codes{});
     case Encoding::mxfp4: return body(Float4Codes<Encoding::mxfp4>{});
     case Encoding::nvfp4: return body(Float4Codes<Encoding::nvfp4>{});
+    default: return;  // rotated groups have a matmul of their own
   }
 }

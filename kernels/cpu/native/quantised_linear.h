@@ -156,6 +156,7 @@ class QuantisedMatmul {
 
 void quantised_linear(ThreadPool& pool, Input in, QuantisedPanels panels, Epilogue epilogue, Output out) {
   if (in.count == 0) return;
+  if (panels.is_rotated()) return rotated_linear(pool, in, panels, epilogue, out);
   with_codes(panels.encoding, [&](auto codes) {
     QuantisedMatmul<decltype(codes)>(panels, in.count).run(pool, in, epilogue, out);
   });

@@ -17,6 +17,8 @@ class Backoff {
     if (++spins_ > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` does not pause at all on most cores
 #endif
   }
 

@@ -56,23 +56,43 @@ struct Lookahead {
   }
 };
 
+// Asks for the lines that `finish` will write, which for many rows have left the cache.
+inline void fetch_outputs(Epilogue epilogue, int64_t panel, Output out) {
+  for (int64_t row = 0; row < out.count; ++row) {
+    const float* const first = out[row] + panel * epilogue.panel_outputs();
+    __builtin_prefetch(first, 1), __builtin_prefetch(first + epilogue.panel_outputs() - 1, 1);
+  }
+}
+
+LOCKSTEP_INLINE void finish_columns(const float* sums, int64_t stride, Epilogue epilogue, int64_t first, int64_t count, Output out) {
+  for (int64_t row = 0; row < out.count; ++row, sums += stride) {
+    float* const target = out[row] + first;
+    for (int column = 0; column < count; column += kLanes) {
+      const int64_t room = count - column;
+      Floats values = load(sums + column);
+      if (epilogue.bias) values += load_up_to(epilogue.bias + first + column, room, 0);
+      values = activate(epilogue.activation, values);
+      if (epilogue.mode == Mode::add) values += load_up_to(target + column, room, 0);
+      if (epilogue.mode == Mode::gate) {
+        Floats up = load(sums + kHalfPanel + column);
+        if (epilogue.bias) up += load_up_to(epilogue.up_bias + first + column, room, 0);
+        values *= gated_factor(epilogue.activation, up);
+      }
+      store_up_to(target + column, room, values);
+    }
+  }
+}
+
 // sums: one panel's, with their rows `stride` apart. A gated panel holds sixteen gate columns and then
 // their sixteen up columns.
 inline void finish(const float* sums, int64_t stride, Epilogue epilogue, int64_t panel, Output out) {
-  const int outputs = epilogue.panel_outputs();
-  for (int column = 0; column < outputs; column += kLanes) {
-    const int64_t target = panel * outputs + column, room = out.width - target;
-    for (int64_t row = 0; row < out.count; ++row) {
-      Floats values = load(sums + row * stride + column);
-      if (epilogue.bias) values += load_up_to(epilogue.bias + target, room, 0);
-      values = activate(epilogue.activation, values);
-      if (epilogue.mode == Mode::add) values += load_up_to(out[row] + target, room, 0);
-      if (epilogue.mode == Mode::gate) {
-        Floats up = load(sums + row * stride + kHalfPanel + column);
-        if (epilogue.bias) up += load_up_to(epilogue.up_bias + target, room, 0);
-        values *= gated_factor(epilogue.activation, up);
-      }
-      store_up_to(out[row] + target, room, values);
-    }
-  }
+  const int64_t first = panel * epilogue.panel_outputs(), count = std::min<int64_t>(epilogue.panel_outputs(), out.width - first);
+  const auto is = [&](Mode mode, Activation activation) {
+    return epilogue.mode == mode && epilogue.activation == activation && !epilogue.bias && count == epilogue.panel_outputs();
+  };
+  // The usual cases are compiled with no branch inside.
+  if (is(Mode::store, Activation::none)) return finish_columns(sums, stride, {Mode::store, Activation::none}, first, kPanelColumns, out);
+  if (is(Mode::add, Activation::none)) return finish_columns(sums, stride, {Mode::add, Activation::none}, first, kPanelColumns, out);
+  if (is(Mode::gate, Activation::silu)) return finish_columns(sums, stride, {Mode::gate, Activation::silu}, first, kHalfPanel, out);
+  finish_columns(sums, stride, epilogue, first, count, out);
 }

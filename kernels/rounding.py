@@ -1,4 +1,4 @@
-"""Quantises a matrix as it is loaded.
+"""Quantises a matrix as it is loaded, by rounding each weight to the nearest code.
 
 A row's codes must not depend on which rows its rank holds, so nothing here leaves the order of a
 sum to PyTorch: there are only extremes, and arithmetic on single elements.
@@ -18,7 +18,7 @@ _CPU_BATCH = 2**17  # weights rounded at a time: the temporaries stay in cache
 _GPU_BATCH = 2**24
 
 
-def quantise(weights: Tensor, scheme: Scheme, device: torch.device) -> Quantised:
+def round_to_nearest(weights: Tensor, scheme: Scheme, device: torch.device) -> Quantised:
     """Rounds `[outputs, inputs]` on `device`, without ever widening all of it."""
     outputs, inputs = weights.shape
     height = max(1, (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH) // inputs)
