@@ -22,7 +22,7 @@ void read_column(const Panels& table, int64_t column, float scale, float* row) {
     WeightPair<Weight> pairs[Reader::kSteps];
     reader.read(step, pairs);
     for (const auto& pair : pairs) {
-      const auto weight = (is_high ? pair.high : pair.low)[lane];
+      const auto weight = (is_high ? pair.high() : pair.low())[lane];
       if constexpr (std::is_same_v<Weight, Twins>) {
         *row++ = widen(read_as<Twins>(&weight).earlier) * scale;
         *row++ = widen(read_as<Twins>(&weight).later) * scale;

@@ -1,5 +1,9 @@
 #include "prelude.h"
 
+// This is a last resort, and unrolled it would take longer to compile than all the others.
+#undef LOCKSTEP_UNROLL
+#define LOCKSTEP_UNROLL LOCKSTEP_PRAGMA(GCC unroll 1)
+
 namespace lockstep::portable {
 
 constexpr int kLanes = 4;

@@ -31,6 +31,9 @@ void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogu
   if (__builtin_cpu_is("amd")) return streamed_matmul<Reader, Core::zen>(pool, in, panels, epilogue, out);
 #endif
   if (in.count <= kStreamedRows) return streamed_matmul<Reader, Core::other>(pool, in, panels, epilogue, out);
+  if constexpr (kStrips > 1) {
+    if (in.count <= 2 * kStripRows) return strip_matmul<Reader>(pool, in, panels, epilogue, out);
+  }
   staged_matmul<Reader>(pool, in, panels, epilogue, out);
 }
 

@@ -15,6 +15,7 @@
 
 #include "staged_matmul.h"
 #include "streamed_matmul.h"
+#include "strip_matmul.h"
 
 #include "linear.h"
 #include "norm.h"

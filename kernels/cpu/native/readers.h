@@ -11,9 +11,21 @@ using RegisterFor = std::conditional_t<std::is_same_v<Weight, Twins>, Integers, 
 
 // One register of weights from each half of a panel.
 template <class Weight>
-struct WeightPair { RegisterFor<Weight> low, high; };
+struct WeightPair {
+  RegisterFor<Weight> halves[2];
 
-inline WeightPair<BFloat16> widen_line(Words words) { return {(Floats)(words << 16), (Floats)(words & 0xffff0000)}; }
+  RegisterFor<Weight> low() const { return halves[0]; }
+  RegisterFor<Weight> high() const { return halves[1]; }
+};
+
+// These take one register until they are used.
+template <>
+struct WeightPair<BFloat16> {
+  Words words;
+
+  Floats low() const { return (Floats)(words << 16); }
+  Floats high() const { return (Floats)(words & 0xffff0000); }
+};
 
 inline Floats splat(float input, Floats) { return splat(input); }
 inline Integers splat(const float& twins, Integers) { return read_as<int32_t>(&twins) + Integers{}; }
@@ -33,7 +45,7 @@ class PlainReader {
   LOCKSTEP_INLINE void read(int64_t step, WeightPair<Weight> (&steps)[kSteps]) const {
     const Weight* line = reinterpret_cast<const Weight*>(address(step));
     if constexpr (kSharesWords) {
-      steps[0] = widen_line(read_as<Words>(line));
+      steps[0] = {read_as<Words>(line)};
     } else if constexpr (std::is_same_v<Weight, Twins>) {
       steps[0] = {read_as<Integers>(line), read_as<Integers>(line + kHalfPanel)};
     } else {
@@ -79,8 +91,8 @@ class CompactReader {
     if constexpr (std::is_same_v<Weight, Twins>) {
       steps[0] = {(Integers)a, (Integers)b}, steps[1] = {(Integers)c, (Integers)d};
     } else {
-      steps[0] = widen_line((Words)a), steps[1] = widen_line((Words)b);
-      steps[2] = widen_line((Words)c), steps[3] = widen_line((Words)d);
+      steps[0] = {(Words)a}, steps[1] = {(Words)b};
+      steps[2] = {(Words)c}, steps[3] = {(Words)d};
     }
   }
 

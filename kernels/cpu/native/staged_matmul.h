@@ -8,7 +8,7 @@ constexpr int kMostBandRows = 258;
 constexpr int kStepsPerFetch = 4;
 
 // Few rows pass over a stage that stays in L1. For many, setting sums aside so often costs more.
-constexpr int kShortStageSteps = 96, kLongStageSteps = 768, kMostRowsForShortStage = 36;
+constexpr int kShortStageSteps = kLanes == 8 ? 64 : 96, kLongStageSteps = 768, kMostRowsForShortStage = 36;
 
 struct alignas(64) Stage {
   float weights[kLongStageSteps][kStagedColumns];
@@ -117,9 +117,7 @@ class StagedTask {
       const StepRange steps{first, std::min(stage_steps_, depth_ - first)};
       first += steps.count;
       look_ahead_from(first);
-      for (int member = 0; member < members_; ++member) {
-        for (int pair = 0; pair < kPairs; ++pair) fill_stage(member, pair, steps);
-      }
+      for (int member = 0; member < members_; ++member) fill_stage(member, steps);
       for (int64_t tile = 0; tile < tiles_.count; ++tile) {
         const int64_t first_row = tiles_.start(tile), height = tiles_.height(tile);
         with_count<kStagedRows>(height, [&](auto rows) {
@@ -142,19 +140,23 @@ class StagedTask {
               std::min<int64_t>(ceil_div(kStepsPerFetch * Reader::kStepBytes, passes), kLineBytes)};
   }
 
-  void fill_stage(int member, int pair, StepRange steps) {
-    Reader reader = readers_[member][pair];  // a copy stays in registers
-    float* line = stage_.weights[0] + member * kPanelColumns + pair * kLanes;
-    for (int64_t k = steps.first; k < steps.first + steps.count; k += Reader::kSteps) {
-      WeightPair<typename Reader::Weight> weights[Reader::kSteps];
-      reader.read(k, weights);
+  __attribute__((noinline)) void fill_stage(int member, StepRange steps) {
+    Reader readers[kPairs];  // copies stay in registers
+    std::copy_n(readers_[member], kPairs, readers);
+    float* lines = stage_.weights[0] + member * kPanelColumns;
+    for (int64_t k = steps.first; k < steps.first + steps.count; k += Reader::kSteps, lines += Reader::kSteps * kStagedColumns) {
       LOCKSTEP_UNROLL
-      for (int step = 0; step < Reader::kSteps; ++step, line += kStagedColumns) {
-        store(line, (Floats)weights[step].low);
-        store(line + kHalfPanel, (Floats)weights[step].high);
+      for (int pair = 0; pair < kPairs; ++pair) {
+        WeightPair<typename Reader::Weight> weights[Reader::kSteps];
+        readers[pair].read(k, weights);
+        LOCKSTEP_UNROLL
+        for (int step = 0; step < Reader::kSteps; ++step) {
+          float* const line = lines + step * kStagedColumns + pair * kLanes;
+          store(line, (Floats)weights[step].low()), store(line + kHalfPanel, (Floats)weights[step].high());
+        }
       }
     }
-    readers_[member][pair] = reader;
+    std::copy_n(readers, kPairs, readers_[member]);
   }
 
   template <int kRows, int kVectors>

@@ -49,8 +49,8 @@ void multiply_streamed(Input in, const Panels& panels, Bundle bundle, Epilogue e
           for (int row = 0; row < kRows; ++row) {
             const float& input = inputs[row][k + step];
             const int sum = member * kRows + row;
-            low[sum][pair] = add_streamed<kCore>(input, weights[step].low, low[sum][pair]);
-            high[sum][pair] = add_streamed<kCore>(input, weights[step].high, high[sum][pair]);
+            low[sum][pair] = add_streamed<kCore>(input, weights[step].low(), low[sum][pair]);
+            high[sum][pair] = add_streamed<kCore>(input, weights[step].high(), high[sum][pair]);
           }
         }
       }
