@@ -1,6 +1,9 @@
 """Every call that Ray does not promise to keep. Check each before allowing a newer Ray."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import ray
 from ray.experimental import internal_kv
@@ -22,6 +25,17 @@ class IsolatedJob(JobConfig):
     def _serialize(self) -> str:
         self._py_driver_sys_path.clear()
         return super()._serialize()
+
+
+@contextmanager
+def without_dashboard_and_autoscaler() -> Iterator[None]:
+    """For `ray.init`, which has no setting for them. One node needs neither, nor their memory."""
+    with (
+        patch.object(ray._private.node.Node, "start_api_server"),
+        patch.object(ray._private.node.Node, "start_monitor"),
+        patch.object(ray._private.utils, "get_dashboard_dependency_error"),  # a minimal agent
+    ):
+        yield
 
 
 def head_node_id() -> str:
@@ -77,8 +91,14 @@ def serve_details() -> "ServeInstanceDetails | None":
     """What Serve's REST API reports, with no need of the dashboard. None if Serve is not up."""
     from ray.serve.schema import ServeInstanceDetails
 
-    client = _serve_client()
-    return ServeInstanceDetails(**client.get_serve_details()) if client else None
+    if not (client := _serve_client()):
+        return None
+    details = client.get_serve_details()
+    for application in details["applications"].values():
+        for deployment in application["deployments"].values():
+            # To validate it, Ray pickles a router's class, which takes tens of milliseconds.
+            deployment["deployment_config"].pop("request_router_config", None)
+    return ServeInstanceDetails(**details)
 
 
 def proxy_address() -> tuple[str, int] | None:

@@ -4,6 +4,7 @@ import argparse
 import logging
 import os
 import signal
+import threading
 import time
 from contextlib import closing, suppress
 
@@ -48,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _serve_here(config: ServerConfig) -> None:
-    from lockstep.deployments.serve.pinning import pin_files
+    from lockstep.deployments.serve.pinning import pin_files, read_ahead
 
     if config.api_keys_file:
         read_key_file(config.api_keys_file)
@@ -63,9 +64,16 @@ def _serve_here(config: ServerConfig) -> None:
             models.append(pin_files(with_device(model, ranks["cuda"] + most, gpus)))
         ranks[models[-1].device] += most
 
+    threading.Thread(target=read_ahead, args=[models], daemon=True).start()
     logger.info("Starting Ray")
     _stop_on_signals()
-    with suppress(KeyboardInterrupt), private_environment(), local_ray(ranks["cpu"], gpus) as ray:
+    replicas = sum(pool.fewest for model in models for pool in model.pools(model.fewest_replicas))
+    serve_actors = 1 + config.gateways + replicas  # the first is the controller
+    with (
+        suppress(KeyboardInterrupt),
+        private_environment(),
+        local_ray(ranks["cpu"], gpus, serve_actors) as ray,
+    ):
         _stop_on_signals()  # Ray has put in a handler of its own
         from lockstep.deployments.serve.gateway import share_port
 

@@ -35,12 +35,14 @@ _SETTINGS = {
     "RAY_COLOR_PREFIX": "0",
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about its own calls
     "RAY_worker_niceness": "0",  # at Ray's 15, any other program takes the cores from a step
-    "RAY_enable_worker_prestart": "0",
+    # The raylet starts a worker for each of its CPUs, and those import Serve while Ray comes up.
+    "RAY_enable_worker_prestart": "1",
+    "RAY_preload_python_modules": "lockstep.deployments.serve.preload",
     "RAY_prestart_worker_first_driver": "0",
     # Serve's threads would otherwise take turns on the cores that the kernels need.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     # Ray's own bookkeeping, which nobody reads on one node, would take a tenth of a core.
     "RAY_enable_metrics_collection": "0",
@@ -95,21 +97,25 @@ def ray_folder() -> str:
 
 
 @contextmanager
-def local_ray(rank_slots: int, gpus: int) -> Iterator["VitalProcesses"]:
-    """Starts Ray, inside `private_environment`. If it dies, the block is cut short and raises."""
+def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalProcesses"]:
+    """Starts Ray, inside `private_environment`. If it dies, the block is cut short and raises.
+
+    It readies workers for `serve_actors`, which would otherwise start one after another.
+    """
     import ray
 
-    from lockstep.cluster.ray_internals import IsolatedJob
+    from lockstep.cluster.ray_internals import IsolatedJob, without_dashboard_and_autoscaler
     from lockstep.cluster.replica.placement import RANK_SLOT
 
     try:
         try:
             # Ray's processes inherit the mask. A service manager signals them all, and they must
             # outlast the drain.
-            with _holding_signals():
+            with _holding_signals(), without_dashboard_and_autoscaler():
                 ray.init(
                     address="local",
                     job_config=IsolatedJob(),
+                    num_cpus=serve_actors,  # no actor asks for any
                     num_gpus=gpus,  # those that PyTorch sees; Ray's own count may differ
                     resources={RANK_SLOT: rank_slots},
                     object_store_memory=_OBJECT_STORE_BYTES,

@@ -42,8 +42,11 @@ class ReplicaGroup:
         self._watchdogs = [Watchdog(loading_s, self._report_silence) for _ in self._ranks]
         self._watches = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._ranks))]
 
-    async def start(self) -> None:
+    async def start(self, placing_s: float | None = None) -> None:
+        """Raises `TimeoutError` unless every rank has its process within `placing_s`."""
         try:
+            async with asyncio.timeout(placing_s):
+                await asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._ranks))
             endpoint = await self._ranks[0].listen.remote()
             await asyncio.gather(
                 *(
@@ -51,9 +54,12 @@ class ReplicaGroup:
                     for rank, actor in enumerate(self._ranks)
                 )
             )
-        except RayError:
+        except (RayError, TimeoutError):
             self._end()
             raise
+
+    async def until_ended(self) -> None:
+        await asyncio.wait(self._watches)
 
     async def stop(self) -> None:
         """Take no more requests, and finish those in hand."""

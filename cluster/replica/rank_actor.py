@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 
 _STATE_POLL_S = 1
 _RETRY_S = 15
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, collecting slows the imports
 
 
 class _Loaded(NamedTuple):
@@ -64,6 +65,7 @@ class RankActor:
     async def start(
         self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint, is_prefill: bool
     ) -> None:
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         loaded = await asyncio.to_thread(self._load, model, config, rank, endpoint)
         started, info, version, worker = loaded
         logger.info("Rank %d of %d is loaded. %s", rank, len(info.ranks), started.description)

@@ -1,7 +1,9 @@
 """Fixes a model's files once, so that every group loads the same ones whenever it starts."""
 
 import logging
+import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from lockstep.deployments.config import ModelConfig
@@ -10,6 +12,7 @@ from lockstep.engine.checkpoint.draft import open_draft
 from lockstep.engine.checkpoint.locate import locate, tokenizer_folder, with_weights
 from lockstep.engine.checkpoint.metadata import Checkpoint, detect_format
 from lockstep.engine.checkpoint.peft_config import PeftConfig, adapter_files, locate_adapter
+from lockstep.engine.devices import host
 from lockstep.engine.errors import StartupError
 from lockstep.engine.loading.precision import Precision
 from lockstep.engine.worker.memory import context_length
@@ -48,6 +51,19 @@ def pin_files(config: ModelConfig) -> ModelConfig:
     return _at(config, folders).model_copy(
         update={"tokenizer": str(tokenizer_file), "lora_modules": _adapters(config, True)}
     )
+
+
+def read_ahead(models: list[ModelConfig]) -> None:
+    """Reads pinned weights into the system's cache, as far as they take half of the free memory."""
+    room = host.memory().free_bytes // 2
+    with suppress(OSError, StartupError), open(os.devnull, "wb") as nowhere:  # loading will tell
+        for model in (each for each in models if each.load_format != "dummy"):
+            for path in detect_format(Path(model.model)).weight_files():
+                if (room := room - path.stat().st_size) < 0:
+                    return
+                with path.open("rb") as file:
+                    while os.sendfile(nowhere.fileno(), file.fileno(), None, 2**30):
+                        pass
 
 
 def _adapters(config: ModelConfig, as_folders: bool) -> dict[str, str]:

@@ -34,10 +34,14 @@ logger = logging.getLogger(__name__)
 _LONGEST_BACK_OFF_S = 300
 _DEATHS_BEFORE_FINAL = 5
 _POLL_S = 1
+_PLACING_AGAIN_S = 30  # a rank that is stuck in a driver may never give up its place
 
 
 class Replica:
-    """Starts and supervises one replica group. If its health check fails, Serve replaces both.
+    """Starts and supervises one replica group.
+
+    It restarts a lost group itself if that was all on this node. Otherwise, or if that fails, its
+    health check does, and Serve replaces both.
 
     Serve would give up for good after three failed starts, however passing their cause. So a
     replica never fails to start: it reports the cause, backs off, and tries again.
@@ -50,9 +54,10 @@ class Replica:
         self._group: ReplicaGroup | None = None
         self._is_stopping = False
         self._is_losing_a_node = False
+        self._failure: str | None = None
         for attempt in count(1):
             try:
-                await self._start_group()
+                group = await self._start_group()
                 break
             except RayError as error:
                 if self._is_stopping:
@@ -60,14 +65,16 @@ class Replica:
                 await self._back_off(error, attempt)
         if attempt > 1:
             await asyncio.to_thread(clear_failure, config.application_name)
-        self._node_watch = asyncio.create_task(self._watch_nodes())
+        others = await asyncio.to_thread(other_nodes_of_group)
+        self._node_watch = asyncio.create_task(self._watch_nodes(others))
+        self._group_watch = asyncio.create_task(self._restart_lost_groups(group, not others))
 
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Does nothing: a `user_config` serves only to have Serve forget its failed starts."""
 
     async def check_health(self) -> None:
-        if self._group and self._group.failure:
-            raise UnavailableError(self._group.failure)
+        if self._failure:
+            raise UnavailableError(self._failure)
         if self._is_losing_a_node:
             raise UnavailableError("one of the group's nodes is being drained")
 
@@ -84,10 +91,21 @@ class Replica:
         if self._group:
             await self._group.stop()
 
-    async def _start_group(self) -> None:
+    async def _start_group(self, placing_s: float | None = None) -> ReplicaGroup:
         config = await asyncio.to_thread(_with_threads, self._config)
         self._group = ReplicaGroup(config.name, config, config.watchdog_timeout, self._is_prefill)
-        await self._group.start()
+        await self._group.start(placing_s)
+        return self._group
+
+    async def _restart_lost_groups(self, group: ReplicaGroup, can_restart: bool) -> None:
+        try:
+            await group.until_ended()
+            while can_restart and not self._is_stopping:
+                group = await self._start_group(_PLACING_AGAIN_S)
+                await group.until_ended()
+        except Exception as error:
+            logger.warning("%s did not restart in place: %r", self._config.name, error)
+        self._failure = group.failure
 
     async def _back_off(self, error: RayError, attempt: int) -> None:
         """Report a failed start, and wait until the next is due or a deploy clears the report."""
@@ -106,9 +124,8 @@ class Replica:
                 while await asyncio.to_thread(reported_failure, application):
                     await asyncio.sleep(_POLL_S)
 
-    async def _watch_nodes(self) -> None:
+    async def _watch_nodes(self, nodes: set[str]) -> None:
         """Notices that a follower's node is being drained: Serve knows only the leader's."""
-        nodes = await asyncio.to_thread(other_nodes_of_group)
         while nodes and not self._is_losing_a_node:
             await asyncio.sleep(_POLL_S)
             with suppress(RayError, OSError):  # the head may be away

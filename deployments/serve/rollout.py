@@ -36,7 +36,7 @@ from lockstep.engine.errors import LockstepError, StartupError, first_problem
 
 logger = logging.getLogger(__name__)
 
-_POLL_S = 0.2
+_POLL_S = 0.1
 _REPORT_S = 60
 _KEY_SETTINGS = {"api_key_sha256", "api_keys_file"}
 
@@ -107,12 +107,13 @@ def _submit(config: ServerConfig, models: list[ModelConfig], removed: Collection
     failed = {name for name in _names(models) & found.keys() if failure_to_start(found[name])}
     gateways = gateway_application(gateway_options(config), GATEWAY_APPLICATION in failed)
     route = "/" if proxy_address() == (config.host, config.port) else None
-    targets = [serve.RunTarget(gateways, GATEWAY_APPLICATION, route)]
+    targets = []  # models first: they take the longest, so they get any worker that is ready
     for model in models:
         name = model.application_name
         clear_failure(name)
         application = model_application(model, name in failed)
         targets.append(serve.RunTarget(application, name, route_prefix=None))
+    targets.append(serve.RunTarget(gateways, GATEWAY_APPLICATION, route))
     serve.run_many(targets, wait_for_applications_running=False)
     for name in sorted(removed):
         logger.info("Removing %s", name)

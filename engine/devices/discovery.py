@@ -1,5 +1,6 @@
 """Settles `--device auto`."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import TypeVar
 
@@ -30,7 +31,8 @@ def with_device(config: Config, ranks: int, gpus: int) -> Config:
 
 
 def count_gpus() -> int:
-    if find_spec("triton") is None:  # every CUDA build of PyTorch brings it; this saves an import
+    # Every CUDA build of PyTorch brings Triton. These two save an import.
+    if find_spec("triton") is None or version("torch").endswith("+cpu"):
         return 0
     import torch
 

@@ -17,7 +17,7 @@ LayerCount = Annotated[int, Field(gt=0, le=4096)]
 class Family(BaseModel):
     """A config, as the keys that change the mathematics. A `Literal` lists all that works."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)  # a process needs one of them
 
     @classmethod
     def version(cls, config: dict[str, Any], folders: list[Path]) -> "type[Family]":

@@ -1,0 +1,14 @@
+"""Imported by each worker of a private Ray as it starts, ahead of any actor.
+
+Only those that were started before the job are meant for Serve's actors. A rank needs none of this.
+"""
+
+import gc
+import os
+from importlib import import_module
+
+if "RAY_JOB_ID" not in os.environ:
+    gc.disable()  # imports leave no garbage that is worth looking for
+    import_module("lockstep.deployments.serve.replica")
+    gc.freeze()
+    gc.enable()
