@@ -1,11 +1,12 @@
 """Every call that Ray does not promise to keep. Check each before allowing a newer Ray."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 import ray
+from ray._private.node import Node
 from ray.experimental import internal_kv
 from ray.job_config import JobConfig
 
@@ -28,11 +29,21 @@ class IsolatedJob(JobConfig):
 
 
 @contextmanager
-def without_dashboard_and_autoscaler() -> Iterator[None]:
-    """For `ray.init`, which has no setting for them. One node needs neither, nor their memory."""
+def starting_lightly(meanwhile: Callable[[], object]) -> Iterator[None]:
+    """For `ray.init`: leaves out the dashboard and the autoscaler, which one node does not need.
+
+    It calls `meanwhile` as the raylet comes up, which Ray would only wait for.
+    """
+    start_raylet = Node.start_raylet
+
+    def start_raylet_and_work(*arguments: Any, **keywords: Any) -> None:
+        start_raylet(*arguments, **keywords)
+        meanwhile()
+
     with (
-        patch.object(ray._private.node.Node, "start_api_server"),
-        patch.object(ray._private.node.Node, "start_monitor"),
+        patch.object(Node, "start_api_server"),
+        patch.object(Node, "start_monitor"),
+        patch.object(Node, "start_raylet", start_raylet_and_work),
         patch.object(ray._private.utils, "get_dashboard_dependency_error"),  # a minimal agent
     ):
         yield

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -104,14 +105,14 @@ def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalP
     """
     import ray
 
-    from lockstep.cluster.ray_internals import IsolatedJob, without_dashboard_and_autoscaler
+    from lockstep.cluster.ray_internals import IsolatedJob, starting_lightly
     from lockstep.cluster.replica.placement import RANK_SLOT
 
     try:
         try:
             # Ray's processes inherit the mask. A service manager signals them all, and they must
             # outlast the drain.
-            with _holding_signals(), without_dashboard_and_autoscaler():
+            with _holding_signals(), starting_lightly(lambda: import_module("ray.serve")):
                 ray.init(
                     address="local",
                     job_config=IsolatedJob(),

@@ -7,7 +7,9 @@ import gc
 import os
 from importlib import import_module
 
-if "RAY_JOB_ID" not in os.environ:
+_NO_JOB = "ffffffff"
+
+if os.environ.get("RAY_JOB_ID") == _NO_JOB:
     gc.disable()  # imports leave no garbage that is worth looking for
     import_module("lockstep.deployments.serve.replica")
     gc.freeze()
