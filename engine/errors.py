@@ -37,6 +37,11 @@ class OverloadedError(UnavailableError):
     """The queue is full."""
 
 
+def first_line(error: Exception) -> str:
+    """PyTorch appends a C++ stack."""
+    return str(error).partition("\n")[0]
+
+
 def first_problem(error: ValidationError) -> tuple[str, str]:
     """The path of the field at fault, such as `messages[0].role`, and what is wrong with it."""
     problem = error.errors(include_url=False, include_input=False)[0]

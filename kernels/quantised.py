@@ -137,4 +137,5 @@ def _unrotated(codes: Tensor, scaling: Scaling) -> Tensor:
     integers = values @ hadamard.view(2, 4, 4, 32).transpose(1, 2).reshape(32, 32)  # as stored
     steps = scaling.scales[:, :-1].contiguous().view(torch.int8)[:, : values.shape[1]]
     scales = steps * scaling.scales[:, -1:].view(torch.float32)
-    return (integers * scales[..., None]).flatten(1)[:, : scaling.inputs]
+    weights: Tensor = integers * scales[..., None]
+    return weights.flatten(1)[:, : scaling.inputs]

@@ -43,8 +43,8 @@ def kernels() -> Finding:
     except ImportError as error:
         fix = "install a C++17 compiler, and then Lockstep again"
         return Finding("failed", f"the C++ kernels do not load: {error}", fix)
-    if (best := instruction_sets()[0]) == "portable" and platform.machine() == "x86_64":
-        fix = "use a CPU with AVX2, or let the virtual machine see its host's"
+    if (best := instruction_sets()[0]) == "portable":
+        fix = "use a CPU with AVX2 or Arm's dot products, or let the virtual machine see its host's"
         return Finding("warning", "C++ portable, which is the slowest path", fix)
     if not count_gpus():
         return Finding("ok", f"C++ {best}")

@@ -56,7 +56,10 @@ def pin_files(config: ModelConfig) -> ModelConfig:
 def read_ahead(models: list[ModelConfig]) -> None:
     """Reads pinned weights into the system's cache, as far as they take half of the free memory."""
     room = host.memory().free_bytes // 2
-    with suppress(OSError, StartupError), open(os.devnull, "wb") as nowhere:  # loading will tell
+    with (
+        suppress(OSError, StartupError),
+        Path(os.devnull).open("wb") as nowhere,
+    ):  # loading will tell
         for model in (each for each in models if each.load_format != "dummy"):
             for path in detect_format(Path(model.model)).weight_files():
                 if (room := room - path.stat().st_size) < 0:

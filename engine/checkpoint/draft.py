@@ -28,7 +28,7 @@ class DraftSource(NamedTuple):
 
 
 def with_speculation_settled(config: EngineConfig, model: Checkpoint) -> EngineConfig:
-    """`config` with those of its default drafts that this model can have."""
+    """`config` with those of its default drafts that this model seems able to have."""
     if _obstacle_to_speculation(model.spec):
         return config.model_copy(update={"prompt_lookup": False, "mtp": bool(config.mtp)})
     if config.mtp is not None:

@@ -1,5 +1,6 @@
 """Starts one rank: loads its shard, joins its group and agrees on a cache with the others."""
 
+import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,6 +36,7 @@ from lockstep.engine.distributed.formation import form_group
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.distributed.startup import start_together
 from lockstep.engine.distributed.world import abort_collectives, leave_world
+from lockstep.engine.errors import StartupError
 from lockstep.engine.kv_cache.layout import CacheLayout
 from lockstep.engine.kv_cache.manager import KVCacheManager
 from lockstep.engine.kv_cache.spec import FULL, Pool
@@ -66,6 +68,8 @@ from lockstep.engine.worker.memory import (
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.engine.worker.pooling_executor import executor_for
 from lockstep.engine.worker.warm_up import warm_up, warm_up_tower
+
+logger = logging.getLogger(__name__)
 
 _POOLING_STEP_TOKENS = 2048
 
@@ -208,11 +212,17 @@ class _Loaded(NamedTuple):
     tower: VisionTower | None
     draft: DraftSource | None
     shards: list[Shard]
+    head_problem: str | None  # only of a head that nobody asked for, which it can do without
+
+    def without_head(self) -> "_Loaded":
+        config = self.config.model_copy(update={"mtp": False})
+        return self._replace(config=config, draft_decoder=None, draft=None)
 
 
 def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index: int) -> _Loaded:
     has_weights = config.load_format != "dummy"
     checkpoint = Checkpoint.of(config, weights=has_weights)
+    is_head_optional = config.mtp is None and not config.draft_model
     config = with_speculation_settled(config, checkpoint)
     context = context_length(config, checkpoint.spec)
     draft = open_draft(config, checkpoint, weights=has_weights)
@@ -223,19 +233,28 @@ def _load(config: EngineConfig, channel: Channel, ranks_on_host: int, gpu_index:
     shard, head = shards[channel.rank], draft.spec if draft and draft.is_head else None
     decoder = load_model(config, checkpoint, shard, device, context, head)
     is_here = shard.stage.is_last if head else channel.rank == 0
-    draft_decoder = (
-        load_draft(config, draft, decoder, device, context) if draft and is_here else None
-    )
+    draft_decoder = head_problem = None
+    try:
+        if draft and is_here:
+            draft_decoder = load_draft(config, draft, decoder, device, context)
+            if is_head_optional:  # at worst, an unread tensor makes its drafts miss
+                draft_decoder.leftovers.clear()
+    except StartupError as error:
+        if not is_head_optional:
+            raise
+        head_problem = str(error)
     tower = None if channel.rank else load_tower(config, checkpoint, decoder.kernels, device)
+    models = decoder, draft_decoder, tower
     return _Loaded(
-        config, checkpoint, context, device, untouched, decoder, draft_decoder, tower, draft, shards
+        config, checkpoint, context, device, untouched, *models, draft, shards, head_problem
     )
 
 
 def _join(channel: Channel, ranks_on_host: int, loaded: _Loaded) -> Rank:
-    given, checkpoint, context, device, untouched, decoder, draft, tower, draft_source, shards = (
-        loaded
-    )
+    if problem := next(filter(None, channel.all_gather_object(loaded.head_problem)), None):
+        logger.warning("The model's multi-token-prediction layers are not used: %s", problem)
+        loaded = loaded.without_head()
+    given, checkpoint, context, device, untouched, decoder, draft, tower, *_ = loaded
     agree_on_weights(channel, decoder, draft)
     if checkpoint.spec.pooling and not given.max_num_batched_tokens:  # no stream waits on a step
         step_tokens = max(given.step_tokens, _POOLING_STEP_TOKENS)
@@ -305,10 +324,10 @@ def _join(channel: Channel, ranks_on_host: int, loaded: _Loaded) -> Rank:
         cache_blocks=blocks,
         cache_bytes=footprint.cache_bytes(layout, blocks),
         host_blocks=on_host,
-        shards=shards,
+        shards=loaded.shards,
         transfers=KVTransfers(channel, runner),
         draft_runner=draft_runner,
         tower=tower,
-        draft=draft_source,
+        draft=loaded.draft,
         context=context,
     )

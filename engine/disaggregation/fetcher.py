@@ -1,7 +1,6 @@
 """A decoding replica's side: fetches long prompts' blocks into its prefix cache."""
 
 import logging
-import socket
 import threading
 import time
 from collections.abc import Callable
@@ -9,12 +8,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.core.rank import Rank
-from lockstep.engine.disaggregation.protocol import Offer, Wanted, connection_of, next_answer
+from lockstep.engine.disaggregation.protocol import Offer, Wanted, next_answer
+from lockstep.engine.distributed.channel import Endpoint, connect
 from lockstep.engine.kv_cache.block_pool import BlockPool, Name
 from lockstep.engine.request import RemotePrefill, Request, SamplingParams, fresh_id
 from lockstep.engine.scheduling.sequence import Sequence
@@ -42,7 +42,7 @@ class Fetcher:
     def __init__(self, rank: Rank, engine: Engine) -> None:
         self._rank, self._engine, self._scheduler = rank, engine, engine.scheduler
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE, "lockstep-kv-fetch")
-        self._receiving = threading.Lock()
+        self._receiving, self._counting = threading.Lock(), threading.Lock()
         self._fetches: dict[Name, _Fetch] = {}  # by a prompt's last block, as choices share one
         engine.fetch_prefix = self._begin
 
@@ -77,10 +77,8 @@ class Fetcher:
 
         with ExitStack() as stack:
             try:
-                connected = socket.create_connection((source.host, source.port), _SILENCE_S)
-                connection = stack.enter_context(connection_of(connected, _SILENCE_S))
-                answer_challenge(connection, source.key)
-                deliver_challenge(connection, source.key)
+                endpoint = Endpoint(source.host, source.port, source.key)
+                connection = stack.enter_context(connect(endpoint, _SILENCE_S))
                 connection.send(replace(prompt, id=fresh_id(), choice=0, prefill=None))
                 if next_answer(connection, is_wanted):
                     deadline = time.monotonic() + _WAIT_FOR_ROOM_S
@@ -89,10 +87,14 @@ class Fetcher:
                     if is_wanted():
                         self._receive(connection, wanted)
             except Exception as error:
-                self._scheduler.failed_transfers += 1
+                self._count_failure()
                 cause = str(error) or "the connection was closed"
                 logger.warning("A prefill replica failed, so a prompt is computed here: %s", cause)
             fetch.ended.set_result(None)  # in its turn, so that the next sees this one queue
+
+    def _count_failure(self) -> None:
+        with self._counting:
+            self._scheduler.failed_transfers += 1
 
     def _await_room(self, wanted: Wanted, may_wait: Callable[[], bool]) -> None:
         while may_wait() and not self._engine.call(partial(self._has_room, wanted)):
@@ -109,7 +111,7 @@ class Fetcher:
     def _receive(self, connection: Connection, wanted: Wanted) -> None:
         connection.send(wanted)
         if not (offer := next_answer(connection)):
-            self._scheduler.failed_transfers += 1
+            self._count_failure()
             return
         received = None
         try:
@@ -126,7 +128,8 @@ class Fetcher:
             if all(pool.can_take(len(names)) for pool, names in pools):
                 blocks = [_admit(*each, wanted.names[: wanted.known_blocks]) for each in pools]
                 self._scheduler.transferred_tokens += offer.tokens
-        self._scheduler.failed_transfers += bool(offer and not blocks)
+        if offer and not blocks:
+            self._count_failure()
         command = StageBlocks(False, blocks, cache.take_moves())
         self._engine.on_device(partial(self._rank.stage_blocks, command))
 

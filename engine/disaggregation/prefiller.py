@@ -9,14 +9,19 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from multiprocessing.connection import Connection
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from lockstep.engine.core.loop import Engine
 from lockstep.engine.core.rank import Rank
-from lockstep.engine.disaggregation.protocol import Offer, Wanted, connection_of, with_heartbeats
-from lockstep.engine.distributed.channel import Endpoint, listen_on
+from lockstep.engine.disaggregation.protocol import Offer, Wanted, with_heartbeats
+from lockstep.engine.distributed.channel import (
+    Endpoint,
+    authenticate_caller,
+    connection_of,
+    listen_on,
+)
 from lockstep.engine.errors import LockstepError, StartupError
 from lockstep.engine.kv_cache.block_pool import Name
 from lockstep.engine.request import Output, Request, fresh_id
@@ -60,8 +65,7 @@ class Prefiller:
     def _serve(self, connection: Connection) -> None:
         """Whatever goes wrong, the decoder sees the connection close, and computes the prompt."""
         with connection, suppress(AuthenticationError, EOFError, OSError, LockstepError):
-            deliver_challenge(connection, self.endpoint.key)
-            answer_challenge(connection, self.endpoint.key)
+            authenticate_caller(connection, self.endpoint.key)
             self._compute(connection, connection.recv())
             connection.send(True)
             offer = Future[Offer | None]()

@@ -6,8 +6,6 @@
 Then the ranks of both meet. Either side gives up by closing the connection.
 """
 
-import socket
-import struct
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from multiprocessing.connection import Connection
@@ -34,15 +32,6 @@ class Offer(NamedTuple):
     tokens: int  # that the decoder gains
     weight_version: str
     transfer: Transfer
-
-
-def connection_of(connected: socket.socket, timeout_s: int) -> Connection:
-    """One whose reads and writes raise `OSError` after `timeout_s`."""
-    connected.setblocking(True)
-    connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-        connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s, 0))
-    return Connection(connected.detach())
 
 
 def with_heartbeats(

@@ -4,6 +4,7 @@ import os
 import pickle
 import secrets
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -99,7 +100,7 @@ class Rendezvous:
         with self._listener:
             while len(followers) < size - 1:
                 try:
-                    peer = _connection(self._listener.accept()[0])
+                    peer = connection_of(self._listener.accept()[0])
                 except TimeoutError:
                     if dead := [rank for rank in range(1, size) if not is_alive(rank)]:
                         raise died_while_starting(dead[0]) from None
@@ -107,8 +108,7 @@ class Rendezvous:
                         raise
                     continue
                 with suppress(AuthenticationError, EOFError, OSError):  # a stranger
-                    deliver_challenge(peer, self.endpoint.key)
-                    answer_challenge(peer, self.endpoint.key)
+                    authenticate_caller(peer, self.endpoint.key)
                     followers[peer.recv()] = peer
         return Channel(
             0, size, self.endpoint.host, tuple(map(followers.__getitem__, range(1, size)))
@@ -122,9 +122,7 @@ def listen_on(host: str) -> socket.socket:
 
 
 def join(endpoint: Endpoint, rank: int, size: int) -> Channel:
-    leader = _connection(socket.create_connection((endpoint.host, endpoint.port)))
-    answer_challenge(leader, endpoint.key)
-    deliver_challenge(leader, endpoint.key)
+    leader = connect(endpoint)
     leader.send(rank)
     return Channel(rank, size, endpoint.host, (leader,))
 
@@ -133,6 +131,25 @@ def died_while_starting(rank: int) -> StartupError:
     return StartupError(f"rank {rank} died while starting: it may have run out of host memory")
 
 
-def _connection(connected: socket.socket) -> Connection:
+def connect(endpoint: Endpoint, timeout_s: int | None = None) -> Connection:
+    """A connection to a listener that has shown the key, and has been shown it."""
+    connected = socket.create_connection((endpoint.host, endpoint.port), timeout_s)
+    connection = connection_of(connected, timeout_s)
+    answer_challenge(connection, endpoint.key)
+    deliver_challenge(connection, endpoint.key)
+    return connection
+
+
+def authenticate_caller(connection: Connection, key: bytes) -> None:
+    """The listener's side of `connect`."""
+    deliver_challenge(connection, key)
+    answer_challenge(connection, key)
+
+
+def connection_of(connected: socket.socket, timeout_s: int | None = None) -> Connection:
+    """One whose reads and writes raise `OSError` after `timeout_s`."""
+    connected.setblocking(True)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s or 0, 0))
     return Connection(connected.detach())

@@ -24,6 +24,7 @@ Loaded = TypeVar("Loaded")
 Result = TypeVar("Result")
 
 _UNWINDING_S = 3
+_DYING_S = 0.5
 
 
 def start_together(
@@ -103,6 +104,10 @@ class _Part(Generic[Result]):
             rank = next(rank for rank, connection in awaited.items() if connection in ready)
             connection = awaited.pop(rank)
             failure = _outcome(connection, rank) if rank else self._failure
+            if not rank and failure and awaited:  # a dying process closes its sockets one by one
+                ready = wait(list(awaited.values()), _DYING_S)
+                others = (_outcome(it, rank) for rank, it in awaited.items() if it in ready)
+                failure = next(filter(None, others), failure)
         for peer in self._watch.peers:
             with suppress(OSError):
                 peer.send(failure)

@@ -5,6 +5,7 @@ accepted only if it equals the draw. So drafts change when tokens are known, nev
 """
 
 import time
+from contextlib import suppress
 
 from lockstep.engine.config import MOST_SPECULATIVE_ROWS
 from lockstep.engine.request import Output
@@ -100,8 +101,9 @@ class Speculation:
             return None
         most = min(budget.most_tokens, sequence.final_length - sequence.length)
         for proposer in self._proposers:
-            if proposal := proposer.propose(sequence, budget._replace(most_tokens=most)):
-                return proposal
+            with suppress(Exception):  # a request's fault will show in its draw, and fail it alone
+                if proposal := proposer.propose(sequence, budget._replace(most_tokens=most)):
+                    return proposal
         return None
 
     def _with_draft(self, chunk: Chunk, proposals: dict[str, Proposal]) -> Chunk:

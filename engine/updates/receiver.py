@@ -17,7 +17,7 @@ from lockstep.engine.checkpoint.updated import keep_missing_tensors
 from lockstep.engine.core.rank import Rank
 from lockstep.engine.distributed.service import RankService
 from lockstep.engine.distributed.trainer_group import TrainerGroup, join_trainer_group
-from lockstep.engine.errors import StartupError
+from lockstep.engine.errors import StartupError, first_line
 from lockstep.engine.weight_transfer import InitInfo, TensorInfo, UpdateInfo
 
 
@@ -46,7 +46,7 @@ class Receiver(RankService):
             self._trainer = join_trainer_group(init, rank, self.device, self._timeout_s), init
         except (RuntimeError, OSError) as error:
             address = f"{init.master_address}:{init.master_port}"
-            raise StartupError(f"no trainer answered at {address}: {_brief(error)}") from error
+            raise StartupError(f"no trainer answered at {address}: {first_line(error)}") from error
 
     def start(self) -> bool:
         """Drops any unfinished update. False if this rank has no trainer."""
@@ -71,7 +71,7 @@ class Receiver(RankService):
                 self._write(tensors, content)
         except (RuntimeError, OSError, StartupError) as error:
             self._failure = (
-                f"the broadcast failed, so the trainer must connect again: {_brief(error)}"
+                f"the broadcast failed, so the trainer must connect again: {first_line(error)}"
             )
             self._leave()
         if self._failure:
@@ -119,8 +119,3 @@ class Receiver(RankService):
         if self._trainer:
             self._trainer[0].close()
         self._trainer = None
-
-
-def _brief(error: Exception) -> str:
-    """PyTorch appends a C++ stack."""
-    return str(error).partition("\n")[0]

@@ -18,7 +18,7 @@ from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.service import RankService
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.distributed.world import gloo_group
-from lockstep.engine.errors import StartupError
+from lockstep.engine.errors import StartupError, first_line
 from lockstep.engine.families.blocks.block import BlockSpec
 from lockstep.engine.worker.commands import StageBlocks
 from lockstep.engine.worker.model_runner import ModelRunner
@@ -117,7 +117,7 @@ class KVTransfers(RankService):
             group.barrier().wait()  # leaving would close a connection that is still being read
         except RuntimeError as error:
             self._store_at.cache_clear()
-            raise StartupError(str(error).partition("\n")[0]) from error
+            raise StartupError(first_line(error)) from error
         return [(piece, message) for piece, _, message in posted]
 
     def _copy_out(self, blocks: list[list[int]]) -> None:

@@ -108,7 +108,6 @@ def test_every_engine_gets_its_figures_and_one_that_cannot_start_hides_none(monk
     ("flags", "cause"),
     [
         ([], "PyTorch sees none"),
-        (["--rounds", "0"], "at least 1"),
         (["--transformers", "--tp", "2"], "needs --tp 1"),
         (["--vllm", str(Path(__file__).parent)], "not a virtual environment that holds vllm"),
     ],

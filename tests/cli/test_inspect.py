@@ -23,8 +23,8 @@ def test_it_describes_a_checkpoint_whose_weights_are_absent(tmp_path, capsys):
 
 def test_it_sizes_quantised_weights_and_an_int8_cache(real_model, capsys):
     main(["inspect", str(real_model), "--quantization", "int8"])
-    # 134.5 million weights at 8.5 bits; 30 layers of 3 keys and 3 values, at 64 + 4 bytes
-    assert "136 MiB of int8 weights" in (line := capsys.readouterr().out.splitlines()[-1])
+    # 134.5 million weights at 8.25 bits; 30 layers of 3 keys and 3 values, at 64 + 4 bytes
+    assert "133 MiB of int8 weights" in (line := capsys.readouterr().out.splitlines()[-1])
     assert "12.0 in 8 bits" in line
 
 

@@ -47,13 +47,6 @@ def cluster(tiny, files):
         yield running
 
 
-@pytest.fixture
-def server(cluster):
-    server = cluster.server
-    wait_until(lambda: len(server.replicas()) == 2 and server.is_idle(), 300)
-    return server
-
-
 def post(server, route, key="unused", **body):
     """On a connection of its own, which either gateway may take."""
     return httpx.post(

@@ -40,13 +40,6 @@ def cluster(pair):
         yield running
 
 
-@pytest.fixture
-def server(cluster):
-    server = cluster.server
-    wait_until(lambda: len(server.replicas()) == 2 and server.is_idle(), 300)
-    return server
-
-
 def busiest(server):
     wait_until(lambda: server.gauge("running"))
     return max(server.replicas(), key=lambda group: group["running"])

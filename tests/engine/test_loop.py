@@ -15,7 +15,7 @@ def test_a_request_that_arrives_during_a_long_step_is_in_the_next(tiny_model, mo
         request(random_prompt(40, seed), max_tokens=3, ignore_eos=True) for seed in (1, 2)
     )
     steps = []
-    with driving(tiny_model) as driver:
+    with driving(tiny_model, prompt_lookup=False) as driver:
         launch = driver.engine.executor.launch
 
         def interrupted(step):
@@ -39,7 +39,7 @@ def test_a_request_that_reads_its_reply_is_in_every_step_and_planned_ahead(
     plain = request([5, 6], max_tokens=900, ignore_eos=True)  # outlasts compiling the grammar
     limited, again = (request([7], max_tokens=12, seed=3, **limit) for _ in range(2))
     steps = []
-    with driving(tiny_model) as driver:
+    with driving(tiny_model, prompt_lookup=False) as driver:
         executor = driver.engine.executor
         launch = executor.launch
         monkeypatch.setattr(executor, "launch", lambda step: steps.append(step) or launch(step))
@@ -61,7 +61,7 @@ def test_masks_are_filled_while_the_forward_pass_runs(tiny_model, monkeypatch):
     def once_both_are_under_way(work):
         return lambda *arguments: (meeting.wait(), work(*arguments))[1]
 
-    with driving(tiny_model) as driver:
+    with driving(tiny_model, prompt_lookup=False) as driver:
         executor = driver.engine.executor
         for owner, name in (
             (executor.runner, "_compute_logits"),
@@ -72,7 +72,7 @@ def test_masks_are_filled_while_the_forward_pass_runs(tiny_model, monkeypatch):
 
 
 def test_the_step_planned_past_a_grammar_s_end_does_not_break_up_the_batch(tiny_model, monkeypatch):
-    with driving(tiny_model) as driver:
+    with driving(tiny_model, prompt_lookup=False) as driver:
         sampler = driver.engine.executor.sampler
         monkeypatch.setattr(driver.engine.executor, "_isolates_failures", False)
         monkeypatch.setattr(sampler, "sample", spy := mock.Mock(wraps=sampler.sample))

@@ -23,7 +23,7 @@ inline void shrink(const float* x, const float* a, int64_t depth, float* low) {
   for (; k + kStrands <= depth; k += kStrands) {
     LOCKSTEP_UNROLL
     for (int j = 0; kFetches && j < kRanksAtOnce; ++j) __builtin_prefetch(a + kRanksAtOnce * (depth + k) + j * kStrands, 0, 2);
-    add_strands(k, [](const float* row, int64_t at) { return load(row + at); });
+    add_strands(k, [&](const float* row, int64_t at) { return load(row + at); });
   }
   if (k < depth) add_strands(k, [&](const float* row, int64_t at) { return load_up_to(row + at, depth - at, 0); });
   typedef float Quarter __attribute__((vector_size(16)));
