@@ -60,8 +60,6 @@ def peer_entries(
     options: argparse.Namespace, workloads: list[Workload], model: Model | None
 ) -> list[Entry]:
     """The peers that the flags ask for. Mistakes are found now, before anything slow starts."""
-    if bool(options.llama_cpp) != bool(options.gguf):
-        raise LockstepError("--llama-cpp and --gguf go together")
     if options.vllm_mode and not options.vllm:
         raise LockstepError("--vllm-mode needs --vllm")
     if not model and (options.engine or options.vllm or options.transformers is True):
@@ -78,11 +76,7 @@ def peer_entries(
     dtype = "float32" if options.dtype in (None, "auto") else options.dtype
 
     entries: list[Entry] = [_engine(model.config)] if model and options.engine else []
-    for gguf in map(Path.expanduser, options.gguf):
-        if not gguf.is_file():
-            raise LockstepError(f"--gguf: there is no file {gguf}")
-        environment = Environment.holding(options.llama_cpp, "llama-cpp-python")
-        entries.append(_worker("llama.cpp", environment, "llama_worker.py", gguf, options.gguf))
+    entries += llama_entries(options)
     for export in map(Path.expanduser, options.openvino_model):
         if not (export / "openvino_model.xml").is_file():
             raise LockstepError(f"--openvino-model: {export} holds no openvino_model.xml")
@@ -99,6 +93,18 @@ def peer_entries(
         entries.append(_transformers(model.checkpoint.folder, dtype))
     elif options.transformers:
         entries.append(_transformers(locate(options.transformers), dtype))
+    return entries
+
+
+def llama_entries(options: argparse.Namespace) -> list[Entry]:
+    if bool(options.llama_cpp) != bool(options.gguf):
+        raise LockstepError("--llama-cpp and --gguf go together")
+    entries = []
+    for gguf in map(Path.expanduser, options.gguf):
+        if not gguf.is_file():
+            raise LockstepError(f"--gguf: there is no file {gguf}")
+        environment = Environment.holding(options.llama_cpp, "llama-cpp-python")
+        entries.append(_worker("llama.cpp", environment, "llama_worker.py", gguf, options.gguf))
     return entries
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 from queue import SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -24,15 +24,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", required=True, type=Path, metavar="FILE", help="the text to score, in UTF-8")
     add("--window", type=int, default=1024, metavar="N", help="tokens at a time (default: 1024)")
+    add("--llama-cpp", type=Path, metavar="ENV", help="a virtual environment with llama-cpp-python")
+    several: dict[str, Any] = {"type": Path, "action": "append", "default": []}
+    add("--gguf", metavar="FILE", help="also score this in llama.cpp; may be repeated", **several)
     add_flags(parser, EngineConfig)
 
 
 def run(options: argparse.Namespace) -> None:
+    from lockstep.cli.bench.lineup import llama_entries
     from lockstep.engine.checkpoint.metadata import Checkpoint
     from lockstep.engine.client.local import local_engine
     from lockstep.engine.worker.memory import readable
 
     config, text = _config(options), _read(options.text)
+    peers = llama_entries(options)
     checkpoint = Checkpoint.of(config)
     windows = list(_windows(text, checkpoint.tokenizer, options.window))
     if not windows:
@@ -46,10 +51,18 @@ def run(options: argparse.Namespace) -> None:
         for window in windows:
             engine.submit([Request(window, scoring)])
             logprobs += _scores(deliveries)
-    print(
-        f"perplexity {math.exp(-math.fsum(logprobs) / len(logprobs)):.4f} "
-        f"over {len(logprobs):,} tokens, with {readable(weight_bytes)} of weights on rank 0"
-    )
+    print(f"{_summary(logprobs)}, with {readable(weight_bytes)} of weights on rank 0", flush=True)
+    for gguf, entry in zip(options.gguf, peers, strict=True):
+        with entry as peer:
+            assert peer.child
+            logprobs = [each for window in windows for each in peer.child.ask({"window": window})]
+        size = readable(gguf.expanduser().stat().st_size)
+        print(f"{_summary(logprobs)}, with {gguf.name} of {size} in llama.cpp", flush=True)
+
+
+def _summary(logprobs: list[float]) -> str:
+    perplexity = math.exp(-math.fsum(logprobs) / len(logprobs))
+    return f"perplexity {perplexity:.4f} over {len(logprobs):,} tokens"
 
 
 def _config(options: argparse.Namespace) -> EngineConfig:
