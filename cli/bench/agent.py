@@ -1,7 +1,7 @@
 """The `agent` workload: chats that share a long system prompt and tools, and grow turn by turn.
 
 Every turn but the last must call a tool, and the last must answer in a JSON schema. A chat goes on
-from scripted calls and results, so that each server reads the same prompts.
+from scripted calls and results, so that each server reads as much. What it writes is its own.
 """
 
 import asyncio

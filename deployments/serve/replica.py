@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import time
+from collections import deque
 from contextlib import suppress
 from itertools import count
 from typing import Any
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 _LONGEST_BACK_OFF_S = 300
 _DEATHS_BEFORE_FINAL = 5
 _POLL_S = 1
+_MOST_RESTARTS, _RESTARTS_WITHIN_S = 3, 600
 _PLACING_AGAIN_S = 30  # a rank that is stuck in a driver may never give up its place
 
 
@@ -98,9 +101,13 @@ class Replica:
         return self._group
 
     async def _restart_lost_groups(self, group: ReplicaGroup, can_restart: bool) -> None:
+        restarts = deque([-math.inf] * _MOST_RESTARTS, _MOST_RESTARTS)
         try:
             await group.until_ended()
             while can_restart and not self._is_stopping:
+                if time.monotonic() - restarts[0] < _RESTARTS_WITHIN_S:
+                    break  # it may fare better in another place
+                restarts.append(time.monotonic())
                 group = await self._start_group(_PLACING_AGAIN_S)
                 await group.until_ended()
         except Exception as error:

@@ -38,7 +38,8 @@ def with_speculation_settled(config: EngineConfig, model: Checkpoint) -> EngineC
     from lockstep.engine.checkpoint.views import viewed
 
     # An adapter or a trainer changes the model, and leaves the head as it was.
-    is_wanted = not (config.draft_model or config.changes_at_run_time)
+    # A head also needs the ranks to gather, which `--no-exact` is given to avoid.
+    is_wanted = config.exact and not (config.draft_model or config.changes_at_run_time)
     head = model.family.mtp_spec() if is_wanted and config.load_format != "dummy" else None
     is_stored = (
         head and TensorFiles(model.folder, viewed(model.format.tensors(), head.layout)).unread

@@ -12,7 +12,7 @@ from lockstep.engine.families.stages import shards_of
 from lockstep.kernels.layout import W4A8, W8A8, Scheme
 
 AT_LOAD = {"int8": Scheme("int8", 64), "int4": Scheme("int4", 32), "fp8": Scheme("fp8", 64)}
-_ROTATED_AT_LOAD = AT_LOAD | {"int8": W8A8, "int4": W4A8}
+_ROTATED_AT_LOAD = {"int8": W8A8, "int4": W4A8}
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Precision:
                 f"the checkpoint is not quantised as {asked}, "
                 f"and only {', '.join(AT_LOAD)} can be made at load"
             )
-        schemes = _ROTATED_AT_LOAD if rotates else AT_LOAD
+        schemes = _ROTATED_AT_LOAD if rotates and asked in _ROTATED_AT_LOAD else AT_LOAD
         qkv = W8A8 if schemes[asked] == W4A8 else None
         return cls(asked, schemes[asked], tables=schemes["int8"], qkv=qkv)
 

@@ -51,8 +51,6 @@ class Reply:
         self._characters = 0
 
     def add(self, output: Output) -> Delta:
-        if output.error:
-            raise output.error
         params = self.request.params
         if not self.prompt_tokens:
             self.prompt_tokens.append(Token(self.request.prompt[0]))
@@ -75,6 +73,8 @@ class Reply:
             if self._stops.found:
                 delta.finish_reason, delta.stop_reason = "stop", self._stops.found
                 return delta
+        if output.error:  # only now, since a stop string may have ended the reply before it
+            raise output.error
         if output.finish_reason:
             delta.text += self._stops.finish() + self._detokenizer.finish()
             delta.finish_reason = output.finish_reason

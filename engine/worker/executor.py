@@ -8,7 +8,7 @@ import logging
 import time
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -37,13 +37,19 @@ class _Pending(NamedTuple):
     result: SamplerOutput
 
 
+class _Draw(NamedTuple):
+    pending: _Pending
+    row: int  # of its result
+    drafted: int  # the draft tokens that it follows
+
+
 @dataclass
 class StepInFlight:
     """A step that has been launched. `finish` waits for the device, and reads its results."""
 
     outputs: list[Output]  # one for each chunk
     scores: list[_Pending] = field(default_factory=list)
-    draws: list[tuple[_Pending, int]] = field(default_factory=list)  # with the result's row
+    draws: list[_Draw] = field(default_factory=list)
     rankings: list[tuple[BeamOutput, Ranking]] = field(default_factory=list)
     claims: list[tuple[_Pending, list[int]]] = field(default_factory=list)
     drafts: dict[str, Tensor] = field(default_factory=dict)  # by request
@@ -58,9 +64,9 @@ class StepInFlight:
         for (output, result), claimed in self.claims:
             with _isolated(output):
                 _compare(result, claimed, output)
-        for (output, result), row in self.draws:
-            if self._is_draft_accepted_so_far(output):
-                with _isolated(output):
+        for (output, result), row, drafted in self.draws:
+            if self._is_accepted(output, drafted):
+                with _void_on_failure() if drafted else _isolated(output):
                     output.tokens.append(result.token(row))
         for beam, ranking in self.rankings:
             with _isolated(beam):
@@ -68,11 +74,13 @@ class StepInFlight:
                 beam.tokens.append(beam.continuations[0].token)
         return self.outputs
 
-    def _is_draft_accepted_so_far(self, output: Output) -> bool:
-        if not output.tokens:
-            return output.error is None
-        proposed = self.drafts[output.request_id][len(output.tokens) - 1]
-        return output.error is None and output.tokens[-1].id == int(proposed)
+    def _is_accepted(self, output: Output, drafted: int) -> bool:
+        """Whether the first `drafted` of its draft tokens have all been drawn."""
+        if output.error or len(output.tokens) != drafted:
+            return False
+        return not drafted or output.tokens[-1].id == int(
+            self.drafts[output.request_id][drafted - 1]
+        )
 
 
 class Executor:
@@ -198,8 +206,7 @@ class Executor:
         """Sample each row, or rank it if it is a beam's. The rows of beams come last."""
         beams = [output for output in outputs if isinstance(output, BeamOutput)]
         if drawn := len(outputs) - len(beams):
-            draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
-            flight.draws = [draw for chunk, draw in draws if not masks.is_void(chunk)]
+            flight.draws = self._sample(logits[:drawn], chunks[:drawn], masks, outputs[:drawn])
         for row, beam in enumerate(beams, start=drawn):
             with self._isolated(beam):
                 ranking = self.sampler.rank(logits[row, None], chunks[row], masks)
@@ -207,19 +214,25 @@ class Executor:
 
     def _sample(
         self, logits: Tensor, chunks: list[Chunk], masks: Masks, outputs: list[Output]
-    ) -> list[tuple[Chunk, tuple[_Pending, int]]]:
+    ) -> list[_Draw]:
         """Sample together. If that fails, sample one by one, which draws the same tokens."""
+        rows = list(enumerate(zip(chunks, outputs, strict=True)))
         try:
             result = self.sampler.sample(logits, chunks, masks)
-            return [(chunks[row], (_Pending(it, result), row)) for row, it in enumerate(outputs)]
+            return [
+                _Draw(_Pending(output, result), row, chunk.drafted)
+                for row, (chunk, output) in rows
+                if not masks.is_void(chunk)
+            ]
         except Exception:
             if not self._isolates_failures:
                 raise
             draws = []
-            for row, (chunk, output) in enumerate(zip(chunks, outputs, strict=True)):
-                with _isolated(output):
+            for row, (chunk, output) in rows:
+                with _void_on_failure() if chunk.drafted else _isolated(output):
                     result = self.sampler.sample(logits[row, None], [chunk], masks)
-                    draws.append((chunk, (_Pending(output, result), 0)))
+                    if not masks.is_void(chunk):
+                        draws.append(_Draw(_Pending(output, result), 0, chunk.drafted))
             return draws
 
 
@@ -248,6 +261,11 @@ def _image_features(step: Step) -> Tensor | None:
         for run in chunk.span.tiles
     ]
     return torch.cat(pieces, dim=1) if pieces else None
+
+
+def _void_on_failure() -> suppress:
+    """For a draw after draft tokens, which a reply may never reach. If it does, it draws anew."""
+    return suppress(Exception)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def cache_blocks(
             f"{readable(needed_bytes)}, but {readable(room)} is left "
             f"after {readable(footprint.weights_bytes)} of weights and "
             f"{readable(footprint.step_bytes)} for a step: "
-            f"{remedy}, or raise --gpu-memory-utilization"
+            f"{remedy}, {'give --no-mtp, ' * bool(config.mtp)}or raise --gpu-memory-utilization"
         )
     if config.kv_cache_tokens is not None:
         return needed

@@ -265,3 +265,21 @@ def test_the_cost_of_a_row_is_learnt_from_the_clock(true_cost):
         cost.observe(step(rows), 0.01 * (1 + rows * true_cost) + stall_s, 0, now)
     assert cost.at(200) == pytest.approx(true_cost, abs=0.015)
     assert cost.at(20_000) == pytest.approx(0.125, abs=0.001)
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_dead_end_in_a_draft_counts_only_if_the_reply_reaches_it(tiny_model, stops):
+    """The grammar forces a token that is banned."""
+
+    def reply(**settings):
+        with driving(tiny_model, **settings) as driver:
+            tokenizer = driver.engine.executor.sampler.tokenizer
+            *said, banned = tokenizer.encode("zqxjkvbwm", False)
+            rules = {"grammar": regex_grammar("zqxjkvbwm"), "bad_token_ids": [banned]}
+            ends = said[-2:-1] * stops
+            (output,) = driver.run(request([5], stop_token_ids=ends, seed=0, **rules))
+            return (ids(output), output.finish_reason, str(output.error)), driver.engine.load
+
+    drafted, load = reply()
+    assert drafted == reply(prompt_lookup=False)[0]
+    assert load.accepted_tokens and ("ban every token" in drafted[2]) != stops

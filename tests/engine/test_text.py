@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lockstep.engine.errors import RequestError
 from lockstep.engine.request import Output, Token
 from lockstep.engine.text.bans import BannedWords, BanTracker, TokenIndex
 from lockstep.engine.text.detokenizer import Detokenizer
@@ -170,3 +171,12 @@ def test_the_most_and_longest_phrases_cost_a_further_choice_no_more_than_one(tok
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls([f"{'a ' * 509}{number:03}" for number in range(256)]) <= 1.05 * calls(["a a b"])
+
+
+def test_an_error_that_comes_with_earlier_tokens_counts_only_if_they_did_not_stop(tiny_model):
+    tokenizer = tokenizer_in(tiny_model)
+    tokens = list(map(Token, tokenizer.encode("one two", add_special_tokens=False)))
+    merged = Output("", tokens, error=RequestError("a dead end"))
+    assert Reply(tokenizer, request([300], stop=["tw"])).add(merged).finish_reason == "stop"
+    with pytest.raises(RequestError, match="a dead end"):
+        Reply(tokenizer, request([300], stop=["three"])).add(merged)

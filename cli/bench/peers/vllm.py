@@ -45,6 +45,8 @@ def vllm(
         "--disable-uvicorn-access-log",
         "--enforce-eager" if mode == "eager" else "--no-enforce-eager",
     ]
+    if any(each.turns > 1 for each in workloads):  # it wants a parser even for a named tool
+        command += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     variables = _best_settings(environment) | dict(os.environ)
     variables |= environment.vllm_variables | {"VLLM_API_KEY": key}
     with child(f"vLLM {mode}", command, variables) as server:
