@@ -55,6 +55,13 @@ properties:
       tolerations: {$ref: "#/definitions/objects"}
       affinity: {type: object}
       annotations: {$ref: "#/definitions/texts"}
+      podTemplate:
+        properties:
+          metadata:
+            properties:
+              labels: {$ref: "#/definitions/texts"}
+              annotations: {$ref: "#/definitions/texts"}
+          spec: {type: object} # the API server judges the rest
   gateways:
     required: [pods]
     properties:
@@ -64,16 +71,25 @@ properties:
   workers:
     required: [gpusPerPod, cpuRanksPerPod, groupsAcrossPods, idleSeconds]
     properties:
-      <<: *pod
-      resources:
-        properties:
-          requests: {$ref: "#/definitions/quantitiesOrAuto"}
-          limits: {$ref: "#/definitions/quantitiesOrAuto"}
-      gpusPerPod: {type: integer, minimum: 0, maximum: 16}
-      cpuRanksPerPod: {type: integer, minimum: 1, maximum: 16}
-      groupsAcrossPods: {type: boolean}
+      <<: &worker
+        <<: *pod
+        resources:
+          properties:
+            requests: {$ref: "#/definitions/quantitiesOrAuto"}
+            limits: {$ref: "#/definitions/quantitiesOrAuto"}
+        gpusPerPod: {type: integer, minimum: 0, maximum: 16}
+        cpuRanksPerPod: {type: integer, minimum: 1, maximum: 16}
+        groupsAcrossPods: {type: boolean}
+        runtimeClassName: {$ref: "#/definitions/name"}
       idleSeconds: {type: integer, minimum: 0, maximum: 86400}
-      runtimeClassName: {$ref: "#/definitions/name"}
+  workerPools:
+    type: object
+    maxProperties: 32
+    propertyNames: {pattern: "^[a-z]([-a-z0-9]{0,22}[a-z0-9])?$", not: {enum: [head, headgroup, gateways, workers]}}
+    additionalProperties:
+      properties:
+        <<: *worker
+        nccl: {$ref: "#/properties/nccl"}
 
   redis:
     properties:
@@ -89,6 +105,9 @@ properties:
   allowedOrigins: {type: array, maxItems: 256, items: {type: string, pattern: '^(\*|[\w+.-]+://[^/ ]+/?)$'}}
   responseLifetime: {type: integer, minimum: 0, maximum: 2592000}
   allowedHosts: {type: array, maxItems: 256, items: {type: string, pattern: '^[\w.-]{1,253}$'}}
+  logLevel: {enum: [debug, info, warning, error]}
+  logFormat: {enum: [text, json]}
+  otlpTracesEndpoint: {type: string, pattern: '^(grpc://[\w.:\[\]-]+/?|https?://[\w.:\[\]-]+(/[!-~]*)?)?$'}
   hubToken: {$ref: "#/definitions/secretKey"}
   weights:
     properties:
@@ -113,6 +132,7 @@ properties:
     properties:
       type: {enum: [ClusterIP, NodePort, LoadBalancer]}
       port: {type: integer, minimum: 1, maximum: 65535}
+      loadBalancerSourceRanges: {type: array, maxItems: 256, items: {type: string, pattern: "^[0-9a-fA-F.:]+/[0-9]{1,3}$"}}
       annotations: {$ref: "#/definitions/texts"}
   ingress:
     properties:
@@ -146,7 +166,7 @@ properties:
 
 # Values that would have no effect are refused. The script turns these into `if` and `then`.
 rules:
-  - when: {workers.gpusPerPod: {const: 0}}
+  - when: {workers.gpusPerPod: {const: 0}, workerPools: {maxProperties: 0}}
     then:
       nccl.interface: {const: ""}
       nccl.rdma.resource: {const: ""}
@@ -156,6 +176,8 @@ rules:
     then: {workers.cpuRanksPerPod: {const: 1}}
   - when: {gateways.grpc: {const: true}}
     then: {service.port: {not: {const: 8001}}}
+  - when: {service.type: {not: {const: LoadBalancer}}}
+    then: {service.loadBalancerSourceRanges: {maxItems: 0}}
   - when: {redis.address: {const: ""}}
     then: {redis.username: {const: ""}, redis.password.secret: {const: ""}}
   - when: {ingress.host: {const: ""}}

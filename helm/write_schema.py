@@ -1,7 +1,6 @@
 """Writes the chart's values.schema.json, from schema.yaml and the settings of a model."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ _DECIMAL = r"^[0-9]*\.?[0-9]+$"
 def values_schema() -> Schema:
     source = yaml.safe_load((HERE / "schema.yaml").read_text())
     rules = [(rule["when"], _at(rule["then"])) for rule in source.pop("rules")]
-    rules += _group_sizes(source["properties"]["workers"]["properties"]["gpusPerPod"]["maximum"])
     settings = ModelConfig.model_json_schema(ref_template="#/definitions/{model}")
     source["definitions"] |= _for_helm(settings.get("$defs", {})) | {
         "settings": {
@@ -37,19 +35,6 @@ def values_schema() -> Schema:
         **_closed(source),
         "allOf": [{"if": _at(when), "then": then} for when, then in rules],
     }
-
-
-def _group_sizes(most_ranks: int) -> Iterator[tuple[Schema, Schema]]:
-    """A stage must fit in a pod. A schema cannot compare two values, so each size has a rule."""
-    for ranks in range(1, most_ranks + 1):
-        fits = _at({name: {"maximum": ranks} for name in ("tensor_parallel_size", "prefill_tp")})
-        for gpus, cpu_ranks in (ranks, 1), (0, ranks):
-            when = {
-                "workers.gpusPerPod": {"const": gpus},
-                "workers.cpuRanksPerPod": {"const": cpu_ranks},
-                "workers.groupsAcrossPods": {"const": False},
-            }
-            yield when, _at({"settings": fits, "models": {"items": fits}})
 
 
 def _at(rules: Schema) -> Schema:

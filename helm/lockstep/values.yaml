@@ -33,6 +33,11 @@ workers:
   tolerations: []
   affinity: {}
   annotations: {}
+  podTemplate: {} # a patch to the pod, whose container is named ray
+
+# More kinds of worker, by name, for models that set worker_pool. Each is `workers`, but for the keys
+# that it gives, which may include nccl: {h100: {gpusPerPod: 8, nodeSelector: {...}}}
+workerPools: {}
 
 # The pods that hold clients' connections, one gateway in each.
 gateways:
@@ -45,6 +50,7 @@ gateways:
   tolerations: []
   affinity: {}
   annotations: {}
+  podTemplate: {}
 
 # Ray's head, which holds neither ranks nor gateways.
 head:
@@ -55,6 +61,7 @@ head:
   tolerations: []
   affinity: {}
   annotations: {}
+  podTemplate: {}
 
 # With an address, the cluster outlives its head.
 redis:
@@ -70,6 +77,10 @@ apiKeysFile: {secret: "", key: keys.yaml} # named keys, with models and rates, i
 allowedHosts: [] # with no key, the only host names that callers may use; default: any
 allowedOrigins: [] # the sites whose pages may call the server
 # responseLifetime: 3600 # seconds for which /v1/responses keeps a response; 0 keeps none
+
+logLevel: info
+logFormat: text # or json
+otlpTracesEndpoint: "" # such as grpc://HOST:4317
 
 hubToken: {secret: "", key: token} # an entry in a Secret of yours
 
@@ -96,6 +107,7 @@ upgradeStrategy: NewCluster
 service:
   type: ClusterIP
   port: 8000
+  loadBalancerSourceRanges: []
   annotations: {}
 
 ingress:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
+from support.charts import CHART, EVERYTHING, EXAMPLES, POOLS, REQUIRED, Rendering, helm
 from support.hosts import require
 from support.servers import free_port, wait_until
 
@@ -93,7 +93,7 @@ def held(kinds=KINDS):
 def as_go_writes(template):
     """With --local, kubectl passes an object through Kubernetes' Go types, and adds no default."""
     pod = {"apiVersion": "v1", "kind": "Pod", **template}
-    command = ["set", "env", "--local", "-f-", "-ojson", "CHANGED=1"]  # else it prints nothing
+    command = ["set", "env", "--local", "-f-", "-ojson", "-cray", "CHANGED=1"]  # else it is silent
     written = json.loads(kubectl(*command, given=json.dumps(pod)))
     assert written["spec"]["containers"][0]["env"].pop()["name"] == "CHANGED"
     return {"metadata": written["metadata"], "spec": written["spec"]}
@@ -178,7 +178,9 @@ def test_two_values_install_and_every_other_upgrades():
     assert stored["spec"]["serveConfigV2"] == Rendering(**EVERYTHING).spec["serveConfigV2"]
 
 
-@pytest.mark.parametrize("values", [{}, EVERYTHING, OTHER_SPELLINGS], ids=["least", "most", "odd"])
+@pytest.mark.parametrize(
+    "values", [{}, EVERYTHING, OTHER_SPELLINGS, POOLS], ids=["least", "most", "odd", "pools"]
+)
 def test_an_upgrade_does_not_conflict_with_kuberays_finalizer(values):
     release("install", REQUIRED | values)
     (before,) = held("rayservices")
@@ -239,6 +241,16 @@ def test_the_pods_are_valid_under_the_restricted_security_standard():
         flags = ["--namespace=strict", "--dry-run=server"]
         return try_kubectl("create", "-f-", *flags, given=json.dumps(pod)).stderr
 
-    assert not any(map(refusal, Rendering(**EVERYTHING).pods.values()))
+    for values in EVERYTHING, POOLS:
+        assert not any(map(refusal, Rendering(**values).pods.values()))
+    job = CHART / "examples" / "jobs" / "fill-cache.yaml"
+    assert not try_kubectl("create", "-f", job, "--namespace=strict", "--dry-run=server").stderr
     as_root = {"podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0}}
     assert "IPC_LOCK" in refusal(Rendering(**EVERYTHING | as_root).pods["workers"])
+
+
+def test_a_load_balancer_keeps_its_ranges_and_a_misspelt_pod_template_is_refused():
+    release("install", POOLS)
+    assert held("services")[0]["spec"]["loadBalancerSourceRanges"] == ["10.0.0.0/8"]
+    wrong = "--set=head.podTemplate.spec.priorityClass=high"
+    assert "priorityClass" in helm("upgrade", "demo", CHART, wrong, values=POOLS).stderr

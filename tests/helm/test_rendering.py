@@ -11,11 +11,21 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.serve._private.application_state import get_app_code_version
 from ray.serve.schema import ServeApplicationSchema, ServeDeploySchema
 
+from lockstep.cluster.replica.needs import pool_resource
 from lockstep.deployments.application import serve_config
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import digests_of
 from lockstep.deployments.http.server import KEEP_ALIVE_S
-from support.charts import CHART, EVERYTHING, EXAMPLES, REQUIRED, Rendering, helm
+from support.charts import (
+    CHART,
+    EVERYTHING,
+    EXAMPLES,
+    POOLS,
+    REQUIRED,
+    SECRET_VARIABLE,
+    Rendering,
+    helm,
+)
 from support.installs import ROOT
 
 AWKWARD = "a: \"b\" 'c' #d {{ .Values }} $(HOME) $$ \\n é\n---\n  - e: [f\n"
@@ -51,7 +61,9 @@ def test_stages_and_prefill_replicas_get_pods():
     assert "a stage must fit in a pod: tensor_parallel_size 2" in refusal
 
 
-@pytest.mark.parametrize("values", [REQUIRED, EVERYTHING, SPREAD], ids=["least", "most", "spread"])
+@pytest.mark.parametrize(
+    "values", [REQUIRED, EVERYTHING, SPREAD, POOLS], ids=["least", "most", "spread", "pools"]
+)
 def test_the_serve_config_is_locksteps_own_but_for_where_gateways_run(values):
     def meaning(config):
         ServeDeploySchema.model_validate(config)
@@ -147,9 +159,12 @@ def test_text_stays_text(text):
         ("settings.device=cuda", "'device' not allowed"),
         ("settings.dtype=int3", "/settings/dtype"),
         ("settings.gpu_memory_utilization=most", "/settings/gpu_memory_utilization"),
-        ("settings.tensor_parallel_size=2", "got 2, want 1"),
-        ("settings.tensor_parallel_size=8,workers.gpusPerPod=4", "got 8, want 4"),
-        ("model=,models[0].model=a,models[0].tensor_parallel_size=3", "got 3, want 1"),
+        (
+            "settings.tensor_parallel_size=2",
+            "a group of 2 ranks does not fit in a pod of workers, which holds 1",
+        ),
+        ("settings.tensor_parallel_size=8,workers.gpusPerPod=4", "of 8 ranks does not fit"),
+        ("model=,models[0].model=a,models[0].tensor_parallel_size=3", "a: a group of 3 ranks"),
         ("model=,models[0].model=a/b,models[1].model=a-b", "differ more"),
         ("settings.replicas=2,settings.max_replicas=3", "not both"),
         ("settings.min_replicas=0", "needs max_replicas"),
@@ -173,6 +188,16 @@ def test_text_stays_text(text):
         ("apiKeys.enabled=false,env.LOCKSTEP_API_KEY=k", "apiKeys.enabled is false"),
         ("allowedHosts[0]=https://llm.example", "/allowedHosts/0"),
         ("version=3", "/version"),
+        ("settings.worker_pool=h100", "worker_pool must be one of workers"),
+        ("workerPools.h100.gpusPerPod=8", "workerPools.h100 holds no model"),
+        ("workerPools.head.gpusPerPod=8", "invalid propertyName 'head'"),
+        ("workerPools.a.gpus=8", "'gpus' not allowed"),
+        ("workerPools.a.nccl.interface=eth0", "workerPools.a: nccl needs gpusPerPod"),
+        ("service.loadBalancerSourceRanges[0]=10.0.0.0/8", "/service/loadBalancerSourceRanges"),
+        ("head.podTemplate.priorityClassName=a", "'priorityClassName' not allowed"),
+        ("head.podTemplate.spec.containers[0].image=a", "each of containers needs a name"),
+        (r"head.podTemplate.metadata.labels.app\.kubernetes\.io/component=a", "selects pods by"),
+        ("otlpTracesEndpoint=collector:4317", "/otlpTracesEndpoint"),
     ],
 )
 def test_a_mistake_is_refused_by_name(mistake, cause):
@@ -351,3 +376,43 @@ def test_a_read_only_claim_is_still_the_hubs_cache():
 
 def test_the_image_finds_the_driver_where_gke_mounts_it():
     assert "ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "Dockerfile").read_text()
+
+
+def test_each_pool_has_its_own_pods_and_only_its_own_models():
+    rendering = Rendering(**POOLS)
+    resource = {"metadata": {"name": "a", "namespace": "b"}, "spec": rendering.cluster}
+    types = _derive_autoscaling_config_from_ray_cr(resource)["available_node_types"]
+    sizes = {"workers": (3, 3, 1), "h100": (1, 2, 8), "cpu": (1, 1, 1)}
+    for model in server_of(rendering).models:
+        pool = types[model.worker_pool]
+        room = pool["resources"][pool_resource(model.worker_pool)]
+        assert (pool["min_workers"], pool["max_workers"], room) == sizes.pop(model.worker_pool)
+        assert model.device == ("cuda" if pool["resources"].get("GPU") else "cpu")
+    assert not sizes
+
+    assert rendering.pods["h100"]["spec"]["nodeSelector"] == {"card": "h100"}
+    limits = {name: each["resources"]["limits"] for name, each in rendering.containers.items()}
+    assert (limits["h100"]["cpu"], limits["h100"]["rdma/hca"]) == ("24", "1")
+    assert "rdma/hca" not in limits["workers"]
+    assert rendering.variables("h100")["NCCL_IB_GID_INDEX"] == "0"
+    budgets = [each["spec"] for each in rendering.of_kind("PodDisruptionBudget")]
+    kept = {
+        role: each["minAvailable"]
+        for each in budgets
+        for role in selected(each["selector"]["matchLabels"], rendering)
+    }
+    assert len(kept) == len(budgets) == 5
+    assert (kept["workers"], kept["cpu"]) == (2, 1)
+
+
+def test_a_pod_template_adds_to_the_pod_and_a_pool_s_to_the_workers():
+    rendering, plain = Rendering(**POOLS), Rendering()
+    for role, pod in rendering.pods.items():
+        assert pod["metadata"]["labels"]["team"] == "search"
+        assert pod["spec"]["schedulerName"] == ("kai" if role == "h100" else "volcano")
+        assert [each["name"] for each in pod["spec"]["containers"]] == ["ray", "logs"]
+        assert pod["spec"]["initContainers"][0]["name"] == "warm"
+        variables = rendering.containers[role]["env"]
+        assert [each for each in variables if each["name"] == "NCCL_DEBUG"] == [SECRET_VARIABLE]
+    assert rendering.variables("head").items() > plain.variables("head").items()
+    assert rendering.containers["head"]["ports"] == plain.containers["head"]["ports"]

@@ -51,6 +51,7 @@ def start_pod(rendering, role, host, joining):
     flags = " ".join(f"--{name}={value}" for name, value in parameters)
     (host.home / "ray_bootstrap_config.yaml").write_text("{}")  # as the image has
     flags += f" --node-ip-address={host.address}"  # there is no default route to find it by
+    variables["LOCKSTEP_LOG_FILE"] = str(host.folder / "lines")  # process 1 is not Ray here
     variables["PATH"] = f"{Path(LOCKSTEP).parent}:{os.environ['PATH']}"
     # A raylet gives up on agents that are slow to start. Kubernetes would try again too.
     host.start(f"until ray start --block {joining} {flags}; do ray stop -f; done", variables)
@@ -61,8 +62,9 @@ def start_pod(rendering, role, host, joining):
 def rendering(tiny_model):
     return Rendering(
         model=str(tiny_model),
-        settings={"tensor_parallel_size": 2, "watchdog_timeout": 300},
-        workers={"groupsAcrossPods": True},
+        settings={"tensor_parallel_size": 2, "watchdog_timeout": 300, "worker_pool": "pair"},
+        workerPools={"pair": {"groupsAcrossPods": True}},
+        logFormat="json",
         gateways={"pods": 1},
         env=FRUGAL_RAY,
     )
@@ -79,7 +81,7 @@ def pods(rendering, tmp_path_factory):
             address = f"--address={head.host.address}:6379"
             return start_pod(rendering, role, add_host(name, "1g"), address)
 
-        gateway, first = join("gateways", "gateway"), join("workers", "first")
+        gateway, first = join("gateways", "gateway"), join("pair", "first")
         url = f"http://{head.host.address}:8265/api/serve/applications/"
         headers = {"authorization": f"Bearer {TOKEN}"}
         wait_until(lambda: answers(url, headers=headers), 400)
@@ -90,8 +92,8 @@ def pods(rendering, tmp_path_factory):
         assert not gateway.passes("startupProbe")
         assert not first.passes("readinessProbe")
 
-        assert rendering.groups["workers"]["replicas"] == 2
-        second = join("workers", "second")
+        assert rendering.groups["pair"]["replicas"] == 2
+        second = join("pair", "second")
         wait_until(lambda: gateway.passes("startupProbe"), 400)
         yield {"head": head, "gateway": gateway, "first": first, "second": second}
 

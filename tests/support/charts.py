@@ -44,6 +44,48 @@ EVERYTHING = REQUIRED | {
     "volumeMounts": [{"name": "templates", "mountPath": "/templates"}],
 }
 
+SECRET_VARIABLE = {"name": "NCCL_DEBUG", "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}}
+UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+POD_TEMPLATE = {
+    "metadata": {"labels": {"team": "search"}},
+    "spec": {
+        "priorityClassName": "system-cluster-critical",
+        "schedulerName": "volcano",
+        "topologySpreadConstraints": [
+            {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+        ],
+        "initContainers": [{"name": "warm", "image": "busybox", "securityContext": UNPRIVILEGED}],
+        "containers": [
+            {"name": "logs", "image": "fluent-bit", "securityContext": UNPRIVILEGED},
+            {"name": "ray", "env": [SECRET_VARIABLE]},
+        ],
+    },
+}
+POOLS = REQUIRED | {
+    "model": "",
+    "models": [
+        {"model": "org/small", "replicas": 3},
+        {"model": "org/large", "tensor_parallel_size": 4, "max_replicas": 4, "worker_pool": "h100"},
+        {"model": "org/embedder", "worker_pool": "cpu"},
+    ],
+    "head": {"podTemplate": POD_TEMPLATE},
+    "gateways": {"podTemplate": POD_TEMPLATE},
+    "workers": {"gpusPerPod": 1, "nodeSelector": {"gpu": "l4"}, "podTemplate": POD_TEMPLATE},
+    "workerPools": {
+        "h100": {
+            "gpusPerPod": 8,
+            "nodeSelector": {"card": "h100"},
+            "nccl": {"rdma": {"resource": "rdma/hca", "gidIndex": 0}},
+            "podTemplate": {"spec": {"schedulerName": "kai"}},
+        },
+        "cpu": {"gpusPerPod": 0},
+    },
+    "service": {"type": "LoadBalancer", "loadBalancerSourceRanges": ["10.0.0.0/8"]},
+    "disruptionBudget": {"enabled": True},
+    "logFormat": "json",
+    "otlpTracesEndpoint": "grpc://collector:4317",
+}
+
 
 def helm(*arguments, values=REQUIRED):
     require("helm")

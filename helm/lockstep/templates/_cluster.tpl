@@ -1,14 +1,15 @@
 {{/* A change to any of this makes a new cluster. Only requests pass through Ray's object store. */}}
 {{- define "lockstep.cluster" -}}
-{{- $needs := include "lockstep.needs" . | fromJson -}}
-{{- $workers := .Values.workers -}}
+{{- $pools := include "lockstep.poolsInUse" . | fromJson -}}
+{{- $isElastic := false -}}
+{{- range $pools }}{{ if ne .fewestPods .mostPods }}{{ $isElastic = true }}{{ end }}{{ end -}}
 rayVersion: 2.61.0
 authOptions: {mode: token}
-{{- if ne $needs.fewestPods $needs.mostPods }}
+{{- if $isElastic }}
 enableInTreeAutoscaling: true
 autoscalerOptions:
   version: v2
-  idleTimeoutSeconds: {{ int $workers.idleSeconds }}
+  idleTimeoutSeconds: {{ int .Values.workers.idleSeconds }}
   securityContext:
     allowPrivilegeEscalation: false
     capabilities: {drop: [ALL]}
@@ -32,7 +33,7 @@ headGroupSpec:
     num-gpus: "0"
     object-store-memory: "268435456"
     dashboard-host: 0.0.0.0
-  template: {{- include "lockstep.pod" (list . "head") | nindent 4 }}
+  template: {{- include "lockstep.pod" (list . "head" .Values.head) | nindent 4 }}
 workerGroupSpecs:
   - groupName: gateways
     replicas: {{ .Values.gateways.pods }}
@@ -44,15 +45,20 @@ workerGroupSpecs:
       num-gpus: "0"
       object-store-memory: "268435456"
       resources: '"{\"lockstep_gateway\": 1}"' # quoted for the shell that KubeRay runs
-    template: {{- include "lockstep.pod" (list . "gateways") | nindent 6 }}
-  - groupName: workers
-    replicas: {{ $needs.fewestPods }}
-    minReplicas: {{ $needs.fewestPods }}
-    maxReplicas: {{ $needs.mostPods }}
+    template: {{- include "lockstep.pod" (list . "gateways" .Values.gateways) | nindent 6 }}
+  {{- range $name, $pool := $pools }}
+  - groupName: {{ quote $name }}
+    replicas: {{ $pool.fewestPods }}
+    minReplicas: {{ $pool.fewestPods }}
+    maxReplicas: {{ $pool.mostPods }}
     scaleStrategy: {}
     rayStartParams:
-      num-cpus: "{{ $needs.ranksPerPod }}" # Ray counts a CPU rank as one CPU
-      num-gpus: "{{ $workers.gpusPerPod }}"
+      num-cpus: "{{ $pool.ranksPerPod }}" # Ray counts a CPU rank as one CPU
+      num-gpus: "{{ $pool.gpusPerPod }}"
       object-store-memory: "268435456"
-    template: {{- include "lockstep.pod" (list . "workers") | nindent 6 }}
+      {{- if $.Values.workerPools }}
+      resources: '"{\"lockstep_pool_{{ $name }}\": {{ $pool.ranksPerPod }}}"'
+      {{- end }}
+    template: {{- include "lockstep.pod" (list $ "workers" (set $pool "name" $name)) | nindent 6 }}
+  {{- end }}
 {{- end }}

@@ -8,7 +8,8 @@ groups is a single field, so the chart spells all of a pod as KubeRay would.
 {{- define "lockstep.respell" -}}
 {{- $maps := list "annotations" "labels" "matchLabels" "nodeSelector" "options" "volumeAttributes" -}}
 {{- $omittedIfEmpty := concat $maps (list
-  "effect" "key" "medium" "operator" "readOnly" "subPath" "subPathExpr" "value") -}}
+  "effect" "hostIPC" "hostNetwork" "hostPID" "key" "medium" "operator" "priorityClassName" "readOnly"
+  "schedulerName" "subPath" "subPathExpr" "value") -}}
 {{- if kindIs "slice" . -}}
   {{- range . }}{{ include "lockstep.respell" . }}{{ end -}}
 {{- else if kindIs "map" . -}}

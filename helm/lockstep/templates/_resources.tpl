@@ -1,12 +1,14 @@
-{{/* A container's resources. Takes (list $ role). */}}
+{{/* A container's resources. Takes what `lockstep.pod` does. */}}
 {{- define "lockstep.resources" -}}
-{{- $values := (first .).Values }}{{ $role := last . -}}
-{{- $resources := deepCopy (get $values $role).resources -}}
+{{- $role := index . 1 }}{{ $own := last . -}}
+{{- $resources := deepCopy $own.resources -}}
 {{- $requests := $resources.requests | default dict }}{{ $limits := $resources.limits | default dict -}}
 {{- if eq $role "workers" -}}
-  {{- include "lockstep.settleAuto" (list $values.workers $requests $limits) -}}
-  {{- with $values.workers.gpusPerPod }}{{ $_ := set $limits "nvidia.com/gpu" . }}{{ end -}}
-  {{- with $values.nccl.rdma.resource }}{{ $_ := set $limits . $values.nccl.rdma.perPod }}{{ end -}}
+  {{- include "lockstep.settleAuto" (list $own $requests $limits) -}}
+{{- end -}}
+{{- if $own.gpusPerPod -}}
+  {{- $_ := set $limits "nvidia.com/gpu" $own.gpusPerPod -}}
+  {{- with $own.nccl.rdma.resource }}{{ $_ := set $limits . $own.nccl.rdma.perPod }}{{ end -}}
 {{- end -}}
 {{- /* The API server would take the RayService, and refuse only its pods. */ -}}
 {{- range $name, $limit := $limits -}}
@@ -41,9 +43,9 @@
 {{- if gt (include "lockstep.thousandths" (first .) | int64) (include "lockstep.thousandths" (last .) | int64) }}true{{ end -}}
 {{- end }}
 
-{{/* The size of /dev/shm. NCCL's buffers there grow with the GPUs. Takes (list $ role). */}}
+{{/* The size of /dev/shm. NCCL's buffers there grow with the GPUs. Takes what `lockstep.pod` does. */}}
 {{- define "lockstep.sharedMemory" -}}
 {{- $values := (first .).Values -}}
-{{- $gpus := eq (last .) "workers" | ternary $values.workers.gpusPerPod 0 -}}
+{{- $gpus := (last .).gpusPerPod -}}
 {{- eq $values.sharedMemory "auto" | ternary (print (max 1 $gpus) "Gi") $values.sharedMemory -}}
 {{- end }}

@@ -11,7 +11,7 @@ metadata:
   labels: {{- include "lockstep.labels" . | nindent 4 }}
 spec:
   upgradeStrategy: {type: NewCluster}
-  rayClusterDeletionDelaySeconds: {{ max 60 (include "lockstep.needs" . | fromJson).drainSeconds }}
+  rayClusterDeletionDelaySeconds: {{ max 60 (include "lockstep.drainSeconds" .) }}
   excludeHeadPodFromServeSvc: true # or KubeRay would probe the head for a proxy
   rayClusterConfig: {{- $cluster | nindent 4 }}
   serveConfigV2: |

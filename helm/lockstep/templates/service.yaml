@@ -7,6 +7,9 @@ metadata:
   annotations: {{- toYaml .Values.service.annotations | nindent 4 }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{- toYaml . | nindent 4 }}
+  {{- end }}
   selector:
     {{- include "lockstep.selector" . | nindent 4 }}
     app.kubernetes.io/component: gateways
