@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
 import ray
@@ -96,6 +96,22 @@ def with_version(deployment: Any, version: str) -> "Deployment":
     """Gives a deployment a version. With none, `serve.run` replaces every replica every time."""
     versioned: Deployment = deployment.options(version=version, _internal=True)
     return versioned
+
+
+class DeploymentIdentity(NamedTuple):
+    """What Serve replaces a deployment's replicas for, when it changes."""
+
+    version: str
+    bundles: list[dict[str, float]] | None = None
+    strategy: str | None = None
+
+
+def deployed_identity(application: str, deployment: str) -> DeploymentIdentity:
+    info, _ = _serve_client().get_deployment_info(deployment, application)
+    replica = info.replica_config
+    return DeploymentIdentity(
+        info.version, replica.placement_group_bundles, replica.placement_group_strategy
+    )
 
 
 def serve_details() -> "ServeInstanceDetails | None":

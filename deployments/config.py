@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, mo
 from lockstep.cluster.replica.needs import Groups, Spanning
 from lockstep.engine.config import MAX_RANKS, EngineConfig
 from lockstep.engine.errors import StartupError
+from lockstep.engine.logs import LogFormat, LogLevel
 
 MAX_REPLICAS = 1024
 PREFILL_SETTINGS = ("prefill_replicas", "prefill_max_replicas", "prefill_tp", "prefill_threshold")
@@ -64,7 +65,7 @@ def _advice(key: str, section: type[BaseModel]) -> str:
     if section is ModelConfig and key in ServerConfig.model_fields:
         return f"{key} belongs at the top of the file, not to a model"
     if section is ServerConfig and key in ModelConfig.model_fields:
-        return f"{key} belongs to a model, under models"
+        return f"{key} belongs to a model, under models, or to all of them, under settings"
     is_nested = section is SamplingDefaults
     known = (
         section.model_fields if is_nested else ServerConfig.model_fields | ModelConfig.model_fields
@@ -83,6 +84,12 @@ def _origin(site: str) -> str:
     if not re.fullmatch(r"\*|[\w+.-]+://[\w.:\[\]-]{1,260}/?", site, re.ASCII):
         raise ValueError("give a site such as https://chat.example.com, with no path, or *")
     return site.lower().removesuffix("/")
+
+
+def _collector(url: str) -> str:
+    if not re.fullmatch(r"grpc://[\w.:\[\]-]+/?|https?://[\w.:\[\]-]+(/[!-~]*)?", url, re.ASCII):
+        raise ValueError("give grpc://HOST:4317 or http://HOST:4318/v1/traces, with no password")
+    return url
 
 
 def _model_defaults(version: Any) -> dict[str, Any]:
@@ -176,6 +183,11 @@ class ModelConfig(_Section, EngineConfig):
     span_nodes: Spanning = Field(
         "auto", description="may a copy be split between nodes? auto: only if no node could hold it"
     )
+    worker_pool: str | None = Field(
+        None,
+        pattern=r"^[A-Za-z0-9_.-]{1,63}$",
+        description="the pool of nodes that holds its ranks",
+    )
 
     routing: Literal["prefix", "least-busy", "random"] = Field(
         "prefix", description="how a request's copy is chosen"
@@ -247,7 +259,7 @@ class ModelConfig(_Section, EngineConfig):
 
     def groups(self, fewest: int) -> Groups:
         """Those that decode."""
-        return Groups(self, fewest, self.most_replicas, self.span_nodes)
+        return Groups(self, fewest, self.most_replicas, self.span_nodes, self.worker_pool)
 
     def pools(self, fewest: int) -> list[Groups]:
         """Its `groups`, and then any that prefill."""
@@ -316,6 +328,13 @@ class GatewayConfig(_Section):
         ge=0,
         le=30 * 86_400,
         description="seconds for which /v1/responses keeps a response; 0 keeps none",
+    )
+    log_level: LogLevel = Field("info", description="the least that is logged")
+    log_format: LogFormat = Field("text", description="json writes an object on each line")
+    otlp_traces_endpoint: Annotated[str, AfterValidator(_collector)] | None = Field(
+        None,
+        description="an OpenTelemetry collector that gets a trace of each request, "
+        "such as grpc://HOST:4317 or http://HOST:4318/v1/traces",
     )
 
     @property

@@ -20,6 +20,21 @@ _HEALTH_TIMEOUT_S = 120
 
 def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: bool) -> None:
     """Deploy to the Ray cluster at `address`. With `prune`, its other models are removed."""
+    with _settled_on(address, config) as settled:
+        put_in_service(settled, wait_for_nodes_s, prune)
+
+
+def dry_run(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: bool) -> list[str]:
+    """What `deploy` would do. It refuses what that would refuse before loading."""
+    from lockstep.deployments.serve.plan import describe_rollout
+
+    with _settled_on(address, config) as settled:
+        return list(describe_rollout(settled, prune, may_wait=wait_for_nodes_s > 0))
+
+
+@contextmanager
+def _settled_on(address: str, config: ServerConfig) -> Iterator[ServerConfig]:
+    """Joins the cluster, and fixes each model's revision and device."""
     from lockstep.cluster.launch.remote import call_on_head, connected_to
     from lockstep.deployments.serve.deployments import on_this_cluster
     from lockstep.deployments.serve.pinning import pin_revision
@@ -32,8 +47,7 @@ def deploy(config: ServerConfig, address: str, wait_for_nodes_s: int, prune: boo
         file = config.api_keys_file
         if file and (problem := call_on_head(partial(_problem_of, file))):
             raise StartupError(f"on the head node, {problem}")
-        models = list(map(on_this_cluster, pinned))
-        put_in_service(config.model_copy(update={"models": models}), wait_for_nodes_s, prune)
+        yield config.model_copy(update={"models": list(map(on_this_cluster, pinned))})
 
 
 def _problem_of(key_file: Path) -> str | None:

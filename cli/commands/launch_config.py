@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.cluster_file import ClusterFile, NodeType
 from lockstep.cluster.launch.ray_up import Launch
+from lockstep.cluster.replica.needs import Groups
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend.key_file import read_key_file
 from lockstep.deployments.yaml_files import read_yaml_file
@@ -52,12 +53,13 @@ def run(options: argparse.Namespace) -> None:
     cluster = _read_cluster(options.cluster)
     models = config.models
     if cluster.is_cloud:
-        has_gpus = any(each.has_gpus for each in cluster.worker_types.values())
-        models = [with_device(each, 1, has_gpus or each.device == "cuda") for each in models]
-        cluster = cluster.fitted_to(
-            [it for each in models for it in each.pools(each.fewest_replicas)]
-        )
-        models = [_suited_to(cluster.worker_for(each), each, models) for each in models]
+        models = _placed(models, cluster)
+        groups = _groups_of(models)
+        cluster = cluster.fitted_to(groups)
+        workers = [cluster.worker_types[cluster.type_for(it.groups(1), groups)] for it in models]
+        models = [_suited_to(*pair, models) for pair in zip(workers, models, strict=True)]
+    elif any(each.worker_pool for each in models):
+        raise StartupError("worker_pool names a type of node, and only a cloud has those")
 
     launch = Launch(cluster)
     config = config.model_copy(update={"models": [_for_nodes(each, launch) for each in models]})
@@ -79,6 +81,27 @@ def _read_cluster(path: Path) -> ClusterFile:
         return ClusterFile.model_validate(stored)
     except ValidationError as error:
         raise invalid_file(path, error) from error
+
+
+def _groups_of(models: list[ModelConfig]) -> list[Groups]:
+    return [it for each in models for it in each.pools(each.fewest_replicas)]
+
+
+def _placed(models: list[ModelConfig], cluster: ClusterFile) -> list[ModelConfig]:
+    """Gives each a device. If one is pinned to a pool, all are, to keep the others off it."""
+
+    def has_gpus(model: ModelConfig) -> bool:
+        types = cluster.worker_types.items()
+        return any(it.has_gpus for name, it in types if model.worker_pool in (None, name))
+
+    models = [with_device(each, 1, has_gpus(each) or each.device == "cuda") for each in models]
+    if not any(each.worker_pool for each in models):
+        return models
+    groups = _groups_of(models)
+    return [
+        each.model_copy(update={"worker_pool": cluster.type_for(each.groups(1), groups)})
+        for each in models
+    ]
 
 
 def _suited_to(worker: NodeType, model: ModelConfig, models: list[ModelConfig]) -> ModelConfig:

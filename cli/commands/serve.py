@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import closing, suppress
 
-from lockstep.cli.commands.deploying import deploy, naming, put_in_service
+from lockstep.cli.commands.deploying import deploy, dry_run, naming, put_in_service
 from lockstep.cli.settings.server import add_settings, read_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
@@ -17,6 +17,7 @@ from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.http.shared_port import require_free
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
+from lockstep.engine.logs import configure_logs
 
 logger = logging.getLogger(__name__)
 
@@ -35,17 +36,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="with --address, how long an autoscaler has to supply missing nodes (default: 0)",
     )
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="with --address, print what would be added, replaced and removed, and change nothing",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
     config = read_settings(options)
     os.environ.pop(KEY_VARIABLE, None)  # Ray's processes get only the digests
-    if options.address:
-        deploy(config, options.address, options.wait_for_nodes, prune=bool(options.config))
-    elif options.wait_for_nodes:
-        raise StartupError("--wait-for-nodes needs --address")
-    else:
+    configure_logs(config.log_level, config.log_format)
+    wait_s, prune = options.wait_for_nodes, bool(options.config)
+    if not options.address:
+        _require_no_cluster_settings(options, config)
         _serve_here(config)
+    elif options.dry_run:
+        print(*dry_run(config, options.address, wait_s, prune), sep="\n")
+    else:
+        deploy(config, options.address, wait_s, prune)
+
+
+def _require_no_cluster_settings(options: argparse.Namespace, config: ServerConfig) -> None:
+    given = {
+        "--wait-for-nodes": options.wait_for_nodes,
+        "--dry-run": options.dry_run,
+        "worker_pool": any(model.worker_pool for model in config.models),
+    }
+    for name in filter(given.get, given):
+        raise StartupError(f"{name} needs --address")
 
 
 def _serve_here(config: ServerConfig) -> None:

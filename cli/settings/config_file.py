@@ -35,8 +35,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
 def _tidy(value: Any, key: str) -> Any:
     """Respells the values, and leaves a key with no value to its default."""
     if isinstance(value, dict):
-        tidied = {name: _tidy(item, name) for name, item in value.items()}
-        return value if key in _VERBATIM else {k: v for k, v in tidied.items() if v is not None}
+        tidied = ((name, _tidy(item, name)) for name, item in value.items())
+        return value if key in _VERBATIM else {k: v for k, v in tidied if v is not None}
     if isinstance(value, list):
         return [_tidy(item, "") for item in value]
     return plain_setting(key, value) if isinstance(value, str) else value

@@ -33,6 +33,7 @@ _METAVARS = {  # by the last word of a setting's name
     "origins": "SITES",
     "modules": "NAME=PATH",
     "size": "GIB",
+    "endpoint": "URL",
 }
 
 

@@ -106,6 +106,7 @@ def _merged(
     file: Path | None, server_flags: dict[str, Any], model_flags: dict[str, Any]
 ) -> ServerConfig:
     stored: dict[str, Any] = read_config_file(file) if file else {"version": VERSION}
+    shared = _shared_settings(file, stored.pop("settings", {}))
     is_flat = "models" not in stored  # as with flags, one model's settings stand by the server's
     if is_flat:
         model = {
@@ -115,7 +116,9 @@ def _merged(
             raise StartupError("name a MODEL, before any --api-key, or a --config that names one")
         stored["models"] = [model]
     if isinstance(models := stored["models"], list):
-        stored["models"] = [translated(each) if isinstance(each, dict) else each for each in models]
+        stored["models"] = [
+            shared | translated(each) if isinstance(each, dict) else each for each in models
+        ]
     if model_flags:
         stored["models"] = [_only_model(stored["models"], model_flags) | model_flags]
     try:
@@ -137,6 +140,22 @@ def _merged(
             VERSION,
         )
     return config
+
+
+def _shared_settings(file: Path | None, given: Any) -> dict[str, Any]:
+    """A file's `settings`, which each model takes unless its own entry says otherwise."""
+    if not isinstance(given, dict) or "model" in given:
+        raise StartupError(f"{file}: settings must be lines of `key: value`, and name no model")
+    shared = translated(given)
+    try:
+        ModelConfig.model_validate(shared | {"model": "any"})
+    except ValidationError as error:
+        path, problem = first_problem(error)
+        # What is wrong only in combination may be put right by each entry.
+        if path or shared.keys() - ModelConfig.model_fields.keys():
+            place = ".".join(filter(None, ["settings", path]))
+            raise StartupError(f"{file}: {place}: {problem}") from error
+    return shared
 
 
 def _with_keys(config: ServerConfig, digests: list[str], wants_none: bool) -> ServerConfig:

@@ -6,12 +6,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.config import GatewayConfig, ModelConfig
 from lockstep.engine.vllm_settings import SAME_VALUES
 
-_CHOICES = {
-    name for name, field in ModelConfig.model_fields.items() if "Literal" in repr(field.annotation)
-}
+_FIELDS = GatewayConfig.model_fields | ModelConfig.model_fields
+_CHOICES = {name for name, field in _FIELDS.items() if "Literal" in repr(field.annotation)}
 _PARSED = (
     "hf_overrides",
     "mm_processor_kwargs",

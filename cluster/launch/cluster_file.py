@@ -1,13 +1,15 @@
 """A file for `ray up`: the parts that we read, and the workers that the models need of it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from lockstep.cluster.replica.needs import Groups
+from lockstep.cluster.launch.node_settings import NodeSettings
+from lockstep.cluster.replica.needs import Groups, pool_resource
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.errors import StartupError
 
@@ -39,6 +41,11 @@ class NodeType(_Part):
     def has_gpus(self) -> bool:
         return bool(self.resources.get("GPU"))
 
+    @property
+    def capacity(self) -> int:
+        """Its GPUs or, if it has none, its CPUs."""
+        return int(self.resources.get("GPU") or self.resources.get("CPU", 0))
+
     def room_for(self, config: EngineConfig) -> int:
         """How many of these ranks one such machine holds."""
         if config.device == "cuda":
@@ -46,7 +53,7 @@ class NodeType(_Part):
         return int(self.resources.get("CPU", 0)) // (config.threads or 1)
 
 
-class ClusterFile(_Part):
+class ClusterFile(_Part, NodeSettings):
     """The user's description of the machines, before our commands are added."""
 
     cluster_name: str = Field(pattern=r"^[\w-]+$")
@@ -77,47 +84,53 @@ class ClusterFile(_Part):
         return 1 + min(count for count in counts if count is not None)
 
     def fitted_to(self, models: Sequence[Groups]) -> Self:
-        """One type of worker for GPU ranks and one for CPU ranks, so that all groups match."""
+        """Keeps only the types of worker that the models use, each with as many as they need."""
         assert self.available_node_types and self.head_node_type
-        workers = dict(
-            self._worker_type(alike)
-            for device in ("cuda", "cpu")
-            if (alike := [each for each in models if each.config.device == device])
-        )
+        by_type: dict[str, list[Groups]] = defaultdict(list)
+        for each in models:
+            by_type[self.type_for(each, models)].append(each)
+        workers = {name: self._sized(name, held) for name, held in by_type.items()}
         head = {self.head_node_type: self.available_node_types[self.head_node_type]}
         most = sum(each.max_workers or 0 for each in workers.values())
         return self.model_copy(update={"available_node_types": head | workers, "max_workers": most})
 
-    def worker_for(self, config: EngineConfig) -> NodeType:
-        """The type of worker that holds these ranks, once the file is fitted."""
-        on_gpus = config.device == "cuda"
-        return next(each for each in self.worker_types.values() if each.has_gpus == on_gpus)
+    def type_for(self, groups: Groups, models: Sequence[Groups]) -> str:
+        """The type of worker that its `worker_pool` names.
 
-    def _worker_type(self, models: Sequence[Groups]) -> tuple[str, NodeType]:
-        """The smallest that holds every group whole, or failing that, the largest."""
-        on_gpus = models[0].config.device == "cuda"
-        usable = [
-            (name, each)
+        Those of the `models` that name none share one for each device, so that all groups match:
+        the smallest that holds every group whole, or failing that, the largest.
+        """
+        pool, device = groups.worker_pool, groups.config.device
+        alike = [it for it in models if (it.worker_pool, it.config.device) == (pool, device)]
+        usable = {
+            name: each
             for name, each in self.worker_types.items()
-            if each.has_gpus == on_gpus and all(each.room_for(model.config) for model in models)
-        ]
+            if pool in (None, name) and each.has_gpus == (device == "cuda")
+            if all(each.room_for(model.config) for model in alike)
+        }
         if not usable:
-            need = "a GPU" if on_gpus else "enough CPUs and no GPU"
-            raise StartupError(f"{models[0].config.model} needs a worker type with {need}")
-        usable.sort(key=lambda named: named[1].resources["GPU" if on_gpus else "CPU"])
-        roomy = (named for named in usable if all(_share(model, named[1]) <= 1 for model in models))
-        name, node = next(roomy, usable[-1])
+            named = f" named {pool}" if pool else ""
+            need = "a GPU" if device == "cuda" else "enough CPUs and no GPU"
+            raise StartupError(f"{groups.config.model} needs a worker type{named} with {need}")
+        names = sorted(usable, key=lambda name: usable[name].capacity)
+        roomy = (name for name in names if all(_share(it, usable[name]) <= 1 for it in alike))
+        return next(roomy, names[-1])
+
+    def _sized(self, name: str, models: Sequence[Groups]) -> NodeType:
+        node = self.worker_types[name]
         for config in (each.config for each in models if each.config.pipeline_parallel_size > 1):
             if (room := node.room_for(config)) < config.tensor_parallel_size:
                 raise StartupError(
                     f"a stage of {config.model} needs {config.tensor_parallel_size} ranks on one "
                     f"node, and {name} holds {room}: --tp {room} with a higher --pp would fit"
                 )
-        counts = {
+        pool = {pool_resource(name): node.capacity} if models[0].worker_pool else {}
+        sizes = {
+            "resources": node.resources | pool,
             "min_workers": math.ceil(sum(_share(model, node) * model.fewest for model in models)),
             "max_workers": math.ceil(sum(_share(model, node) * model.most for model in models)),
         }
-        return name, node.model_copy(update=counts)
+        return node.model_copy(update=sizes)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

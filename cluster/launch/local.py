@@ -33,7 +33,7 @@ _SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps the node on loopback
     "SPT_NOENV": "1",  # a worker's title must not overwrite its environment, which the reaper reads
     "RAY_DEDUP_LOGS": "0",
-    "RAY_COLOR_PREFIX": "0",
+    "RAY_DISABLE_WORKER_LOG_PREFIX": "1",  # a line of JSON must stay one
     "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Ray's, about its own calls
     "RAY_worker_niceness": "0",  # at Ray's 15, any other program takes the cores from a step
     # The raylet starts a worker for each of its CPUs, and those import Serve while Ray comes up.

@@ -19,8 +19,9 @@ _ENVIRONMENT = (
     f"LOCKSTEP_DRAIN_FILE={_HOME}/draining",
     f'PATH={_HOME}/env/bin:"$PATH"',
 )
+_LIFT_LIMITS = "ulimit -n $(ulimit -Hn); ulimit -l $(ulimit -Hl)"  # RDMA locks memory
 # Only requests pass through the object store, which would take 30% of the memory.
-_RAY_START = f"ulimit -n $(ulimit -Hn); ray start --object-store-memory={256 * 2**20}"
+_RAY_START = f"{_LIFT_LIMITS}; ray start --object-store-memory={256 * 2**20}"
 
 
 class Launch:
@@ -42,7 +43,8 @@ class Launch:
 
     def contents(self, package: str, serving_config: str, timeout_s: int) -> dict[str, Any]:
         cluster = self._cluster
-        setup = [*cluster.setup_commands, *_install(self._requirement(package))]
+        install = _install(self._requirement(package), cluster.variables)
+        setup = [*cluster.setup_commands, *self._require_weights(), *install]
         deploy = (
             f"lockstep bring-up --config {_HOME}/serving.yaml "
             f"--nodes {cluster.starting_nodes} --timeout {timeout_s}"
@@ -58,6 +60,13 @@ class Launch:
             "head_start_ray_commands": self._start_head(deploy),
             "worker_start_ray_commands": self._start_worker(),
         }
+
+    def _require_weights(self) -> list[str]:
+        """A node without the mount would fill its own disk, unnoticed."""
+        if not (weights := self._cluster.weights):
+            return []
+        problem = quote(f"weights.path: {weights.path} is not a folder on this node")
+        return [f"test -d {quote(weights.path)} || {{ echo {problem} >&2; false; }}"]
 
     def _requirement(self, package: str) -> str:
         if re.match(r"(git\+\w+|https?)://", package):
@@ -94,16 +103,17 @@ class Launch:
         return ["ray stop", start, f"nohup setsid -f {watch} </dev/null >/dev/null 2>&1"]
 
 
-def _install(requirement: str) -> list[str]:
+def _install(requirement: str, variables: dict[str, str]) -> list[str]:
     """The commands that install Lockstep on a node.
 
     A worker may be set up weeks after the head, and must have the same Ray and PyTorch.
     """
     pins = [f"{name}=={version(name).partition('+')[0]}" for name in ("ray", "torch")]
+    exports = [*_ENVIRONMENT, *(f"{name}={quote(value)}" for name, value in variables.items())]
     source = quote(f". {_HOME}/profile")
     return [
         f"test -x {_HOME}/env/bin/pip || python3 -m venv {_HOME}/env",
-        f"printf 'export %s\\n' {join(_ENVIRONMENT)} > {_HOME}/profile",
+        f"printf 'export %s\\n' {join(exports)} > {_HOME}/profile",
         # `ray down` and `ray exec` find Ray only through this file.
         f"grep -qsxF {source} ~/.bashrc || printf '\\n%s\\n' {source} >> ~/.bashrc",
         # Two commits may share a version, which pip would take for no change.

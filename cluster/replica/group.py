@@ -16,6 +16,8 @@ from lockstep.cluster.rpc.discovery import leader_name
 from lockstep.cluster.rpc.messages import PREFILL_PREFIX
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.config import EngineConfig
+from lockstep.engine.devices.usage import ResourceUsage
+from lockstep.engine.logs import LogFormat, LogLevel
 from lockstep.engine.scheduling.scheduler import Load
 
 logger = logging.getLogger(__name__)
@@ -37,16 +39,17 @@ class ReplicaGroup:
         group_id = PREFILL_PREFIX * is_prefill + secrets.token_hex(4)
         self._title = f"Group {group_id} of {model}"
         self._ranks = place_ranks(leader_name(model, group_id), placement_group, config.world_size)
+        self._usage: list[ResourceUsage] = [{} for _ in self._ranks]
         # Loading holds the interpreter for long stretches, which is no fault.
         loading_s = max(timeout_s, config.step_timeout)
         self._watchdogs = [Watchdog(loading_s, self._report_silence) for _ in self._ranks]
         self._watches = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._ranks))]
 
-    async def start(self, placing_s: float | None = None) -> None:
+    async def start(self, logs: tuple[LogLevel, LogFormat], placing_s: float | None = None) -> None:
         """Raises `TimeoutError` unless every rank has its process within `placing_s`."""
         try:
             async with asyncio.timeout(placing_s):
-                await asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._ranks))
+                await asyncio.gather(*(actor.configure_logs.remote(*logs) for actor in self._ranks))
             endpoint = await self._ranks[0].listen.remote()
             await asyncio.gather(
                 *(
@@ -91,7 +94,9 @@ class ReplicaGroup:
 
     async def _take_heartbeat(self, rank: int) -> None:
         while True:
-            self.load = await self._ranks[rank].heartbeat.remote() or self.load
+            beat = self._ranks[rank].heartbeat.remote([] if rank else self._usage)
+            load, self._usage[rank] = await beat
+            self.load = load or self.load
             self._watchdogs[rank].feed()
             if self.load:
                 self._watchdogs[rank].timeout_s = self._timeout_s

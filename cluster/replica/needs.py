@@ -16,3 +16,9 @@ class Groups:
     fewest: int
     most: int
     span_nodes: Spanning
+    worker_pool: str | None = None
+
+
+def pool_resource(worker_pool: str) -> str:
+    """The Ray resource of a pool's nodes. Each has one for each GPU or CPU that ranks may take."""
+    return f"lockstep_pool_{worker_pool}"

@@ -9,7 +9,7 @@ from typing import TypeVar
 import ray
 
 from lockstep.cluster.ray_internals import draining_nodes
-from lockstep.cluster.replica.needs import Groups, Spanning
+from lockstep.cluster.replica.needs import Groups, pool_resource
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.devices import host
 
@@ -26,25 +26,31 @@ def rank_needs(config: EngineConfig) -> tuple[str, int]:
     return (RANK_SLOT, 1) if RANK_SLOT in ray.cluster_resources() else ("CPU", config.threads or 1)
 
 
-def group_bundles(config: EngineConfig) -> list[dict[str, float]]:
+def _needs(groups: Groups) -> tuple[list[str], int]:
+    """The resources that one rank takes, the scarcest first, and how much it takes of each."""
+    (resource, amount), pool = rank_needs(groups.config), groups.worker_pool
+    return [pool_resource(pool), resource] if pool else [resource], amount
+
+
+def group_bundles(groups: Groups) -> list[dict[str, float]]:
     """A bundle for each rank or, in a pipeline, for each stage, which keeps that on one node.
 
     The group's supervisor needs nothing, and sits beside the leader.
     """
-    (resource, amount), ranks = rank_needs(config), _ranks_in_a_bundle(config)
-    return [{resource: amount * ranks}] * (config.world_size // ranks)
+    (resources, amount), ranks = _needs(groups), _ranks_in_a_bundle(groups.config)
+    return [dict.fromkeys(resources, amount * ranks)] * (groups.config.world_size // ranks)
 
 
 def _ranks_in_a_bundle(config: EngineConfig) -> int:
     return config.tensor_parallel_size if config.pipeline_parallel_size > 1 else 1
 
 
-def group_strategy(config: EngineConfig, span_nodes: Spanning) -> str:
+def group_strategy(groups: Groups) -> str:
     """The placement group's strategy.
 
     PACK only tries to keep a group on one node. Serve replaces the groups when this changes.
     """
-    fits = config.world_size <= max([1, *_room_by_node(config).values()])
+    fits, span_nodes = groups.config.world_size <= max(1, _most_room(groups)), groups.span_nodes
     return "STRICT_PACK" if span_nodes == "never" or (span_nodes == "auto" and fits) else "PACK"
 
 
@@ -53,10 +59,12 @@ def shortage(models: Sequence[Groups]) -> list[str]:
     needed: Counter[str] = Counter()
     lacks = []
     for each in models:
-        resource, amount = rank_needs(each.config)
-        needed[resource] += each.fewest * each.config.world_size * amount
-        if amount > 1 and not any(_room_by_node(each.config).values()):
-            lacks.append(f"a rank needs {amount} {resource} on one node, and no node has so many")
+        resources, amount = _needs(each)
+        needed.update(dict.fromkeys(resources, each.fewest * each.config.world_size * amount))
+        if amount > 1 and not _most_room(each):
+            lacks.append(
+                f"a rank needs {amount} {resources[0]} on one node, and no node has so many"
+            )
     present = ray.cluster_resources()
     lacks += [
         f"the ranks need {amount} {resource}, and the cluster has {present.get(resource, 0):g}"
@@ -70,8 +78,8 @@ def _unpackable(models: Sequence[Groups]) -> list[str]:
     """Places what must be whole, largest first, each on the tightest node for it."""
     wholes: list[tuple[int, str, str]] = []
     for each in models:
-        (resource, amount), stages = rank_needs(each.config), each.config.pipeline_parallel_size
-        if group_strategy(each.config, each.span_nodes) == "STRICT_PACK":
+        ((resource, *_), amount), stages = _needs(each), each.config.pipeline_parallel_size
+        if group_strategy(each) == "STRICT_PACK":
             wholes += [(amount * each.config.world_size, resource, "group")] * each.fewest
         elif stages > 1:
             stage = amount * each.config.tensor_parallel_size, resource, "stage"
@@ -94,7 +102,7 @@ def _unpackable(models: Sequence[Groups]) -> list[str]:
 
 def ranks_on_this_node(config: EngineConfig) -> int:
     """The most ranks that this node may come to hold. They divide its cores and memory."""
-    return max(1, _room_by_node(config)[ray.get_runtime_context().get_node_id()])
+    return max(1, _room_by_node(*rank_needs(config))[ray.get_runtime_context().get_node_id()])
 
 
 def with_share_of_cores(config: Config, models: Sequence[Groups]) -> Config:
@@ -108,7 +116,7 @@ def with_share_of_cores(config: Config, models: Sequence[Groups]) -> Config:
     needed = sum(
         each.most * each.config.world_size * (each.config.threads or 1) for each in on_cpus
     )
-    room, cores = _room_by_node(config), host.cores()
+    room, cores = _room_by_node(*rank_needs(config)), host.cores()
     cpus = max(1, min(room.get(node, 0) for node in _nodes_of_group()))
     share = min(cpus, cores) // max(1, needed)
     return config.model_copy(update={"threads": share}) if share > max(1, cores // cpus) else config
@@ -129,7 +137,12 @@ def _nodes_of_group() -> set[str]:
     return set(table["bundles_to_node_id"].values())
 
 
-def _room_by_node(config: EngineConfig) -> dict[str, int]:
-    resource, amount = rank_needs(config)
+def _most_room(groups: Groups) -> int:
+    """The most ranks of these groups that any node holds."""
+    resources, amount = _needs(groups)
+    return max(_room_by_node(resources[0], amount).values(), default=0)
+
+
+def _room_by_node(resource: str, amount: int) -> dict[str, int]:
     nodes = (node for node in ray.nodes() if node["Alive"])
     return {node["NodeID"]: int(node["Resources"].get(resource, 0) // amount) for node in nodes}

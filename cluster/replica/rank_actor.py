@@ -23,9 +23,10 @@ from lockstep.cluster.rpc.dispatcher import Dispatcher
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, GroupInfo, RankInfo
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import base_id, fingerprint, weight_version
+from lockstep.engine.devices.usage import ResourceUsage, resource_usage
 from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import UnavailableError
-from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.logs import LogFormat, LogLevel, configure_logs
 from lockstep.engine.runtime_state import RuntimeState, Serving
 from lockstep.engine.scheduling.scheduler import Load
 
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _STATE_POLL_S = 1
 _RETRY_S = 15
+_USAGE_POLL_S = 5
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 20_000  # at Python's 700, collecting slows the imports
 
 
@@ -52,11 +54,14 @@ class RankActor:
     """Loads and runs one rank. Rank 0, the leader, also serves the gateways."""
 
     def __init__(self) -> None:
-        log_to_stderr()
+        self._usage: ResourceUsage = {}
         self._follower: threading.Thread | None = None
         self._ready = asyncio.Event()  # set on the leader only
         self._sessions: dict[bytes, asyncio.Task[None]] = {}  # of gateways, by their keys
         report_state("loading")
+
+    async def configure_logs(self, level: LogLevel, format: LogFormat) -> None:
+        configure_logs(level, format)
 
     async def listen(self) -> Endpoint:
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address())
@@ -80,17 +85,27 @@ class RankActor:
         else:
             self._follower = threading.Thread(target=(worker or started).follow, daemon=True)
             self._follower.start()
+        self._usage_watch = asyncio.create_task(self._watch_usage(started))
         report_state("serving")
 
-    async def heartbeat(self) -> Load | None:
-        """The leader's load. It answers slowly, so that Ray has a call to fail if the rank dies."""
+    async def heartbeat(self, group: list[ResourceUsage]) -> tuple[Load | None, ResourceUsage]:
+        """The leader's load, and what this rank uses. The leader passes on what the `group` does.
+
+        It answers slowly, so that Ray has a call to fail if the rank dies.
+        """
         await asyncio.sleep(HEARTBEAT_S)
         if self._follower and not self._follower.is_alive():
             raise UnavailableError("it has lost the other ranks")
         if not self._ready.is_set():
-            return None
+            return None, self._usage
         self._dispatcher.require_working()
-        return self._dispatcher.engine.load
+        self._dispatcher.set_usage(group)
+        return self._dispatcher.engine.load, self._usage
+
+    async def _watch_usage(self, rank: "Rank") -> None:
+        while True:
+            self._usage = await asyncio.to_thread(resource_usage, rank.runner.device)
+            await asyncio.sleep(_USAGE_POLL_S)
 
     def _load(self, model: str, config: EngineConfig, rank: int, endpoint: Endpoint) -> _Loaded:
         meet = partial(join, endpoint, rank) if rank > 0 else self._rendezvous.await_followers

@@ -18,6 +18,7 @@ from lockstep.cluster.rpc.messages import (
 )
 from lockstep.cluster.rpc.outbox import Outbox
 from lockstep.cluster.rpc.watchdog import Watchdog
+from lockstep.engine.devices.usage import ResourceUsage
 from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output
 from lockstep.engine.runtime_state import Serving
@@ -33,6 +34,7 @@ class Dispatcher:
         self.engine = engine
         self._serving = serving
         self._info = info
+        self._usage: list[ResourceUsage] = []
         self._is_draining = False
         self.has_silent_rank = False
         self._gateways: dict[Outbox, Connection] = {}
@@ -60,11 +62,17 @@ class Dispatcher:
                 outbox.serving = serving
                 outbox.flush()
 
+    def set_usage(self, usage: list[ResourceUsage]) -> None:
+        if usage != self._usage:
+            self._usage = usage
+            for outbox in self._gateways:
+                outbox.usage = usage
+
     async def serve(self, gateway: Connection, timeout_s: float) -> None:
         """Serve a gateway until it goes or falls silent, and then cancel its work."""
         outbox, watchdog = Outbox(), Watchdog(timeout_s)
         outbox.cache_changes = dict.fromkeys(self._cached, True)
-        outbox.reports = dict(self._gossip.reports)
+        outbox.reports, outbox.usage = dict(self._gossip.reports), self._usage
         self._gateways[outbox] = gateway
         try:
             await gateway.send(Hello(self._info, self._status(outbox), self._serving))

@@ -19,7 +19,7 @@ Totals = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]
 
 
 class Loss(NamedTuple):
-    """A group that was lost with work in it."""
+    """A group that was lost, and the requests that it held."""
 
     time: float  # Unix
     group: str
@@ -27,7 +27,7 @@ class Loss(NamedTuple):
 
 
 class Report(NamedTuple):
-    """One gateway's totals, and the groups that it lost work in."""
+    """One gateway's totals, and the groups that it has lost."""
 
     time: float  # Unix. Of two by one author, the later holds
     totals: Totals

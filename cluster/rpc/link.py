@@ -11,6 +11,7 @@ from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, Hello, OutputBatch, Scheduled
 from lockstep.cluster.rpc.watchdog import Watchdog
+from lockstep.engine.devices.usage import ResourceUsage
 from lockstep.engine.request import Request
 from lockstep.engine.runtime_state import Serving
 
@@ -34,6 +35,7 @@ class GroupLink:
         self.status = hello.status
         self.serving = hello.serving
         self.cached: set[bytes] = set()  # the digests of the prefixes that the group holds
+        self.usage: list[ResourceUsage] = []  # by rank
         self.last_used = 0.0
         self._connection = connection
         self._wait_closed = wait_closed
@@ -136,7 +138,7 @@ class GroupLink:
         raise ConnectionError("the leader has let this gateway go")
 
     def _apply(self, batch: OutputBatch) -> None:
-        self.status = batch.status
+        self.status, self.usage = batch.status, batch.usage or self.usage
         self.hear_of(batch.serving or self.serving)
         self._requests.difference_update(each.request_id for each in batch.outputs if each.is_last)
         for digest, is_cached in batch.cache_changes.items():

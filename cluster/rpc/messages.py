@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw, Struct
 
 from lockstep.cluster.rpc.gossip import Report
+from lockstep.engine.devices.usage import ResourceUsage
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, RemotePrefill
 from lockstep.engine.runtime_state import Serving
@@ -97,6 +98,7 @@ class OutputBatch(Struct, tag=True):
     cache_changes: dict[bytes, bool] = {}  # is this prefix now cached?
     reports: dict[str, Report] = {}  # by gateway
     serving: Serving | None = None  # if it has changed
+    usage: list[ResourceUsage] = []  # likewise, by rank
 
 
 Message = RequestBatch | Hello | Scheduled | OutputBatch

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import HEARTBEAT_S, OutputBatch, ReplicaStatus
+from lockstep.engine.devices.usage import ResourceUsage
 from lockstep.engine.request import Output
 from lockstep.engine.runtime_state import Serving
 
@@ -24,6 +25,7 @@ class Outbox:
         self.cache_changes: dict[bytes, bool] = {}
         self.reports: dict[str, Report] = {}
         self.serving: Serving | None = None
+        self.usage: list[ResourceUsage] = []
         self.requests: set[str] = set()
         self._started: set[str] = set()
         self._filled = asyncio.Event()
@@ -65,8 +67,9 @@ class Outbox:
         """The next batch, with the small outputs first. What does not fit is due again at once."""
         self._urgent.clear()
         self._filled.clear()
-        batch = OutputBatch(status, [], self.cache_changes, self.reports, self.serving)
-        self.cache_changes, self.reports, self.serving, room = {}, {}, None, _MAX_ENTRIES
+        batch = OutputBatch(status, [], self.cache_changes, self.reports, self.serving, self.usage)
+        self.cache_changes, self.reports, self.serving, self.usage = {}, {}, None, []
+        room = _MAX_ENTRIES
         for output in sorted(self.outputs.values(), key=attrgetter("entries")):
             if output.entries > room:
                 if not (piece := output.split_off(room)).is_empty:

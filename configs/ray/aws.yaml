@@ -37,6 +37,10 @@ available_node_types:
     resources: {CPU: 192, GPU: 8}
     node_config: {InstanceType: g6e.48xlarge, <<: *machine}
 
+# A folder that every node has mounted, for one cache of weights, and NCCL's network:
+# weights: {path: /mnt/models}
+# nccl: {interface: eth0, rdma: {adapters: mlx5}}
+
 # For a gated model:
 # file_mounts: {~/.cache/huggingface/token: ~/.cache/huggingface/token}
 

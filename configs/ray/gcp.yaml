@@ -47,6 +47,10 @@ available_node_types:
     resources: {CPU: 96, GPU: 8}
     node_config: {machineType: g2-standard-96, <<: *gpu}
 
+# A folder that every node has mounted, for one cache of weights, and NCCL's network:
+# weights: {path: /mnt/models}
+# nccl: {interface: eth0, rdma: {adapters: mlx5}}
+
 # For a gated model:
 # file_mounts: {~/.cache/huggingface/token: ~/.cache/huggingface/token}
 

@@ -12,6 +12,10 @@ auth:
   ssh_user: CHANGE-ME
   ssh_private_key: ~/.ssh/id_ed25519
 
+# A folder that every node has mounted, for one cache of weights, and NCCL's network:
+# weights: {path: /mnt/models}
+# nccl: {interface: eth0, rdma: {adapters: mlx5}}
+
 # For a gated model:
 # file_mounts: {~/.cache/huggingface/token: ~/.cache/huggingface/token}
 

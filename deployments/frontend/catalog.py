@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
@@ -15,9 +15,11 @@ from lockstep.deployments.frontend.keyring import Keyring
 from lockstep.deployments.frontend.keys import ForbiddenError, KeyRefusedError
 from lockstep.deployments.frontend.rate_limits import RateLimits
 from lockstep.deployments.frontend.served_model import ServedModel
+from lockstep.deployments.frontend.tracing import TRACE_HEADERS, Tracer
 from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import OverloadedError, RequestError, UnavailableError
+from lockstep.engine.logs import log_event
 from lockstep.engine.request import Task
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class Catalog:
         self.by_name: dict[str, Router] = {}  # the same, under their aliases too
         self.tasks = BackgroundTasks()
         self.keyring = Keyring()
+        self.tracer = Tracer()
         self._directory = directory
         self._starting: set[str] | None = None  # of the models that this gateway began with
         self.default = ""
@@ -56,6 +59,7 @@ class Catalog:
         """Add, reconfigure and retire routers. Those of models that stay keep their requests."""
         self.config = config
         self.keyring.configure(config)
+        self.tracer.configure(config.otlp_traces_endpoint)
         self.default = config.default_model or config.models[0].name
         old, self.routers = self.routers, {}
         for model in config.models:
@@ -91,9 +95,18 @@ class Catalog:
                     await router.choose_version()
 
     @contextmanager
-    def admitting(self, authorizations: list[str], request_id: str) -> Iterator["Caller"]:
+    def admitting(self, headers: Mapping[str, str]) -> Iterator["Caller"]:
         """Admit a call, or refuse its key. Leaving the block cancels whatever it still runs."""
-        context = RequestContext(loggable_id(request_id), rate_limits=self._rate_limits)
+        authorizations = [
+            headers.get("authorization", ""),
+            f"Bearer {headers.get('x-api-key', '')}",
+        ]
+        context = RequestContext(
+            loggable_id(headers.get("x-request-id", "")),
+            rate_limits=self._rate_limits,
+            tracer=self.tracer,
+            trace_headers={name: headers[name] for name in TRACE_HEADERS if name in headers},
+        )
         caller = Caller(self, context)
         try:
             context.tenant, context.rights = self.keyring.identify(authorizations)
@@ -148,6 +161,13 @@ class Caller:
     def routers(self) -> list[Router]:
         return list(dict.fromkeys(self.by_name.values()))
 
+    @property
+    def default_model(self) -> str | None:
+        """The one that it reaches by naming none."""
+        with suppress(RequestError):
+            return self._resolve(None)[0]
+        return None
+
     def router(self, name: str | None = None) -> Router:
         """That of the model of this name. With none, the default one's, or its key's first."""
         return self._resolve(name)[1]
@@ -184,10 +204,13 @@ class Caller:
 
     def record_refusal(self, failure: Failure) -> None:
         """Logs and counts a 4xx answer: with the default model, if the call had reached none."""
-        # Not the message, which may quote a prompt.
-        field = f", for {failure.field[:200]!r}" if failure.field else ""
-        logger.info(
-            "Request %s was refused with %d%s", self.request_context.id, failure.status, field
+        log_event(  # not the message, which may quote a prompt
+            logger,
+            "Request refused",
+            request_id=self.request_context.id,
+            key_name=self.request_context.rights.name,
+            status=failure.status,
+            field=failure.field and failure.field[:200],
         )
         metrics = (self._router or self.catalog.router()).metrics
         metrics.client_errors.labels(failure.status).inc()

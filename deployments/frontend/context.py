@@ -1,12 +1,14 @@
 """One call to the API, whatever its protocol."""
 
 import re
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from lockstep.deployments.frontend.keys import Rights
 from lockstep.deployments.frontend.rate_limits import RateLimits
+from lockstep.deployments.frontend.tracing import Tracer
 from lockstep.engine.request import fresh_id
 
 LOGGABLE_ID = r"[A-Za-z0-9_.:=+/-]{1,128}"
@@ -27,5 +29,8 @@ class RequestContext:
     tenant: str = ""  # a digest of its key, or of that key's name. Tenants share no cached prefix
     rights: Rights = field(default_factory=Rights)
     rate_limits: RateLimits = field(default_factory=RateLimits)  # the gateway's
+    tracer: Tracer = field(default_factory=Tracer)  # likewise
+    trace_headers: dict[str, str] = field(default_factory=dict)
+    began: float = field(default_factory=time.monotonic)
     weight_version: str = ""  # of all that has been generated for it so far
     cleanup: ExitStack = field(default_factory=ExitStack)

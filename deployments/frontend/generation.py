@@ -1,20 +1,18 @@
 """The requests of one API call, from submission to their last piece of text."""
 
 import asyncio
-import logging
-import time
 from collections.abc import AsyncGenerator, Iterable
 
 from lockstep.deployments.frontend.context import RequestContext
+from lockstep.deployments.frontend.request_log import MAX_TIMELINES, report_call
 from lockstep.deployments.routing.metrics import RequestTimer
 from lockstep.deployments.routing.model_version import ModelVersion
 from lockstep.deployments.routing.request_state import RequestState
 from lockstep.deployments.routing.router import Router
+from lockstep.deployments.routing.timeline import Timeline
 from lockstep.deployments.routing.usage import Usage
 from lockstep.engine.request import Output, Request
 from lockstep.engine.text.reply import Delta, Reply
-
-logger = logging.getLogger(__name__)
 
 _MAX_TOKENS_IN_PREFILL = 2**18  # routing, sending and queueing all take time by the token
 
@@ -36,10 +34,13 @@ class Generation:
         version: ModelVersion,
         requests: list[Request],
         request_context: RequestContext,
+        name: str,
     ) -> None:
+        """`name` is that of the model or the adapter."""
         self.replies = [Reply(version.input_processor.tokenizer, request) for request in requests]
         self.fingerprint = ""  # of the groups that have answered
         self._weight_versions: dict[str, None] = {}
+        self._name = name
         self._router = router
         self._version = version
         self._request_context = request_context
@@ -50,7 +51,7 @@ class Generation:
         self._unread: dict[int, Delta] = {}
         self._error: Exception | None = None
         self._has_unread = asyncio.Event()
-        self._began = time.monotonic()
+        self._timelines: list[Timeline] = []
         self._is_closed = False
         prompts = {id(each.prompt): len(each.prompt) for each in requests}  # choices share theirs
         claimed = sum(len(each.claimed) for each in requests)
@@ -77,23 +78,12 @@ class Generation:
         if self._is_closed:
             return
         self._is_closed = True
-        logger.info(
-            "Request %s for %s %s after %.2f s: %d prompt and %d generated tokens",
-            self._request_context.id,
-            self._router.config.name,
-            self._outcome(),
-            time.monotonic() - self._began,
-            sum(len(reply.request.prompt) for reply in self.replies),
-            sum(len(reply.generated) for reply in self.replies),
-        )
-        self._cancel_all()
-
-    def _outcome(self) -> str:
-        """How the call ended, for the log. An error's message might quote it, so is left out."""
-        if self._error:
-            return f"failed ({type(self._error).__name__})"
         is_cut_short = self._running or self._submitted < len(self.replies)
-        return "was cancelled" if is_cut_short else "finished"
+        outcome = "failed" if self._error else "cancelled" if is_cut_short else "finished"
+        self._cancel_all()
+        report_call(
+            self._request_context, self._name, outcome, self._error, self.replies, self._timelines
+        )
 
     def _charge(self, usage: Usage) -> None:
         rights = self._request_context.rights
@@ -115,6 +105,8 @@ class Generation:
             state = RequestState(request, self._version, self._request_context.id)
             self._running[index] = state, asyncio.create_task(self._read(index, state))
             self._submitted += 1
+            if index < MAX_TIMELINES:
+                self._timelines.append(state.timeline)
             self._router.submit(state)
 
     async def _read(self, index: int, state: RequestState) -> None:
@@ -129,6 +121,7 @@ class Generation:
                 self._charge(Usage(generation_tokens=len(delta.tokens)))
                 if delta.finish_reason:
                     timer.stop(delta.finish_reason)
+                    state.timeline.finish()
                     self._router.cancel(state)  # the engine knows nothing of stop strings
                     del self._running[index]
                 if delta.tokens or delta.finish_reason:

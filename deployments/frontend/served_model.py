@@ -122,7 +122,9 @@ class ServedModel:
             )
             for each in requests
         ]
-        generation = Generation(self._router, self._version, salted, self.request_context)
+        generation = Generation(
+            self._router, self._version, salted, self.request_context, self.name
+        )
         self.request_context.cleanup.callback(generation.close)
         return generation
 

@@ -27,11 +27,8 @@ class Access:
         with ExitStack() as stack:
             if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
                 request = Request(scope)
-                headers = request.headers
-                keys = [headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"]
-                admitting = self._catalog.admitting(keys, headers.get("x-request-id", ""))
                 try:
-                    scope["caller"] = stack.enter_context(admitting)
+                    scope["caller"] = stack.enter_context(self._catalog.admitting(request.headers))
                     if not caller_of(request).request_context.tenant:  # the server has no key
                         refuse_other_sites(request.headers, self._catalog.config)
                 except (KeyRefusedError, HTTPException) as error:

@@ -1,6 +1,9 @@
 """Prometheus' view of the cluster, under vLLM's names where it has them."""
 
+import os
+import socket
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 from prometheus_client.registry import Collector
@@ -8,6 +11,7 @@ from prometheus_client.registry import Collector
 from lockstep.cluster.rpc.messages import PREFILL_PREFIX
 from lockstep.deployments.frontend.keys import Rights
 from lockstep.deployments.routing.router import Router
+from lockstep.engine.devices.usage import RESOURCE_METRICS, ResourceUsage, resource_usage
 from lockstep.kernels.layout import BLOCK_TOKENS
 
 _COUNTERS_BY_GROUP = {
@@ -38,14 +42,36 @@ class _Models(Collector):
     def collect(self) -> Iterable[Metric]:
         """Each metric family once, with the samples of every model."""
         families: dict[str, Metric] = {}
+        place = {"node": socket.gethostname(), "pid": str(os.getpid())}
+        sources: list[Iterable[Metric]] = [
+            _resource_metrics(resource_usage(), engine="gateway", **place)
+        ]
         for router in self._routers:
-            for family in (*router.metrics.families(), *_load_metrics(router)):
-                if (first := families.setdefault(family.name, family)) is not family:
-                    first.samples += family.samples
+            sources += router.totals(), _load_metrics(router), _rank_metrics(router)
+        for family in chain.from_iterable(sources):
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
         own = self._reader.name
         for family in () if self._reader.is_admin else families.values():
             family.samples = [it for it in family.samples if it.labels.get("key_name", own) == own]
         return families.values()
+
+
+def _resource_metrics(usage: ResourceUsage, **labels: str) -> Iterator[Metric]:
+    for name in usage.keys() & RESOURCE_METRICS.keys():  # a group may be of a later build
+        kind = "counter" if name.endswith("_total") else "gauge"
+        family = Metric(name.removesuffix("_total"), RESOURCE_METRICS[name], kind)
+        family.add_sample(name, labels, usage[name])
+        yield family
+
+
+def _rank_metrics(router: Router) -> Iterator[Metric]:
+    for link in router.replicas.versions:
+        for rank, usage in zip(link.info.ranks, link.usage, strict=False):
+            place = {"rank": str(rank.rank), "node": rank.node, "pid": str(rank.pid)}
+            yield from _resource_metrics(
+                usage, model_name=router.config.name, engine=link.group_id, **place
+            )
 
 
 def _load_metrics(router: Router) -> Iterator[Metric]:
@@ -72,6 +98,10 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
     yield sample(
         "gauge", "lockstep:replicas_ready", "Groups in routing", len(router.replicas.ready)
     )
+    fewest, meaning = router.config.fewest_replicas, "The fewest groups that it should have"
+    yield sample("gauge", "lockstep:replicas_wanted", meaning, fewest)
+    meaning = "Whether it is ready, or only asleep or waking"
+    yield sample("gauge", "lockstep:model_healthy", meaning, router.is_healthy)
     name, meaning = "lockstep:host_cache_usage_perc", "Share of the host's cache in use"
     yield sample("gauge", name, meaning, held_on_host / max(1, on_host))
     prefillers, config = router.replicas.prefillers, router.config

@@ -50,6 +50,7 @@ def status_routes(catalog: Catalog) -> list[Route]:
         routers = caller_of(request).routers
         return JSONResponse(
             {
+                "default_model": caller_of(request).default_model,
                 "failovers": sum(router.metrics.failovers_everywhere for router in routers),
                 "recent_failovers": sorted(_losses(routers), key=itemgetter("time")),
                 "models": list(map(_model, routers)),
@@ -83,16 +84,26 @@ def _losses(routers: list[Router]) -> Iterator[dict[str, Any]]:
             yield {"model": router.config.name, **loss._asdict()}
 
 
+def _problem(router: Router) -> str | None:
+    if problem := router.replicas.problem:
+        return problem.cause
+    if router.is_healthy:
+        return None
+    losses = router.metrics.losses_everywhere
+    lost = f"; the last to be lost was {losses[-1].group}" if losses else ""
+    return f"no group is ready, and Serve is starting one{lost}"
+
+
 def _model(router: Router) -> dict[str, Any]:
-    problem = router.replicas.problem
     return {
         "name": router.config.name,
         "state": router.availability,
-        "problem": problem.cause if problem else None,
+        "problem": _problem(router),
         "min_replicas": router.config.fewest_replicas,
         "max_replicas": router.config.most_replicas,
         "prefill_replicas": router.config.prefill_replicas or 0,
         **router.config.layout,
+        "worker_pool": router.config.worker_pool,
         "held": router.held,
         "adapters": router.adapter_names,
         "paused": router.replicas.serving.pause is not None,

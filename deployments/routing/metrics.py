@@ -41,6 +41,7 @@ class ModelMetrics:
         self._model = model
         self._registry = CollectorRegistry()
         self.gossip = Gossip()
+        self.has_heard = False  # from a leader, whose first message has all that it knows
         self._author = secrets.token_hex(8)
         self._relays: set[GroupLink] = set()
         self._published: Report | None = None
@@ -98,6 +99,10 @@ class ModelMetrics:
         """What each key has used through other gateways since this was last asked."""
         reports = self.gossip.reports.items()
         return self.usage.news({by: it for by, it in reports if by not in (self._author, FOLDED)})
+
+    def hear(self, reports: dict[str, Report]) -> None:
+        self.has_heard = True
+        self.gossip.merge(reports)
 
     def record_loss(self, group_id: str, requests: int) -> None:
         self._losses.append(Loss(time.time(), group_id, requests))

@@ -32,7 +32,7 @@ class ReplicaObserver(Protocol):
         """Requests that wait for a group."""
 
     def on_replica_added(self, link: GroupLink) -> None: ...
-    def on_replica_lost(self, link: GroupLink) -> None: ...
+    def on_replica_lost(self, link: GroupLink, has_failed: bool) -> None: ...
     def on_stall(self) -> None: ...
     def on_message(self, message: OutputBatch | Scheduled) -> None: ...
 
@@ -50,6 +50,7 @@ class ReplicaSet:
         self.config = config
         self.versions: dict[GroupLink, ModelVersion] = {}  # of every group that is connected
         self.last_version: ModelVersion | None = None  # it outlives its groups
+        self.has_found_none = False  # whether there has been a time with no group that could answer
         self._serving = Serving()
         self._directory = directory
         self._tasks = tasks
@@ -110,6 +111,7 @@ class ReplicaSet:
         while True:
             with suppress(RayError):  # the links that exist need no head node
                 groups = await self._directory.find_groups(self.config)
+                self.has_found_none |= not groups
                 for group_id in sorted(groups - self._connections.keys()):
                     task = self._tasks.start("replica link", partial(self._connect, group_id))
                     self._connections[group_id] = task
@@ -130,6 +132,7 @@ class ReplicaSet:
                     is_awaited = self._observer.held > 0
                     problem = await self._directory.diagnose(self.config, is_awaited)
                     self._failure_to_start = None if self.ready else problem
+                    self.has_found_none |= bool(self._failure_to_start)
             await asyncio.sleep(_REFRESH_INTERVAL_S)
 
     async def _wake(self) -> None:
@@ -169,20 +172,20 @@ class ReplicaSet:
             self._failures_to_connect.pop(group_id, None)
 
     async def _use_link(self, link: GroupLink, version: ModelVersion) -> None:
-        observer = self._observer
+        observer, has_failed = self._observer, False
         self.versions[link], self._failure_to_start = version, None
         self._failures_to_connect.pop(link.group_id, None)
         try:
             observer.on_replica_added(link)
             await link.run(self.config.watchdog_timeout, observer.on_message, observer.on_stall)
         except* (RayError, OSError):
-            if not link.status.is_draining:
+            if has_failed := not link.status.is_draining:
                 logger.warning("Group %s of %s left routing", link.group_id, self.config.name)
         finally:
             del self.versions[link]
             if link.serving.generation >= self._serving.generation:
                 self._serving = link.serving
-            observer.on_replica_lost(link)
+            observer.on_replica_lost(link, has_failed)
 
     async def _version_of(self, link: GroupLink) -> ModelVersion:
         async with self._version_lock:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.deployments.routing.model_version import ModelVersion
+from lockstep.deployments.routing.timeline import Timeline
 from lockstep.engine.request import Output, RemotePrefill, Request, fresh_id
 
 
@@ -19,6 +20,7 @@ class RequestState:
     version: ModelVersion
     call_id: str
     outputs: asyncio.Queue[Output] = field(default_factory=asyncio.Queue)
+    timeline: Timeline = field(default_factory=Timeline)
 
     link: GroupLink | None = None
     attempt_id: str = ""
@@ -72,6 +74,12 @@ class RequestState:
             request = replace(request, params=request.params.model_copy(update=limit))
         link.submit(request)
 
+    def note_scheduled(self) -> None:
+        assert self.link is not None
+        self.is_scheduled = True
+        if self.timeline.current == "queue":  # a failover includes computing the prompt again
+            self.timeline.enter("prefill", self.link.group_id)
+
     def put(self, output: Output) -> None:
         """Queue an attempt's output, made to follow on from what came before."""
         assert self.link is not None
@@ -88,6 +96,8 @@ class RequestState:
         output.request_id, output.cached_tokens = self.request.id, self._cached_tokens
         if output.tokens or output.prompt_tokens:
             self.strikes = 0
+        if output.tokens:
+            self.timeline.enter("decode", self.link.group_id)
         self.outputs.put_nowait(output)
 
     def withdraw(self) -> None:

@@ -10,10 +10,12 @@ import logging
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import attrgetter
 from typing import Literal
+
+from prometheus_client import Metric
 
 from lockstep.cluster.rpc.link import GroupLink
 from lockstep.cluster.rpc.messages import PREFILL_PREFIX, OutputBatch, Scheduled
@@ -98,6 +100,16 @@ class Router:
         has_heard = self.replicas.last_version is not None
         return list(self.replicas.serving.adapters if has_heard else self.config.lora_modules)
 
+    def totals(self) -> Iterable[Metric]:
+        """The model's counters and histograms, which must never be seen to fall.
+
+        So what is shown is first passed on, to outlast this gateway, and a new gateway shows none
+        while there may be a group that knows of more.
+        """
+        self.metrics.publish(list(self.replicas.versions))
+        is_known = self.metrics.has_heard or self.replicas.has_found_none
+        return self.metrics.families() if is_known else ()
+
     def retire(self) -> None:
         """Close once the requests in hand have ended."""
         self._is_retired = True
@@ -171,8 +183,11 @@ class Router:
                 self._send(state, added)
         self.on_stall()
 
-    def on_replica_lost(self, link: GroupLink) -> None:
-        self._resume(link, [state for state in self._placed.values() if state.link is link])
+    def on_replica_lost(self, link: GroupLink, has_failed: bool) -> None:
+        stranded = [state for state in self._placed.values() if state.link is link]
+        if has_failed or stranded:
+            self.metrics.record_loss(link.group_id, len(stranded))
+        self._resume(link, stranded)
 
     def on_stall(self) -> None:
         """Move the requests of stalled groups, if others can take them.
@@ -190,16 +205,17 @@ class Router:
                 logger.warning(
                     "Group %s of %s has stalled: its requests move", link.group_id, self.config.name
                 )
+                self.metrics.record_loss(link.group_id, len(movable))
                 self._resume(link, movable)
         self._move_from_draining()
 
     def on_message(self, message: OutputBatch | Scheduled) -> None:
         if isinstance(message, Scheduled):
             for state in filter(None, map(self._placed.get, message.request_ids)):
-                state.is_scheduled = True
+                state.note_scheduled()
                 self._waiting_since.pop(state, None)
             return
-        self.metrics.gossip.merge(message.reports)
+        self.metrics.hear(message.reports)
         if message.serving:
             self._place_held()
         for output in message.outputs:
@@ -253,6 +269,8 @@ class Router:
             has_room = any(not (it.is_full or it.is_stalled) for it in self._links_for(state))
             if has_room and state is not self._on_trial:
                 self.metrics.migrations.inc()
+                if state.link and state.is_scheduled:
+                    state.timeline.enter("migration", state.link.group_id)
                 self._withdraw(state)
                 self._waiting_since.setdefault(state, time.monotonic())
                 self._place(state)
@@ -281,14 +299,13 @@ class Router:
 
     def _resume(self, link: GroupLink, stranded: list[RequestState]) -> None:
         """Place again the requests of a group that is lost or stalled, and count their strikes."""
-        if stranded:
-            self.metrics.record_loss(link.group_id, len(stranded))
         if self._on_trial in stranded:
             self._on_trial = None
         # The choices of a prompt share the blame, or each would kill its own three groups.
         blamed = {id(state.request.prompt) for state in stranded if state.is_scheduled}
         for state in stranded:
             state.was_lost = True
+            state.timeline.enter("failover", link.group_id)
             state.strikes += id(state.request.prompt) in blamed
             self._withdraw(state)
             self._waiting_since.setdefault(state, time.monotonic())

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 from ray.serve.schema import LoggingConfig
 
-from lockstep.cluster.ray_internals import HEAD_NODE, head_node_id, with_version
+from lockstep.cluster.ray_internals import HEAD_NODE, DeploymentIdentity, head_node_id, with_version
 from lockstep.cluster.replica.placement import group_bundles, group_strategy
 from lockstep.deployments.config import PREFILL_SETTINGS, ModelConfig, ServerConfig
 from lockstep.deployments.serve.autoscaling import autoscaling_config
@@ -33,7 +33,7 @@ FOR_GATEWAYS = {
 }
 _FOR_SERVE = {
     *("replicas", "min_replicas", "max_replicas", "scale_up_delay", "scale_down_delay"),
-    *("span_nodes", "drain_timeout", *PREFILL_SETTINGS),
+    *("span_nodes", "worker_pool", "drain_timeout", *PREFILL_SETTINGS),
 }
 
 
@@ -80,7 +80,7 @@ def gateway_application(
             logging_config=QUIET,
             **options[name],
         )
-        return _bind(deployment, difference, *others)
+        return with_version(deployment, code_version(difference)).bind(*others)
 
     spread = []
     if SPREAD_GATEWAY_DEPLOYMENT in options:
@@ -107,12 +107,13 @@ def _groups(name: str, config: ModelConfig, has_failed: bool, *others: Any) -> s
         if config.max_replicas
         else {"num_replicas": config.fewest_replicas}
     )
+    identity = group_identity(config)
     deployment = serve.deployment(
         Replica,
         name=name,
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=group_bundles(config),
-        placement_group_strategy=group_strategy(config, config.span_nodes),
+        placement_group_bundles=identity.bundles,
+        placement_group_strategy=identity.strategy,
         max_constructor_retry_count=3,
         user_config={"restarted_at": time.time()} if has_failed else None,
         health_check_period_s=1,
@@ -122,11 +123,16 @@ def _groups(name: str, config: ModelConfig, has_failed: bool, *others: Any) -> s
         logging_config=QUIET,
         **count,
     )
-    settings = config.model_dump_json(exclude=FOR_GATEWAYS | _FOR_SERVE)
-    return _bind(deployment, settings, config, name == PREFILL_DEPLOYMENT, *others)
+    return with_version(deployment, identity.version).bind(
+        config, name == PREFILL_DEPLOYMENT, *others
+    )
 
 
-def _bind(deployment: Any, settings: str, *arguments: Any) -> serve.Application:
-    """Binds it under a version that changes only with Lockstep's build and `settings`."""
-    version = blake2b((build_id() + settings).encode(), digest_size=8).hexdigest()
-    return with_version(deployment, version).bind(*arguments)
+def group_identity(config: ModelConfig) -> DeploymentIdentity:
+    groups, settings = config.groups(1), config.model_dump_json(exclude=FOR_GATEWAYS | _FOR_SERVE)
+    return DeploymentIdentity(code_version(settings), group_bundles(groups), group_strategy(groups))
+
+
+def code_version(settings: str = "") -> str:
+    """A deployment's version, which changes only with Lockstep's build and `settings`."""
+    return blake2b((build_id() + settings).encode(), digest_size=8).hexdigest()

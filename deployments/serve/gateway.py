@@ -35,7 +35,7 @@ from lockstep.deployments.protocols.yuan import yuan_routes
 from lockstep.deployments.serve.directory import ServeDirectory
 from lockstep.deployments.serve.gateway_watchdog import GatewayWatchdog
 from lockstep.deployments.serve.readiness import until_able_to_serve
-from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.logs import configure_logs, log_to_stderr
 
 logger = logging.getLogger(__name__)
 
@@ -91,6 +91,7 @@ class Gateway:
     async def reconfigure(self, user_config: dict[str, Any]) -> None:
         """Applies the settings. Serve calls this at the start, and whenever they change."""
         config = ServerConfig.model_validate(user_config)
+        configure_logs(config.log_level, config.log_format)
         self._catalog.configure(config)
         self._responses.lifetime_s = config.response_lifetime
         await self._grpc.configure(config)
@@ -100,7 +101,7 @@ class Gateway:
         else:
             await self._start(config)
             self._catalog.tasks.start("response sweeper", self._responses.keep_sweeping)
-            self._watchdog = GatewayWatchdog(timeout_s)
+            self._watchdog = GatewayWatchdog(timeout_s, config.log_format)
 
     async def check_health(self) -> None:
         if self._http:
@@ -109,6 +110,7 @@ class Gateway:
     async def __del__(self) -> None:
         """Finishes the calls in hand. Serve awaits this, for up to the drain timeout."""
         await asyncio.gather(*(each.close() for each in (self._http, self._grpc) if each))
+        await asyncio.to_thread(self._catalog.tracer.close)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         """The routes, for a Serve whose proxy has the port: it cannot be made to give it up."""

@@ -13,7 +13,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.logs import LogFormat, configure_logs
 
 _HEARTBEAT_S = 0.25
 
@@ -21,9 +21,9 @@ _HEARTBEAT_S = 0.25
 class GatewayWatchdog:
     """Sends heartbeats from the running event loop. Each carries the timeout, which may change."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, log_format: LogFormat) -> None:
         self.timeout_s = timeout_s
-        command = [sys.executable, "-P", "-m", __name__, str(os.getpid())]
+        command = [sys.executable, "-P", "-m", __name__, str(os.getpid()), log_format]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
         self._heartbeats = asyncio.create_task(self._beat())
 
@@ -55,5 +55,5 @@ def _watch(gateway: int) -> None:
 
 
 if __name__ == "__main__":
-    log_to_stderr()
+    configure_logs("error", "json" if sys.argv[2] == "json" else "text")
     _watch(int(sys.argv[1]))

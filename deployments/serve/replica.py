@@ -18,7 +18,7 @@ from lockstep.cluster.replica.placement import (
     other_nodes_of_group,
     with_share_of_cores,
 )
-from lockstep.deployments.config import ModelConfig
+from lockstep.deployments.config import GatewayConfig, ModelConfig, ServerConfig
 from lockstep.deployments.serve.autoscaling import DEMAND, demand
 from lockstep.deployments.serve.state import (
     FailedStart,
@@ -29,7 +29,7 @@ from lockstep.deployments.serve.state import (
     running_config,
 )
 from lockstep.engine.errors import StartupError, UnavailableError
-from lockstep.engine.logs import log_to_stderr
+from lockstep.engine.logs import configure_logs, log_to_stderr
 
 logger = logging.getLogger(__name__)
 
@@ -95,9 +95,12 @@ class Replica:
             await self._group.stop()
 
     async def _start_group(self, placing_s: float | None = None) -> ReplicaGroup:
-        config = await asyncio.to_thread(_with_threads, self._config)
+        server = running_config(await asyncio.to_thread(applications))
+        gateways = server or GatewayConfig()
+        configure_logs(*(logs := (gateways.log_level, gateways.log_format)))
+        config = await asyncio.to_thread(_with_threads, self._config, server)
         self._group = ReplicaGroup(config.name, config, config.watchdog_timeout, self._is_prefill)
-        await self._group.start(placing_s)
+        await self._group.start(logs, placing_s)
         return self._group
 
     async def _restart_lost_groups(self, group: ReplicaGroup, can_restart: bool) -> None:
@@ -140,10 +143,14 @@ class Replica:
                 self._is_losing_a_node = departure - time.time() < self._config.drain_timeout + 5
 
 
-def _with_threads(config: ModelConfig) -> ModelConfig:
+def _with_threads(config: ModelConfig, server: ServerConfig | None) -> ModelConfig:
     """CPU ranks divide a node's cores among all that the server may come to have."""
     if config.device != "cpu" or config.threads:
         return config
-    server = running_config(applications())
     models = {config.name: config} | {each.name: each for each in (server.models if server else [])}
-    return with_share_of_cores(config, [it for each in models.values() for it in each.pools(1)])
+    beside = (each for each in models.values() if _may_share_nodes(each, config))
+    return with_share_of_cores(config, [it for each in beside for it in each.pools(1)])
+
+
+def _may_share_nodes(*models: ModelConfig) -> bool:
+    return len({each.worker_pool for each in models} - {None}) < 2

@@ -50,21 +50,16 @@ def roll_out(
     """
     before = applications()
     previous = running_config(before)
-    _require_names_free(config, before)
-    if prune:
-        _require_keys_kept(config, before)
-    wanted = config if prune or not stored_settings(before) else merged(previous, config)
+    wanted = target_of(config, before, prune)
     deadline = time.monotonic() + wait_for_nodes_s
-    for lack in _shortages(wanted.models, deadline):
+    for lack in shortages(wanted.models, deadline):
         logger.info("Waiting for nodes: %s", lack)
 
     serve.start(proxy_location="Disabled", logging_config=QUIET)  # one that runs stays as it is
-    _require_address_usable(wanted, before)
     for model in config.models:
         if model.application_name not in before:  # an earlier model of this name may have changed
             clear_state(model.name)
-    ours = {name for name, application in before.items() if is_ours(application)}
-    _submit(wanted, config.models, ours - _names(wanted.models) if prune else ())
+    _submit(wanted, config.models, left_out(wanted, before) if prune else ())
     try:
         _await_running(config.models, deadline)
     except StartupError as error:
@@ -74,6 +69,22 @@ def roll_out(
             raise StartupError(f"{error}, {outcome}") from error
         raise
     return wanted
+
+
+def target_of(config: ServerConfig, found: Applications, prune: bool) -> ServerConfig:
+    """The whole server's settings once `config` is deployed, unless this cluster rules that out."""
+    _require_names_free(config, found)
+    if prune:
+        _require_keys_kept(config, found)
+    is_whole = prune or not stored_settings(found)
+    wanted = config if is_whole else merged(running_config(found), config)
+    _require_address_usable(wanted, found)
+    return wanted
+
+
+def left_out(config: ServerConfig, found: Applications) -> set[str]:
+    """Those of our applications that a server with these settings does not have."""
+    return {name for name, each in found.items() if is_ours(each)} - _names(config.models)
 
 
 def merged(running: ServerConfig | None, given: ServerConfig) -> ServerConfig:
@@ -146,7 +157,7 @@ def _await_running(models: list[ModelConfig], deadline: float) -> None:
             for name in late:  # Serve says here if other work holds the nodes
                 reports = (each.message for each in found[name].deployments.values())
                 logger.info("Still waiting for %s. %s", titles[name], " ".join(reports))
-        _shortages(models, deadline)
+        shortages(models, deadline)
         time.sleep(_POLL_S)
 
 
@@ -216,7 +227,7 @@ def _require_keys_kept(config: ServerConfig, found: Applications) -> None:
         )
 
 
-def _shortages(models: list[ModelConfig], deadline: float) -> list[str]:
+def shortages(models: list[ModelConfig], deadline: float) -> list[str]:
     """What the nodes lack for these models. After `deadline`, any lack is an error."""
     lacks = shortage([it for each in models for it in each.pools(max(1, each.fewest_replicas))])
     if lacks and time.monotonic() >= deadline:

@@ -117,3 +117,32 @@ def test_hf_overrides_are_the_same_in_a_file_and_as_a_flag(read):
         (model,) = read(f"model: m\nhf-overrides: {written}\n").models
         assert model.hf_overrides == overrides
     assert read("model: m\n", "--hf-overrides", as_json).models == [model]
+
+
+def test_models_take_the_shared_settings_unless_they_have_their_own(read):
+    a, b = read("""
+        Settings: {TP: 2, max-model-len: 4K, data_parallel_size: 3, lora_modules: [x=org/x]}
+        log-level: WARNING
+        models:
+          - {model: a, enable_lora: true, replicas: 1}
+          - {model: b, tensor_parallel_size: 1, lora_modules: {}}
+    """).models
+    assert (a.tensor_parallel_size, a.replicas, a.lora_modules) == (2, 1, {"x": "org/x"})
+    assert (b.tensor_parallel_size, b.replicas, b.lora_modules) == (1, 3, {})
+    assert a.max_model_len == b.max_model_len == 4096
+    assert read("settings: {tp: 2}", "c", "--tp", "3").models[0].tensor_parallel_size == 3
+
+
+@pytest.mark.parametrize(
+    ("shared", "cause"),
+    [
+        ("{tp: 0}", r"settings\.tensor_parallel_size: "),
+        ("{max_model_length: 9}", "settings: .*did you mean max_model_len"),
+        ("{port: 1}", "settings: port belongs at the top"),
+        ("{model: b}", "name no model"),
+        ("[tp]", "settings must be"),
+    ],
+)
+def test_a_mistake_in_the_shared_settings_is_placed_there(read, shared, cause):
+    with pytest.raises(StartupError, match=cause):
+        read(f"settings: {shared}\nmodels: [{{model: a}}]")

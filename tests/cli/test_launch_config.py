@@ -1,7 +1,9 @@
 import codecs
 import math
+import os
 import random
 import shlex
+import subprocess
 
 import pytest
 import yaml
@@ -153,3 +155,44 @@ def test_nodes_and_pods_ask_for_rays_token(launch, provider):
 def test_a_mistake_is_named(launch, provider, flags, options, cause):
     with pytest.raises(SystemExit, match=cause):
         launch(provider, "a/b", *flags, **options)
+
+
+def test_every_node_gets_the_shared_cache_and_nccl_s_settings_as_text(launch, tmp_path):
+    odd = "it's $(echo no) `a` \\n %s"
+    ours = {
+        "weights": {"path": str(folder := tmp_path / odd)},
+        "nccl": {"interface": "^docker", "rdma": {"adapters": "=mlx5_0:1", "gidIndex": 0}},
+        "env": {"NOTE": odd, "COUNT": 3},
+    }
+    launched = launch("ssh", "a/b", edit=lambda text: (text + yaml.dump(ours)).encode())
+    validate_config(prepare_config(launched))
+    check, _, write_profile, *_ = launched["setup_commands"]
+
+    def shell(script):
+        home = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+        return subprocess.run(["bash", "-c", script], env=home, capture_output=True, text=True)
+
+    assert "is not a folder on this node" in shell(check).stderr
+    folder.mkdir(), (tmp_path / ".lockstep").mkdir()
+    listing = shell(f"{check} && {write_profile} && . ~/.lockstep/profile && env").stdout
+    assert set(listing.splitlines()) >= {
+        f"HF_HUB_CACHE={folder}/huggingface/hub",
+        *("NCCL_SOCKET_IFNAME=^docker", "NCCL_IB_HCA==mlx5_0:1", "NCCL_IB_GID_INDEX=0"),
+        *(f"NOTE={odd}", "COUNT=3"),
+    }
+    with pytest.raises(SystemExit, match=r"nccl\.interfac"):
+        launch("ssh", "a/b", edit=lambda text: (text + "nccl: {interfac: eth0}").encode())
+
+
+def test_a_model_that_is_pinned_to_a_type_of_node_has_it_to_itself(launch, tmp_path):
+    models = [{"model": "a/b", "worker_pool": "eight-gpus"}, {"model": "c/d", "replicas": 2}]
+    (config := tmp_path / "config.yaml").write_text(yaml.dump({"models": models}))
+    launched = launch("aws", "--config", config)
+    validate_config(prepare_config(launched))
+    assert workers_of(launched) == {"eight-gpus": (1, 1), "one-gpu": (2, 2)}
+    pools = [each.worker_pool for each in serving_config_of(launched).models]
+    types = launched["available_node_types"]
+    assert [types[pool]["resources"][f"lockstep_pool_{pool}"] for pool in pools] == [8, 1]
+    for provider, cause in ("aws", "a worker type named absent"), ("ssh", "only a cloud"):
+        with pytest.raises(SystemExit, match=cause):
+            launch(provider, "a/b", "--worker-pool", "absent")

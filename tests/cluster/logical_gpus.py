@@ -13,6 +13,7 @@ from lockstep.cluster.launch.local import private_environment
 def place(ray, size):
     from lockstep.cluster.replica.gpus import pool_gpus
     from lockstep.cluster.replica.group import place_ranks
+    from lockstep.cluster.replica.needs import Groups
     from lockstep.cluster.replica.placement import group_bundles, group_strategy
     from lockstep.engine.config import EngineConfig
     from lockstep.engine.distributed.channel import join
@@ -30,7 +31,8 @@ def place(ray, size):
         }
 
     config = EngineConfig(model="any", device="cuda", tensor_parallel_size=size)
-    group = ray.util.placement_group(group_bundles(config), group_strategy(config, "auto"))
+    groups = Groups(config, 1, 1, "auto")
+    group = ray.util.placement_group(group_bundles(groups), group_strategy(groups))
     actors = place_ranks(group.id.hex(), group, size)
     endpoint = ray.get(actors[0].listen.remote())
     calls = [

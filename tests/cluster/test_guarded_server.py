@@ -193,7 +193,7 @@ def test_the_log_has_a_request_s_id_but_neither_its_key_nor_its_prompt(guarded):
     for mistake in ({}, {"top_k": "many"}):
         answer = guarded.http.post("/v1/completions", json=body | mistake, headers=headers)
         assert answer.headers["x-request-id"] == "trace-7"
-    wait_until(lambda: "Request trace-7 for tiny finished" in guarded.log)
+    wait_until(lambda: 'Request finished request_id="trace-7" model="tiny"' in guarded.log)
     logs = guarded.log + "".join(file.read_text(errors="replace") for file in guarded.ray_logs())
     assert "trace-7" in logs
     assert not re.search("s3cret|private matter", logs)

@@ -36,7 +36,7 @@ def nodes(monkeypatch):
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_the_strategy_does_not_change_as_like_nodes_come_and_go(nodes, count):
     nodes(*[4] * count)
-    strategies = [group_strategy(model(size), "auto") for size in (1, 4, 5)]
+    strategies = [group_strategy(model(size).groups(1)) for size in (1, 4, 5)]
     assert strategies == ["STRICT_PACK", "STRICT_PACK", "PACK"]
 
 
@@ -94,7 +94,8 @@ def test_each_stage_is_a_bundle_and_must_fit_a_node(nodes):
         ModelConfig(model="m", device="cuda", tensor_parallel_size=size, pipeline_parallel_size=2)
         for size in (3, 5)
     )
-    assert (group_bundles(fitting), group_strategy(fitting, "auto")) == ([{"GPU": 3}] * 2, "PACK")
+    groups = fitting.groups(1)
+    assert (group_bundles(groups), group_strategy(groups)) == ([{"GPU": 3}] * 2, "PACK")
     assert shortage(fitting.pools(1)) == []
     assert "with stages of 4 GPU, would fit" in shortage(wide.pools(1))[0]
     with_prefill = fitting.model_copy(update={"prefill_replicas": 1, "prefill_tp": 4})
@@ -109,3 +110,20 @@ def test_the_prefill_pool_s_settings_are_a_model_s_own(decoding, most):
     config = ModelConfig(model="m", prefill_replicas=3, prefill_max_replicas=most, **decoding)
     pool = ModelConfig.model_validate(config.prefill_pool.model_dump(mode="json"))
     assert (pool.fewest_replicas, pool.most_replicas, pool.prefill_pool) == (3, most or 3, None)
+
+
+def test_a_pinned_model_counts_only_its_pool_s_nodes(monkeypatch):
+    found = [
+        {"NodeID": pool, "Alive": True, "Resources": {"GPU": gpus, f"lockstep_pool_{pool}": gpus}}
+        for pool, gpus in (("small", 1), ("large", 8))
+    ]
+    monkeypatch.setattr(ray, "nodes", lambda: found)
+    totals = {"GPU": 9, "lockstep_pool_small": 1, "lockstep_pool_large": 8}
+    monkeypatch.setattr(ray, "cluster_resources", lambda: totals)
+    small, large = (
+        model(2).model_copy(update={"worker_pool": pool}).groups(1) for pool in ("small", "large")
+    )
+    assert group_bundles(large) == [{"GPU": 1, "lockstep_pool_large": 1}] * 2
+    assert (group_strategy(small), group_strategy(large)) == ("PACK", "STRICT_PACK")
+    assert shortage([large]) == []
+    assert shortage([small]) == ["the ranks need 2 lockstep_pool_small, and the cluster has 1"]

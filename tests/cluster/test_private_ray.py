@@ -81,7 +81,7 @@ import asyncio, time
 from lockstep.deployments.serve.gateway_watchdog import GatewayWatchdog
 
 async def main():
-    watchdog = GatewayWatchdog(600)
+    watchdog = GatewayWatchdog(600, "text")
     await asyncio.sleep(0.1)
     watchdog.timeout_s = 1
     await asyncio.sleep(1.5)

@@ -44,9 +44,9 @@ def refusals(server, status):
 @pytest.mark.parametrize(
     ("route", "body", "status", "ending"),
     [
-        ("/v1/completions", {"top_p": 2}, 400, ", for 'top_p'"),
-        ("/v1/completions", {"model": "absent"}, 404, ", for 'model'"),
-        ("/v2/models/ensemble/generate", {"max_tokens": 1}, 400, ", for 'text_input'"),
+        ("/v1/completions", {"top_p": 2}, 400, ' field="top_p"'),
+        ("/v1/completions", {"model": "absent"}, 404, ' field="model"'),
+        ("/v2/models/ensemble/generate", {"max_tokens": 1}, 400, ' field="text_input"'),
         ("/v1/models", {}, 405, ""),
     ],
 )
@@ -57,9 +57,8 @@ def test_a_refusal_is_counted_and_logged_without_its_prompt(
     headers = {"x-request-id": request_id}
     fast_server.http.post(route, json={"prompt": "a private matter"} | body, headers=headers)
     assert refusals(fast_server, status) == before + 1
-    wait_until(
-        lambda: f"Request {request_id} was refused with {status}{ending}\n" in fast_server.log
-    )
+    line = f'Request refused request_id="{request_id}" status={status}{ending}\n'
+    wait_until(lambda: line in fast_server.log)
     assert "a private matter" not in fast_server.log
 
 

@@ -110,15 +110,13 @@ class InferenceService:
                         await outbox.put(_written(piece))
         except Exception as error:
             failure = Failure.of(error)
-            is_fatal = _header(context, "triton_grpc_error").lower() == "true"
+            is_fatal = _headers(context).get("triton_grpc_error", "").lower() == "true"
             await outbox.put(
                 failure if is_fatal else _written(closing_piece(request, failure.message))
             )
 
     def _admitting(self, context: Context) -> AbstractContextManager[Caller]:
-        return self._catalog.admitting(
-            [_header(context, "authorization")], _header(context, "x-request-id")
-        )
+        return self._catalog.admitting(_headers(context))
 
 
 async def _server_metadata(caller: Caller, request: Message) -> Message:
@@ -163,10 +161,9 @@ _CALLS: dict[str, Call] = {
 }
 
 
-def _header(context: Context, name: str) -> str:
-    return next(
-        (str(value) for key, value in context.invocation_metadata() or () if key == name), ""
-    )
+def _headers(context: Context) -> dict[str, str]:
+    """Of those that are repeated, the first."""
+    return {key: str(value) for key, value in reversed(list(context.invocation_metadata() or ()))}
 
 
 def _parsed(kind: str, content: bytes) -> Message:

@@ -56,7 +56,9 @@ class Call:
         clock, wholes = gateway.process.clock, [Delta() for _ in self.requests]
         self.active_at = clock.now
         try:
-            with gateway.catalog.admitting([f"Bearer {self.key}"], self.id) as caller:
+            with gateway.catalog.admitting(
+                {"x-api-key": self.key, "x-request-id": self.id}
+            ) as caller:
                 generation = (await caller.model()).generate(self.requests)
                 self.active_at = clock.now
                 async for deltas in generation.stream():

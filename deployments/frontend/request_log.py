@@ -1,0 +1,61 @@
+"""Reports a call that has ended: as a log line, and as a trace. Neither has any of its text."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from lockstep.deployments.frontend.context import RequestContext
+from lockstep.deployments.routing.timeline import Timeline
+from lockstep.engine.logs import log_event
+from lockstep.engine.text.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+MAX_TIMELINES = 16  # of a call's choices, the first so many are timed
+
+
+def report_call(
+    context: RequestContext,
+    model: str,
+    outcome: str,
+    error: Exception | None,
+    replies: Sequence[Reply],
+    timelines: Sequence[Timeline],
+) -> None:
+    """Only an error's type is given, since its message might quote the call."""
+    error_type = error and type(error).__name__
+    prompt_tokens = sum(len(reply.request.prompt) for reply in replies)
+    generated_tokens = sum(len(reply.generated) for reply in replies)
+    phases = [phase for timeline in timelines for phase in timeline]
+    queue_s = min((it.end - it.start for it in phases if it.name == "queue"), default=None)
+    decoding = (it.start - context.began for it in phases if it.name == "decode")
+    first_token_s, total_s = min(decoding, default=None), time.monotonic() - context.began
+
+    attributes = {  # vLLM's names, where it has them
+        "gen_ai.request.id": context.id,
+        "gen_ai.response.model": model,
+        "gen_ai.usage.prompt_tokens": prompt_tokens,
+        "gen_ai.usage.completion_tokens": generated_tokens,
+        "gen_ai.latency.time_in_queue": queue_s,
+        "gen_ai.latency.time_to_first_token": first_token_s,
+        "gen_ai.latency.e2e": total_s,
+        "lockstep.key_name": context.rights.name,
+        "lockstep.outcome": outcome,
+        "error.type": error_type,
+    }
+    trace_id = context.tracer.record(context.trace_headers, context.began, attributes, timelines)
+    log_event(
+        logger,
+        f"Request {outcome}",
+        request_id=context.id,
+        key_name=context.rights.name,
+        model=model,
+        error=error_type,
+        prompt_tokens=prompt_tokens,
+        generated_tokens=generated_tokens,
+        queue_s=queue_s and round(queue_s, 3),
+        first_token_s=first_token_s and round(first_token_s, 3),
+        total_s=round(total_s, 3),
+        failovers=sum(it.name == "failover" for it in phases) or None,
+        trace_id=trace_id,
+    )
