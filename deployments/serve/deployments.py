@@ -107,13 +107,14 @@ def _groups(name: str, config: ModelConfig, has_failed: bool, *others: Any) -> s
         if config.max_replicas
         else {"num_replicas": config.fewest_replicas}
     )
-    identity = group_identity(config)
+    version, bundles, strategy = group_identity(config)
+    assert bundles and strategy
     deployment = serve.deployment(
         Replica,
         name=name,
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=identity.bundles,
-        placement_group_strategy=identity.strategy,
+        placement_group_bundles=bundles,
+        placement_group_strategy=strategy,
         max_constructor_retry_count=3,
         user_config={"restarted_at": time.time()} if has_failed else None,
         health_check_period_s=1,
@@ -123,9 +124,7 @@ def _groups(name: str, config: ModelConfig, has_failed: bool, *others: Any) -> s
         logging_config=QUIET,
         **count,
     )
-    return with_version(deployment, identity.version).bind(
-        config, name == PREFILL_DEPLOYMENT, *others
-    )
+    return with_version(deployment, version).bind(config, name == PREFILL_DEPLOYMENT, *others)
 
 
 def group_identity(config: ModelConfig) -> DeploymentIdentity:

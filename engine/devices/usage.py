@@ -1,5 +1,6 @@
 """What a process uses of its machine and of its GPU."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -39,7 +40,7 @@ def _gpu_usage(index: int) -> ResourceUsage:
     from pynvml import NVMLError
     from torch import cuda
 
-    readers = {
+    readers: dict[str, Callable[[], float]] = {
         "lockstep:gpu_memory_used_bytes": lambda: cuda.device_memory_used(index),
         "lockstep:gpu_memory_total_bytes": lambda: cuda.get_device_properties(index).total_memory,
         "lockstep:gpu_utilization": lambda: cuda.utilization(index) / 100,

@@ -207,6 +207,29 @@ def test_a_model_is_added_beside_the_others_and_a_bad_change_is_rolled_back(clus
     assert server.text("The", seed=1) == text
 
 
+def test_a_dry_run_says_what_would_change_and_changes_nothing(cluster, tiny):
+    def plan(*models, **settings):
+        flags = ["--config", cluster.write_config(*models, **settings), "--dry-run"]
+        result = cluster.lockstep("serve", *flags, "--address", cluster.address)
+        return [line for line in result.stdout.splitlines() if " INFO " not in line]
+
+    other, third = (tiny | {"served_model_name": name} for name in ("other", "third"))
+    before = leaders(server := cluster.deploy(tiny, other))
+    assert plan(tiny, other) == ["keep    the gateways", "keep    tiny", "keep    other"]
+    assert plan(tiny | {"max_num_seqs": 8}, third, log_level="error") == [
+        'update  the gateways: log_level "info" -> "error"',
+        "replace tiny: max_num_seqs 256 -> 8",
+        "add     third",
+        "remove  other",
+    ]
+    assert plan(tiny | {"replicas": 2}, other, api_key_sha256=["0" * 64])[:2] == [
+        "update  the gateways: 1 API key(s) added and 0 removed",
+        "update  tiny: replicas null -> 2",
+    ]
+    assert "need 1 lockstep_pool_h100" in plan(tiny | {"worker_pool": "h100"})[-1]
+    assert leaders(server) == before and server.answers("/ready")
+
+
 def test_changing_one_model_disturbs_neither_its_streams_nor_another_model(cluster, tiny):
     other = tiny | {"served_model_name": "other"}
     server = cluster.deploy(tiny, other)

@@ -1,5 +1,6 @@
 """The rendered pods and `serveConfigV2` on a real Ray, with this file in KubeRay's place."""
 
+import json
 import os
 import secrets
 import shlex
@@ -116,6 +117,9 @@ def test_it_answers_from_a_group_across_pods(pods, server):
     assert [name for name in pods if pods[name].host.processes(":gateway")] == ["gateway"]
     assert not any(pod.host.processes("ProxyActor") for pod in pods.values())
     assert httpx.get(f"{server.url}/v1/models").status_code == 401
+    for name, start in ("gateway", "Request finished"), ("first", "Rank"), ("second", "Rank"):
+        lines = (pods[name].host.folder / "lines").read_text().splitlines()
+        assert any(json.loads(line)["message"].startswith(start) for line in lines)
 
 
 def test_every_probe_passes_even_on_a_pod_with_only_a_rank(pods):

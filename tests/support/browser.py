@@ -52,6 +52,38 @@ class Page:
             (field := self.find(f"[name={name}]")).clear()
             field.send_keys(str(value))
 
+    def open_afresh(self, url):
+        """In a new tab, since a tab keeps its conversation."""
+        old = self.driver.current_window_handle
+        self.driver.switch_to.new_window("tab")
+        new = self.driver.current_window_handle
+        self.driver.switch_to.window(old)
+        self.driver.close()
+        self.driver.switch_to.window(new)
+        self.emulate(1200, 760, "light")
+        self.driver.get(url)
+
+    def choose(self, value):
+        self.find(f"label:has([value={value}])").click()
+
+    def send(self, prompt, **settings):
+        """The reply's text, once it has ended."""
+        replies = len(self.texts(".reply"))
+        self.fill(**settings, prompt=prompt + "\n")
+        wait_until(lambda: len(self.texts(".reply[aria-busy=false]")) > replies)
+        return self.text(".reply")
+
+    def tap(self, element):
+        script = "const {x, y} = arguments[0].getClientRects()[0]; return {x: x + 6, y: y + 8}"
+        for kind, points in ("touchStart", [self.run(script, element)]), ("touchEnd", []):
+            self.driver.execute_cdp_cmd(
+                "Input.dispatchTouchEvent", {"type": kind, "touchPoints": points}
+            )
+
+    def become_a_phone(self):
+        self.emulate(360, 740, "light")
+        self.driver.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": True})
+
     def emulate(self, width, height, scheme):
         size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         features = [{"name": "prefers-color-scheme", "value": scheme}]

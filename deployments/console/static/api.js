@@ -3,19 +3,30 @@
 import { byId } from "./dom.js";
 
 const KEY = "lockstep-api-key";
+const PATIENCE_MS = 5000;
 let asking = null;
+
+/** The server could not be reached, fell silent, or went away. */
+export class LostError extends Error {
+  message = "The server does not answer.";
+}
+
+function lost() {
+  throw new LostError();
+}
 
 export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
-export async function call(path, body, signal) {
+/** With no `signal`, it gives up on a server that is silent for a few seconds. */
+async function call(path, body, signal) {
   for (;;) {
     const key = sessionStorage.getItem(KEY);
     const response = await fetch(path, {
       method: body ? "POST" : "GET",
       headers: { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) },
       body: JSON.stringify(body),
-      signal,
-    });
+      signal: signal ?? AbortSignal.timeout(PATIENCE_MS),
+    }).catch(lost);
     if (response.ok) return response;
     if (response.status !== 401) {
       const failure = await response.json().catch(() => null); // a proxy may send a page
@@ -25,14 +36,16 @@ export async function call(path, body, signal) {
   }
 }
 
-export const json = async (path, body) => (await call(path, body)).json();
+export const json = async (...request) => (await call(...request)).json().catch(lost);
+
+export const text = async (path) => (await call(path)).text().catch(lost);
 
 /** Yields each event of a streamed answer. */
 export async function* events(path, body, signal) {
   const response = await call(path, { ...body, stream: true }, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read().catch(lost)).done; ) {
     const lines = (unfinished + read.value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
@@ -42,7 +55,7 @@ export async function* events(path, body, signal) {
       yield event;
     }
   }
-  throw new Error("The connection closed before the reply ended.");
+  lost();
 }
 
 async function askForKey() {

@@ -4,6 +4,7 @@ import { byId, html, percent, show } from "./dom.js";
 import { plot } from "./plot.js";
 
 const HUE_STEP = 137.5; // the golden angle, which keeps any number of colours apart
+const MOST_NAMES = 8;
 const hues = new Map(); // by group
 
 export function showCluster({ models, replicas, failovers, recent_failovers }, points) {
@@ -14,17 +15,16 @@ export function showCluster({ models, replicas, failovers, recent_failovers }, p
     "Cache in use": percent(cacheShare(replicas)),
     "Requests resumed": failovers,
   };
-  show(byId("figures"), ...Object.entries(figures).map(figure));
-  show(
-    byId("plots"),
+  show(byId("figures"), Object.entries(figures).map(figure));
+  show(byId("plots"), [
     plot("Throughput", "tokens/s", points, "tokensPerS"),
     plot("First token, mean", "ms", points, "firstTokenMs"),
     plot("Next token, mean", "ms", points, "nextTokenMs"),
-  );
-  show(byId("models"), modelTable(models, replicas));
-  show(byId("groups"), groupTable(replicas));
-  show(byId("nodes"), ...nodes(replicas));
-  show(byId("failovers"), failoverTable(recent_failovers));
+  ]);
+  show(byId("models"), [modelTable(models, replicas)]);
+  show(byId("groups"), [groupTable(replicas)]);
+  show(byId("nodes"), nodes(replicas));
+  show(byId("failovers"), [failoverTable(recent_failovers)]);
 }
 
 function modelTable(models, replicas) {
@@ -36,15 +36,17 @@ function modelTable(models, replicas) {
     return [
       model.name,
       [state(model), model.problem ? html("span", { class: "error" }, model.problem) : ""],
-      `${own.filter(isReady).length} of ${fewest === most ? most : `${fewest} to ${most}`}` +
+      own.filter(isReady).length +
+        (fewest === most ? ` of ${most}` : ` (scales from ${fewest} to ${most})`) +
         (model.prefill_replicas ? `, and ${prefilling} for prefill` : "") +
         (model.enable_expert_parallel ? ", with whole experts" : ""),
+      listed(model.adapters),
       sum(own, "running"),
       sum(own, "waiting") + model.held,
       meter(own),
     ];
   };
-  return table(["Model", "State", "Groups", "Running", "Queued", "Cache"], models.map(row));
+  return table(["Model", "State", "Groups", "Adapters", "Running", "Queued", "Cache"], models.map(row));
 }
 
 function groupTable(replicas) {
@@ -52,13 +54,15 @@ function groupTable(replicas) {
     badge(group.id),
     group.model,
     state(group),
+    group.role,
     layout(group),
+    listed(group.adapters),
     group.running,
     group.waiting,
     [meter([group]), group.host_cache_tokens ? `, and ${onHost(group)} of the host's` : ""],
     group.preemptions ?? 0,
   ];
-  const headings = ["Group", "Model", "State", "Ranks", "Running", "Queued", "Cache", "Preempted"];
+  const headings = ["Group", "Model", "State", "Role", "Ranks", "Adapters held", "Running", "Queued", "Cache", "Preempted"];
   return replicas.length ? table(headings, replicas.map(row)) : nothing("No group is running.");
 }
 
@@ -108,6 +112,8 @@ const figure = ([name, value]) =>
   html("div", { class: "card" }, html("dt", {}, name), html("dd", {}, value));
 const state = (item) => html("span", { class: `state ${item.state}` }, item.state);
 const nothing = (words) => html("p", { class: "nothing" }, words);
+const listed = (names = []) =>
+  names.slice(0, MOST_NAMES).join(", ") + (names.length > MOST_NAMES ? ` and ${names.length - MOST_NAMES} more` : "") || "none";
 const stagesOf = (group) => new Set(group.ranks.map((rank) => rank.stage)).size;
 const layout = (group) =>
   group.ranks.length + (stagesOf(group) > 1 ? ` in ${stagesOf(group)} stages` : "");

@@ -28,6 +28,7 @@ const PROTOCOLS = {
       body: { ques_list: [{ id: "0", ques: text }], ...settings },
       caveats: [
         ...caveats,
+        !text.endsWith("<sep>") && "Its answer has the prompt before the reply.",
         stop && "It has no stop words.",
         repetition_penalty !== 1 && "It has no repetition penalty.",
       ],
@@ -40,8 +41,8 @@ let shown = null;
 
 export async function showCurl(turn) {
   shown = turn;
-  await render();
   dialog.showModal();
+  await render();
 }
 
 dialog.addEventListener("change", render);
@@ -59,8 +60,13 @@ byId("copy").addEventListener("click", async ({ target }) => {
 async function render() {
   const choice = dialog.querySelector("form").elements.protocol;
   const protocol = choice.value;
+  showCall({ caveats: [] });
   const call = await PROTOCOLS[protocol](shown).catch((error) => ({ caveats: [error.message] }));
-  if (protocol !== choice.value) return;
+  if (protocol === choice.value) showCall(call);
+}
+
+function showCall(call) {
+  byId("copy").disabled = !call.path;
   byId("command").textContent = call.path ? command(call) : "";
   byId("caveats").textContent = call.caveats.filter(Boolean).join(" ");
   byId("copy").textContent = "Copy";
@@ -78,7 +84,8 @@ function command({ method, path, body }) {
 
 /** These protocols have no chat, so they take the text that the model's template makes of one. */
 async function promptOf({ model, prompt, messages, tools }) {
-  const caveats = ["This protocol reaches the default model."];
+  const { default_model: reached } = await json("cluster");
+  const caveats = [reached !== model && `This protocol reaches ${reached}, and not ${model}, so the reply will differ.`];
   if (!messages) return { text: prompt, caveats };
   if (messages.some(({ content }) => Array.isArray(content))) throw new Error("This protocol takes no pictures.");
   const { tokens } = await json("tokenize", { model, messages, tools });

@@ -15,21 +15,28 @@ function filled(element, attributes, children) {
     else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element.setAttribute(name, value);
   }
-  element.append(...children.flat());
+  for (const child of children.flat()) element.append(child);
   return element;
 }
 
 /** Leaves what has not changed alone, so that a selection in it survives. */
-export function show(parent, ...children) {
-  const old = parent.children;
-  const isSame =
-    old.length === children.length && children.every((child, at) => child.isEqualNode(old[at]));
-  if (!isSame) parent.replaceChildren(...children);
+export function show(parent, children) {
+  const old = [...parent.children];
+  children.forEach((child, at) => {
+    if (!old[at]) parent.append(child);
+    else if (!child.isEqualNode(old[at])) old[at].replaceWith(child);
+  });
+  for (const extra of old.slice(children.length)) extra.remove();
 }
 
 export const rounded = (value) =>
   value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 
-export const percent = (share) => `${rounded(100 * share)}%`;
+/** Only all is 100%, and only none is 0%. */
+export function percent(share) {
+  if (share > 0 && share < 0.001) return "<0.1%";
+  if (share > 0.999 && share < 1) return ">99.9%";
+  return `${share > 0.99 && share < 1 ? (100 * share).toFixed(1) : rounded(100 * share)}%`;
+}
 
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,10 +1,10 @@
 // Switches between the views, and keeps both up to date.
 
-import { call, json } from "./api.js";
+import { json, LostError, text } from "./api.js";
 import { showCluster } from "./cluster.js";
 import { byId, counted } from "./dom.js";
 import { History } from "./history.js";
-import { offerModels } from "./playground.js";
+import { offerModels, restoreScroll } from "./playground.js";
 
 const POLL_MS = 2000;
 const history = new History();
@@ -15,6 +15,7 @@ function showView() {
     link.ariaCurrent = link.hash === current ? "page" : null;
     byId(`${link.hash.slice(1)}-view`).hidden = link.hash !== current;
   }
+  restoreScroll();
 }
 
 function showHealth(state, words) {
@@ -25,15 +26,15 @@ function showHealth(state, words) {
 async function refresh() {
   try {
     const cluster = await json("cluster");
-    history.add(await (await call("metrics")).text(), Date.now() / 1000);
-    offerModels(cluster.models.map((model) => model.name));
+    history.add(await text("metrics"), Date.now() / 1000);
+    offerModels(cluster.models.flatMap((model) => [model.name, ...model.adapters]));
     showCluster(cluster, history.points);
     const down = cluster.models.filter((model) => model.state === "unavailable").length;
     if (down) showHealth("unavailable", `${counted(down, "model")} unavailable`);
     else showHealth("ready", `Serving ${counted(cluster.models.length, "model")}`);
     byId("cluster-view").classList.remove("stale");
-  } catch {
-    showHealth("unavailable", "No answer from the server");
+  } catch (error) {
+    showHealth("unavailable", error instanceof LostError ? "The server does not answer" : error.message);
     byId("cluster-view").classList.add("stale");
   }
 }

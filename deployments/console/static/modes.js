@@ -11,9 +11,10 @@ export const MODES = {
       text: delta.content ?? "",
       reasoning: delta.reasoning,
       calls: delta.tool_calls,
-      tokens: (logprobs?.content ?? []).map((token) => ({
-        ...token,
-        alternatives: token.top_logprobs,
+      tokens: (logprobs?.content ?? []).map(({ bytes, logprob, top_logprobs }) => ({
+        bytes,
+        logprob,
+        alternatives: top_logprobs.map(({ bytes, logprob }) => ({ bytes, logprob })),
       })),
     }),
   },

@@ -12,6 +12,18 @@ export function takeContent(text) {
   return urls.length ? [...parts, { type: "text", text }] : text;
 }
 
+/** Returns a message's pictures to those that wait. */
+export function putBack(content) {
+  for (const { image_url } of Array.isArray(content) ? content : []) {
+    if (image_url) waiting("the picture").append(picture(image_url.url));
+  }
+}
+
+function waiting(name) {
+  const button = html("button", { type: "button", "aria-label": `Remove ${name}`, onclick: () => button.remove() });
+  return tray.appendChild(button);
+}
+
 /** The nodes that show a message's content. */
 export const shown = (content) =>
   typeof content === "string" ? [content] : content.map((part) => part.text ?? picture(part.image_url.url));
@@ -22,8 +34,7 @@ function attach(event, { files }) {
   const pictures = [...files].filter((file) => file.type.startsWith("image/"));
   if (pictures.length || event.type === "drop") event.preventDefault();
   for (const file of pictures) {
-    const remove = { type: "button", "aria-label": `Remove ${file.name}`, onclick: () => button.remove() };
-    const button = tray.appendChild(html("button", remove));
+    const button = waiting(file.name);
     const reader = new FileReader();
     reader.addEventListener("load", () => button.append(picture(reader.result)));
     reader.readAsDataURL(file);

@@ -25,7 +25,7 @@ export class TintedText {
         "aria-busy": true,
         onpointerover: (event) => choose(event.target),
         onpointerleave: (event) => event.pointerType === "mouse" && choose(null),
-        onblur: () => choose(null),
+        onblur: () => this.element.contains(chosen) && choose(null),
         onkeydown: (event) => this.#walk(event),
       },
       prompt ? html("span", { class: "prompt" }, prompt) : [],
@@ -70,7 +70,7 @@ export class TintedText {
     const spans = [...this.element.querySelectorAll(".token")];
     const [at, last] = [spans.indexOf(chosen), spans.length - 1];
     const moves = { ArrowRight: Math.min(at + 1, last), ArrowLeft: Math.max(at - 1, 0), Home: 0, End: last, Escape: -1 };
-    if (!(event.key in moves)) return;
+    if (!(event.key in moves) || (event.key === "Escape" && at < 0)) return;
     event.preventDefault();
     const span = spans[moves[event.key]];
     span?.scrollIntoView({ block: "nearest" });
@@ -87,12 +87,24 @@ export function choose(span) {
   if (!chosen) return;
   chosen.classList.add("chosen");
   card.replaceChildren(...tokensOf.get(chosen).map(alternativesOf));
+  placeCard();
+}
+
+/** Beside its token, unless that has left the transcript's view. */
+function placeCard() {
+  if (!chosen) return;
+  const card = byId("alternatives");
   const { left, top, bottom } = chosen.getBoundingClientRect();
+  const view = byId("transcript").getBoundingClientRect();
+  if (bottom <= view.top || top >= view.bottom) return choose(null);
   const { clientWidth, clientHeight } = document.documentElement;
   const fitsBelow = bottom + GAP_PX + card.offsetHeight < clientHeight;
   card.style.left = `${Math.min(left, clientWidth - card.offsetWidth - GAP_PX)}px`;
   card.style.top = `${fitsBelow ? bottom + GAP_PX : Math.max(0, top - GAP_PX - card.offsetHeight)}px`;
 }
+
+addEventListener("scroll", placeCard, { capture: true });
+for (const change of ["change", "hashchange"]) addEventListener(change, () => choose(null));
 
 function alternativesOf(token) {
   const others = token.alternatives.filter((each) => String(each.bytes) !== String(token.bytes));
@@ -103,7 +115,7 @@ function alternativesOf(token) {
       "li",
       { class: each === token ? "chosen" : "", "--share": `${100 * share}%` },
       html("code", {}, spelled(each.bytes)),
-      html("span", {}, share < 0.001 ? "<0.1%" : percent(share)),
+      html("span", {}, percent(share)),
     );
   };
   return html("ol", {}, ranked.map(row));
