@@ -1,7 +1,7 @@
 """Every call that Ray does not promise to keep. Check each before allowing a newer Ray."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
@@ -47,6 +47,15 @@ def starting_lightly(meanwhile: Callable[[], object]) -> Iterator[None]:
         patch.object(ray._private.utils, "get_dashboard_dependency_error"),  # a minimal agent
     ):
         yield
+
+
+def passing_on_errors(report: Callable[[str], None]) -> AbstractContextManager[object]:
+    """Once connected: gives `report` the cluster's errors, which Ray would print in its own way."""
+
+    def pass_on(data: dict[str, Any], **_: object) -> None:
+        report("\n".join(data["lines"]))
+
+    return patch.object(ray._private.worker, "print_to_stdstream", pass_on)
 
 
 def head_node_id() -> str:

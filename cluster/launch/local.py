@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -105,7 +106,7 @@ def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalP
     """
     import ray
 
-    from lockstep.cluster.ray_internals import IsolatedJob, starting_lightly
+    from lockstep.cluster.ray_internals import IsolatedJob, passing_on_errors, starting_lightly
     from lockstep.cluster.replica.placement import RANK_SLOT
 
     try:
@@ -125,7 +126,10 @@ def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalP
                 )
         except OSError as error:
             raise StartupError(f"Ray could not start: {error}") from error
-        with (vital := VitalProcesses()).watching():
+        with (
+            passing_on_errors(partial(logger.warning, "Ray says: %s")),
+            (vital := VitalProcesses()).watching(),
+        ):
             yield vital
     finally:
         with _holding_signals():
