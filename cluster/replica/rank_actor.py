@@ -113,7 +113,7 @@ class RankActor:
         gpu_index = pool_gpus(channel)
 
         # Only ranks load PyTorch, and only once they know which GPUs it should see.
-        from lockstep.engine.core.rank import start_rank
+        from lockstep.engine.core.start import start_rank
         from lockstep.engine.updates.worker import UpdateWorker
 
         started = start_rank(config, channel, ranks_on_this_node(config), gpu_index)

@@ -11,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import OPEN_PATHS
 from lockstep.deployments.protocols import admin
 from lockstep.deployments.protocols.anthropic.schema import CountBody, MessagesBody
@@ -117,7 +116,7 @@ _OPERATIONS = {
 }
 
 
-def openapi_routes(catalog: Catalog) -> list[Route]:
+def openapi_routes() -> list[Route]:
     async def openapi(request: Request) -> Response:
         return JSONResponse(_document(request.app.routes))
 

@@ -11,7 +11,6 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.http.access import caller_of
 from lockstep.deployments.http.bodies import json_response, read_body
@@ -163,7 +162,7 @@ _ROUTES: dict[str, tuple[type[EmbeddingsBody | RerankBody | ScoreBody], Task]] =
 }
 
 
-def pooling_routes(_: Catalog) -> list[Route]:
+def pooling_routes() -> list[Route]:
     async def pool(schema: type[BaseModel], task: Task, request: HttpRequest) -> Response:
         body = await read_body(request, schema)
         assert isinstance(body, EmbeddingsBody | RerankBody | ScoreBody)

@@ -7,7 +7,6 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.errors import Failure, naming_the_field
 from lockstep.deployments.frontend.keys import ForbiddenError
 from lockstep.deployments.frontend.replies import whole_replies
@@ -102,7 +101,7 @@ class YuanBody(_Closed):
         return {name: value for name, value in settings.items() if value is not None}
 
 
-def yuan_routes(catalog: Catalog) -> list[Route]:
+def yuan_routes() -> list[Route]:
     async def yuan(request: HttpRequest) -> Response:
         try:
             body = await read_body(request, YuanBody)

@@ -39,21 +39,20 @@ from lockstep.engine.logs import configure_logs, log_to_stderr
 
 logger = logging.getLogger(__name__)
 
-_ROUTES = (
-    openai_routes,
-    anthropic_routes,
-    pooling_routes,
-    triton_routes,
-    yuan_routes,
-    admin_routes,
-    status_routes,
-    openapi_routes,
-)
-
 
 def all_routes(catalog: Catalog, responses: ResponseStore) -> list[Route]:
-    of_models = [route for routes in _ROUTES for route in routes(catalog)]
-    return [*of_models, *responses_routes(responses), *console_routes()]
+    return [
+        *openai_routes(),
+        *anthropic_routes(),
+        *pooling_routes(),
+        *triton_routes(catalog),
+        *yuan_routes(),
+        *admin_routes(catalog),
+        *status_routes(catalog),
+        *openapi_routes(),
+        *responses_routes(responses),
+        *console_routes(),
+    ]
 
 
 def share_port(config: GatewayConfig) -> SharedPort:

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from lockstep.engine.config import EngineConfig
 from lockstep.engine.core.fingerprint import weight_version
 from lockstep.engine.core.loop import Deliver, Engine
-from lockstep.engine.core.rank import Rank, start_rank
+from lockstep.engine.core.rank import Rank
+from lockstep.engine.core.start import start_rank
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.distributed.channel import Endpoint, Rendezvous, join
 from lockstep.engine.errors import StartupError

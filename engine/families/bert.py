@@ -6,12 +6,11 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
-from lockstep.engine.families.blocks.feed_forward import MLPSpec
+from lockstep.engine.families.encoder_blocks import encoder_attention, encoder_mlp, layer_norm
 from lockstep.engine.families.family import Family, LayerCount
 from lockstep.engine.families.heads import LinearSpec, PoolingMode
-from lockstep.engine.families.keys import GELUS, Gelu
+from lockstep.engine.families.keys import Gelu
 from lockstep.engine.families.spec import LayerSpec, ModelSpec
 from lockstep.engine.families.stored import Stored, TensorLayout
 
@@ -68,38 +67,19 @@ class Bert(Family):
         )
 
     def _layer(self, layer: int) -> LayerSpec:
-        attention = AttentionSpec(
-            norm=self._norm_before(layer),
-            query=Stored(f"{_LAYER}.attention.self.query"),
-            key=Stored(f"{_LAYER}.attention.self.key"),
-            value=Stored(f"{_LAYER}.attention.self.value"),
-            output=Stored(f"{_LAYER}.attention.output.dense"),
-            query_heads=self.num_attention_heads,
-            key_value_heads=self.num_attention_heads,
-            head_size=self.hidden_size // self.num_attention_heads,
-            rope=None,
-            has_qkv_bias=True,
-            has_output_bias=True,
-            is_bidirectional=True,
-            overwrites_first_cache=layer > 0,
-        )
-        mlp = MLPSpec(
-            norm=self._norm(f"{_LAYER}.attention.output"),
-            gate=None,
-            up=Stored(f"{_LAYER}.intermediate.dense"),
-            down=Stored(f"{_LAYER}.output.dense"),
-            size=self.intermediate_size,
-            activation=GELUS[self.hidden_act],
-            has_bias=True,
-        )
-        return LayerSpec((attention, mlp))
+        qkv = [Stored(f"{_LAYER}.attention.self.{name}") for name in ("query", "key", "value")]
+        output, shape = f"{_LAYER}.attention.output", (self.num_attention_heads, self.hidden_size)
+        attention = encoder_attention(self._norm_before(layer), qkv, f"{output}.dense", *shape)
+        up, down = f"{_LAYER}.intermediate.dense", f"{_LAYER}.output.dense"
+        mlp = encoder_mlp(self._norm(output), up, down, self.intermediate_size, self.hidden_act)
+        return LayerSpec((replace(attention, overwrites_first_cache=layer > 0), mlp))
 
     def _norm_before(self, layer: int) -> NormSpec:
         """The checkpoint counts it as the end of what comes before."""
         return self._norm(f"encoder.layer.{layer - 1}.output" if layer else "embeddings")
 
     def _norm(self, module: str) -> NormSpec:
-        return NormSpec(Stored(f"{module}.LayerNorm"), self.layer_norm_eps, has_bias=True)
+        return layer_norm(f"{module}.LayerNorm", self.layer_norm_eps)
 
 
 class Roberta(Bert):

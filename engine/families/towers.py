@@ -7,12 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt
 
-from lockstep.engine.families.blocks.attention import AttentionSpec
 from lockstep.engine.families.blocks.block import NormSpec
-from lockstep.engine.families.blocks.feed_forward import MLPSpec
+from lockstep.engine.families.encoder_blocks import encoder_attention, encoder_mlp, layer_norm
 from lockstep.engine.families.family import LayerCount
 from lockstep.engine.families.heads import LinearSpec
-from lockstep.engine.families.keys import GELUS, Gelu
+from lockstep.engine.families.keys import Gelu
 from lockstep.engine.families.rope import AxialRope
 from lockstep.engine.families.spec import LayerSpec, ModelSpec, ProjectorSpec, VisionSpec
 from lockstep.engine.families.stored import Stored, TensorLayout, stacked
@@ -35,43 +34,6 @@ class Tower(BaseModel):
     def spec(self, text: ModelSpec, preprocessing: dict[str, Any]) -> VisionSpec: ...
 
 
-def _layer_norm(name: str, epsilon: float) -> NormSpec:
-    return NormSpec(Stored(name), epsilon, has_bias=True)
-
-
-def _attention(
-    norm: NormSpec, qkv: list[Stored], output: str, heads: int, width: int
-) -> AttentionSpec:
-    query, key, value = qkv
-    return AttentionSpec(
-        norm=norm,
-        query=query,
-        key=key,
-        value=value,
-        output=Stored(output),
-        query_heads=heads,
-        key_value_heads=heads,
-        head_size=width // heads,
-        rope=None,
-        has_qkv_bias=True,
-        has_output_bias=True,
-        is_bidirectional=True,
-    )
-
-
-def _mlp(norm: NormSpec, prefix: str, size: int, activation: Gelu) -> MLPSpec:
-    up, down = Stored(f"{prefix}fc1"), Stored(f"{prefix}fc2")
-    return MLPSpec(
-        norm=norm,
-        gate=None,
-        up=up,
-        down=down,
-        size=size,
-        activation=GELUS[activation],
-        has_bias=True,
-    )
-
-
 class _Siglip(BaseModel):
     hidden_size: PositiveInt = 768
     intermediate_size: PositiveInt = 3072
@@ -90,11 +52,13 @@ class _Siglip(BaseModel):
 
     def spec(self) -> ModelSpec:
         name = "encoder.layers.{layer}"
-        first, second = (_layer_norm(f"{name}.layer_norm{n}", self.layer_norm_eps) for n in "12")
+        first, second = (layer_norm(f"{name}.layer_norm{n}", self.layer_norm_eps) for n in "12")
         qkv = [Stored(f"{name}.self_attn.{letter}_proj") for letter in "qkv"]
         shape = self.num_attention_heads, self.hidden_size
-        attention = _attention(first, qkv, f"{name}.self_attn.out_proj", *shape)
-        mlp = _mlp(second, f"{name}.mlp.", self.intermediate_size, self.hidden_act)
+        attention = encoder_attention(first, qkv, f"{name}.self_attn.out_proj", *shape)
+        mlp = encoder_mlp(
+            second, f"{name}.mlp.fc1", f"{name}.mlp.fc2", self.intermediate_size, self.hidden_act
+        )
         return ModelSpec(
             vocabulary_size=0,
             hidden_size=self.hidden_size,
@@ -103,7 +67,7 @@ class _Siglip(BaseModel):
             position_embedding=Stored("embeddings.position_embedding"),
             positions=self.side**2,
             layers=(LayerSpec((attention, mlp)),) * self.num_hidden_layers,
-            final_norm=_layer_norm("post_layernorm", self.layer_norm_eps),
+            final_norm=layer_norm("post_layernorm", self.layer_norm_eps),
             output_head=None,
             layout=_LAYOUT,
         )
@@ -216,11 +180,19 @@ class Qwen3VLTower(Tower):
 
     def _tower(self, most_patches: int) -> ModelSpec:
         vit, name = self.vision_config, "blocks.{layer}"
-        first, second = (_layer_norm(f"{name}.norm{number}", 1e-6) for number in "12")
+        first, second = (layer_norm(f"{name}.norm{number}", 1e-6) for number in "12")
         qkv = stacked(f"{name}.attn.qkv", *[vit.hidden_size] * 3)
-        attention = _attention(first, qkv, f"{name}.attn.proj", vit.num_heads, vit.hidden_size)
+        attention = encoder_attention(
+            first, qkv, f"{name}.attn.proj", vit.num_heads, vit.hidden_size
+        )
         rope = AxialRope(rope_theta=(vit.rope_parameters or _AxialRopeKeys()).rope_theta)
-        mlp = _mlp(second, f"{name}.mlp.linear_", vit.intermediate_size, vit.hidden_act)
+        mlp = encoder_mlp(
+            second,
+            f"{name}.mlp.linear_fc1",
+            f"{name}.mlp.linear_fc2",
+            vit.intermediate_size,
+            vit.hidden_act,
+        )
         return ModelSpec(
             vocabulary_size=0,
             hidden_size=vit.hidden_size,
@@ -229,7 +201,7 @@ class Qwen3VLTower(Tower):
             position_embedding=Stored("pos_embed"),
             positions=vit.num_position_embeddings,
             layers=(LayerSpec((replace(attention, rope=rope), mlp)),) * vit.depth,
-            final_norm=_layer_norm("merger.norm", 1e-6),
+            final_norm=layer_norm("merger.norm", 1e-6),
             output_head=None,
             layout=_LAYOUT,
         )
@@ -238,7 +210,7 @@ class Qwen3VLTower(Tower):
         size = self.vision_config.hidden_size * self.vision_config.spatial_merge_size**2
         return ProjectorSpec(
             layer=layer,
-            merged_norm=_layer_norm(f"{name}.norm", 1e-6),
+            merged_norm=layer_norm(f"{name}.norm", 1e-6),
             linears=(
                 LinearSpec(Stored(f"{name}.linear_fc1"), size, size, "gelu"),
                 LinearSpec(Stored(f"{name}.linear_fc2"), size, text.hidden_size),

@@ -14,6 +14,7 @@ from lockstep.cli.main import command_line, main
 from lockstep.cli.settings.server import read_settings
 from lockstep.deployments import application
 from lockstep.deployments.config import ModelConfig, ServerConfig
+from support.charts import REQUIRED, Rendering
 
 STORED = Path(__file__).with_name("version-1")
 MEANT = [
@@ -88,3 +89,27 @@ def test_flags_alone_take_the_publisher_s_sampling_settings(build, capsys):
     gateways, model = yaml.safe_load(capsys.readouterr().out)["applications"]
     server = ServerConfig.model_validate(gateways["deployments"][0]["user_config"])
     assert server.models[0].generation_config == build(model).generation_config == "auto"
+
+
+@pytest.mark.parametrize("values", sorted((STORED / "chart").iterdir()), ids=lambda path: path.name)
+def test_old_chart_values_keep_their_meaning(values):
+    """`values.yaml` is all of that version's, as `helm get values --all` would have stored them."""
+    old = yaml.safe_load(values.read_text())
+    rendering = Rendering(**old | REQUIRED)
+    (model,) = rendering.serve_config["applications"][1:]
+    config = ModelConfig.from_stored(model["args"])
+    assert config.generation_config == "none"
+    assert config.tensor_parallel_size == old["settings"]["tensor_parallel_size"]
+    assert rendering.groups["workers"]["rayStartParams"]["num-gpus"] == str(
+        old["workers"]["gpusPerPod"]
+    )
+    assert rendering.containers["workers"]["resources"]["requests"] == {
+        name: str(amount) for name, amount in old["workers"]["resources"]["requests"].items()
+    }
+
+
+def test_an_old_file_of_machines_still_makes_a_cluster(capsys):
+    flags = ["--cluster", str(STORED / "machines.yaml"), "--package", "git+https://example/a"]
+    main(["launch-config", "--config", str(STORED / "config.yaml"), *flags])
+    new = yaml.safe_load(capsys.readouterr().out)["available_node_types"]
+    assert (list(new), new["one-gpu"]["max_workers"]) == (["head", "one-gpu"], 6)

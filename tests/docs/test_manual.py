@@ -51,7 +51,7 @@ def output_of(*command):
     return result.stdout
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
@@ -105,5 +105,6 @@ def test_the_public_surface_is_listed_in_full(capsys):
     listed = re.findall(r"`([^`]+)`", (ROOT / "docs" / "public-surface.md").read_text())
     families = tuple(name.removesuffix("...") for name in listed if name.endswith("/..."))
     assert "serve" in commands
+    assert all(f"`{name}`" in (ROOT / "docs" / "commands.md").read_text() for name in commands)
     for name in *commands, *routes, *lockstep.__all__:
         assert name in listed or name.startswith(families), name

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from lockstep.engine.checkpoint.locate import locate
 from lockstep.engine.config import EngineConfig
-from lockstep.engine.core.rank import start_rank
+from lockstep.engine.core.start import start_rank
 from lockstep.engine.distributed.channel import Channel
 from lockstep.engine.distributed.shard import Shard
 from lockstep.engine.errors import StartupError

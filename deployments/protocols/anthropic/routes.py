@@ -6,7 +6,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.frontend.errors import naming_the_field
 from lockstep.deployments.frontend.turn import Turn
 from lockstep.deployments.http.access import caller_of
@@ -17,7 +16,7 @@ from lockstep.deployments.protocols.anthropic.schema import CountBody, MessagesB
 _SPELLINGS = {"grammar": "output_config.format", "stop": "stop_sequences", "parameters": "tools"}
 
 
-def anthropic_routes(catalog: Catalog) -> list[Route]:
+def anthropic_routes() -> list[Route]:
     async def messages(request: Request) -> Response:
         body = await read_body(request, MessagesBody, may_hold_images=True)
         model = await caller_of(request).model(body.model)

@@ -8,7 +8,6 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from lockstep.deployments.frontend.catalog import Catalog
 from lockstep.deployments.http.access import caller_of
 from lockstep.deployments.http.bodies import json_response, read_body
 from lockstep.deployments.protocols.openai.chat import Chat
@@ -19,7 +18,7 @@ from lockstep.deployments.protocols.openai.verify import VerifyBody
 from lockstep.deployments.routing.router import Router
 
 
-def openai_routes(_: Catalog) -> list[Route]:
+def openai_routes() -> list[Route]:
     async def completions(request: Request) -> Response:
         body = await read_body(request, CompletionBody)
         call = await Completion.prepare(await caller_of(request).model(body.model), body)
