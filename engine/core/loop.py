@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from lockstep.engine.core.admission import Admission, Continuation, failed
 from lockstep.engine.core.intake import Intake
-from lockstep.engine.errors import GenerationError, LockstepError, RequestError, UnavailableError
+from lockstep.engine.errors import UnavailableError
 from lockstep.engine.request import Output, Request
 from lockstep.engine.runtime_state import PauseMode
 from lockstep.engine.scheduling.scheduler import Scheduler
@@ -49,14 +50,8 @@ class _Cancel:
 
 
 @dataclass(frozen=True)
-class _Compiled:
-    request_id: str
-    compilation: Future[Any]
-
-
-@dataclass(frozen=True)
-class _Fetched:
-    request_id: str
+class _Resume:
+    go_on: Continuation
 
 
 @dataclass(frozen=True)
@@ -92,20 +87,17 @@ class Engine:
         self._images = images
         self._searches = BeamSearches(scheduler, executor.sampler.tokenizer)
         self._step_timeout_s = scheduler.config.step_timeout
-        self._inbox: SimpleQueue[_Submit | _Cancel | _Compiled | _Fetched | _Call | None] = (
-            SimpleQueue()
-        )
+        self._inbox: SimpleQueue[_Submit | _Cancel | _Resume | _Call | None] = SimpleQueue()
         self._device = ThreadPoolExecutor(1, "lockstep-step", executor.runner.device.activate)
         self._thread = threading.Thread(target=self._serve, name="lockstep-engine", daemon=True)
-        self._compilers = ThreadPoolExecutor(2, "lockstep-grammar")
-        self._compiling: dict[str, Request] = {}
         self._intake = Intake(weight_version)
+        self.admission = Admission(
+            self._intake, scheduler, self._searches, executor, images, self._resume
+        )
         self._calls: list[_Call] = []
         self._stages = scheduler.config.pipeline_parallel_size
         self._in_flight: deque[_Launched] = deque()
         self._listeners: list[Deliver] = []
-        self.fetch_prefix: Callable[[Request], Future[None] | None] = lambda request: None
-        """Begins to bring a prompt's blocks from a prefill replica, if that is worth it."""
         self._closing = False
 
     def start(self, deliver: Deliver, on_scheduled: OnScheduled | None = None) -> None:
@@ -130,7 +122,7 @@ class Engine:
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
-        self._compilers.shutdown(cancel_futures=True)
+        self.admission.compilers.shutdown(cancel_futures=True)
         self._device.shutdown(wait=not isinstance(self.failure, TimeoutError))
 
     def call(self, work: Callable[[], Result]) -> Result:
@@ -163,7 +155,7 @@ class Engine:
         queued = [each.request for each in sequences if each]
         return [
             *queued,
-            *self._compiling.values(),
+            *self.admission.compiling.values(),
             *self._intake.fetching.values(),
             *(self._images.requests if self._images else ()),
         ]
@@ -175,7 +167,9 @@ class Engine:
         if mode == "abort":
             self._abort()
         if mode != self._intake.pause:
-            self._report(list(filter(None, map(self._receive, self._intake.set_pause(mode)))))
+            self._report(
+                list(filter(None, map(self.admission.receive, self._intake.set_pause(mode))))
+            )
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.cache.reset()
@@ -203,7 +197,7 @@ class Engine:
             if each.params.prompt_logprobs is None or each.id in scored
         ]
         for output in aborted:
-            self._remove(output.request_id)
+            self.admission.remove(output.request_id)
         self._report(aborted)
 
     def _serve(self) -> None:
@@ -226,7 +220,7 @@ class Engine:
 
     def _turn_away(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
-            self._remove(request_id)
+            self.admission.remove(request_id)
             cause = f"the engine stopped: {self.failure or 'it was closed'}"
             self._deliver([Output(request_id, error=UnavailableError(cause))])
 
@@ -272,10 +266,10 @@ class Engine:
         if not wait_for([turn := self._device.submit(encoder.advance)], self._step_timeout_s).done:
             raise TimeoutError(f"the vision tower did not answer in {self._step_timeout_s:g} s")
         try:
-            answers = list(filter(None, map(self._add, turn.result())))
+            answers = list(filter(None, map(self.admission.queue, turn.result())))
         except Exception as error:
             encoder.remove(request_id)
-            answers = [_failed(request_id, error, "its images could not be encoded")]
+            answers = [failed(request_id, error, "its images could not be encoded")]
         self._report(answers)
 
     def _launch(self, step: Step) -> _Launched:
@@ -330,71 +324,19 @@ class Engine:
             wait = False
             match self._inbox.get():
                 case _Submit(requests):
-                    self._send(list(filter(None, map(self._receive, requests))))
-                case _Compiled(request_id, compilation):
-                    request = self._compiling.pop(request_id, None)
-                    if request and (answer := self._add(request, compilation)):
-                        self._send([answer])
-                case _Fetched(request_id):
-                    request = self._intake.fetching.pop(request_id, None)
-                    if request and (answer := self._prepare(request)):
-                        self._send([answer])
+                    self._send(list(filter(None, map(self.admission.receive, requests))))
+                case _Resume(go_on):
+                    self._send(list(filter(None, [go_on()])))
                 case _Cancel(request_ids):
                     for request_id in request_ids:
-                        self._remove(request_id)
+                        self.admission.remove(request_id)
                 case _Call() as call:
                     self._calls.append(call)
                 case None:
                     self._closing = True
 
-    def _receive(self, request: Request) -> Output | None:
-        try:
-            if not self._intake.admits(request):
-                return None
-        except UnavailableError as error:
-            return Output(request.id, error=error)
-        return None if request.prefill and self._fetches(request) else self._prepare(request)
-
-    def _prepare(self, request: Request) -> Output | None:
-        """A grammar or a list of bad words is compiled off this loop, before the request queues."""
-        if not request.params.reads_reply:
-            return self._add(request)
-        self._compiling[request.id] = request
-        compilation = self._compilers.submit(self.executor.sampler.prepare, request.params)
-        compilation.add_done_callback(lambda done: self._inbox.put(_Compiled(request.id, done)))
-        return None
-
-    def _fetches(self, request: Request) -> bool:
-        self._intake.fetching[request.id] = request
-        if fetch := self.fetch_prefix(request):
-            fetch.add_done_callback(lambda _: self._inbox.put(_Fetched(request.id)))
-        else:
-            del self._intake.fetching[request.id]
-        return fetch is not None
-
-    def _add(self, request: Request, compilation: Future[Any] | None = None) -> Output | None:
-        try:
-            if compilation:
-                compilation.result()
-            if request.adapter and request.adapter not in self.executor.runner.adapters.known:
-                raise RequestError("this adapter is not loaded", "model")
-            if request.images and not request.image_features and self._images is not None:
-                self.limits.check(request)
-                if not (encoded := self._images.with_features(request)):
-                    return None
-                request = encoded
-            taker = self._searches if request.params.beam_width > 1 else self.scheduler
-            return taker.add(request)
-        except Exception as error:
-            return _failed(request.id, error, "the request is malformed")
-
-    def _remove(self, request_id: str) -> None:
-        self._compiling.pop(request_id, None)
-        self._intake.remove(request_id)
-        if self._images:
-            self._images.remove(request_id)
-        self._searches.remove(request_id)
-        self.scheduler.remove(request_id)
+    def _resume(self, go_on: Continuation) -> None:
+        self._inbox.put(_Resume(go_on))
 
     def _finish(self, launched: _Launched) -> list[Output]:
         if not wait_for([launched.flight], self._step_timeout_s).done:
@@ -409,10 +351,3 @@ class Engine:
             elif self.scheduler.settle(chunk, output) and not output.is_empty:
                 outputs.append(output)
         return outputs
-
-
-def _failed(request_id: str, error: Exception, summary: str) -> Output:
-    if not isinstance(error, LockstepError):
-        logger.error("Request %s could not be queued", request_id, exc_info=error)
-        error = GenerationError(f"{summary}: {error}")
-    return Output(request_id, error=error)

@@ -44,7 +44,7 @@ class Fetcher:
         self._threads = ThreadPoolExecutor(_MOST_AT_ONCE, "lockstep-kv-fetch")
         self._receiving, self._counting = threading.Lock(), threading.Lock()
         self._fetches: dict[Name, _Fetch] = {}  # by a prompt's last block, as choices share one
-        engine.fetch_prefix = self._begin
+        engine.admission.fetch_prefix = self._begin
 
     def _begin(self, request: Request) -> Future[None] | None:
         """On the engine's thread."""

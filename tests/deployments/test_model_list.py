@@ -16,7 +16,7 @@ def test_the_context_is_still_known_after_a_live_change(tiny_model):
         cluster = Cluster(clock, tiny_model)
         gateway, _ = await cluster.add_gateway(), cluster.add_group()
         await until(lambda: gateway.router.is_ready)
-        routes = Starlette(routes=openai_routes(gateway.catalog))
+        routes = Starlette(routes=openai_routes())
         transport = httpx.ASGITransport(Access(routes, gateway.catalog))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             before = (await client.get("/v1/models/m")).json()

@@ -94,7 +94,7 @@ def test_a_group_that_forms_after_another_rank_has_failed_is_left_too(
 def test_even_a_wait_that_nothing_can_end(tiny_model, forked_followers, monkeypatch):
     never = threading.Event()
     forked_followers.target = partial(follow, {1: "joining"})
-    monkeypatch.setattr("lockstep.engine.core.rank.form_group", lambda *_: never.wait())
+    monkeypatch.setattr("lockstep.engine.core.start.form_group", lambda *_: never.wait())
     monkeypatch.setattr("lockstep.engine.distributed.startup._UNWINDING_S", 0.1)
     with as_gpu(), pytest.raises(StartupError, match="out of memory on rank 1"):
         start(tiny_model, tensor_parallel_size=2)

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from lockstep.engine.client import local
-from lockstep.engine.core import rank, weights
+from lockstep.engine.core import start, weights
 from lockstep.engine.devices.device import Device, Gpu
 from lockstep.engine.worker.model_runner import ModelRunner
 from lockstep.kernels.cpu.kernels import CpuKernels
@@ -31,7 +31,7 @@ def allocate_no_real_cache(runner, blocks, dtype):
 
 
 FAULTS = {
-    "joining": (rank, "form_group", run_out_of_memory),
+    "joining": (start, "form_group", run_out_of_memory),
     "warming up": (ModelRunner, "run", run_out_of_memory),
     "allocating the cache": (ModelRunner, "allocate_cache", allocate_no_real_cache),
     "dying": (ModelRunner, "run", lambda *_: os.kill(os.getpid(), signal.SIGKILL)),
@@ -41,7 +41,7 @@ FAULTS = {
 @contextmanager
 def as_gpu(fault=None):
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(rank, "open_device", lambda *_: CpuAsGpu()))
+        stack.enter_context(mock.patch.object(start, "open_device", lambda *_: CpuAsGpu()))
         stack.enter_context(mock.patch.object(weights, "choose_kernels", lambda *_: CpuKernels(1)))
         if fault:
             stack.enter_context(mock.patch.object(*FAULTS[fault]))

@@ -124,12 +124,12 @@ class SteppedEngine(Engine):
         super().__init__(self.scheduler, model, proposers=[])
         self.started = set()  # the requests that have left the queue, and not ended
         self.is_blocked = False  # as by a follower that is frozen
-        self._device, self._compilers = Pool(), Pool()
+        self._device, self.admission.compilers = Pool(), Pool()
         self._has_work = asyncio.Event()
 
     @property
     def is_idle(self):
-        has_requests = self.scheduler.running or self.scheduler.waiting or self._compiling
+        has_requests = self.scheduler.running or self.scheduler.waiting or self.admission.compiling
         return self._inbox.empty() and not (has_requests or self._in_flight)
 
     def start(self, deliver, on_scheduled=None):
@@ -162,13 +162,13 @@ class SteppedEngine(Engine):
                 await asyncio.sleep(0.1)
             await asyncio.sleep(1e-6)  # a thaw wakes it with the announcement still to be made
             self._device.run()
-            self._compilers.run()
+            self.admission.compilers.run()
 
     def run_to_the_end(self):
         while not self.is_idle:
             self._step()
             self._device.run()
-            self._compilers.run()
+            self.admission.compilers.run()
 
     def _accept(self, wait):
         super()._accept(wait=False)
