@@ -126,6 +126,13 @@ class SteppedEngine(Engine):
         self.is_blocked = False  # as by a follower that is frozen
         self._device, self.admission.compilers = Pool(), Pool()
         self._has_work = asyncio.Event()
+        remove = self.admission.remove
+
+        def note_removal(request_id):
+            self.started.discard(request_id)
+            remove(request_id)
+
+        self.admission.remove = note_removal
 
     @property
     def is_idle(self):
@@ -172,7 +179,3 @@ class SteppedEngine(Engine):
 
     def _accept(self, wait):
         super()._accept(wait=False)
-
-    def _remove(self, request_id):
-        self.started.discard(request_id)
-        super()._remove(request_id)
