@@ -27,8 +27,8 @@ inline Input round_inputs(ThreadPool& pool, Input in, Inputs form) {
 
 template <class Reader>
 void multiply(ThreadPool& pool, Input in, const Panels& panels, Epilogue epilogue, Output out) {
-#ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // as every Zen with AVX-512 does
-  if (__builtin_cpu_is("amd")) return streamed_matmul<Reader, Core::zen>(pool, in, panels, epilogue, out);
+#ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // only then can it be Zen
+  if (this_core() == Core::zen) return streamed_matmul<Reader, Core::zen>(pool, in, panels, epilogue, out);
 #endif
   if (in.count <= kStreamedRows) return streamed_matmul<Reader, Core::other>(pool, in, panels, epilogue, out);
   if constexpr (kStrips > 1) {

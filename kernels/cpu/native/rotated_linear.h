@@ -30,7 +30,7 @@ class RotatedMatmul {
   static constexpr int kVectors = std::max(2, kLineBytes / (4 * kLanes)), kTileRows = kAccumulators / kVectors;
   static constexpr int64_t kBandBytes = 192 << 10;  // of inputs; they stay in L2 while the weights pass
   static constexpr int kLineWords = kPanelColumns;
-  static constexpr int kCodesAhead = 1024, kScalesAhead = 384;  // bytes
+  static constexpr int kCodesAhead = 1024, kCodesAheadOnZen = 4096, kScalesAhead = 384;  // bytes
 
   enum class Level { two = 2, one = 3 };  // of the cache that is fetched into
 
@@ -53,7 +53,7 @@ class RotatedMatmul {
       for (int64_t row = 0; row < height; ++row) round_inputs(in[first + row], inputs_ + first * panels_.groups + row, height);
     });
     if (tiles_.count == 1) {
-      return for_each_bundle(pool, 1, panels_.count, bundle_for(in.count), [&](int64_t, Bundle bundle) {
+      return for_each_bundle(pool, 1, panels_.count, members_for(this_core(), in.count), [&](int64_t, Bundle bundle) {
         multiply_lone_tile<Codes>(bundle, epilogue, out);
       });
     }
@@ -89,7 +89,7 @@ class RotatedMatmul {
     return {static_cast<const uint32_t*>(one.codes), one.scales, static_cast<const char*>(one.codes) + kCodesAhead, kLineBytes};
   }
 
-  // Few rows are bound by memory, so they read several panels at once, and each just ahead of itself.
+  // Few rows are bound by memory, so most cores read several panels at once, and each just ahead of itself.
   template <class Codes>
   void multiply_lone_tile(Bundle bundle, Epilogue epilogue, Output out) const {
     with_count<kTileRows>(out.count, [&](auto rows) {
@@ -97,6 +97,7 @@ class RotatedMatmul {
       Stream streams[kMembers];
       int members = 0;
       for (; members < kMembers && bundle.has(members); ++members) streams[members] = stream_of(bundle.panel(members));
+      if (this_core() == Core::zen) streams[0].ahead += kCodesAheadOnZen - kCodesAhead;  // its only stream
       alignas(64) float totals[kMembers * rows()][kPanelColumns];
       multiply<Codes, rows(), Level::one>(inputs_, streams, members, totals);
       for (int member = 0; member < members; ++member) finish(totals[member * rows()], kPanelColumns, epilogue, bundle.panel(member), out);

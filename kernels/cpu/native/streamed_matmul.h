@@ -4,12 +4,6 @@
 constexpr int kStreamedRows = std::max(1, (kAccumulators - 4) * kLanes / kPanelColumns);  // in a tile
 constexpr int kMostBandTiles = 13;  // their inputs stay in L2 while the weights pass
 
-// Which way is fastest depends on the core. Zen, with AVX-512, draws most from memory through one
-// stream, broadcasts best within a multiplication, and widens weights in pipes that do not multiply.
-enum class Core { other, zen };
-
-constexpr int members_for(Core core, int64_t rows) { return core == Core::zen ? 1 : bundle_for(rows); }
-
 template <Core kCore, class Register>
 LOCKSTEP_INLINE Floats add_streamed(const float& input, Register weights, Floats sums) {
   if constexpr (kCore == Core::zen) {

@@ -6,6 +6,19 @@ constexpr int bundle_for(int64_t rows) {
   return std::clamp<int64_t>((kAccumulators - 1) / (rows * kPanelColumns / kLanes), 1, 6);
 }
 
+// Which way is fastest depends on the core. Zen, with AVX-512, draws most from memory through one
+// stream, broadcasts best within a multiplication, and widens weights in pipes that do not multiply.
+enum class Core { other, zen };
+
+constexpr int members_for(Core core, int64_t rows) { return core == Core::zen ? 1 : bundle_for(rows); }
+
+inline Core this_core() {
+#ifdef LOCKSTEP_MULTIPLIES_BFLOAT16  // as every Zen with AVX-512 does
+  if (__builtin_cpu_is("amd")) return Core::zen;
+#endif
+  return Core::other;
+}
+
 // Cuts rows into parts of nearly equal height: 16 rows run as 8 and 8, not 12 and 4.
 class RowParts {
  public:
