@@ -3,10 +3,10 @@ groups:
   - name: lockstep
     rules:
       - alert: LockstepDown
-        expr: up{job=~".*lockstep.*"} == 0
+        expr: up{job=~".*lockstep.*"} == 0 or absent(up{job=~".*lockstep.*"})
         for: 2m
         labels: {severity: critical}
-        annotations: {summary: "No gateway answers at {{ $labels.instance }}"}
+        annotations: {summary: "Prometheus reaches no gateway"}
 
       - alert: LockstepModelUnavailable
         expr: lockstep:model_healthy == 0
@@ -27,7 +27,7 @@ groups:
         annotations: {summary: "{{ $labels.model_name }} gives up on requests: {{ $labels.reason }}"}
 
       - alert: LockstepRepeatedFailovers
-        expr: changes(lockstep:failovers_total[30m]) >= 3
+        expr: lockstep:recent_group_losses >= 3
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.model_name }} keeps losing replicas"}
 

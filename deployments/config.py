@@ -19,7 +19,7 @@ MAX_REPLICAS = 1024
 PREFILL_SETTINGS = ("prefill_replicas", "prefill_max_replicas", "prefill_tp", "prefill_threshold")
 _PROMPTS_FOR_EACH_PREFILL_REPLICA = 4
 _DELAYS = ("scale_up_delay", "scale_down_delay")  # which both pools follow
-_AUTOSCALING = ("min_replicas", "target_requests", *_DELAYS)
+AUTOSCALING = ("min_replicas", "target_requests", *_DELAYS)
 VERSION = 2  # of stored settings. Those that give none are of version 1
 
 # Stored settings leave out what is at its default, so each version keeps the defaults that it had.
@@ -249,7 +249,7 @@ class ModelConfig(_Section, EngineConfig):
             return None
         settings = {name: getattr(self, name) for name in type(self).model_fields}
         settings["tensor_parallel_size"] = self.prefill_tp or self.tensor_parallel_size
-        for name in (*PREFILL_SETTINGS, *_AUTOSCALING, "replicas", "max_replicas"):
+        for name in (*PREFILL_SETTINGS, *AUTOSCALING, "replicas", "max_replicas"):
             del settings[name]
         if most := self.prefill_max_replicas:
             settings |= {name: getattr(self, name) for name in _DELAYS}
@@ -284,7 +284,7 @@ class ModelConfig(_Section, EngineConfig):
     def _check_replicas(self) -> Self:
         if self.replicas and self.max_replicas:
             raise ValueError("give either replicas or max_replicas, not both")
-        for name in _AUTOSCALING:
+        for name in AUTOSCALING:
             if name in _DELAYS and self.prefill_max_replicas:
                 continue
             if (

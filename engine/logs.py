@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Literal
 
@@ -37,6 +39,27 @@ def configure_logs(level: LogLevel, format: LogFormat) -> None:
         handler.setFormatter(_JsonFormatter() if format == "json" else _TextFormatter())
     if problem:
         logger.warning("$%s cannot be written: %s", FILE_VARIABLE, problem)
+
+
+@contextmanager
+def deferring_logs() -> Iterator[None]:
+    """Holds lines back until the end of the block, which may yet learn how to write them."""
+    logger, held = logging.getLogger("lockstep"), list[logging.LogRecord]()
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    for handler in logger.handlers:
+        handler.addFilter(hold)
+    try:
+        yield
+    finally:
+        for handler in logger.handlers:
+            handler.removeFilter(hold)
+        for record in dict.fromkeys(held):
+            if logger.isEnabledFor(record.levelno):
+                logger.handle(record)
 
 
 def log_event(logger: logging.Logger, message: str, **fields: Any) -> None:

@@ -166,18 +166,10 @@ properties:
 
 # Values that would have no effect are refused. The script turns these into `if` and `then`.
 rules:
-  - when: {workers.gpusPerPod: {const: 0}, workerPools: {maxProperties: 0}}
-    then:
-      nccl.interface: {const: ""}
-      nccl.rdma.resource: {const: ""}
-      nccl.rdma.adapters: {const: ""}
-      nccl.rdma.gidIndex: {const: null}
   - when: {workers.gpusPerPod: {minimum: 1}}
     then: {workers.cpuRanksPerPod: {const: 1}}
   - when: {gateways.grpc: {const: true}}
     then: {service.port: {not: {const: 8001}}}
-  - when: {service.type: {not: {const: LoadBalancer}}}
-    then: {service.loadBalancerSourceRanges: {maxItems: 0}}
   - when: {redis.address: {const: ""}}
     then: {redis.username: {const: ""}, redis.password.secret: {const: ""}}
   - when: {ingress.host: {const: ""}}

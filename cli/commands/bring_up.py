@@ -9,11 +9,10 @@ from typing import Any
 
 from lockstep.cli.client.endpoint import Endpoint, require_success
 from lockstep.cli.commands.deploying import deploy
-from lockstep.cli.settings.server import add_settings, read_settings
+from lockstep.cli.settings.server import add_settings, adopt_settings
 from lockstep.deployments.config import ModelConfig
 from lockstep.deployments.frontend.keys import digests_of
 from lockstep.engine.errors import LockstepError, StartupError
-from lockstep.engine.logs import configure_logs
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_settings(options)
-    configure_logs(config.log_level, config.log_format)
+    config = adopt_settings(options)
     key = secrets.token_hex(32)  # the operator's are here only as digests; this one is then lost
     if config.api_key_sha256 or config.api_keys_file:
         digests = config.api_key_sha256 + digests_of([key], "")

@@ -88,7 +88,7 @@ def _groups_of(models: list[ModelConfig]) -> list[Groups]:
 
 
 def _placed(models: list[ModelConfig], cluster: ClusterFile) -> list[ModelConfig]:
-    """Gives each a device. If one is pinned to a pool, all are, to keep the others off it."""
+    """Gives each a device. If one is pinned to a pool, all are, or they could take its room."""
 
     def has_gpus(model: ModelConfig) -> bool:
         types = cluster.worker_types.items()

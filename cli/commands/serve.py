@@ -9,7 +9,7 @@ import time
 from contextlib import closing, suppress
 
 from lockstep.cli.commands.deploying import deploy, dry_run, naming, put_in_service
-from lockstep.cli.settings.server import add_settings, read_settings
+from lockstep.cli.settings.server import add_settings, adopt_settings
 from lockstep.cluster.launch.local import local_ray, private_environment
 from lockstep.deployments.config import ServerConfig
 from lockstep.deployments.frontend.key_file import read_key_file
@@ -17,7 +17,6 @@ from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.http.shared_port import require_free
 from lockstep.engine.devices.discovery import count_gpus, with_device
 from lockstep.engine.errors import StartupError
-from lockstep.engine.logs import configure_logs
 
 logger = logging.getLogger(__name__)
 
@@ -44,9 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    config = read_settings(options)
+    config = adopt_settings(options)
     os.environ.pop(KEY_VARIABLE, None)  # Ray's processes get only the digests
-    configure_logs(config.log_level, config.log_format)
     wait_s, prune = options.wait_for_nodes, bool(options.config)
     if not options.address:
         _require_no_cluster_settings(options, config)

@@ -12,6 +12,7 @@ from lockstep.deployments.yaml_files import TextLoader, read_yaml_file
 _SAME_KEYS = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size"}
 # Others' keys, whose case, types and nulls all matter.
 _VERBATIM = ("hf_overrides", "mm_processor_kwargs", "default_chat_template_kwargs")
+_ENTRY = "models[]"
 
 
 class _Loader(TextLoader):
@@ -33,10 +34,13 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _tidy(value: Any, key: str) -> Any:
-    """Respells the values, and leaves a key with no value to its default."""
-    if isinstance(value, dict):
+    """Respells the values, and leaves a key with no value to its default.
+
+    A model's entry keeps such a key, as None, since it also undoes a shared setting.
+    """
+    if isinstance(value, dict) and key not in _VERBATIM:
         tidied = ((name, _tidy(item, name)) for name, item in value.items())
-        return value if key in _VERBATIM else {k: v for k, v in tidied if v is not None}
+        return {name: item for name, item in tidied if item is not None or key == _ENTRY}
     if isinstance(value, list):
-        return [_tidy(item, "") for item in value]
+        return [_tidy(item, _ENTRY if key == "models" else "") for item in value]
     return plain_setting(key, value) if isinstance(value, str) else value

@@ -17,9 +17,16 @@ from lockstep.cli.settings.flags import (
     given_flags,
     given_vllm_flags,
 )
-from lockstep.deployments.config import VERSION, GatewayConfig, ModelConfig, ServerConfig
+from lockstep.deployments.config import (
+    AUTOSCALING,
+    VERSION,
+    GatewayConfig,
+    ModelConfig,
+    ServerConfig,
+)
 from lockstep.deployments.frontend.keys import KEY_VARIABLE, digests_from_environment, digests_of
 from lockstep.engine.errors import StartupError, first_problem
+from lockstep.engine.logs import configure_logs, deferring_logs
 from lockstep.engine.vllm_settings import translated
 
 logger = logging.getLogger(__name__)
@@ -71,6 +78,18 @@ def read_settings(options: argparse.Namespace) -> ServerConfig:
     return _with_keys(config, digests_of(keys, "--api-key"), options.no_api_key)
 
 
+def adopt_settings(options: argparse.Namespace) -> ServerConfig:
+    """Reads the settings, and has this process log as they say."""
+    with deferring_logs():
+        config = read_settings(options)
+        configure_logs(config.log_level, config.log_format)
+    if config.log_format == "json":
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
+        disable_progress_bars()
+    return config
+
+
 def _model_after_keys(options: argparse.Namespace) -> str | None:
     """The MODEL of `--api-key KEY MODEL`, which argparse takes for a second key."""
     lasts: list[str] = [words[-1] for words in options.api_key if len(words) > 1]
@@ -115,12 +134,13 @@ def _merged(
         if not model and "model" not in model_flags:
             raise StartupError("name a MODEL, before any --api-key, or a --config that names one")
         stored["models"] = [model]
+    if model_flags:
+        _require_one_model(stored["models"], model_flags)
     if isinstance(models := stored["models"], list):
         stored["models"] = [
-            shared | translated(each) if isinstance(each, dict) else each for each in models
+            _layered(shared, each, model_flags) if isinstance(each, dict) else each
+            for each in models
         ]
-    if model_flags:
-        stored["models"] = [_only_model(stored["models"], model_flags) | model_flags]
     try:
         config = ServerConfig.model_validate(stored | server_flags)
     except ValidationError as error:
@@ -140,6 +160,19 @@ def _merged(
             VERSION,
         )
     return config
+
+
+def _layered(
+    shared: dict[str, Any], entry: dict[str, Any], flags: dict[str, Any]
+) -> dict[str, Any]:
+    """One model's settings. Its own way of counting replicas sets the shared way aside."""
+    own = translated({name: value for name, value in entry.items() if value is not None}) | flags
+    undone = set(entry)
+    if "replicas" in own:
+        undone |= {"max_replicas", *AUTOSCALING}
+    if "max_replicas" in own:
+        undone.add("replicas")
+    return {name: value for name, value in shared.items() if name not in undone} | own
 
 
 def _shared_settings(file: Path | None, given: Any) -> dict[str, Any]:
@@ -182,11 +215,9 @@ def _with_keys(config: ServerConfig, digests: list[str], wants_none: bool) -> Se
     return config
 
 
-def _only_model(models: Any, flags: dict[str, Any]) -> dict[str, Any]:
-    match models:
-        case [dict() as model]:
-            return model
-    raise StartupError(
-        f"{flag_name(next(iter(flags)))} can go only with a file that lists one model: "
-        "set it in the file"
-    )
+def _require_one_model(models: Any, flags: dict[str, Any]) -> None:
+    if not (isinstance(models, list) and len(models) == 1):
+        raise StartupError(
+            f"{flag_name(next(iter(flags)))} can go only with a file that lists one model: "
+            "set it in the file"
+        )

@@ -101,6 +101,8 @@ class ClusterFile(_Part, NodeSettings):
         the smallest that holds every group whole, or failing that, the largest.
         """
         pool, device = groups.worker_pool, groups.config.device
+        if pool not in (None, *self.worker_types):
+            raise StartupError(f"worker_pool must be one of {', '.join(self.worker_types)}")
         alike = [it for it in models if (it.worker_pool, it.config.device) == (pool, device)]
         usable = {
             name: each

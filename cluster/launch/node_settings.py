@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictBool
 from pydantic.alias_generators import to_camel
 
 _Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -38,8 +38,8 @@ class NodeSettings(BaseModel):
 
     weights: Weights | None = Field(None, exclude=True)
     nccl: Nccl = Field(Nccl(), exclude=True)
-    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], _Text] = Field(
-        {}, exclude=True
+    env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], _Text | StrictBool] = (
+        Field({}, exclude=True)
     )
 
     @property
@@ -54,4 +54,7 @@ class NodeSettings(BaseModel):
             "HF_HUB_CACHE": weights and f"{weights.path.rstrip('/')}/huggingface/hub",
         }
         given = {name: str(value) for name, value in variables.items() if value not in (None, "")}
-        return given | self.env
+        spelled = {True: "true", False: "false"}
+        return given | {
+            name: it if isinstance(it, str) else spelled[it] for name, it in self.env.items()
+        }

@@ -1,6 +1,7 @@
 """Finds the leaders of a model's groups through Ray, and opens links to them."""
 
 import asyncio
+import re
 
 import ray
 
@@ -23,6 +24,12 @@ def live_groups(model: str) -> set[str]:
     """The ids of a model's groups. Leaders are named actors, so Ray keeps the list."""
     names = (name.rpartition("/") for name in ray.util.list_named_actors())
     return {group_id for prefix, _, group_id in names if prefix == f"{_LEADERS}/{model}"}
+
+
+def has_foreign_leaders() -> bool:
+    """Whether groups of another release are running, with which this one cannot speak."""
+    prefixes = {name.partition("/")[0] for name in ray.util.list_named_actors() if "/" in name}
+    return any(re.fullmatch(r"lockstep(-\w+)?", each) for each in prefixes - {_LEADERS})
 
 
 async def open_link(model: str, group_id: str, timeout_s: float) -> GroupLink:

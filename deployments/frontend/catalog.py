@@ -1,7 +1,6 @@
 """The models that a gateway serves, and who may call them."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,15 +13,13 @@ from lockstep.deployments.frontend.errors import Failure, UnknownModelError
 from lockstep.deployments.frontend.keyring import Keyring
 from lockstep.deployments.frontend.keys import ForbiddenError, KeyRefusedError
 from lockstep.deployments.frontend.rate_limits import RateLimits
+from lockstep.deployments.frontend.request_log import report_refusal
 from lockstep.deployments.frontend.served_model import ServedModel
 from lockstep.deployments.frontend.tracing import TRACE_HEADERS, Tracer
 from lockstep.deployments.routing.directory import Directory
 from lockstep.deployments.routing.router import Router
 from lockstep.engine.errors import OverloadedError, RequestError, UnavailableError
-from lockstep.engine.logs import log_event
 from lockstep.engine.request import Task
-
-logger = logging.getLogger(__name__)
 
 _LAG_PROBE_S = 0.05
 _NOTABLE_LAG_S = 0.01
@@ -112,7 +109,7 @@ class Catalog:
             context.tenant, context.rights = self.keyring.identify(authorizations)
             with context.cleanup:
                 yield caller
-        except (KeyRefusedError, RequestError, OverloadedError) as error:
+        except (KeyRefusedError, RequestError, OverloadedError, UnavailableError) as error:
             caller.record_refusal(Failure.of(error))
             raise
 
@@ -203,15 +200,16 @@ class Caller:
         )
 
     def record_refusal(self, failure: Failure) -> None:
-        """Logs and counts a 4xx answer: with the default model, if the call had reached none."""
-        log_event(  # not the message, which may quote a prompt
-            logger,
-            "Request refused",
-            request_id=self.request_context.id,
-            key_name=self.request_context.rights.name,
-            status=failure.status,
-            field=failure.field and failure.field[:200],
-        )
+        """Logs an error that came before any generation, and counts any 4xx.
+
+        That is counted with the default model, if the call had reached none.
+        """
+        if not self.request_context.has_generated:
+            report_refusal(
+                self.request_context, self._router.config.name if self._router else None, failure
+            )
+        if failure.status >= 500:
+            return
         metrics = (self._router or self.catalog.router()).metrics
         metrics.client_errors.labels(failure.status).inc()
         if failure.status == 429:

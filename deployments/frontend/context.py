@@ -32,5 +32,6 @@ class RequestContext:
     tracer: Tracer = field(default_factory=Tracer)  # likewise
     trace_headers: dict[str, str] = field(default_factory=dict)
     began: float = field(default_factory=time.monotonic)
+    has_generated: bool = False  # if so, its generation logs it
     weight_version: str = ""  # of all that has been generated for it so far
     cleanup: ExitStack = field(default_factory=ExitStack)

@@ -40,6 +40,7 @@ class Generation:
         self.replies = [Reply(version.input_processor.tokenizer, request) for request in requests]
         self.fingerprint = ""  # of the groups that have answered
         self._weight_versions: dict[str, None] = {}
+        request_context.has_generated = True
         self._name = name
         self._router = router
         self._version = version

@@ -1,10 +1,12 @@
 """Reports a call that has ended: as a log line, and as a trace. Neither has any of its text."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 
 from lockstep.deployments.frontend.context import RequestContext
+from lockstep.deployments.frontend.errors import Failure
 from lockstep.deployments.routing.timeline import Timeline
 from lockstep.engine.logs import log_event
 from lockstep.engine.text.reply import Reply
@@ -58,4 +60,26 @@ def report_call(
         total_s=round(total_s, 3),
         failovers=sum(it.name == "failover" for it in phases) or None,
         trace_id=trace_id,
+    )
+
+
+def report_refusal(context: RequestContext, model: str | None, failure: Failure) -> None:
+    """Not its message, nor any key within its field, since either might quote the call."""
+    attributes = {
+        "gen_ai.request.id": context.id,
+        "gen_ai.response.model": model,
+        "lockstep.key_name": context.rights.name,
+        "lockstep.outcome": "refused",
+        "http.response.status_code": failure.status,
+        "error.type": str(failure.status),
+    }
+    log_event(
+        logger,
+        "Request refused",
+        request_id=context.id,
+        key_name=context.rights.name,
+        model=model,
+        status=failure.status,
+        field=failure.field and re.split(r"[.\[]", failure.field)[0][:64],
+        trace_id=context.tracer.record(context.trace_headers, context.began, attributes, []),
     )

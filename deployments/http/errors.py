@@ -17,7 +17,7 @@ async def respond_with_error(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
     if isinstance(error, HTTPException) and failure.status in (404, 405):
         failure = failure._replace(message=_no_such_route(request))
-    if failure.status < 500 and (caller := request.scope.get("caller")):
+    if caller := request.scope.get("caller"):
         caller.record_refusal(failure)  # `Catalog.admitting` records the calls that it turns away
     headers = error.headers if isinstance(error, HTTPException) else _headers(failure)
     return JSONResponse(failure.for_path(request.scope["path"]), failure.status, headers)

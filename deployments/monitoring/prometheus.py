@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -14,6 +15,7 @@ from lockstep.deployments.routing.router import Router
 from lockstep.engine.devices.usage import RESOURCE_METRICS, ResourceUsage, resource_usage
 from lockstep.kernels.layout import BLOCK_TOKENS
 
+_RECENT_S = 1800
 _COUNTERS_BY_GROUP = {
     "preemptions": ("vllm:num_preemptions", "Requests that gave up their cache"),
     "guessed_tokens": ("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed"),
@@ -100,6 +102,8 @@ def _load_metrics(router: Router) -> Iterator[Metric]:
     )
     fewest, meaning = router.config.fewest_replicas, "The fewest groups that it should have"
     yield sample("gauge", "lockstep:replicas_wanted", meaning, fewest)
+    losses = sum(it.time > time.time() - _RECENT_S for it in router.metrics.losses_everywhere)
+    yield sample("gauge", "lockstep:recent_group_losses", "Groups lost in 30 minutes", losses)
     meaning = "Whether it is ready, or only asleep or waking"
     yield sample("gauge", "lockstep:model_healthy", meaning, router.is_healthy)
     name, meaning = "lockstep:host_cache_usage_perc", "Share of the host's cache in use"

@@ -117,8 +117,7 @@ def yuan_routes() -> list[Route]:
             raise  # a status of its own, so that load balancers and clients back off
         except Exception as error:
             failure = Failure.of(error)
-            if failure.status < 500:
-                caller_of(request).record_refusal(failure)
+            caller_of(request).record_refusal(failure)
             code = _BAD_INPUT if failure.status < 500 else _GENERATION_FAILED
             envelope = {
                 "flag": False,

@@ -283,6 +283,7 @@ class Router:
 
     def _send(self, state: RequestState, link: GroupLink) -> None:
         self.metrics.failovers.inc(state.was_lost)
+        logger.debug("Request %s goes to group %s", state.call_id, link.group_id)
         config, prefill = self.config, None
         if config.prefill_replicas and state.length >= config.prefill_threshold:
             prefill = choose_prefiller(self.replicas.prefillers, link, state.request, config)

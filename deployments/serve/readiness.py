@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from ray.exceptions import RayError
 
+from lockstep.cluster.rpc.discovery import has_foreign_leaders
 from lockstep.deployments.routing.router import Router
 from lockstep.deployments.serve.state import applications, replica_ids
 
@@ -14,10 +15,16 @@ _POLL_S = 0.2
 
 
 async def until_able_to_serve(routers: Collection[Router]) -> None:
-    """Waits until `can_serve` holds, but no longer than a request would."""
+    """Waits until `can_serve` holds, but no longer than a request would.
+
+    Another release's groups are about to go, and strand what its gateways hold. So beside those,
+    it takes over at once, and holds calls itself.
+    """
     deadline = time.monotonic() + max(router.config.queue_timeout for router in routers)
     while time.monotonic() < deadline:
         with suppress(RayError):  # Serve's controller may be restarting
+            if await asyncio.to_thread(has_foreign_leaders):
+                return
             if can_serve(routers, await asyncio.to_thread(_applications_with_replicas)):
                 return
         await asyncio.sleep(_POLL_S)

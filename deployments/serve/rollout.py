@@ -11,6 +11,7 @@ from ray.serve.schema import ApplicationStatus
 from lockstep.cluster.ray_internals import proxy_address, start_deleting
 from lockstep.cluster.replica.placement import shortage
 from lockstep.cluster.replica.state_store import clear_state
+from lockstep.cluster.rpc.discovery import has_foreign_leaders
 from lockstep.deployments.config import ModelConfig, ServerConfig
 from lockstep.deployments.frontend.keys import KEY_VARIABLE
 from lockstep.deployments.serve.deployments import (
@@ -38,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_S = 0.1
 _REPORT_S = 60
+_TAKEOVER_S = 60
 _KEY_SETTINGS = {"api_key_sha256", "api_keys_file"}
 
 
@@ -59,6 +61,8 @@ def roll_out(
     for model in config.models:
         if model.application_name not in before:  # an earlier model of this name may have changed
             clear_state(model.name)
+    if has_foreign_leaders():
+        _replace_gateways(wanted)
     _submit(wanted, config.models, left_out(wanted, before) if prune else ())
     try:
         _await_running(config.models, deadline)
@@ -79,6 +83,8 @@ def target_of(config: ServerConfig, found: Applications, prune: bool) -> ServerC
     is_whole = prune or not stored_settings(found)
     wanted = config if is_whole else merged(running_config(found), config)
     _require_address_usable(wanted, found)
+    if len(wanted.models) > len(config.models) and has_foreign_leaders():
+        raise StartupError("another Lockstep runs the other models: upgrade all, with --config")
     return wanted
 
 
@@ -134,6 +140,21 @@ def _submit(config: ServerConfig, models: list[ModelConfig], removed: Collection
     old_versions = {name: _target_versions(name, found) for name in failed}
     while any(_target_versions(name, applications()) == old for name, old in old_versions.items()):
         time.sleep(_POLL_S)
+
+
+def _replace_gateways(config: ServerConfig) -> None:
+    """Returns once only new ones take calls: old ones could not pass those to the new groups."""
+    logger.info("Replacing the gateways first: the running groups are of another Lockstep")
+    old = _serving_gateways()
+    _submit(config, [], ())
+    deadline = time.monotonic() + _TAKEOVER_S  # they may be new already, from an earlier try
+    while old & _serving_gateways() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
+def _serving_gateways() -> set[str]:
+    gateways = applications().get(GATEWAY_APPLICATION)
+    return replica_ids(gateways, "RUNNING") if gateways else set()
 
 
 def _await_running(models: list[ModelConfig], deadline: float) -> None:

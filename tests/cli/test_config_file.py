@@ -146,3 +146,16 @@ def test_models_take_the_shared_settings_unless_they_have_their_own(read):
 def test_a_mistake_in_the_shared_settings_is_placed_there(read, shared, cause):
     with pytest.raises(StartupError, match=cause):
         read(f"settings: {shared}\nmodels: [{{model: a}}]")
+
+
+def test_an_entry_can_undo_a_shared_setting_or_count_its_replicas_another_way(read):
+    a, b = read("""
+        settings: {max_model_len: 1024, worker_pool: h100, replicas: 2}
+        models:
+          - {model: a, max_model_len: auto, worker_pool: null, max_replicas: 3}
+          - {model: b}
+    """).models
+    assert (a.max_model_len, a.worker_pool, a.most_replicas) == (None, None, 3)
+    assert (b.max_model_len, b.worker_pool, b.most_replicas) == (1024, "h100", 2)
+    (c,) = read("settings: {min_replicas: 0, max_replicas: 4}", "c", "--replicas=1").models
+    assert (c.fewest_replicas, c.most_replicas) == (1, 1)

@@ -162,7 +162,7 @@ def test_every_node_gets_the_shared_cache_and_nccl_s_settings_as_text(launch, tm
     ours = {
         "weights": {"path": str(folder := tmp_path / odd)},
         "nccl": {"interface": "^docker", "rdma": {"adapters": "=mlx5_0:1", "gidIndex": 0}},
-        "env": {"NOTE": odd, "COUNT": 3},
+        "env": {"NOTE": odd, "COUNT": 3, "FLAG": True},
     }
     launched = launch("ssh", "a/b", edit=lambda text: (text + yaml.dump(ours)).encode())
     validate_config(prepare_config(launched))
@@ -178,13 +178,13 @@ def test_every_node_gets_the_shared_cache_and_nccl_s_settings_as_text(launch, tm
     assert set(listing.splitlines()) >= {
         f"HF_HUB_CACHE={folder}/huggingface/hub",
         *("NCCL_SOCKET_IFNAME=^docker", "NCCL_IB_HCA==mlx5_0:1", "NCCL_IB_GID_INDEX=0"),
-        *(f"NOTE={odd}", "COUNT=3"),
+        *(f"NOTE={odd}", "COUNT=3", "FLAG=true"),
     }
     with pytest.raises(SystemExit, match=r"nccl\.interfac"):
         launch("ssh", "a/b", edit=lambda text: (text + "nccl: {interfac: eth0}").encode())
 
 
-def test_a_model_that_is_pinned_to_a_type_of_node_has_it_to_itself(launch, tmp_path):
+def test_a_pinned_model_gets_its_type_of_node_and_the_others_theirs(launch, tmp_path):
     models = [{"model": "a/b", "worker_pool": "eight-gpus"}, {"model": "c/d", "replicas": 2}]
     (config := tmp_path / "config.yaml").write_text(yaml.dump({"models": models}))
     launched = launch("aws", "--config", config)
@@ -193,6 +193,6 @@ def test_a_model_that_is_pinned_to_a_type_of_node_has_it_to_itself(launch, tmp_p
     pools = [each.worker_pool for each in serving_config_of(launched).models]
     types = launched["available_node_types"]
     assert [types[pool]["resources"][f"lockstep_pool_{pool}"] for pool in pools] == [8, 1]
-    for provider, cause in ("aws", "a worker type named absent"), ("ssh", "only a cloud"):
+    for provider, cause in ("aws", "one of cpu, one-gpu"), ("ssh", "only a cloud"):
         with pytest.raises(SystemExit, match=cause):
             launch(provider, "a/b", "--worker-pool", "absent")

@@ -18,6 +18,7 @@ from support.clusters import find
 from support.collector import collecting
 from support.lines import random_line
 from support.servers import serving, wait_until
+from support.traffic import metric
 
 pytestmark = pytest.mark.cluster
 
@@ -55,7 +56,11 @@ def server(real_model, collector, tmp_path_factory):
     write_adapter(AutoModelForCausalLM.from_pretrained(model).float(), adapter, **targets)
     flags = ["--served-model-name=base", "--pp=2", "--quantization=int8", "--threads=1"]
     flags += ["--enable-lora", f"--lora-modules=tuned={adapter}", "--kv-cache-tokens=16384"]
-    flags += ["--log-format=json", f"--otlp-traces-endpoint={collector.grpc_url}"]
+    flags += [
+        "--log-format=json",
+        "--trust-remote-code",
+        f"--otlp-traces-endpoint={collector.grpc_url}",
+    ]
     with serving(model, *flags, under=["env", "OTEL_BSP_SCHEDULE_DELAY=100"]) as running:
         yield running
 
@@ -100,6 +105,14 @@ def test_a_killed_stage_changes_no_text_and_shows_in_the_trace_and_the_log(serve
     assert "private" not in server.log + repr(collector.spans)
 
 
+def test_a_refused_call_has_a_span_too(server, collector):
+    headers = {"traceparent": f"00-{TRACE[::-1]}-00f067aa0ba902b7-01"}
+    server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 10**5}, headers=headers)
+    wait_until(lambda: collector.trace(TRACE[::-1]))
+    (span,) = collector.trace(TRACE[::-1])
+    assert (span.has_failed, span.attributes["http.response.status_code"]) == (True, 400)
+
+
 def test_the_console_shows_adapters_and_stages_and_the_loss_of_an_idle_group(server):
     group, stage = first_stage(server)
     with browsing(server.url) as page:
@@ -117,6 +130,7 @@ def test_the_console_shows_adapters_and_stages_and_the_loss_of_an_idle_group(ser
         page.wait_for("#health.unavailable")
         assert page.text("#models .error").endswith(f"the last to be lost was {group}")
         assert page.texts("#failovers td")[1:3] == [group, "0"]
+    assert metric(server, "lockstep:recent_group_losses") >= 1
 
 
 def test_no_counter_is_seen_to_fall_when_the_gateway_is_replaced(server):

@@ -190,7 +190,7 @@ def test_names_and_failovers_stay_text(server, page):
     )
     assert (text.count(MARKUP), images) == (6, 0)
     assert "0 (scales from 0 to 1), and 0 for prefill" in text
-    assert "NaN" not in text and "undefined" not in text
+    assert "NaN" not in text and "undefined" not in text and "[object" not in text
 
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page):
@@ -301,6 +301,14 @@ def test_a_reload_keeps_the_conversation_and_the_settings(page):
     assert page.texts(".turn") == []
 
 
+def test_a_reply_that_a_reload_cuts_is_kept_as_stopped(server, page):
+    start_counting(page, 8000)
+    page.driver.refresh()
+    page.wait_for(".token")
+    assert page.text(".facts").endswith("stopped") and not page.text(".turn .error")
+    wait_until(server.is_idle, seconds=30)
+
+
 def test_a_phone_has_a_hint_large_buttons_and_a_card_at_the_first_tap(page):
     page.become_a_phone()
     for _ in range(2):
@@ -381,9 +389,12 @@ def test_markdown_is_read_as_markdown_it_reads_it(page):
         "**Bold**, *italic*, ***both***, _under_, ~~gone~~, `a*b*c`, ``a`b`` and \\*plain\\*.",
         "snake_case_name, 2 * 3 * 4 and [a **link**](https://example.com/a_b_c)",
         "1. One\n2. Two\n   - Inner\n   - Items\n\n   ```sh\n   ls *\n   ```\n3. Three\n\nAfter",
+        "Code:\n\n    def __init__(self):\n\n        a*b*c\n\n- A\n\t- B [c](https://a.example/d_(e))",
         "> Quoted\n> > twice\n\n---\n````md\n```\ninner\n```\n````",
         "Before\n\n| A | B |\n|---|--:|\n| `x` | a \\| b |\n\n```py\nunfinished <b>",
     ]
+    (nested,) = rendered(page, "- A\n\n    ```\n    if a:\n      b\n    ```")
+    assert "<code>if a:\n  b</code>" in nested
     oracle = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethrough"])
     assert list(map(outline, rendered(page, *texts))) == [
         outline(oracle.render(it)) for it in texts

@@ -1,5 +1,7 @@
 """What a caller and an operator are told of a call that is refused."""
 
+import re
+
 import pytest
 import tritonclient.grpc as triton
 from tritonclient.utils import InferenceServerException
@@ -47,6 +49,7 @@ def refusals(server, status):
         ("/v1/completions", {"top_p": 2}, 400, ' field="top_p"'),
         ("/v1/completions", {"model": "absent"}, 404, ' field="model"'),
         ("/v2/models/ensemble/generate", {"max_tokens": 1}, 400, ' field="text_input"'),
+        ("/v1/completions", {"logit_bias": {"a private matter": 1}}, 400, ' field="logit_bias"'),
         ("/v1/models", {}, 405, ""),
     ],
 )
@@ -57,8 +60,10 @@ def test_a_refusal_is_counted_and_logged_without_its_prompt(
     headers = {"x-request-id": request_id}
     fast_server.http.post(route, json={"prompt": "a private matter"} | body, headers=headers)
     assert refusals(fast_server, status) == before + 1
-    line = f'Request refused request_id="{request_id}" status={status}{ending}\n'
-    wait_until(lambda: line in fast_server.log)
+    line = (
+        f'Request refused request_id="{request_id}"( model="org/fast")? status={status}{ending}\n'
+    )
+    wait_until(lambda: re.search(line, fast_server.log))
     assert "a private matter" not in fast_server.log
 
 

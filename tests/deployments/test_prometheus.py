@@ -21,13 +21,14 @@ DASHBOARD = json.loads((ROOT / "configs" / "grafana.json").read_text())
 ALERTS = ROOT / "configs" / "alerts.yaml"
 (RULES,) = (group["rules"] for group in yaml.safe_load(ALERTS.read_text())["groups"])
 
+UP = 'up{job="demo-lockstep"}'
 # Series that set each alert off within the hour, in promtool's notation.
 TROUBLES = {
-    "Down": {'up{job="demo-lockstep"}': "0x60"},
+    "Down": {UP: "1x10 stale"},
     "ModelUnavailable": {"lockstep:model_healthy": "0x60"},
     "ReplicasMissing": {"lockstep:replicas_ready": "1x60", "lockstep:replicas_wanted": "2x60"},
     "RefusingRequests": {"lockstep:requests_refused_total": "0+1x60"},
-    "RepeatedFailovers": {"lockstep:failovers_total": "0x40 5x4 6x4 20x10"},
+    "RepeatedFailovers": {"lockstep:recent_group_losses": "3x60"},
     "SlowFirstToken": {
         'vllm:time_to_first_token_seconds_bucket{le="10"}': "0+1x60",
         'vllm:time_to_first_token_seconds_bucket{le="25"}': "0+2x60",
@@ -110,7 +111,9 @@ def test_promtool_finds_that_each_trouble_fires_its_own_alert_alone(tmp_path):
     tests = [
         {
             "interval": "1m",
-            "input_series": [{"series": name, "values": it} for name, it in series.items()],
+            "input_series": [
+                {"series": name, "values": it} for name, it in ({UP: "1x60"} | series).items()
+            ],
             "promql_expr_test": [
                 {
                     "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',

@@ -174,7 +174,7 @@ def test_text_stays_text(text):
         (r"workers.resources.limits.nvidia\.com/gpu=1", "/workers/resources/limits"),
         ("workers.resources.limits.memory=8GB", "/workers/resources/limits/memory"),
         ("sharedMemory=64Mi", "/sharedMemory"),
-        ("nccl.interface=eth0", "/nccl/interface"),
+        ("nccl.interface=eth0", "nccl needs a pool with gpusPerPod"),
         ("redis.password.secret=redis", "/redis/password/secret"),
         ("ingress.tlsSecret=tls", "/ingress/tlsSecret"),
         ("workers.gpusPerPod=1,settings.dtype=float32", "16 bits"),
@@ -193,10 +193,16 @@ def test_text_stays_text(text):
         ("workerPools.head.gpusPerPod=8", "invalid propertyName 'head'"),
         ("workerPools.a.gpus=8", "'gpus' not allowed"),
         ("workerPools.a.nccl.interface=eth0", "workerPools.a: nccl needs gpusPerPod"),
-        ("service.loadBalancerSourceRanges[0]=10.0.0.0/8", "/service/loadBalancerSourceRanges"),
+        ("service.loadBalancerSourceRanges[0]=10.0.0.0/8", "needs service.type: LoadBalancer"),
         ("head.podTemplate.priorityClassName=a", "'priorityClassName' not allowed"),
         ("head.podTemplate.spec.containers[0].image=a", "each of containers needs a name"),
         (r"head.podTemplate.metadata.labels.app\.kubernetes\.io/component=a", "selects pods by"),
+        ("head.podTemplate.spec.containers[0].name=ray-head", "The chart's own is named ray"),
+        (
+            "settings.worker_pool=a,workerPools.a.resources.requests.cpu=9,"
+            "workerPools.a.resources.limits.cpu=8",
+            "workerPools.a.resources: the request for cpu",
+        ),
         ("otlpTracesEndpoint=collector:4317", "/otlpTracesEndpoint"),
     ],
 )
@@ -416,3 +422,18 @@ def test_a_pod_template_adds_to_the_pod_and_a_pool_s_to_the_workers():
         assert [each for each in variables if each["name"] == "NCCL_DEBUG"] == [SECRET_VARIABLE]
     assert rendering.variables("head").items() > plain.variables("head").items()
     assert rendering.containers["head"]["ports"] == plain.containers["head"]["ports"]
+
+
+def test_what_a_pool_or_a_model_leaves_out_is_inherited():
+    own = {"resources": {"limits": {"memory": "200Gi"}}, "nccl": {"interface": "ib0"}}
+    rendering = Rendering(
+        model="",
+        models=[{"model": "a", "worker_pool": "big", "max_replicas": 3}, {"model": "b"}],
+        settings={"replicas": 2},
+        workerPools={"big": {"gpusPerPod": 8, **own}},
+        nccl={"rdma": {"resource": "rdma/hca"}},
+    )
+    limits = rendering.containers["big"]["resources"]["limits"]
+    assert limits == {"cpu": "24", "memory": "200Gi", "nvidia.com/gpu": "8", "rdma/hca": "1"}
+    assert rendering.variables("big")["NCCL_SOCKET_IFNAME"] == "ib0"
+    assert [each.most_replicas for each in server_of(rendering).models] == [3, 2]

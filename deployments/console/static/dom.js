@@ -15,7 +15,7 @@ function filled(element, attributes, children) {
     else if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else element.setAttribute(name, value);
   }
-  for (const child of children.flat()) element.append(child);
+  for (const child of children.flat(Infinity)) element.append(child);
   return element;
 }
 

@@ -4,6 +4,7 @@ import { html } from "./dom.js";
 
 const MAX_DEPTH = 8; // of lists, quotes and emphasis. Deeper ones stay as they were written
 const FENCE = /^ {0,3}(`{3,}|~{3,})([^`]*)$/;
+const INDENTED = /^( {4}|\t)/;
 const HEADING = /^ {0,3}(#{1,6}) (.*)$/;
 const RULE = /^ {0,3}([-*_])(?: ?\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -15,7 +16,7 @@ const INLINE = new RegExp(
   [
     /\\(?<escaped>[!-/:-@[-`{-~])/,
     /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,500}?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]\n]{1,300})\]\((?<url>(?:https?:\/\/|mailto:)[^\s()]{1,2000})\)/,
+    /!?\[(?<label>[^[\]\n]{1,300})\]\((?<url>(?:https?:\/\/|mailto:)(?:[^\s()]|\([^\s()]{0,200}\)){1,2000})\)/,
     /(?<![\p{L}\p{N}_])(?<under>_{1,3})(?![\s_])(?<underlined>.{1,500}?)(?<![\s_])\k<under>(?![\p{L}\p{N}_])/u,
     /(?<!\*)(?<stars>\*{1,3}|~~)(?![\s*])(?<starred>.{1,500}?)(?<![\s*])\k<stars>(?!\*)/,
   ]
@@ -26,6 +27,9 @@ const INLINE = new RegExp(
 const TAGS = { 1: ["em"], 2: ["strong"], 3: ["strong", "em"] };
 
 export const markdown = (text) => blocks(text.split(/\r\n?|\n/), 0);
+
+/** Less a tab, or up to `width` spaces. */
+const dedented = (line, width) => line.slice(width && line[0] === "\t" ? 1 : Math.min(width, line.search(/[^ ]|$/)));
 
 function blocks(lines, depth) {
   const made = [];
@@ -39,11 +43,18 @@ function blocks(lines, depth) {
   const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((each) => each.test(line));
   const mayNest = depth < MAX_DEPTH;
 
-  function code([, fence, language]) {
+  const code = (body, language = "") => html("pre", { "data-language": language }, html("code", {}, body.join("\n")));
+
+  function fenced([opening, fence, language]) {
     at++;
     const body = takeWhile((line) => !(line.trim().startsWith(fence) && /^(`+|~+)$/.test(line.trim())));
     at++;
-    return html("pre", { "data-language": language.trim().split(" ")[0] }, html("code", {}, body.join("\n")));
+    return code(body.map((line) => dedented(line, opening.indexOf(fence))), language.trim().split(" ")[0]);
+  }
+
+  function indented() {
+    const body = takeWhile((line) => !line.trim() || INDENTED.test(line)).map((line) => dedented(line, 4));
+    return code(body.slice(0, body.findLastIndex((line) => line.trim()) + 1));
   }
 
   function list([, , first]) {
@@ -51,9 +62,8 @@ function blocks(lines, depth) {
     for (let item; (item = ITEM.exec(lines[at] ?? "")) && Boolean(item[2]) === Boolean(first); ) {
       const [marker, indent] = item;
       const opening = lines[at++].slice(marker.length);
-      const rest = takeWhile((line) => !line.trim() || line.startsWith(`${indent}  `));
-      const dedented = rest.map((line) => line.slice(Math.min(marker.length, line.search(/[^ ]|$/))));
-      made.append(html("li", {}, blocks([opening, ...dedented], depth + 1)));
+      const rest = takeWhile((line) => !line.trim() || line.startsWith(`${indent}  `) || line.startsWith("\t"));
+      made.append(html("li", {}, blocks([opening, ...rest.map((line) => dedented(line, marker.length))], depth + 1)));
     }
     return made;
   }
@@ -77,7 +87,8 @@ function blocks(lines, depth) {
     const line = lines[at];
     let found;
     if (!line.trim()) at++;
-    else if ((found = FENCE.exec(line))) made.push(code(found));
+    else if ((found = FENCE.exec(line))) made.push(fenced(found));
+    else if (INDENTED.test(line)) made.push(indented());
     else if ((found = HEADING.exec(line))) {
       made.push(html(`h${Math.min(found[1].length + 2, 6)}`, {}, inline(found[2], depth)));
       at++;

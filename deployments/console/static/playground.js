@@ -120,6 +120,7 @@ function checkTools() {
 }
 
 form.addEventListener("input", checkTools);
+addEventListener("beforeunload", () => running?.abort()); // or its end would look like the server's
 addEventListener("pagehide", save);
 
 form.addEventListener("submit", (event) => {

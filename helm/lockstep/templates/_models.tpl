@@ -9,7 +9,11 @@
 {{- $names := dict -}}
 {{- range $entry := $entries | default (list (dict "model" .Values.model)) -}}
   {{- $model := dict "tensor_parallel_size" 1 "drain_timeout" 300 -}}
-  {{- range $source := list $.Values.settings $entry -}}
+  {{- /* An entry's own way of counting replicas sets the shared way aside. */ -}}
+  {{- $shared := $.Values.settings | default dict -}}
+  {{- if $entry.replicas }}{{ $shared = omit $shared "min_replicas" "max_replicas" "target_requests" "scale_up_delay" "scale_down_delay" }}{{ end -}}
+  {{- if $entry.max_replicas }}{{ $shared = omit $shared "replicas" }}{{ end -}}
+  {{- range $source := list $shared $entry -}}
     {{- range $key, $value := $source }}{{ $_ := set $model $key $value }}{{ end -}}
   {{- end -}}
   {{- $name := $model.served_model_name | default $model.model -}}

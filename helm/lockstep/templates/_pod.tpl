@@ -6,17 +6,17 @@ The pod template of a role: head, gateways or workers. It takes (list $ role own
 {{- $role := index . 1 }}{{ $own := last . -}}
 {{- $pod := include "lockstep.podAsGiven" . | fromYaml -}}
 {{- with $pod.Error }}{{ fail . }}{{ end -}}
-{{- $labels := deepCopy $pod.metadata.labels -}}
+{{- $path := $own.path | default $role }}{{ $labels := deepCopy $pod.metadata.labels -}}
 {{- range $own.podTemplates | default (list $own.podTemplate | compact) -}}
   {{- include "lockstep.patch" (list $pod (deepCopy .)) -}}
 {{- end -}}
 {{- range $label, $value := $labels -}}
   {{- if ne (dig "metadata" "labels" $label "" $pod) $value -}}
-    {{- fail (printf "%s.podTemplate: the chart selects pods by the label %s, so leave it as it is" $role $label) -}}
+    {{- fail (printf "%s.podTemplate: the chart selects pods by the label %s, so leave it as it is" $path $label) -}}
   {{- end -}}
 {{- end -}}
 {{- if ne (dig "resources" "limits" "nvidia.com/gpu" 0 (first $pod.spec.containers) | int) (int $own.gpusPerPod) -}}
-  {{- fail (printf "%s.podTemplate: GPUs are set by gpusPerPod" $role) -}}
+  {{- fail (printf "%s.podTemplate: GPUs are set by gpusPerPod" $path) -}}
 {{- end -}}
 {{- /* KubeRay ignores a change to these, or to the number of pods, unless more changes with it. */ -}}
 {{- $notes := $pod.metadata.annotations | default dict -}}
@@ -28,7 +28,16 @@ The pod template of a role: head, gateways or workers. It takes (list $ role own
 {{- $_ := set $pod.metadata "annotations" $notes -}}
 {{- include "lockstep.respell" $pod -}}
 {{- range concat $pod.spec.containers ($pod.spec.initContainers | default list) -}}
-  {{- $_ := set . "resources" (.resources | default dict) -}}
+  {{- $resources := .resources | default dict }}{{ $_ := set . "resources" $resources -}}
+  {{- /* The API server would take the RayService, and refuse only its pods. */ -}}
+  {{- if not .image -}}
+    {{- fail (printf "%s.podTemplate: the container %s has no image. The chart's own is named ray" $path .name) -}}
+  {{- end -}}
+  {{- range $name, $limit := $resources.limits -}}
+    {{- if include "lockstep.exceeds" (list (dig "requests" $name "" $resources) $limit) -}}
+      {{- fail (printf "%s.resources: the request for %s is above its limit, %v" $path $name $limit) -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- toYaml $pod -}}
 {{- end }}

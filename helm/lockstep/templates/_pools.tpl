@@ -2,9 +2,10 @@
 {{- define "lockstep.workerPools" -}}
 {{- $pools := dict -}}
 {{- range $name, $own := merge (dict "workers" dict) (.Values.workerPools | default dict) -}}
-  {{- $pool := set (deepCopy $.Values.workers) "nccl" $.Values.nccl -}}
-  {{- range $key, $value := $own }}{{ $_ := set $pool $key $value }}{{ end -}}
-  {{- $_ := set $pool "nccl" (merge dict (deepCopy $pool.nccl) (dict "debug" "WARN" "rdma" (dict "perPod" 1))) -}}
+  {{- $pool := set (deepCopy $.Values.workers) "nccl" (deepCopy $.Values.nccl) -}}
+  {{- range $key, $value := omit $own "resources" "nccl" }}{{ $_ := set $pool $key $value }}{{ end -}}
+  {{- include "lockstep.patch" (list $pool (pick $own "resources" "nccl")) -}}
+  {{- $_ := set $pool "path" (eq $name "workers" | ternary $name (print "workerPools." $name)) -}}
   {{- $_ := set $pool "ranksPerPod" ($pool.gpusPerPod | default $pool.cpuRanksPerPod) -}}
   {{- $_ := set $pool "podTemplates" (list $.Values.workers.podTemplate ($own).podTemplate | compact) -}}
   {{- if and $pool.gpusPerPod (gt (int ($own).cpuRanksPerPod) 1) -}}
@@ -58,6 +59,12 @@
     {{- $_ := set $inUse $name $pool -}}
   {{- else if ne $name "workers" -}}
     {{- fail (printf "workerPools.%s holds no model: give one `worker_pool: %s`" $name $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- $gpus := 0 }}{{ range $inUse }}{{ $gpus = max $gpus .gpusPerPod }}{{ end -}}
+{{- with .Values.nccl -}}
+  {{- if and (not $gpus) (or .interface .rdma.resource .rdma.adapters (not (kindIs "invalid" .rdma.gidIndex))) -}}
+    {{- fail "nccl needs a pool with gpusPerPod" -}}
   {{- end -}}
 {{- end -}}
 {{- toJson $inUse -}}

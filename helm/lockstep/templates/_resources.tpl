@@ -10,12 +10,6 @@
   {{- $_ := set $limits "nvidia.com/gpu" $own.gpusPerPod -}}
   {{- with $own.nccl.rdma.resource }}{{ $_ := set $limits . $own.nccl.rdma.perPod }}{{ end -}}
 {{- end -}}
-{{- /* The API server would take the RayService, and refuse only its pods. */ -}}
-{{- range $name, $limit := $limits -}}
-  {{- if include "lockstep.exceeds" (list (get $requests $name) $limit) -}}
-    {{- fail (printf "%s.resources: the request for %s is above its limit, %v" $role $name $limit) -}}
-  {{- end -}}
-{{- end -}}
 {{- dict "requests" $requests "limits" $limits | toYaml -}}
 {{- end }}
 

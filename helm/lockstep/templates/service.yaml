@@ -8,6 +8,7 @@ metadata:
 spec:
   type: {{ .Values.service.type }}
   {{- with .Values.service.loadBalancerSourceRanges }}
+  {{- if ne $.Values.service.type "LoadBalancer" }}{{ fail "service.loadBalancerSourceRanges needs service.type: LoadBalancer" }}{{ end }}
   loadBalancerSourceRanges: {{- toYaml . | nindent 4 }}
   {{- end }}
   selector:
