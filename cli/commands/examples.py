@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lockstep.engine.errors import LockstepError
 
-_SUFFIXES = (".yaml", ".cfg", ".conf", ".json")
+_SUFFIXES = (".yaml", ".yml", ".cfg", ".conf", ".json")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from typing import Any
 
 import ray
 
@@ -28,7 +29,8 @@ def live_groups(model: str) -> set[str]:
 
 def has_foreign_leaders() -> bool:
     """Whether groups of another release are running, with which this one cannot speak."""
-    prefixes = {name.partition("/")[0] for name in ray.util.list_named_actors() if "/" in name}
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)  # a driver has its own
+    prefixes = {each["name"].partition("/")[0] for each in actors if "/" in each["name"]}
     return any(re.fullmatch(r"lockstep(-\w+)?", each) for each in prefixes - {_LEADERS})
 
 

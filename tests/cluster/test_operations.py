@@ -230,6 +230,17 @@ def test_a_dry_run_says_what_would_change_and_changes_nothing(cluster, tiny):
     assert leaders(server) == before and server.answers("/ready")
 
 
+def test_beside_another_release_s_groups_one_model_cannot_be_upgraded_alone(cluster, tiny):
+    cluster.deploy(tiny)
+    old = "name='lockstep-2/tiny/old', namespace='serve'"
+    cluster.drive(f"ray.remote(type('Old', (), {{}})).options({old}, lifetime='detached').remote()")
+    try:
+        alone = [tiny["model"], "--served-model-name=other", f"--address={cluster.address}"]
+        assert "upgrade all, with --config" in cluster.lockstep("serve", *alone).stderr
+    finally:
+        cluster.drive(f"ray.kill(ray.get_actor({old}))")
+
+
 def test_changing_one_model_disturbs_neither_its_streams_nor_another_model(cluster, tiny):
     other = tiny | {"served_model_name": "other"}
     server = cluster.deploy(tiny, other)

@@ -18,7 +18,7 @@ from support.servers import free_port, wait_until
 from support.traffic import metric
 
 DASHBOARD = json.loads((ROOT / "configs" / "grafana.json").read_text())
-ALERTS = ROOT / "configs" / "alerts.yaml"
+ALERTS = ROOT / "configs" / "alerts.yml"
 (RULES,) = (group["rules"] for group in yaml.safe_load(ALERTS.read_text())["groups"])
 
 UP = 'up{job="demo-lockstep"}'
