@@ -52,6 +52,8 @@ class Reply:
 
     def add(self, output: Output) -> Delta:
         params = self.request.params
+        if output.error and not output.tokens:  # its prompt may be what is wrong
+            raise output.error
         if not self.prompt_tokens:
             self.prompt_tokens.append(Token(self.request.prompt[0]))
         for token in output.prompt_tokens:
