@@ -20,7 +20,7 @@ def test_a_reply_is_named_after_its_request(fast_server):
     assert {chunk.id for chunk in fast_server.complete(TEA, True, request_id="mine")} == {
         "cmpl-mine"
     }
-    wait_until(lambda: "Request mine " in fast_server.log, seconds=30)
+    wait_until(lambda: 'request_id="mine"' in fast_server.log, seconds=30)
 
 
 def test_a_truncated_prompt_keeps_its_end(fast_server):
