@@ -4,6 +4,7 @@ Starting Ray is slow, so each server shows one way to stop, and before that, all
 """
 
 import errno
+import os
 import re
 import shutil
 import signal
@@ -12,6 +13,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import psutil
@@ -133,7 +135,11 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
         (tmp_path / f"{module}.py").write_text("raise SystemExit('a stray file was run')")
     (scratch := tmp_path / ("a-long-folder-of-slurm-s" * 3)).mkdir()
     trace = tmp_path / "trace"
-    under = ["env", "-C", tmp_path, f"TMPDIR={scratch}"]
+    # Ray looks up localhost in both families, which goes to DNS where /etc/hosts lacks either.
+    (hosts := tmp_path / "hosts").write_text(Path("/etc/hosts").read_text() + "\n::1 localhost\n")
+    under = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
+    under += ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
+    under += ["env", "-C", tmp_path, f"TMPDIR={scratch}"]
     under += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
     with serving(f"--config={config}", under=under) as server:
         greedy = server.text("The", temperature=0)
