@@ -84,4 +84,5 @@ def test_through_the_engine_chunks_and_ranks_change_no_bit(tiny_model, target):
     ranks = 2 if target.device == "cpu" or torch.cuda.device_count() > 1 else 1
     cut = scores(max_num_batched_tokens=5, tensor_parallel_size=ranks, **target.settings)
     assert torch.equal(cut, alone)
-    assert (alone - scores(device="cpu")).abs().median() < 0.1  # quantising moves them by about 0.5
+    expected = scores(device="cpu", kernels="reference")  # the C++ kernels have other formats
+    assert (alone - expected).abs().median() < 0.1  # quantising moves them by about 0.5

@@ -242,7 +242,7 @@ def test_the_pods_are_valid_under_the_restricted_security_standard():
         return try_kubectl("create", "-f-", *flags, given=json.dumps(pod)).stderr
 
     for values in EVERYTHING, POOLS:
-        assert not any(map(refusal, Rendering(**values).pods.values()))
+        assert set(map(refusal, Rendering(**values).pods.values())) == {""}
     job = CHART / "examples" / "jobs" / "fill-cache.yaml"
     assert not try_kubectl("create", "-f", job, "--namespace=strict", "--dry-run=server").stderr
     as_root = {"podSecurityContext": {"runAsNonRoot": False, "runAsUser": 0}}

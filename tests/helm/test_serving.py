@@ -154,7 +154,7 @@ def test_a_worker_that_is_told_to_stop_has_serve_move_its_group_and_then_ends(
     (group,) = server.replicas()
     (worker,) = (pod for pod in pods.values() if pod.host.address == group["ranks"][0]["node"])
     head = pods["head"].host.address
-    hook = rendering.stop_hook("workers").replace("390", "300")  # with no wait for a successor
+    hook = rendering.stop_hook("pair").replace("390", "300")  # with no wait for a successor
 
     assert (
         worker.host.start(hook, worker.variables | {"RAY_ADDRESS": f"{head}:6379"}).wait(200) == 0

@@ -52,7 +52,12 @@ POD_TEMPLATE = {
         "priorityClassName": "system-cluster-critical",
         "schedulerName": "volcano",
         "topologySpreadConstraints": [
-            {"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}
+            {
+                "maxSkew": 1,
+                "topologyKey": "zone",
+                "labelSelector": {"matchLabels": {"team": "search"}},
+                "whenUnsatisfiable": "ScheduleAnyway",
+            }
         ],
         "initContainers": [{"name": "warm", "image": "busybox", "securityContext": UNPRIVILEGED}],
         "containers": [
