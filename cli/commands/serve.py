@@ -61,8 +61,8 @@ def _require_no_cluster_settings(options: argparse.Namespace, config: ServerConf
         "--dry-run": options.dry_run,
         "worker_pool": any(model.worker_pool for model in config.models),
     }
-    for name in filter(given.get, given):
-        raise StartupError(f"{name} needs --address")
+    if names := [name for name, value in given.items() if value]:
+        raise StartupError(f"{names[0]} needs --address")
 
 
 def _serve_here(config: ServerConfig) -> None:
