@@ -39,6 +39,8 @@ from lockstep.engine.logs import configure_logs, log_to_stderr
 
 logger = logging.getLogger(__name__)
 
+_STARTING_SILENCE_S = 60  # reading a tokenizer holds the interpreter, and Serve would wait for ever
+
 
 def all_routes(catalog: Catalog, responses: ResponseStore) -> list[Route]:
     return [
@@ -95,12 +97,11 @@ class Gateway:
         self._responses.lifetime_s = config.response_lifetime
         await self._grpc.configure(config)
         timeout_s = max(model.watchdog_timeout for model in config.models)
-        if self._watchdog:
-            self._watchdog.timeout_s = timeout_s
-        else:
+        if not self._watchdog:
+            self._watchdog = GatewayWatchdog(max(timeout_s, _STARTING_SILENCE_S), config.log_format)
             await self._start(config)
             self._catalog.tasks.start("response sweeper", self._responses.keep_sweeping)
-            self._watchdog = GatewayWatchdog(timeout_s, config.log_format)
+        self._watchdog.timeout_s = timeout_s
 
     async def check_health(self) -> None:
         if self._http:

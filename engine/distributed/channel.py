@@ -16,6 +16,7 @@ from typing import TypeVar, cast
 from lockstep.engine.errors import StartupError
 
 _JOIN_TIMEOUT_S = 600
+_HANDSHAKE_S = 30
 _POLL_S = 0.2
 
 Value = TypeVar("Value")
@@ -76,7 +77,7 @@ class Channel:
     def interrupt(self) -> None:
         """End every wait on it, here and on the peers. Unlike `close`, it is safe in any thread."""
         for peer in self.peers:
-            with suppress(OSError), socket.socket(fileno=os.dup(peer.fileno())) as connected:
+            with suppress(OSError), _socket_of(peer) as connected:
                 connected.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -100,7 +101,7 @@ class Rendezvous:
         with self._listener:
             while len(followers) < size - 1:
                 try:
-                    peer = connection_of(self._listener.accept()[0])
+                    peer = connection_of(self._listener.accept()[0], _HANDSHAKE_S)
                 except TimeoutError:
                     if dead := [rank for rank in range(1, size) if not is_alive(rank)]:
                         raise died_while_starting(dead[0]) from None
@@ -110,6 +111,7 @@ class Rendezvous:
                 with suppress(AuthenticationError, EOFError, OSError):  # a stranger
                     authenticate_caller(peer, self.endpoint.key)
                     followers[peer.recv()] = peer
+                    _set_timeout(peer, None)
         return Channel(
             0, size, self.endpoint.host, tuple(map(followers.__getitem__, range(1, size)))
         )
@@ -150,6 +152,15 @@ def connection_of(connected: socket.socket, timeout_s: int | None = None) -> Con
     """One whose reads and writes raise `OSError` after `timeout_s`."""
     connected.setblocking(True)
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-        connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s or 0, 0))
-    return Connection(connected.detach())
+    _set_timeout(connection := Connection(connected.detach()), timeout_s)
+    return connection
+
+
+def _set_timeout(connection: Connection, timeout_s: int | None) -> None:
+    with _socket_of(connection) as connected:
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            connected.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_s or 0, 0))
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.socket(fileno=os.dup(connection.fileno()))

@@ -4,8 +4,6 @@ Starting Ray is slow, so each server shows one way to stop, and before that, all
 """
 
 import errno
-import os
-import re
 import shutil
 import signal
 import socket
@@ -22,7 +20,7 @@ import yaml
 
 from support.clusters import descendants, find, stopping_cleanly
 from support.families import WRITERS
-from support.hosts import require
+from support.hosts import attempts_to_reach_outside
 from support.models import edit_json
 from support.servers import Server, interrupt, is_gone, launching, serving, wait_until
 from support.traffic import listen
@@ -118,7 +116,7 @@ def test_damaged_weights_end_start_up_with_one_line(tiny_model, tmp_path):
 def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
     tiny_model, tmp_path
 ):
-    require("strace")
+    attempts = attempts_to_reach_outside()
     oracles = {}
     for family in ("meta-llama-2", "yuan-megatron-2x2"):
         (tmp_path / family).mkdir()
@@ -134,13 +132,10 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
     for module in ("starlette", "tokenizers", "torch"):  # in the working directory
         (tmp_path / f"{module}.py").write_text("raise SystemExit('a stray file was run')")
     (scratch := tmp_path / ("a-long-folder-of-slurm-s" * 3)).mkdir()
-    trace = tmp_path / "trace"
     # Ray looks up localhost in both families, which goes to DNS where /etc/hosts lacks either.
     (hosts := tmp_path / "hosts").write_text(Path("/etc/hosts").read_text() + "\n::1 localhost\n")
-    under = ["unshare", "--mount", *["--map-root-user"] * (os.geteuid() != 0)]
-    under += ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
+    under = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
     under += ["env", "-C", tmp_path, f"TMPDIR={scratch}"]
-    under += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
     with serving(f"--config={config}", under=under) as server:
         greedy = server.text("The", temperature=0)
         assert server.text("The") == greedy != server.text("The", top_k=0, seed=1)
@@ -156,6 +151,15 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
             find(server, "raylet/raylet").kill()
         assert "lockstep: Ray's raylet has died" in server.log.splitlines()[-1]
 
-    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
-    assert "127.0.0.1" in addresses
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert attempts_to_reach_outside() == attempts
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
+@pytest.mark.parametrize(
+    ("family", "unassigned"), [(socket.AF_INET, "192.0.2.1"), (socket.AF_INET6, "2001:db8::1")]
+)
+def test_outside_contact_would_be_counted(family, unassigned, kind):
+    attempts = attempts_to_reach_outside()
+    with socket.socket(family, kind) as caller:
+        assert caller.connect_ex((unassigned, 53))
+    assert attempts_to_reach_outside() > attempts

@@ -1,7 +1,9 @@
 """A start-up that cannot succeed ends at once, on every rank, and names its cause."""
 
 import os
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -11,7 +13,7 @@ import torch
 from lockstep.engine.devices import requirements
 from lockstep.engine.devices.device import Gpu
 from lockstep.engine.distributed import world as distributed
-from lockstep.engine.distributed.channel import Channel
+from lockstep.engine.distributed.channel import Channel, Rendezvous, join
 from lockstep.engine.errors import StartupError
 from lockstep.engine.sampling.sampler import Sampler
 from support.engines import driving
@@ -176,3 +178,15 @@ def test_nccl_uses_exactly_the_interface_that_reaches_the_leader(
     with mock.patch.dict(os.environ, given, clear=True):
         distributed.join_world(Channel(leader_host=leader), torch.device("cuda", 0), 1)
         assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == expected
+
+
+@pytest.mark.parametrize("greeting", [b"", b"\0\0", b"GET / HTTP/1.1\r\n\r\n"])
+def test_a_stranger_at_the_rendezvous_does_not_stop_the_group(monkeypatch, greeting):
+    monkeypatch.setattr("lockstep.engine.distributed.channel._HANDSHAKE_S", 1)
+    endpoint = (rendezvous := Rendezvous("127.0.0.1")).endpoint
+    with ThreadPoolExecutor() as pool, socket.create_connection(("127.0.0.1", endpoint.port)) as it:
+        it.sendall(greeting)
+        joining = pool.submit(join, endpoint, 1, 2)
+        leader, follower = rendezvous.await_followers(2), joining.result()
+        threading.Timer(1.5, follower.all_gather_object, ["late"]).start()  # no timeout is left
+        assert leader.all_gather_object("early") == ["early", "late"]

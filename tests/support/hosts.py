@@ -57,6 +57,20 @@ def require(*programs):
         pytest.skip(f"needs {', '.join(missing)}")
 
 
+def require_own_network():
+    interfaces = [name for _, name in socket.if_nameindex() if not name.startswith("test")]
+    if os.geteuid() != 0 or interfaces != ["lo"]:
+        pytest.skip("needs root, and a network namespace of its own: run it with .ci/offline")
+
+
+def attempts_to_reach_outside():
+    """The kernel's count of connections and packets, from this namespace, that had no route."""
+    require_own_network()
+    names, counts = map(str.split, Path("/proc/net/snmp").read_text().splitlines()[:2])
+    over_ipv6 = dict(map(str.split, Path("/proc/net/snmp6").read_text().splitlines()))
+    return int(counts[names.index("OutNoRoutes")]) + int(over_ipv6["Ip6OutNoRoutes"])
+
+
 class Host:
     def __init__(self, folder, address, init):
         self.folder, self.address, self.home = folder, address, folder / "home"
@@ -107,9 +121,7 @@ class Host:
 def network(folder):
     """Yields a function that adds a host."""
     require("ip", "unshare", "nsenter")
-    interfaces = [name for _, name in socket.if_nameindex() if not name.startswith("test")]
-    if os.geteuid() != 0 or interfaces != ["lo"]:
-        pytest.skip("needs root, and a network namespace of its own: run it with .ci/offline")
+    require_own_network()
     number, hosts = next(_networks), count(2)
     bridge = f"test{number}"
 

@@ -131,6 +131,9 @@ def launching(model, *flags, under=(), program=LOCKSTEP):
         try:
             url, grpc_address = f"http://127.0.0.1:{port}", f"127.0.0.1:{grpc_port}"
             yield Server(process, url, Path(log.name), grpc_address=grpc_address)
+        except Exception as failure:
+            failure.add_note(f"The end of the server's log:\n{Path(log.name).read_text()[-6000:]}")
+            raise
         finally:
             if process.poll() is None:
                 interrupt(process)
