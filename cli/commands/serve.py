@@ -99,7 +99,7 @@ def _serve_here(config: ServerConfig) -> None:
             with suppress(KeyboardInterrupt):
                 while True:
                     signal.pause()
-        ray.require_alive()
+        ray.require_working()
         _drain(max(model.drain_timeout for model in models))
     logger.info("Stopped")
 

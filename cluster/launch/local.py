@@ -6,23 +6,19 @@ import secrets
 import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import psutil
-
+from lockstep.cluster.launch.node_watch import NodeWatch
 from lockstep.cluster.launch.reaper import reaping
-from lockstep.engine.errors import StartupError, UnavailableError
+from lockstep.engine.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 _OBJECT_STORE_BYTES = 256 * 2**20  # only requests pass through it
-_VITAL_PROCESSES = ("raylet", "gcs_server")
-_WATCH_S = 0.5
 
 # A socket's path has at most 107 bytes, and this is the longest that Ray adds to its folder's.
 _ROOM_FOR_FOLDER = 107 - len("/ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store")
@@ -99,8 +95,8 @@ def ray_folder() -> str:
 
 
 @contextmanager
-def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalProcesses"]:
-    """Starts Ray, inside `private_environment`. If it dies, the block is cut short and raises.
+def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator[NodeWatch]:
+    """Starts Ray, inside `private_environment`. If it fails, the block is cut short and raises.
 
     It readies workers for `serve_actors`, which would otherwise start one after another.
     """
@@ -128,9 +124,9 @@ def local_ray(rank_slots: int, gpus: int, serve_actors: int) -> Iterator["VitalP
             raise StartupError(f"Ray could not start: {error}") from error
         with (
             passing_on_errors(partial(logger.warning, "Ray says: %s")),
-            (vital := VitalProcesses()).watching(),
+            (watch := NodeWatch(ray.util.get_node_ip_address())).watching(),
         ):
-            yield vital
+            yield watch
     finally:
         with _holding_signals():
             ray.shutdown()
@@ -145,49 +141,3 @@ def _holding_signals() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-class VitalProcesses:
-    """The processes that Ray cannot do without, and that nothing restarts."""
-
-    def __init__(self) -> None:
-        self._names: dict[psutil.Process, str] = {}
-        for child in psutil.Process().children():
-            with suppress(psutil.NoSuchProcess):
-                if child.name() in _VITAL_PROCESSES:
-                    self._names[child] = child.name()
-
-    def require_alive(self) -> None:
-        if lost := self._lost():
-            logs = Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs")
-            raise UnavailableError(f"Ray's {lost[0]} has died: its log is in {logs}") from None
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Interrupts the main thread if one dies: nothing else ends a call that waits for Ray."""
-        is_over, main = threading.Event(), threading.get_ident()
-
-        def watch() -> None:
-            while not is_over.wait(_WATCH_S):
-                if self._lost():
-                    signal.pthread_kill(main, signal.SIGINT)
-                    return
-
-        threading.Thread(target=watch, name="lockstep-ray-watch", daemon=True).start()
-        try:
-            yield
-        except BaseException:
-            is_over.set()
-            self.require_alive()
-            raise
-        finally:
-            is_over.set()
-
-    def _lost(self) -> list[str]:
-        return [name for process, name in self._names.items() if not _is_alive(process)]
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

@@ -4,14 +4,15 @@ Starting Ray is slow, so each server shows one way to stop, and before that, all
 """
 
 import errno
+import re
 import shutil
 import signal
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import httpx
 import psutil
@@ -20,7 +21,7 @@ import yaml
 
 from support.clusters import descendants, find, stopping_cleanly
 from support.families import WRITERS
-from support.hosts import attempts_to_reach_outside
+from support.hosts import require, require_own_network
 from support.models import edit_json
 from support.servers import Server, interrupt, is_gone, launching, serving, wait_until
 from support.traffic import listen
@@ -116,7 +117,7 @@ def test_damaged_weights_end_start_up_with_one_line(tiny_model, tmp_path):
 def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
     tiny_model, tmp_path
 ):
-    attempts = attempts_to_reach_outside()
+    require("strace")
     oracles = {}
     for family in ("meta-llama-2", "yuan-megatron-2x2"):
         (tmp_path / family).mkdir()
@@ -132,10 +133,9 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
     for module in ("starlette", "tokenizers", "torch"):  # in the working directory
         (tmp_path / f"{module}.py").write_text("raise SystemExit('a stray file was run')")
     (scratch := tmp_path / ("a-long-folder-of-slurm-s" * 3)).mkdir()
-    # Ray looks up localhost in both families, which goes to DNS where /etc/hosts lacks either.
-    (hosts := tmp_path / "hosts").write_text(Path("/etc/hosts").read_text() + "\n::1 localhost\n")
-    under = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', hosts]
-    under += ["env", "-C", tmp_path, f"TMPDIR={scratch}"]
+    trace = tmp_path / "trace"
+    under = ["env", "-C", tmp_path, f"TMPDIR={scratch}"]
+    under += ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto", "-o", trace]
     with serving(f"--config={config}", under=under) as server:
         greedy = server.text("The", temperature=0)
         assert server.text("The") == greedy != server.text("The", top_k=0, seed=1)
@@ -151,15 +151,41 @@ def test_original_checkpoints_are_served_with_no_outside_contact_until_ray_dies(
             find(server, "raylet/raylet").kill()
         assert "lockstep: Ray's raylet has died" in server.log.splitlines()[-1]
 
-    assert attempts_to_reach_outside() == attempts
+    addresses = set(re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', trace.read_text()))
+    assert "127.0.0.1" in addresses
+    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
-@pytest.mark.parametrize(
-    ("family", "unassigned"), [(socket.AF_INET, "192.0.2.1"), (socket.AF_INET6, "2001:db8::1")]
-)
-def test_outside_contact_would_be_counted(family, unassigned, kind):
-    attempts = attempts_to_reach_outside()
-    with socket.socket(family, kind) as caller:
-        assert caller.connect_ex((unassigned, 53))
-    assert attempts_to_reach_outside() > attempts
+CHANGING_NETWORK = """
+import subprocess, sys, time
+from lockstep.cluster.launch.local import local_ray, private_environment
+
+def run(script):
+    subprocess.run(script, shell=True, check=True)
+
+hosts, before, change = sys.argv[1:]
+run(f"mount --bind {hosts} /etc/hosts && ip link set lo up && ip link add type veth")
+run(f"ip address add fe80::1/64 dev veth0 && {before}")
+with private_environment(), local_ray(0, 0, 1):
+    import ray
+
+    new_worker = lambda: ray.get(ray.remote(type("Worker", (), {})).remote().__ray_ready__.remote())
+    new_worker()
+    run(change)
+    time.sleep(1.5)
+    print("it goes on while it needs no worker", flush=True)
+    for _ in range(3):  # one may have been spare
+        new_worker()
+"""
+
+
+@pytest.mark.parametrize("change", ["add", "delete"])
+def test_a_ray_that_cannot_reach_new_workers_ends_with_the_cause(tmp_path, change):
+    require_own_network()
+    (hosts := tmp_path / "hosts").write_text("127.0.0.1 localhost\n::1 localhost\n")
+    ipv4 = "ip address {} 10.77.0.1/24 dev veth0".format
+    command = ["unshare", "--net", "--mount", sys.executable, "-P", "-c", CHANGING_NETWORK, hosts]
+    command += [ipv4("add") if change == "delete" else "true", ipv4(change)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.stdout == "it goes on while it needs no worker\n", result.stderr
+    assert "this machine has gained or lost IPv4" in result.stderr.splitlines()[-1]

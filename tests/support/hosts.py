@@ -63,14 +63,6 @@ def require_own_network():
         pytest.skip("needs root, and a network namespace of its own: run it with .ci/offline")
 
 
-def attempts_to_reach_outside():
-    """The kernel's count of connections and packets, from this namespace, that had no route."""
-    require_own_network()
-    names, counts = map(str.split, Path("/proc/net/snmp").read_text().splitlines()[:2])
-    over_ipv6 = dict(map(str.split, Path("/proc/net/snmp6").read_text().splitlines()))
-    return int(counts[names.index("OutNoRoutes")]) + int(over_ipv6["Ip6OutNoRoutes"])
-
-
 class Host:
     def __init__(self, folder, address, init):
         self.folder, self.address, self.home = folder, address, folder / "home"
@@ -132,6 +124,8 @@ def network(folder):
         init = stack.enter_context(_booted(folder / name, named, shared_memory))
         host = Host(folder / name, address, init)
         _ip(f"link add {bridge}-{index} type veth peer name eth0 netns {init.pid}")
+        # A dead host's namespace lasts for minutes, and its link's address would sway a later Ray.
+        stack.callback(subprocess.run, ["ip", "link", "delete", f"{bridge}-{index}"])
         _ip(f"link set {bridge}-{index} master {bridge} up")
         for step in "link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up":
             host.run("ip", *step.split())
