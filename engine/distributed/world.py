@@ -24,6 +24,9 @@ def join_world(channel: Channel, device: torch.device, timeout_s: float) -> str:
     if on_gpu and len(set(channel.all_gather_object(socket.gethostname()))) > 1:
         require_lockable_memory()
     backend = "NCCL" if on_gpu else "Gloo"
+    # PyTorch keys a group in the store by this count, which a world that failed to form leaves at
+    # one. Fresh ranks would wait under another key.
+    dist.distributed_c10d._world.group_count = 0
     dist.init_process_group(
         backend.lower(),
         store=_store(channel, timeout),

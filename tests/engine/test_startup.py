@@ -93,6 +93,16 @@ def test_a_group_that_forms_after_another_rank_has_failed_is_left_too(
     assert not torch.distributed.is_initialized()
 
 
+def test_a_group_that_broke_while_it_formed_does_not_hinder_the_next(tiny_model):
+    broken = RuntimeError("Connection closed by peer")
+    with (
+        mock.patch("torch.distributed.distributed_c10d.ProcessGroupGloo", side_effect=broken),
+        pytest.raises(StartupError, match="closed by peer"),
+    ):
+        start(tiny_model, tensor_parallel_size=2)
+    assert start(tiny_model, tensor_parallel_size=2) == start(tiny_model)
+
+
 def test_even_a_wait_that_nothing_can_end(tiny_model, forked_followers, monkeypatch):
     never = threading.Event()
     forked_followers.target = partial(follow, {1: "joining"})
