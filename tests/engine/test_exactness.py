@@ -146,6 +146,7 @@ def test_with_more_ranks_than_a_model_has_work_for(tmp_path, dtype):
         ({"quantization": "int8", "kv_cache_dtype": "int8"}, 3),
         ({"quantization": "int4", "kv_cache_dtype": "int8"}, 2),
         ({"dtype": "bfloat16"}, 2),
+        ({"quantization": "int8", "dtype": "bfloat16"}, 2),
     ],
     ids=str,
 )
