@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct, msgpack
 
-from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.messages import Message, PackedRequest, RequestBatch
 from lockstep.engine.errors import GenerationError, RequestError, UnavailableError
 from lockstep.engine.request import Image, Request, SamplingParams
@@ -60,9 +59,6 @@ class RequestBatchBuilder:
     def cancel(self, request_id: str) -> None:
         if not self._requests.pop(request_id, None):
             self._batch.cancelled.append(request_id)
-
-    def add_reports(self, reports: dict[str, Report]) -> None:
-        self._batch.reports |= reports
 
     def build(self) -> RequestBatch:
         self._batch.requests = list(self._requests.values())

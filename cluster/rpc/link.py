@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.cluster.rpc.codec import RequestBatchBuilder
 from lockstep.cluster.rpc.connection import Connection
 from lockstep.cluster.rpc.gossip import Report
-from lockstep.cluster.rpc.messages import HEARTBEAT_S, Hello, OutputBatch, Scheduled
+from lockstep.cluster.rpc.messages import HEARTBEAT_S, Hello, OutputBatch, RequestBatch, Scheduled
 from lockstep.cluster.rpc.watchdog import Watchdog
 from lockstep.engine.devices.usage import ResourceUsage
 from lockstep.engine.request import Request
@@ -74,8 +74,8 @@ class GroupLink:
             self._has_unsent.set()
 
     def send_reports(self, reports: dict[str, Report]) -> None:
-        self._unsent.add_reports(reports)
-        self._has_unsent.set()
+        """At once, since what a socket has taken outlives this process."""
+        self._connection.write(RequestBatch(reports=reports))
 
     async def update(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the leader's `Updates`, through Ray."""

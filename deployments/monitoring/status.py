@@ -1,5 +1,6 @@
 """The routes that operators and load balancers read."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib import metadata
@@ -61,6 +62,7 @@ def status_routes(catalog: Catalog) -> list[Route]:
     async def metrics(request: Request) -> Response:
         caller = caller_of(request)
         text = exposition(caller.routers, caller.request_context.rights)
+        await asyncio.sleep(0)  # uvloop writes as a turn ends, and the leaders must be told first
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def load(request: Request) -> Response:

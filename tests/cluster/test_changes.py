@@ -118,13 +118,20 @@ def test_adapters_come_and_go_on_every_replica_at_once(server, files):
 
 
 def test_a_request_goes_to_the_replica_that_holds_its_adapter(server, files):
+    def slots():
+        return sorted(group["adapters"] for group in server.replicas())
+
     change(server, "/v1/load_lora_adapter", lora_name="other", lora_path=str(files / "second"))
-    for name in "first", "other":
-        everywhere(server, name)  # which leaves it in every slot
-    for number in range(6):
-        change(server, "/v1/completions", model="first", prompt=[number + 5])
-    assert sorted(group["adapters"] for group in server.replicas()) == [["first"], ["other"]]
-    change(server, "/v1/unload_lora_adapter", lora_name="other")
+    try:
+        # From here on, one connection: a gateway learns of the other's calls a heartbeat late.
+        wait_until(lambda: everywhere(server, "other") and slots() == [["other"], ["other"]])
+        wait_until(server.is_idle)
+        for number in range(6):
+            body = {"model": "first", "prompt": [number + 5]}
+            server.http.post("/v1/completions", json=body).raise_for_status()
+        assert slots() == [["first"], ["other"]]
+    finally:
+        change(server, "/v1/unload_lora_adapter", lora_name="other")
 
 
 def test_wrong_files_are_refused_and_the_server_goes_on(server, files, tiny_model, tmp_path):
