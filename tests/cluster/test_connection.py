@@ -8,8 +8,16 @@ import pytest
 
 from lockstep.cluster.rpc.connection import Connection, Listener
 from lockstep.cluster.rpc.dispatcher import Dispatcher
+from lockstep.cluster.rpc.gossip import Report
 from lockstep.cluster.rpc.link import GroupLink
-from lockstep.cluster.rpc.messages import GroupInfo, OutputBatch, RequestBatch, Scheduled
+from lockstep.cluster.rpc.messages import (
+    GroupInfo,
+    Hello,
+    OutputBatch,
+    ReplicaStatus,
+    RequestBatch,
+    Scheduled,
+)
 from lockstep.engine.limits import ModelLimits
 from lockstep.engine.request import Output, Request, SamplingParams, Token
 from lockstep.engine.runtime_state import Serving
@@ -156,3 +164,14 @@ async def test_a_gateway_learns_that_a_request_was_scheduled_even_if_the_leader_
         engine.failure = MemoryError()
         await asyncio.wait([running])
         assert running.exception() and heard == [Scheduled(["a"])]
+
+
+@on_a_loop
+async def test_a_report_reaches_the_leader_even_if_the_gateway_has_no_further_turn():
+    listener, reports = await open_listener(), {"gateway": Report(1, {}, [])}
+    hello = Hello(INFO, ReplicaStatus(Engine.load), Serving())
+    connection = await Connection.connect(listener.endpoint)
+    with closing(await listener.accept()) as leader:
+        with closing(GroupLink("id", hello, connection, asyncio.Future)) as link:
+            link.send_reports(reports)
+        assert (await leader.receive()).reports == reports
