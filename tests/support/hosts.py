@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from support.servers import free_port, wait_until
+from support.servers import free_port, is_gone, wait_until
 
 # Ray would otherwise address its one report, which says that reports are off, to its makers.
 NO_REPORTS = {"RAY_USAGE_STATS_REPORT_URL": f"http://127.0.0.1:{free_port()}"}
@@ -125,6 +125,7 @@ def network(folder):
         host = Host(folder / name, address, init)
         _ip(f"link add {bridge}-{index} type veth peer name eth0 netns {init.pid}")
         # A dead host's namespace lasts for minutes, and its link's address would sway a later Ray.
+        # Unchecked, unlike `_ip`: the link may have gone with the namespace after all.
         stack.callback(subprocess.run, ["ip", "link", "delete", f"{bridge}-{index}"])
         _ip(f"link set {bridge}-{index} master {bridge} up")
         for step in "link set lo up", f"address add {address}/24 dev eth0", "link set eth0 up":
@@ -159,7 +160,7 @@ def _booted(folder, named_address, shared_memory):
             yield init
         finally:
             outside.kill()
-    wait_until(lambda: not init.is_running() or init.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: is_gone(init))
 
 
 def _namespace(process):
